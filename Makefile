@@ -1,0 +1,56 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PROTO_BIN := .venv-protos/bin
+PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test lint protos protos-check bench
+
+demo: .venv/.train
+	$(BIN)/rollmesh demo
+
+test: .venv/.dev
+	$(BIN)/pytest
+
+lint: .venv/.dev protos-check
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+protos: .venv-protos/.ready
+	$(call generate_stubs,.)
+
+protos-check: .venv-protos/.ready
+	$(PROTO_BIN)/buf lint
+	$(PROTO_BIN)/buf format --diff --exit-code
+	fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(call generate_stubs,"$$fresh") && \
+	  diff -r -x __init__.py -x __pycache__ "$$fresh/rollmesh/v1" rollmesh/v1 || \
+	  { echo "The stubs are out of date: run 'make protos'."; exit 1; }
+
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks.step_time
+
+generate_stubs = PATH="$(CURDIR)/$(PROTO_BIN):$$PATH" python -m grpc_tools.protoc -I protos \
+  --python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
+  protos/rollmesh/v1/*.proto
+
+.venv/.train: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+	  "rollmesh needs Python 3.11 or newer. Name one, as in: make demo PYTHON=python3.11")'
+	@echo "Installing rollmesh into .venv. The first time takes a few minutes."
+	$(PYTHON) -m venv .venv
+	$(BIN)/python $(PIP_INSTALL) -c constraints.txt -e '.[train]'
+	@touch $@
+
+.venv/.dev: .venv/.bench
+	$(BIN)/python $(PIP_INSTALL) -c constraints.txt -e '.[train,dev]'
+	@touch $@
+
+.venv/.bench: .venv/.train benchmarks/requirements.txt
+	$(BIN)/python $(PIP_INSTALL) -c constraints.txt -r benchmarks/requirements.txt
+	@touch $@
+
+.venv-protos/.ready: tools/proto-requirements.txt
+	$(PYTHON) -m venv .venv-protos
+	$(PROTO_BIN)/python $(PIP_INSTALL) -r $<
+	@touch $@
