@@ -1,0 +1,147 @@
+"""The Python client. The driver and the workers use it too."""
+
+import asyncio
+import uuid
+from collections.abc import AsyncGenerator, Iterable
+from pathlib import Path
+from typing import Self
+
+import grpc
+
+from rollmesh.rpc import channels
+from rollmesh.rpc.retry import BULK_TIMEOUT_S, call, chunks, persistently
+from rollmesh.runs.folder import RunFolder
+from rollmesh.runs.mesh_file import read_addresses
+from rollmesh.v1 import generation_pb2, router_pb2, staleness_pb2, trainer_pb2
+
+
+class Client:
+    """An asyncio client of one run. Make it inside the event loop, and use it with `async with`.
+
+    Each address is host:port, and is needed only by the methods that call that service. Failures
+    raise `grpc.aio.AioRpcError`. Every method but the two that generate retries for up to
+    `patience_s` while its service is unreachable.
+    """
+
+    def __init__(
+        self,
+        *,
+        router: str | None = None,
+        staleness: str | None = None,
+        trainer: str | None = None,
+        run_id: str | None = None,
+        patience_s: float = 60.0,
+    ) -> None:
+        addresses = {"router": router, "staleness": staleness, "trainer": trainer}
+        self._channels = {
+            name: channels.open_channel(address) for name, address in addresses.items() if address
+        }
+        self._run_id = run_id
+        self._patience_s = patience_s
+
+    @classmethod
+    def from_run_dir(cls, run_dir: str | Path, *, patience_s: float = 60.0) -> Self:
+        """Connect to the mesh that `rollmesh up` or `rollmesh train` runs in this folder."""
+        run_id, addresses = read_addresses(RunFolder(Path(run_dir)))
+        return cls(
+            router=addresses["router"],
+            staleness=addresses["staleness"],
+            trainer=addresses["trainer"],
+            run_id=run_id,
+            patience_s=patience_s,
+        )
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        for channel in self._channels.values():
+            await channel.close()
+
+    async def run_id(self) -> str:
+        """The run's id. The client keeps to the first run that it finds."""
+        if self._run_id is None:
+            self._run_id = (await self.status()).run.run_id
+        return self._run_id
+
+    async def generate(
+        self, request: generation_pb2.GenerateRequest, *, timeout_s: float | None = None
+    ) -> generation_pb2.GenerateResponse:
+        """Sample and score one group. The request is sent as it is."""
+        router = channels.router_stub(self._channel("router"))
+        return await router.Generate(request, timeout=timeout_s)
+
+    async def generate_stream(
+        self, request: generation_pb2.GenerateRequest, *, timeout_s: float | None = None
+    ) -> AsyncGenerator[generation_pb2.GenerateStreamResponse, None]:
+        """Like `generate`, with tokens as they are sampled. Closing the stream stops the work."""
+        router = channels.router_stub(self._channel("router"))
+        events = router.GenerateStream(request, timeout=timeout_s)
+        try:
+            async for event in events:
+                yield event
+        finally:
+            events.cancel()
+
+    async def acquire(self, count: int, *, wait_s: float = 1.0) -> staleness_pb2.AcquireResponse:
+        """Lease up to `count` capacity tokens. The reply also says whether the run is over."""
+        request = staleness_pb2.AcquireRequest(
+            run_id=await self.run_id(), request_id=uuid.uuid4().hex, count=count, wait_s=wait_s
+        )
+        staleness = channels.staleness_stub(self._channel("staleness"))
+        return await call(staleness.Acquire, request, self._patience_s)
+
+    async def renew(self, capacity_tokens: Iterable[str]) -> list[str]:
+        """Extend these leases, and return the ids that are no longer leased."""
+        request = staleness_pb2.RenewRequest(
+            run_id=await self.run_id(), capacity_tokens=capacity_tokens
+        )
+        staleness = channels.staleness_stub(self._channel("staleness"))
+        return list((await call(staleness.Renew, request, self._patience_s)).ended)
+
+    async def release(
+        self, capacity_token: str, reason: staleness_pb2.ReleaseReason.ValueType, detail: str = ""
+    ) -> staleness_pb2.CapacityToken:
+        """End a lease without a group."""
+        request = staleness_pb2.ReleaseRequest(
+            run_id=await self.run_id(), capacity_token=capacity_token, reason=reason, detail=detail
+        )
+        staleness = channels.staleness_stub(self._channel("staleness"))
+        return (await call(staleness.Release, request, self._patience_s)).token
+
+    async def submit(
+        self, capacity_token: str, group: generation_pb2.Group
+    ) -> generation_pb2.SubmitOutcome.ValueType:
+        """Send the trainer a scored group that was generated under this capacity token."""
+        run_id = await self.run_id()
+        trainer = channels.trainer_stub(self._channel("trainer"))
+        data = await asyncio.to_thread(group.SerializeToString)
+
+        async def attempt() -> trainer_pb2.SubmitResponse:
+            pieces = (
+                trainer_pb2.SubmitRequest(run_id=run_id, capacity_token=capacity_token, chunk=chunk)
+                for chunk in chunks(data)
+            )
+            return await trainer.Submit(pieces, timeout=BULK_TIMEOUT_S)
+
+        return (await persistently(attempt, self._patience_s)).outcome
+
+    async def status(self) -> staleness_pb2.GetStatusResponse:
+        """The version, the capacity tokens by state, and what the run waits for."""
+        staleness = channels.staleness_stub(self._channel("staleness"))
+        request = staleness_pb2.GetStatusRequest(run_id=self._run_id or "")
+        return await call(staleness.GetStatus, request, self._patience_s)
+
+    async def workers(self) -> list[router_pb2.Worker]:
+        """The healthy workers."""
+        router = channels.router_stub(self._channel("router"))
+        reply = await call(router.ListWorkers, router_pb2.ListWorkersRequest(), self._patience_s)
+        return list(reply.workers)
+
+    def _channel(self, service: str) -> grpc.aio.Channel:
+        if service not in self._channels:
+            raise ValueError(f"this call needs the address of a service: pass {service}=...")
+        return self._channels[service]

@@ -1,0 +1,1 @@
+"""The config file: its schema, overrides and validation."""

@@ -1,0 +1,48 @@
+"""What may differ between a run and its resumption."""
+
+from rollmesh.config.resolve import RunConfig
+from rollmesh.errors import InputError
+
+# Nothing here changes what a journaled step computes, or which prompt a slot stands for.
+# The ledger has limits of its own on steps, groups_per_step and max_staleness.
+MAY_CHANGE = (
+    "run.steps",
+    "run.groups_per_step",
+    "reward.timeout_s",
+    "reward.retries",
+    "reward.max_concurrent",
+    "staleness.max_staleness",
+    "staleness.lookahead",
+    "staleness.max_concurrent_groups",
+    "staleness.lease_s",
+    "staleness.group_timeout_s",
+    "staleness.max_attempts",
+    "staleness.max_fruitless_groups",
+    "rollout",
+    "trainer",
+    "eval",
+)
+# These say where things lie, and a project's folder may move.
+_LOCATIONS = ("base_dir", "model.source", "data.path")
+
+
+def require_resumable(before: RunConfig, now: RunConfig) -> None:
+    old, new = _flatten(before), _flatten(now)
+    if (before.data is None) != (now.data is None):
+        raise InputError("a resume may neither add nor remove [data]")
+    for key, value in new.items():
+        if value != old[key] and {key, key.split(".")[0]}.isdisjoint(MAY_CHANGE + _LOCATIONS):
+            raise InputError(
+                f"{key} was {old[key]!r} and is now {value!r}, but it may not change on a "
+                f"resume. These may: {', '.join(MAY_CHANGE)}"
+            )
+
+
+def _flatten(config: RunConfig) -> dict[str, object]:
+    flat: dict[str, object] = {}
+    for section, values in config.model_dump().items():
+        if isinstance(values, dict):
+            flat |= {f"{section}.{key}": value for key, value in values.items()}
+        else:
+            flat[section] = values
+    return flat

@@ -1,0 +1,143 @@
+"""The keys of a config file. docs/config.md describes each."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from rollmesh.generation.settings import (
+    Frozen,
+    GroupSize,
+    OnError,
+    Retries,
+    Reward,
+    Sampling,
+    Seconds,
+    Temperature,
+)
+
+Count = Annotated[int, Field(ge=1, lt=2**31)]
+Natural = Annotated[int, Field(ge=0, lt=2**31)]
+Text = Annotated[str, Field(min_length=1)]
+Paths = Text | Annotated[tuple[Text, ...], Field(min_length=1)]
+
+NO_REWARD = "none"
+
+
+class RunSection(Frozen):
+    steps: Count
+    groups_per_step: Count = 32
+    seed: int = Field(default=0, ge=0, lt=2**63)
+
+
+class ModelSection(Frozen):
+    name: Text
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+
+
+class RowFormat(Frozen):
+    """The way that rows are read, which evaluations take from `[data]`."""
+
+    prompt_key: Text = "prompt"
+    label_key: str = "label"
+    system_prompt: str | None = None
+    chat_template: bool = True
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    max_prompt_tokens: Count | None = None
+    on_overlong: Literal["drop", "error"] = "drop"
+
+
+class DataSection(RowFormat):
+    path: Paths
+    shuffle: bool = True
+
+
+class SamplingSection(Sampling):
+    group_size: GroupSize = 8
+    temperature: Temperature = 1.0
+
+
+class EvalRewardSection(Reward):
+    mode: Literal["per_sample", "group"] = "per_sample"
+    style: Literal["native"] = "native"
+    kwargs: dict[str, Any] = Field(default_factory=dict)
+    key: str = "score"
+    timeout_s: Seconds = 30.0
+    retries: Retries = 2
+    on_error: OnError = "unscored"
+
+
+class RewardSection(EvalRewardSection):
+    max_concurrent: int = Field(default=4, ge=1, le=1024)
+
+
+class StalenessSection(Frozen):
+    max_staleness: Natural = 4
+    lookahead: Natural | None = None
+    on_straggler: Literal["wait", "drop"] = "wait"
+    max_concurrent_groups: Count | None = None
+    lease_s: Seconds = 20.0
+    group_timeout_s: Seconds = 3600.0
+    max_attempts: Count = 3
+    max_fruitless_groups: Count | None = None
+
+
+class AlgorithmSection(Frozen):
+    advantage: Literal["grpo"] = "grpo"
+    loss: Literal["decoupled_ppo"] = "decoupled_ppo"
+    clip_low: float = Field(default=0.2, ge=0, le=1)
+    clip_high: float = Field(default=0.2, ge=0)
+    behaviour_weight_cap: float = Field(default=2.0, gt=0)
+    updates_per_step: Count = 1
+    loss_normalization: Literal["token", "sequence", "constant"] = "token"
+    drop_flat_groups: bool = False
+
+
+class OptimizerSection(Frozen):
+    lr: float = Field(default=1e-6, ge=0)
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: Natural = 0
+    weight_decay: float = Field(default=0.0, ge=0)
+    max_grad_norm: float = Field(default=1.0, gt=0)
+
+
+class RolloutSection(Frozen):
+    engine: Literal["torch"] = "torch"
+    workers: int = Field(default=1, ge=1, le=1024)
+    gpus: tuple[Natural, ...] | None = None
+    max_batch_samples: Count = 256
+    weight_transport: Literal["auto", "grpc"] = "auto"
+
+
+class TrainerSection(Frozen):
+    backend: Literal["fsdp"] = "fsdp"
+    ranks: Literal[1] = 1
+    gpus: Annotated[tuple[Natural, ...], Field(max_length=1)] | None = None
+    micro_batch_tokens: Count = 1024
+    skip_flat_groups: bool = True
+    checkpoint_every: Count = 50
+    checkpoint_every_s: Seconds = 1800.0
+    journal_max_gb: float = Field(default=8.0, gt=0)
+    export_every: Count | None = None
+
+
+class EvalSection(Frozen):
+    # The name becomes a folder, and a part of a `--set` key.
+    name: str = Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")
+    path: Paths
+    every: Count | None = None
+    sampling: SamplingSection
+    reward: EvalRewardSection
+
+
+class Config(Frozen):
+    run: RunSection
+    model: ModelSection
+    data: DataSection | None = None
+    sampling: SamplingSection
+    reward: RewardSection
+    staleness: StalenessSection = StalenessSection()
+    algorithm: AlgorithmSection = AlgorithmSection()
+    optimizer: OptimizerSection = OptimizerSection()
+    rollout: RolloutSection = RolloutSection()
+    trainer: TrainerSection = TrainerSection()
+    eval: tuple[EvalSection, ...] = ()

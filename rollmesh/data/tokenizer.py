@@ -1,0 +1,87 @@
+"""A model's tokenizer, with the facts about the model that text handling needs."""
+
+import inspect
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from rollmesh.data.rows import Messages
+from rollmesh.errors import InputError, InvalidArgument, first_line
+
+_TEMPLATE_VARIABLES = {"tools", "documents"}
+
+
+class Tokenizer:
+    """Loads no weights, and needs no torch."""
+
+    def __init__(self, source: str) -> None:
+        try:
+            model = AutoConfig.from_pretrained(source, trust_remote_code=False)
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        except Exception as error:
+            raise InputError(f"model.name: cannot load {source}: {first_line(error)}") from error
+        if model.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or model.is_encoder_decoder:
+            raise InputError(f"model.name: {source} is a {model.model_type}, not a causal model")
+        if not self._tokenizer.encode("a", add_special_tokens=False):
+            raise InputError(f"model.name: {source} has no tokenizer files")
+
+        text_model = model.get_text_config()
+        self.vocabulary_size: int = text_model.vocab_size
+        # Recurrent models have no such limit.
+        self.context_length: int | None = getattr(text_model, "max_position_embeddings", None)
+        self.end_token_ids = _end_token_ids(source, text_model, self._tokenizer.eos_token_id)
+        self.has_chat_template = bool(self._tokenizer.chat_template)
+
+        self._known_ids = frozenset(self._tokenizer.get_vocab().values())
+        with_specials = self._tokenizer.encode("a")
+        adds_bos = with_specials[0] == self._tokenizer.bos_token_id
+        self._bos: list[int] = with_specials[:1] if adds_bos else []
+        # One of these, `chat_template`, would let a request run a template of its own.
+        arguments = inspect.signature(self._tokenizer.apply_chat_template).parameters
+        self._reserved = arguments.keys() - _TEMPLATE_VARIABLES | {"messages"}
+
+    def render(self, messages: Messages, template_kwargs: dict[str, Any]) -> str:
+        if not self.has_chat_template:
+            raise InvalidArgument(
+                "the prompt is a message list, but the model has no chat template"
+            )
+        for name in sorted(self._reserved & template_kwargs.keys()):
+            raise InvalidArgument(f"{name!r} cannot be passed to the chat template as a variable")
+        try:
+            text: str = self._tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, tokenize=False, **template_kwargs
+            )
+        except Exception as error:
+            raise InvalidArgument(f"the chat template failed: {first_line(error)}") from error
+        return text
+
+    def encode(self, text: str) -> list[int]:
+        """A prompt's ids. With a tokenizer that adds BOS, they start with exactly one."""
+        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return ids if ids[:1] == self._bos else self._bos + ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Special tokens stay, since a tag may be one. An id past the tokenizer has no text."""
+        known = [token for token in ids if token in self._known_ids]
+        text: str = self._tokenizer.decode(known, clean_up_tokenization_spaces=False)
+        return text
+
+    def decode_response(self, ids: Sequence[int]) -> str:
+        return self.decode(ids[:-1] if ids and ids[-1] in self.end_token_ids else ids)
+
+    def save(self, folder: Path) -> None:
+        self._tokenizer.save_pretrained(folder)
+
+
+def _end_token_ids(source: str, model: Any, tokenizer_end: int | None) -> frozenset[int]:
+    try:
+        generation = GenerationConfig.from_pretrained(source)
+    except OSError:
+        # The file is optional; transformers falls back in the same way.
+        generation = GenerationConfig.from_model_config(model)
+    ends = generation.eos_token_id
+    listed = ends if isinstance(ends, list) else [ends]
+    return frozenset(token for token in (*listed, tokenizer_end) if token is not None)

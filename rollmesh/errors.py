@@ -1,0 +1,51 @@
+"""Errors whose message is meant for the user."""
+
+
+class InputError(Exception):
+    """A config, a file or a flag is wrong. The command exits with status 2."""
+
+
+class RunError(Exception):
+    """The run cannot go on. The command exits with status 1."""
+
+
+class Refusal(Exception):
+    """A call is turned down. `rollmesh.rpc.server` maps each kind to its status code."""
+
+
+class InvalidArgument(Refusal):
+    pass
+
+
+class NotFound(Refusal):
+    pass
+
+
+class FailedPrecondition(Refusal):
+    pass
+
+
+class Aborted(Refusal):
+    pass
+
+
+class Unavailable(Refusal):
+    pass
+
+
+class Internal(Refusal):
+    pass
+
+
+def require_run(given: str, own: str) -> None:
+    """Turn away a call from a leftover process of another run."""
+    if not given:
+        raise InvalidArgument("run_id is required")
+    if given != own:
+        raise FailedPrecondition(f"run_id {given!r} names another run; this one is {own!r}")
+
+
+def first_line(error: BaseException) -> str:
+    """Describe a library's error in one line."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

@@ -1,0 +1,131 @@
+"""Sampling and reward settings. The config and every request go through the same rules."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from rollmesh import limits
+from rollmesh.errors import InvalidArgument
+
+MIN_TEMPERATURE = 1e-4
+
+GroupSize = Annotated[int, Field(ge=1, le=limits.MAX_GROUP_SIZE)]
+Temperature = Annotated[float, Field(ge=0, le=100)]
+TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+LogitShift = Annotated[float, Field(ge=-100, le=100)]
+StopString = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_CHARACTERS)]
+Seconds = Annotated[float, Field(gt=0, le=1e7)]
+Retries = Annotated[int, Field(ge=0, le=100)]
+OnError = Literal["unscored", "zero", "fail"]
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class Sampling(Frozen):
+    """How a group is drawn. What has no neutral value has no default."""
+
+    max_new_tokens: int = Field(ge=1, le=limits.MAX_NEW_TOKENS)
+    group_size: GroupSize
+    temperature: Temperature
+    top_k: int | None = Field(default=None, ge=1, lt=2**31)
+    top_p: float | None = Field(default=None, gt=0, le=1)
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    stop: tuple[StopString, ...] = Field(default=(), max_length=limits.MAX_STOPS)
+    stop_token_ids: tuple[TokenId, ...] = Field(default=(), max_length=limits.MAX_STOPS)
+    repetition_penalty: float = Field(default=1.0, ge=0.01, le=100)
+    presence_penalty: LogitShift = 0.0
+    frequency_penalty: LogitShift = 0.0
+    logit_bias: dict[TokenId, LogitShift] = Field(default_factory=dict)
+
+    @field_validator("temperature")
+    @classmethod
+    def _refuse_vanishing_temperature(cls, temperature: float) -> float:
+        if 0 < temperature < MIN_TEMPERATURE:
+            raise ValueError(f"must be 0 or at least {MIN_TEMPERATURE}")
+        return temperature
+
+    @property
+    def truncations(self) -> list[str]:
+        """The names of the settings that cut the distribution."""
+        cuts = {
+            "top_k": self.top_k is not None,
+            "top_p": self.top_p not in (None, 1),
+            "min_p": self.min_p not in (None, 0),
+        }
+        return [name for name, active in cuts.items() if active]
+
+    @property
+    def logit_changes(self) -> list[str]:
+        """The names of the settings that move logits in a way that a trainer cannot replay."""
+        changes = {
+            "repetition_penalty": self.repetition_penalty != 1,
+            "presence_penalty": self.presence_penalty != 0,
+            "frequency_penalty": self.frequency_penalty != 0,
+            "logit_bias": any(self.logit_bias.values()),
+        }
+        return [name for name, active in changes.items() if active]
+
+    def require_replayable(self, *, records_supports: bool) -> Self:
+        """Refuse what would make the trainer's probabilities differ from the sampler's."""
+        if self.temperature == 0:
+            raise InvalidArgument(
+                "sampling.temperature is 0, which gives training no gradient; "
+                "only an evaluation may be greedy"
+            )
+        for name in self.logit_changes:
+            raise InvalidArgument(
+                f"sampling.{name} changes the distribution in a way that the trainer cannot "
+                "replay; only an evaluation may use it"
+            )
+        for name in self.truncations:
+            if self.top_k is None:
+                raise InvalidArgument(
+                    f"sampling.{name} needs sampling.top_k, which bounds the sampling mask; "
+                    "try top_k = 64"
+                )
+            if not records_supports:
+                raise InvalidArgument(
+                    f"sampling.{name} truncates, so training needs mask.mode = MASK_MODE_RECORD"
+                )
+        return self
+
+    def require_bounded(self, *, records_supports: bool) -> Self:
+        """Refuse settings whose group could be too large to send."""
+        support = 0
+        if records_supports and self.temperature > 0:
+            if self.top_k is None or self.top_k > limits.MAX_SUPPORT:
+                raise InvalidArgument(
+                    f"the sampling mask needs a sampling.top_k from 1 to {limits.MAX_SUPPORT}"
+                )
+            support = self.top_k
+        # Per token: the id, its log-probability, its offset and its text, then the support.
+        largest = self.group_size * self.max_new_tokens * (24 + 4 * support)
+        if largest > limits.MAX_GROUP_BYTES:
+            raise InvalidArgument(
+                f"a group could reach {largest // limits.MIB} MiB and the limit is "
+                f"{limits.MAX_GROUP_BYTES // limits.MIB}; lower group_size, max_new_tokens or top_k"
+            )
+        return self
+
+    def require_in_vocabulary(self, vocabulary_size: int) -> Self:
+        for name, ids in (("stop_token_ids", self.stop_token_ids), ("logit_bias", self.logit_bias)):
+            if ids and max(ids) >= vocabulary_size:
+                raise InvalidArgument(
+                    f"sampling.{name} has the id {max(ids)}, "
+                    f"but the model has {vocabulary_size} ids"
+                )
+        return self
+
+
+class Reward(Frozen):
+    """How a group is scored."""
+
+    function: str = Field(min_length=1)
+    mode: Literal["per_sample", "group"]
+    kwargs: dict[str, Any]
+    key: str
+    timeout_s: Seconds | None
+    retries: Retries
+    on_error: OnError

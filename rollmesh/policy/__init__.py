@@ -1,0 +1,1 @@
+"""The torch code that the sampler and the trainer share."""

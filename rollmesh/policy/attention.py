@@ -1,0 +1,95 @@
+"""Attention over a prefix tree, plugged into transformers' attention interface."""
+
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from rollmesh.policy.tree import PrefixTree
+
+IMPLEMENTATION = "rollmesh"
+_UNSUPPORTED_ARGUMENTS = ("softcap", "s_aux", "position_bias")
+
+
+class Attention(Protocol):
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        """Called once for each layer, in order. All tensors are [1, heads, tokens, size]."""
+
+
+class TreeAttention:
+    """Each node attends to its ancestors.
+
+    Queries go in blocks. In depth-first order a block needs only its own keys and those of its
+    first node's ancestors, so the cost does not grow with the square of the tree's size.
+    """
+
+    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
+        self._tree = tree
+        self._device = device
+        self._block_size = 128 if device.type == "cpu" else 1024
+        self._blocks: dict[int | None, list[tuple[Tensor, Tensor]]] = {}
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        if self._device.type == "cuda":
+            # Its memory-efficient kernel, which float32 and masks need, has no grouped heads.
+            repeats = query.shape[1] // key.shape[1]
+            key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+        options: dict[str, Any] = {"scale": scale, "enable_gqa": query.shape[1] != key.shape[1]}
+        if self._tree.is_chain and (window is None or len(self._tree) <= window):
+            return scaled_dot_product_attention(query, key, value, is_causal=True, **options)
+
+        if window not in self._blocks:
+            starts = range(0, len(self._tree), self._block_size)
+            self._blocks[window] = [self._plan_block(start, window) for start in starts]
+        outputs = [
+            scaled_dot_product_attention(
+                queries, key.index_select(2, seen), value.index_select(2, seen), visible, **options
+            )
+            for queries, (seen, visible) in zip(
+                query.split(self._block_size, dim=2), self._blocks[window], strict=True
+            )
+        ]
+        return torch.cat(outputs, dim=2)
+
+    def _plan_block(self, start: int, window: int | None) -> tuple[Tensor, Tensor]:
+        """The nodes that a block may see, and which of them each of its queries does."""
+        ends, positions = torch.from_numpy(self._tree.ends), torch.from_numpy(self._tree.positions)
+        queries = torch.arange(start, min(start + self._block_size, len(self._tree)))
+        seen = torch.cat([(ends[:start] > start).nonzero()[:, 0], queries])
+        visible = (seen <= queries[:, None]) & (queries[:, None] < ends[seen])
+        if window is not None:
+            visible &= positions[queries, None] - positions[seen] < window
+            needed = visible.any(dim=0)
+            seen, visible = seen[needed], visible[:, needed]
+        return seen.to(self._device), visible.to(self._device)
+
+
+def register() -> None:
+    AttentionInterface.register(IMPLEMENTATION, _attend)
+
+
+def _attend(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    rollmesh_attention: Attention,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **arguments: Any,
+) -> tuple[Tensor, None]:
+    """The attention to use arrives as an argument of the model's forward pass."""
+    unsupported = [name for name in _UNSUPPORTED_ARGUMENTS if arguments.get(name) is not None]
+    if unsupported or attention_mask is not None:
+        raise ValueError(f"its attention uses {', '.join(unsupported) or 'a mask of its own'}")
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    output = rollmesh_attention(query, key, value, scale, sliding_window)
+    return output.transpose(1, 2).contiguous(), None

@@ -1,0 +1,53 @@
+"""Picks a device and a compute type, and loads a transformers model."""
+
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.utils import logging as transformers_logging
+
+from rollmesh.errors import InputError, first_line
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+
+
+def pick_device(gpus: tuple[int, ...] | None, index: int = 0) -> torch.device:
+    """Processes take the listed GPUs in turn. With no list, the first GPU if there is one."""
+    available = torch.cuda.device_count()
+    if gpus is None:
+        gpus = (0,) if available else ()
+    if not gpus:
+        return torch.device("cpu")
+    if max(gpus) >= available:
+        raise InputError(f"the config has gpus = {list(gpus)}, but torch finds {available} GPUs")
+    device = torch.device("cuda", gpus[index % len(gpus)])
+    torch.cuda.set_device(device)
+    return device
+
+
+def compute_dtype(setting: str, device: torch.device) -> torch.dtype:
+    if setting != "auto":
+        return DTYPES[setting]
+    # Emulated bfloat16 is many times slower than float32.
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        features = torch.cpu.get_capabilities()
+        native = bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+    return torch.bfloat16 if native else torch.float32
+
+
+def load_model(source: str, dtype: torch.dtype, device: torch.device) -> Any:
+    """The model, in evaluation mode: dropout would make the trainer disagree with the sampler."""
+    transformers_logging.disable_progress_bar()
+    try:
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            source, dtype=dtype, output_loading_info=True, trust_remote_code=False
+        )
+    except Exception as error:
+        raise InputError(f"model.name: cannot load {source}: {first_line(error)}") from error
+    model, report = loaded
+    if missing := sorted(report["missing_keys"]):
+        # transformers would fill them with random numbers, and different ones in each process.
+        raise InputError(f"model.name: {source} lacks {len(missing)} tensors, such as {missing[0]}")
+    return model.to(device).eval()

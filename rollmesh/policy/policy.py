@@ -1,0 +1,124 @@
+"""A transformers model, run on prefix trees if it proves that it can be."""
+
+import logging
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollmesh.errors import first_line
+from rollmesh.policy import attention
+from rollmesh.policy.attention import Attention, TreeAttention
+from rollmesh.policy.heads import Head, IdentityHead, LinearHead
+from rollmesh.policy.tree import Ints, PrefixTree
+
+log = logging.getLogger(__name__)
+
+_PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
+# These change every position's rotation with the longest sequence in the pass.
+_LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
+_PROBE = [np.array([3, 5, 7, 11, 13, 2]), np.array([3, 5, 12, 6, 4])]
+_PROBE_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+
+
+class Policy:
+    """When `packs` is false, every sequence goes through the model's own forward pass, alone."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.device: torch.device = model.device
+        self.parameters: dict[str, Tensor] = dict(model.named_parameters())
+        self.cache_bytes_per_token = 0
+        obstacle = _known_obstacle(model) or self._try_packing()
+        self.packs = obstacle is None
+        if obstacle:
+            log.warning("this model runs one sequence at a time, which is slow: %s", obstacle)
+
+    @property
+    def head(self) -> Head:
+        return self._linear_head() if self.packs else IdentityHead()
+
+    def features(self, tree: PrefixTree) -> Tensor:
+        """For each node, what `head` turns into the logits of the token after it."""
+        if self.packs:
+            return self.forward(tree.tokens, tree.positions, TreeAttention(tree, self.device))
+        assert tree.is_chain
+        return self._plain_logits(tree.tokens)
+
+    def forward(self, tokens: Ints, positions: Ints, attend: Attention) -> Tensor:
+        output = self.model.base_model(
+            input_ids=torch.from_numpy(tokens).to(self.device)[None],
+            position_ids=torch.from_numpy(positions).to(self.device)[None],
+            use_cache=False,
+            rollmesh_attention=attend,
+        )
+        hidden: Tensor = output.last_hidden_state[0]
+        return hidden
+
+    def _plain_logits(self, tokens: Ints) -> Tensor:
+        ids = torch.from_numpy(tokens).to(self.device)[None]
+        output = self.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+        logits: Tensor = output.logits[0]
+        return logits
+
+    def _linear_head(self) -> LinearHead:
+        layer = self.model.get_output_embeddings()
+        return LinearHead(layer.weight, layer.bias)
+
+    @torch.no_grad()
+    def _try_packing(self) -> str | None:
+        """Switch to tree attention if a packed pass equals plain ones. Otherwise say why not."""
+        expected = torch.cat([self._plain_logits(sequence) for sequence in _PROBE]).float()
+        original = self.model.config._attn_implementation
+        attention.register()
+        try:
+            self.model.set_attn_implementation(attention.IMPLEMENTATION)
+            obstacle = self._compare_packed_pass(expected)
+        except Exception as error:  # noqa: BLE001 - whatever the model's code raises, it cannot pack
+            obstacle = first_line(error)
+        if obstacle:
+            self.model.set_attn_implementation(original)
+        return obstacle
+
+    def _compare_packed_pass(self, expected: Tensor) -> str | None:
+        tree = PrefixTree.of(_PROBE)
+        tree_attention = TreeAttention(tree, self.device)
+        windows = []
+
+        def observed(
+            query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+        ) -> Tensor:
+            windows.append(window)
+            self.cache_bytes_per_token += (key.nbytes + value.nbytes) // len(tree)
+            return tree_attention(query, key, value, scale, window)
+
+        features = self.forward(tree.tokens, tree.positions, observed)
+        logits = self._linear_head()(features[np.concatenate(tree.paths)])
+
+        if len(windows) != _fact(self.model, "num_hidden_layers"):
+            return "not all of its layers use transformers' attention interface"
+        slides = "sliding_attention" in (_fact(self.model, "layer_types") or ["sliding_attention"])
+        if _fact(self.model, "sliding_window") and slides and not any(windows):
+            return "its layers do not tell attention of their sliding window"
+        if not (logits - expected).norm() <= _PROBE_TOLERANCE[self.model.dtype] * expected.norm():
+            return "a packed sequence does not score as it does alone"
+        return None
+
+
+def _known_obstacle(model: Any) -> str | None:
+    """What a short probe could miss."""
+    if others := set(_fact(model, "layer_types") or ()) - _PACKABLE_LAYERS:
+        return f"it has layers of the kind {', '.join(sorted(others))}"
+    if any(kind in str(_fact(model, "rope_parameters")) for kind in _LENGTH_DEPENDENT_ROPE):
+        return "its position encoding depends on the sequence's length"
+    for key in ("final_logit_softcapping", "attn_temperature_tuning"):
+        if _fact(model, key):
+            return f"it uses {key}"
+    return None
+
+
+def _fact(model: Any, name: str) -> Any:
+    """None where the architecture has no such feature."""
+    architecture = model.config.get_text_config()
+    return getattr(architecture, name, None)

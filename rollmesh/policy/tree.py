@@ -1,0 +1,68 @@
+"""Sequences merged into a prefix tree, so that what they share is computed once."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class PrefixTree:
+    """Nodes are in depth-first order, so node j is an ancestor of i when j <= i < ends[j]."""
+
+    tokens: Ints
+    positions: Ints
+    ends: Ints
+    # For each sequence, in the order given, the node of each of its tokens.
+    paths: list[Ints]
+
+    @classmethod
+    def of(cls, sequences: Sequence[Ints]) -> Self:
+        tokens, positions, paths = [], [], {}
+        ends = np.empty(sum(map(len, sequences)), np.int64)
+        path, size = np.empty(0, np.int64), 0
+        for index, shared in _in_tree_order(sequences):
+            sequence = sequences[index]
+            tokens.append(sequence[shared:])
+            positions.append(np.arange(shared, len(sequence)))
+            added = len(sequence) - shared
+            path = paths[index] = np.concatenate([path[:shared], np.arange(size, size + added)])
+            size += added
+            ends[path] = size
+        ordered_paths = [paths[index] for index in range(len(sequences))]
+        return cls(np.concatenate(tokens), np.concatenate(positions), ends[:size], ordered_paths)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def is_chain(self) -> bool:
+        return bool(self.positions[-1] == len(self) - 1)
+
+
+def split_into_trees(sequences: Sequence[Ints], max_nodes: int) -> list[list[int]]:
+    """Indices for trees of at most `max_nodes` nodes. A longer sequence gets one to itself."""
+    trees: list[list[int]] = []
+    size = 0
+    for index, shared in _in_tree_order(sequences):
+        size += len(sequences[index]) - shared
+        if not trees or size > max_nodes:
+            trees.append([])
+            size = len(sequences[index])
+        trees[-1].append(index)
+    return trees
+
+
+def _in_tree_order(sequences: Sequence[Ints]) -> Iterator[tuple[int, int]]:
+    """Each index, with the number of tokens that its sequence shares with the one before."""
+    previous = np.empty(0, np.int64)
+    for index in sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes()):
+        sequence = sequences[index]
+        overlap = min(len(previous), len(sequence))
+        differences = np.flatnonzero(previous[:overlap] != sequence[:overlap])
+        yield index, int(differences[0]) if len(differences) else overlap
+        previous = sequence

@@ -1,0 +1,1 @@
+"""How every server and channel of the mesh is built."""

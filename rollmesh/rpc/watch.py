@@ -1,0 +1,37 @@
+"""Follows the run's state on the staleness service."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from typing import NoReturn
+
+import grpc
+
+from rollmesh.rpc.retry import RETRY_PAUSE_S, TRANSIENT, call, describe
+from rollmesh.tasks import Watched
+from rollmesh.v1 import staleness_pb2 as pb
+from rollmesh.v1 import staleness_pb2_grpc
+
+log = logging.getLogger(__name__)
+
+
+async def follow_run(
+    staleness: staleness_pb2_grpc.StalenessServiceAsyncStub, state: Watched[pb.RunState]
+) -> NoReturn:
+    """Keep `state` current. It raises if the service stays away, or serves another run."""
+    run_id = state.value.run_id
+    while True:
+        try:
+            async for reply in staleness.WatchVersion(pb.WatchVersionRequest(run_id=run_id)):
+                state.set(reply.run)
+        except grpc.aio.AioRpcError as error:
+            if error.code() not in TRANSIENT:
+                raise
+            log.info("lost the staleness service: %s", describe(error))
+        await asyncio.sleep(RETRY_PAUSE_S)
+        await call(staleness.GetStatus, pb.GetStatusRequest(run_id=run_id))
+
+
+def is_over(run: pb.RunState) -> bool:
+    return run.phase != pb.RUN_PHASE_RUNNING

@@ -1,0 +1,49 @@
+"""The JSON-lines files of a run."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal
+
+from rollmesh.jsontext import json_field, json_object_field
+from rollmesh.v1 import generation_pb2 as pb
+
+Line = dict[str, Any]
+
+
+def encode_lines(lines: Iterable[Line]) -> bytes:
+    # ASCII, since many readers also split lines at U+2028 and U+0085, which models do sample.
+    return "".join(json.dumps(line, allow_nan=False) + "\n" for line in lines).encode()
+
+
+def read_lines(path: Path, skip: int = 0) -> list[Line]:
+    """The whole lines of a file, which may be absent or still being written."""
+    *whole, _unfinished = path.read_bytes().split(b"\n") if path.exists() else [b""]
+    return [json.loads(line) for line in whole[skip:]]
+
+
+def sample_lines(group: pb.Group, **columns: Any) -> list[Line]:
+    """A line for each sample of a group, beginning with `columns`."""
+    shared = columns | {
+        "prompt": json_field(group.prompt_json, "prompt_json"),
+        "label": json_field(group.label_json, "label_json"),
+        "metadata": json_object_field(group.metadata_json, "metadata_json"),
+    }
+    return [
+        shared
+        | {
+            "response": sample.text,
+            "token_ids": list(sample.token_ids),
+            "reward": sample.reward if sample.HasField("reward") else None,
+            "components": dict(sorted(sample.components.items())),
+            "reward_error": sample.reward_error or None,
+            "finish_reason": finish_reason_name(sample.finish_reason),
+            "min_version": min(span.version for span in sample.version_spans),
+            "max_version": max(span.version for span in sample.version_spans),
+        }
+        for sample in group.samples
+    ]
+
+
+def finish_reason_name(reason: pb.FinishReason.ValueType) -> Literal["stop", "length"]:
+    return "length" if reason == pb.FINISH_REASON_LENGTH else "stop"

@@ -1,0 +1,29 @@
+"""mesh.json: where the services of a live run listen."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+
+from rollmesh.files import write_atomically
+from rollmesh.runs.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class ServiceEntry:
+    name: str
+    address: str
+    metrics_address: str | None
+    pid: int
+
+
+def write_mesh_file(folder: RunFolder, run_id: str, services: Iterable[ServiceEntry]) -> None:
+    mesh = {"run_id": run_id, "services": [asdict(service) for service in services]}
+    write_atomically(folder.mesh, json.dumps(mesh, indent=2).encode(), b"\n")
+
+
+def read_addresses(folder: RunFolder) -> tuple[str, dict[str, str]]:
+    """The run's id, and the address of each service by its name."""
+    if not folder.mesh.exists():
+        raise FileNotFoundError(f"no mesh is serving in {folder.root}: it has no mesh.json")
+    mesh = json.loads(folder.mesh.read_bytes())
+    return mesh["run_id"], {service["name"]: service["address"] for service in mesh["services"]}

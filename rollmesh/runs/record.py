@@ -1,0 +1,45 @@
+"""run.json: which run a folder holds, and its resolved config."""
+
+import json
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from rollmesh.config.resolve import RunConfig
+from rollmesh.config.resume import require_resumable
+from rollmesh.data.text import read_text
+from rollmesh.errors import InputError, first_line
+from rollmesh.files import write_atomically
+from rollmesh.generation.settings import Frozen
+from rollmesh.runs import formats
+from rollmesh.runs.folder import RunFolder
+
+
+class RunRecord(Frozen):
+    format: int = formats.RUN_FOLDER
+    run_id: str
+    config: RunConfig
+    # Of the training rows. None until rollmesh's own driver has been started on them.
+    data_digest: str | None
+
+
+def write_record(path: Path, record: RunRecord) -> None:
+    write_atomically(path, record.model_dump_json(indent=2).encode(), b"\n")
+
+
+def read_record(path: Path) -> RunRecord:
+    text = read_text(path)
+    try:
+        formats.require_format(path, json.loads(text)["format"], formats.RUN_FOLDER)
+        return RunRecord.model_validate_json(text)
+    except (ValidationError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is not the record of a run: {first_line(error)}") from None
+
+
+def previous_record(folder: RunFolder, config: RunConfig) -> RunRecord | None:
+    """The record of the run that `config` would continue, or None in a fresh folder."""
+    if not folder.record.exists():
+        return None
+    record = read_record(folder.record)
+    require_resumable(record.config, config)
+    return record

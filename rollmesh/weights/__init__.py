@@ -1,0 +1,1 @@
+"""Weight versions: their manifests and their transports. No torch here."""
