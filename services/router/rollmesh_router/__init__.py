@@ -1,0 +1,1 @@
+"""The router: it picks a worker, retries on another and reports the fleet."""

@@ -1,0 +1,92 @@
+"""What the ledger keeps."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Literal, Self
+
+from rollmesh.config.resolve import RunConfig
+
+
+class State(StrEnum):
+    LEASED = "leased"
+    COMMITTED = "committed"
+    CLAIMED = "claimed"
+    TRAINED = "trained"
+    RELEASED = "released"
+    EXPIRED = "expired"
+
+
+class Reason(StrEnum):
+    FILTERED = "filtered"
+    FAILED = "failed"
+    TOO_OLD = "too_old"
+    RETURNED = "returned"
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    """A capacity token. `CapacityToken` in staleness.proto describes its fields."""
+
+    id: str
+    request_id: str
+    slot: int
+    # The attempts that its slot had lost before this grant.
+    failures: int
+    floor: int
+    deadline: int
+    state: State = State.LEASED
+    reason: Reason | None = None
+    detail: str = ""
+    step: int = 0
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    name: str
+    version: int
+    digest: str
+    reward: float | None
+    sample_count: int
+    unscored_count: int
+
+
+@dataclass(frozen=True)
+class Run:
+    run_id: str
+    groups_per_step: int
+    max_staleness: int
+    version: int = 0
+    # Empty until the trainer publishes version 0.
+    digest: str = ""
+    batches_claimed: int = 0
+    next_slot: int = 0
+    epoch: int = 0
+    epoch_request_id: str = ""
+    fruitless: int = 0
+    fruitless_cause: str = ""
+    failure: str = ""
+
+
+@dataclass(frozen=True)
+class Limits:
+    steps: int
+    groups_per_step: int
+    max_staleness: int
+    lookahead: int
+    on_straggler: Literal["wait", "drop"]
+    max_concurrent_groups: int
+    lease_s: float
+    group_timeout_s: float
+    max_attempts: int
+    max_fruitless_groups: int
+    # Each evaluation's name, and the steps between two of its runs.
+    evaluations: dict[str, int | None] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, config: RunConfig, *, holds: bool) -> Self:
+        return cls(
+            steps=config.run.steps,
+            groups_per_step=config.run.groups_per_step,
+            evaluations={section.name: section.every for section in config.eval if holds},
+            **config.staleness.model_dump(),
+        )

@@ -1,0 +1,79 @@
+"""Runs the ledger off the event loop, and answers only after the commit."""
+
+import asyncio
+import sqlite3
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NoReturn, TypeVar
+
+from rollmesh.errors import Refusal, RunError
+from rollmesh.tasks import Watched
+from rollmesh_staleness.ledger import Ledger
+from rollmesh_staleness.views import run_message
+
+T = TypeVar("T")
+Operation = Callable[[Ledger], Any]
+
+
+class LedgerRunner:
+    """Whatever queues up during one commit shares the next, since commits are the bottleneck."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._queue: asyncio.Queue[tuple[Operation, asyncio.Future[Any]]] = asyncio.Queue()
+        self._revision = Watched(ledger.store.revision)
+        self.run = Watched(run_message(ledger))
+
+    async def apply(self, operation: Callable[[Ledger], T]) -> T:
+        result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._queue.put_nowait((operation, result))
+        return await result
+
+    async def apply_until(
+        self, operation: Callable[[Ledger], T], is_ready: Callable[[T], object], wait_s: float
+    ) -> T:
+        """Repeat an operation after each change, until its result is ready or time is up."""
+        deadline = asyncio.get_running_loop().time() + wait_s
+        while True:
+            revision = self._revision.value
+            result = await self.apply(operation)
+            if is_ready(result):
+                return result
+            try:
+                async with asyncio.timeout_at(deadline):
+                    await self._revision.other_than(revision)
+            except TimeoutError:
+                return result
+
+    async def work(self) -> NoReturn:
+        """Any error but a refusal ends the service: memory may then be ahead of the disk."""
+        loop = asyncio.get_running_loop()
+        with ThreadPoolExecutor(1, "ledger") as thread:
+            while True:
+                batch = [await self._queue.get()]
+                batch += [self._queue.get_nowait() for _ in range(self._queue.qsize())]
+                batch = [entry for entry in batch if not entry[1].cancelled()]
+                operations = [operation for operation, _ in batch]
+                outcomes = await loop.run_in_executor(thread, self._transact, operations)
+                self._revision.set(self._ledger.store.revision)
+                self.run.set(run_message(self._ledger))
+                for (_, result), outcome in zip(batch, outcomes, strict=True):
+                    if result.cancelled():
+                        continue
+                    if isinstance(outcome, Refusal):
+                        result.set_exception(outcome)
+                    else:
+                        result.set_result(outcome)
+
+    def _transact(self, operations: list[Operation]) -> list[Any]:
+        outcomes = []
+        try:
+            for operation in operations:
+                try:
+                    outcomes.append(operation(self._ledger))
+                except Refusal as refusal:
+                    outcomes.append(refusal)
+            self._ledger.store.commit()
+        except sqlite3.Error as error:
+            raise RunError(f"cannot write the ledger: {error}") from error
+        return outcomes

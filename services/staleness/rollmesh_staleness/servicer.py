@@ -1,0 +1,181 @@
+"""StalenessService: checks each request, and hands it to the ledger."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator
+
+from rollmesh.errors import InvalidArgument, Unavailable, require_run
+from rollmesh.rpc.retry import chunks
+from rollmesh.rpc.server import Context
+from rollmesh.rpc.watch import is_over
+from rollmesh.tasks import race
+from rollmesh.v1 import staleness_pb2 as pb
+from rollmesh.v1.staleness_pb2_grpc import StalenessServiceServicer
+from rollmesh_staleness import views
+from rollmesh_staleness.ledger import Ledger
+from rollmesh_staleness.model import Evaluation, Reason
+from rollmesh_staleness.runner import LedgerRunner
+from rollmesh_staleness.store import LedgerStore
+
+_MAX_WAIT_S = 10.0
+_MAX_ID_CHARACTERS = 256
+_MAX_DETAIL_CHARACTERS = 2000
+_REASONS = {
+    pb.RELEASE_REASON_FILTERED: Reason.FILTERED,
+    pb.RELEASE_REASON_FAILED: Reason.FAILED,
+    pb.RELEASE_REASON_RETURNED: Reason.RETURNED,
+}
+
+
+class StalenessServicer(StalenessServiceServicer):
+    def __init__(self, runner: LedgerRunner, store: LedgerStore, stopping: asyncio.Event) -> None:
+        self._runner = runner
+        self._store = store
+        self._stopping = stopping
+        self._run_id = runner.run.value.run_id
+
+    async def Acquire(self, request: pb.AcquireRequest, context: Context) -> pb.AcquireResponse:
+        require_run(request.run_id, self._run_id)
+        _require_id(request.request_id, "request_id")
+        if request.count < 1:
+            raise InvalidArgument("count must be positive")
+
+        def acquire(ledger: Ledger) -> pb.AcquireResponse:
+            return pb.AcquireResponse(
+                tokens=map(views.token_message, ledger.acquire(request.request_id, request.count)),
+                run=views.run_message(ledger),
+                lease_s=ledger.limits.lease_s,
+            )
+
+        return await self._runner.apply_until(
+            acquire, lambda reply: reply.tokens or is_over(reply.run), _wait(request.wait_s)
+        )
+
+    async def Renew(self, request: pb.RenewRequest, context: Context) -> pb.RenewResponse:
+        require_run(request.run_id, self._run_id)
+        ended = await self._runner.apply(lambda ledger: ledger.renew(request.capacity_tokens))
+        return pb.RenewResponse(ended=ended)
+
+    async def Release(self, request: pb.ReleaseRequest, context: Context) -> pb.ReleaseResponse:
+        require_run(request.run_id, self._run_id)
+        if request.reason not in _REASONS:
+            raise InvalidArgument("reason must be FILTERED, FAILED or RETURNED")
+        reason, detail = _REASONS[request.reason], request.detail[:_MAX_DETAIL_CHARACTERS]
+        token = await self._runner.apply(
+            lambda ledger: ledger.release(request.capacity_token, reason, detail)
+        )
+        return pb.ReleaseResponse(token=views.token_message(token))
+
+    async def CheckToken(
+        self, request: pb.CheckTokenRequest, context: Context
+    ) -> pb.CheckTokenResponse:
+        require_run(request.run_id, self._run_id)
+        token, version = await self._runner.apply(
+            lambda ledger: (ledger.token(request.capacity_token), ledger.run.version)
+        )
+        return pb.CheckTokenResponse(token=views.token_message(token), version=version)
+
+    async def WatchVersion(
+        self, request: pb.WatchVersionRequest, context: Context
+    ) -> AsyncIterator[pb.WatchVersionResponse]:
+        require_run(request.run_id or self._run_id, self._run_id)
+        while not self._stopping.is_set():
+            run = self._runner.run.value
+            yield pb.WatchVersionResponse(run=run)
+            await race(self._runner.run.other_than(run), self._stopping.wait())
+        raise Unavailable("the staleness service is stopping")
+
+    async def GetStatus(
+        self, request: pb.GetStatusRequest, context: Context
+    ) -> pb.GetStatusResponse:
+        require_run(request.run_id or self._run_id, self._run_id)
+        return await self._runner.apply(views.status_message)
+
+    async def ReleaseHold(
+        self, request: pb.ReleaseHoldRequest, context: Context
+    ) -> pb.ReleaseHoldResponse:
+        require_run(request.run_id, self._run_id)
+        given = request.evaluation
+        if not math.isfinite(given.reward) or not 0 <= given.unscored_count <= given.sample_count:
+            raise InvalidArgument("evaluation needs a finite reward, and counts that fit")
+        evaluation = Evaluation(
+            name=given.name,
+            version=given.weights.version,
+            digest=given.weights.digest,
+            reward=given.reward if given.HasField("reward") else None,
+            sample_count=given.sample_count,
+            unscored_count=given.unscored_count,
+        )
+        await self._runner.apply(lambda ledger: ledger.release_hold(evaluation))
+        return pb.ReleaseHoldResponse()
+
+    async def ListEvaluations(
+        self, request: pb.ListEvaluationsRequest, context: Context
+    ) -> pb.ListEvaluationsResponse:
+        require_run(request.run_id, self._run_id)
+        evaluations = await self._runner.apply(lambda ledger: ledger.store.evaluations())
+        return pb.ListEvaluationsResponse(evaluations=map(views.evaluation_message, evaluations))
+
+    async def FailRun(self, request: pb.FailRunRequest, context: Context) -> pb.FailRunResponse:
+        require_run(request.run_id, self._run_id)
+        if not request.cause:
+            raise InvalidArgument("cause is required")
+        await self._runner.apply(lambda ledger: ledger.fail(request.cause[:_MAX_DETAIL_CHARACTERS]))
+        return pb.FailRunResponse()
+
+    async def TakeEpoch(
+        self, request: pb.TakeEpochRequest, context: Context
+    ) -> pb.TakeEpochResponse:
+        require_run(request.run_id, self._run_id)
+        _require_id(request.request_id, "request_id")
+        epoch, run = await self._runner.apply(
+            lambda ledger: (ledger.take_epoch(request.request_id), views.run_message(ledger))
+        )
+        return pb.TakeEpochResponse(epoch=epoch, run=run)
+
+    async def Commit(self, request: pb.CommitRequest, context: Context) -> pb.CommitResponse:
+        require_run(request.run_id, self._run_id)
+        token = await self._runner.apply(
+            lambda ledger: ledger.commit(request.epoch, request.capacity_token)
+        )
+        return pb.CommitResponse(token=views.token_message(token))
+
+    async def ClaimBatch(
+        self, request: pb.ClaimBatchRequest, context: Context
+    ) -> pb.ClaimBatchResponse:
+        require_run(request.run_id, self._run_id)
+        batch, untrained = await self._runner.apply_until(
+            lambda ledger: ledger.claim_batch(request.epoch, request.version),
+            lambda claim: claim[0],
+            _wait(request.wait_s),
+        )
+        return pb.ClaimBatchResponse(
+            tokens=map(views.token_message, batch), untrained=map(views.token_message, untrained)
+        )
+
+    async def Publish(self, request: pb.PublishRequest, context: Context) -> pb.PublishResponse:
+        require_run(request.run_id, self._run_id)
+        weights = request.weights
+        _require_id(weights.digest, "weights.digest")
+        await self._runner.apply(
+            lambda ledger: ledger.publish(request.epoch, weights.version, weights.digest)
+        )
+        return pb.PublishResponse()
+
+    async def CopyLedger(
+        self, request: pb.CopyLedgerRequest, context: Context
+    ) -> AsyncIterator[pb.CopyLedgerResponse]:
+        require_run(request.run_id, self._run_id)
+        for chunk in chunks(await asyncio.to_thread(self._store.committed_copy)):
+            yield pb.CopyLedgerResponse(chunk=chunk)
+
+
+def _require_id(text: str, field: str) -> None:
+    if not 0 < len(text) <= _MAX_ID_CHARACTERS:
+        raise InvalidArgument(
+            f"{field} is required, and has at most {_MAX_ID_CHARACTERS} characters"
+        )
+
+
+def _wait(seconds: float) -> float:
+    return min(seconds, _MAX_WAIT_S) if seconds > 0 else 0.0

@@ -1,0 +1,151 @@
+"""The ledger's SQLite file. Writes gather in one transaction until `commit`."""
+
+import sqlite3
+import tempfile
+from contextlib import closing
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from rollmesh.errors import InputError
+from rollmesh.runs import formats
+from rollmesh_staleness.model import Evaluation, Reason, Run, State, Token
+
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE run (
+    only_row INTEGER PRIMARY KEY CHECK (only_row = 1), run_id TEXT, groups_per_step INTEGER,
+    max_staleness INTEGER, version INTEGER, digest TEXT, batches_claimed INTEGER,
+    next_slot INTEGER, epoch INTEGER, epoch_request_id TEXT, fruitless INTEGER,
+    fruitless_cause TEXT, failure TEXT
+);
+CREATE TABLE tokens (
+    id TEXT PRIMARY KEY, request_id TEXT, slot INTEGER, failures INTEGER, floor INTEGER,
+    deadline INTEGER, state TEXT, reason TEXT, detail TEXT, step INTEGER
+);
+CREATE INDEX tokens_by_request ON tokens (request_id);
+CREATE INDEX tokens_by_step ON tokens (step);
+CREATE TABLE slots_to_retry (slot INTEGER PRIMARY KEY, failures INTEGER);
+CREATE TABLE abandoned_slots (slot INTEGER PRIMARY KEY, reason TEXT);
+CREATE TABLE holds (version INTEGER, name TEXT, PRIMARY KEY (version, name));
+CREATE TABLE evaluations (
+    name TEXT, version INTEGER, digest TEXT, reward REAL, sample_count INTEGER,
+    unscored_count INTEGER, PRIMARY KEY (version, name)
+);
+PRAGMA user_version = {formats.LEDGER};
+COMMIT;
+"""
+
+
+class LedgerStore:
+    """The tables' columns are the fields of the classes in `model`, in order."""
+
+    def __init__(self, path: Path | str) -> None:
+        self._path = path
+        try:
+            # It is opened on one thread and then used on another, but never on both at once.
+            self._db = sqlite3.connect(path, check_same_thread=False)
+            (found,) = self._db.execute("PRAGMA user_version").fetchone()
+            if found:
+                formats.require_format(Path(path), found, formats.LEDGER)
+            self._db.execute("PRAGMA journal_mode = WAL")
+            self._db.execute("PRAGMA synchronous = FULL")
+            if not found:
+                self._db.executescript(_SCHEMA)
+        except sqlite3.Error as error:
+            raise InputError(f"cannot open the ledger {path}: {error}") from None
+
+    @property
+    def revision(self) -> int:
+        """Grows with every write."""
+        return self._db.total_changes
+
+    def commit(self) -> None:
+        self._db.commit()
+
+    def close(self) -> None:
+        """Discards what is not committed."""
+        self._db.close()
+
+    def committed_copy(self) -> bytes:
+        """Safe on any thread: it has a connection of its own."""
+        with tempfile.TemporaryDirectory() as folder, closing(sqlite3.connect(self._path)) as db:
+            copy = Path(folder) / "ledger.sqlite"
+            db.execute("VACUUM INTO ?", [str(copy)])
+            return copy.read_bytes()
+
+    def run(self) -> Run | None:
+        row = self._db.execute("SELECT * FROM run").fetchone()
+        return Run(*row[1:]) if row else None
+
+    def save_run(self, run: Run) -> None:
+        self._replace("run", [1, *_values(run)])
+
+    def save_token(self, token: Token) -> None:
+        self._replace("tokens", _values(token))
+
+    def token(self, token_id: str) -> Token | None:
+        return next(iter(self._tokens("id = ?", token_id)), None)
+
+    def tokens_of_request(self, request_id: str) -> list[Token]:
+        return self._tokens("request_id = ?", request_id)
+
+    def tokens_of_step(self, step: int) -> list[Token]:
+        return self._tokens("step = ?", step)
+
+    def outstanding_tokens(self) -> list[Token]:
+        return self._tokens("state IN (?, ?, ?)", State.LEASED, State.COMMITTED, State.CLAIMED)
+
+    def retry_slot(self, slot: int, failures: int) -> None:
+        self._replace("slots_to_retry", [slot, failures])
+
+    def take_slots_to_retry(self, count: int) -> list[tuple[int, int]]:
+        """Up to `count` pairs of a slot and its lost attempts, lowest slot first."""
+        slots = self._db.execute("SELECT * FROM slots_to_retry ORDER BY slot LIMIT ?", [count])
+        taken = slots.fetchall()
+        if taken:
+            self._db.execute("DELETE FROM slots_to_retry WHERE slot <= ?", [taken[-1][0]])
+        return taken
+
+    def abandon_slot(self, slot: int, reason: str) -> None:
+        self._replace("abandoned_slots", [slot, reason])
+
+    def abandoned_count(self) -> int:
+        return int(self._db.execute("SELECT COUNT(*) FROM abandoned_slots").fetchone()[0])
+
+    def holds(self) -> list[str]:
+        return [name for (name,) in self._db.execute("SELECT name FROM holds ORDER BY name")]
+
+    def set_holds(self, version: int, names: list[str]) -> None:
+        self._db.execute("DELETE FROM holds")
+        for name in names:
+            self._replace("holds", [version, name])
+
+    def save_evaluation(self, evaluation: Evaluation) -> None:
+        self._replace("evaluations", _values(evaluation))
+
+    def evaluated(self, version: int) -> set[str]:
+        names = self._db.execute("SELECT name FROM evaluations WHERE version = ?", [version])
+        return {name for (name,) in names}
+
+    def evaluations(self) -> list[Evaluation]:
+        rows = self._db.execute("SELECT * FROM evaluations ORDER BY version, name")
+        return [Evaluation(*row) for row in rows]
+
+    def _tokens(self, condition: str, *values: object) -> list[Token]:
+        rows = self._db.execute(f"SELECT * FROM tokens WHERE {condition} ORDER BY slot", values)
+        return [_token(*row) for row in rows]
+
+    def _replace(self, table: str, values: list[object]) -> None:
+        self._db.execute(f"REPLACE INTO {table} VALUES ({', '.join('?' * len(values))})", values)
+
+
+def _values(record: Run | Token | Evaluation) -> list[object]:
+    return [getattr(record, column.name) for column in fields(record)]
+
+
+def _token(*row: Any) -> Token:
+    *grant, state, reason, detail, step = row
+    token_id, request_id, slot, failures, floor, deadline = grant
+    outcome = State(state), Reason(reason) if reason else None, detail, step
+    return Token(token_id, request_id, slot, failures, floor, deadline, *outcome)
