@@ -1,0 +1,1 @@
+"""The rollout worker: it generates groups, scores them and follows the weights."""

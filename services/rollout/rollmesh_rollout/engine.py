@@ -1,0 +1,47 @@
+"""What the worker needs of an engine."""
+
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from rollmesh.generation.settings import Sampling
+from rollmesh.generation.supports import Ids
+from rollmesh.v1 import generation_pb2, weights_pb2
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """New tokens of one sample, all from one set of weights."""
+
+    sample: int
+    token_ids: Sequence[int]
+    logprobs: Sequence[float]
+    # One for each token when supports are recorded, and otherwise none.
+    supports: Sequence[Ids]
+    weights: generation_pb2.WeightsId
+    finish_reason: generation_pb2.FinishReason.ValueType
+
+
+class Engine(Protocol):
+    @property
+    def digest(self) -> str:
+        """The digest of the weights that it holds."""
+
+    def generate(
+        self, prompt: Sequence[int], seeds: Sequence[int], sampling: Sampling, record_supports: bool
+    ) -> AsyncGenerator[list[Chunk], None]:
+        """Continue the prompt once for each seed. Closing the stream frees its cache.
+
+        A full engine queues. Log-probabilities and supports are the sampler's own.
+        """
+
+    async def load_weights(
+        self, weights: generation_pb2.WeightsId, manifest: weights_pb2.Manifest, data: memoryview
+    ) -> None:
+        """Swap between two decode steps: the whole version, or nothing and a ValueError.
+
+        Requests in flight go on. No later request uses a cache made before the swap.
+        """
+
+    async def rename_weights(self, weights: generation_pb2.WeightsId) -> None:
+        """Report a new version for the weights that it already holds."""

@@ -1,0 +1,140 @@
+"""A `GenerateRequest`, checked and read. Nothing here comes from the worker's own config."""
+
+import secrets
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import xxhash
+
+from rollmesh.data.rows import Messages
+from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.errors import InvalidArgument
+from rollmesh.generation.settings import Reward, Sampling
+from rollmesh.generation.wire import (
+    mask_from_proto,
+    message_from_proto,
+    reward_from_proto,
+    sampling_from_proto,
+)
+from rollmesh.jsontext import json_field, json_object_field
+from rollmesh.v1 import generation_pb2 as pb
+
+# No token is this long on average. The bound keeps a huge prompt away from the tokenizer.
+_MAX_CHARACTERS_PER_TOKEN = 100
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: list[int]
+    messages: Messages
+    # What rewards and logs see as the prompt.
+    source: Any
+
+
+@dataclass(frozen=True)
+class Order:
+    is_training: bool
+    prompt: Prompt
+    label: Any
+    metadata: dict[str, Any]
+    sampling: Sampling
+    seed: int
+    record_supports: bool
+    reward: Reward | None
+
+    def seeds(self, slot: int | None) -> list[int]:
+        """A random stream for each (seed, slot, sample)."""
+        return [
+            xxhash.xxh3_64_intdigest(f"{self.seed} {slot} {index}".encode())
+            for index in range(self.sampling.group_size)
+        ]
+
+
+def read_order(
+    request: pb.GenerateRequest, tokenizer: Tokenizer, listed_rewards: Collection[tuple[str, str]]
+) -> Order:
+    """`listed_rewards` holds each (function, mode) that the worker may run."""
+    if request.purpose not in (pb.PURPOSE_TRAIN, pb.PURPOSE_EVAL):
+        raise InvalidArgument("purpose is required: PURPOSE_TRAIN or PURPOSE_EVAL")
+    is_training = request.purpose == pb.PURPOSE_TRAIN
+    group_size = request.group_size if request.HasField("group_size") else None
+    sampling = sampling_from_proto(request.sampling, group_size)
+    record_supports = mask_from_proto(request.mask)
+    reward = reward_from_proto(request.reward)
+
+    if is_training:
+        sampling.require_replayable(records_supports=record_supports)
+        _check_training_fields(request, reward)
+    elif request.capacity_token:
+        raise InvalidArgument("capacity_token is for training, but the purpose is PURPOSE_EVAL")
+    sampling.require_bounded(records_supports=record_supports)
+    sampling.require_in_vocabulary(tokenizer.vocabulary_size)
+    if reward:
+        _check_listed(reward, listed_rewards)
+
+    return Order(
+        is_training=is_training,
+        prompt=_read_prompt(request.prompt, tokenizer, sampling.max_new_tokens),
+        label=json_field(request.label_json, "label_json"),
+        metadata=json_object_field(request.metadata_json, "metadata_json"),
+        sampling=sampling,
+        seed=request.sampling.seed if request.sampling.HasField("seed") else secrets.randbits(64),
+        record_supports=record_supports,
+        reward=reward,
+    )
+
+
+def _check_training_fields(request: pb.GenerateRequest, reward: Reward | None) -> None:
+    if not request.run_id:
+        raise InvalidArgument("run_id is required for training")
+    if not request.capacity_token:
+        raise InvalidArgument("capacity_token is required for training")
+    if request.HasField("pinned_weights"):
+        raise InvalidArgument("pinned_weights is for evaluations; training follows the weights")
+    if reward is None and not request.return_group:
+        raise InvalidArgument(
+            "reward.mode is REWARD_MODE_NONE, so nothing would score this training group; "
+            "set return_group to score it yourself"
+        )
+
+
+def _check_listed(reward: Reward, listed: Collection[tuple[str, str]]) -> None:
+    if (reward.function, reward.mode) in listed:
+        return
+    if any(function == reward.function for function, _ in listed):
+        raise InvalidArgument(f"reward.mode: {reward.function} cannot be called as {reward.mode}")
+    names = ", ".join(sorted({function for function, _ in listed}))
+    raise InvalidArgument(
+        f"reward.function {reward.function[:200]!r} is not one that this worker loaded: {names}"
+    )
+
+
+def _read_prompt(prompt: pb.Prompt, tokenizer: Tokenizer, max_new_tokens: int) -> Prompt:
+    if sum(map(bool, (prompt.text, prompt.messages, prompt.token_ids))) != 1:
+        raise InvalidArgument("prompt is required: exactly one of text, messages and token_ids")
+    variables = json_object_field(prompt.template_kwargs_json, "prompt.template_kwargs_json")
+    if variables and not prompt.messages:
+        raise InvalidArgument("prompt.template_kwargs_json needs prompt.messages")
+    messages = [message_from_proto(message) for message in prompt.messages]
+    text = tokenizer.render(messages, variables) if messages else prompt.text
+
+    context = tokenizer.context_length
+    if context is not None and len(text) > context * _MAX_CHARACTERS_PER_TOKEN:
+        raise InvalidArgument(f"prompt is far longer than the model's {context} tokens")
+    ids = list(prompt.token_ids) or tokenizer.encode(text)
+    if not ids or min(ids) < 0 or max(ids) >= tokenizer.vocabulary_size:
+        raise InvalidArgument(f"prompt needs ids from 0 to {tokenizer.vocabulary_size - 1}")
+    if context is not None and len(ids) + max_new_tokens > context:
+        raise InvalidArgument(
+            f"prompt has {len(ids)} tokens and sampling.max_new_tokens is {max_new_tokens}, "
+            f"but the model's context holds {context}"
+        )
+
+    text = text or tokenizer.decode(ids)
+    source = json_field(prompt.source_json, "prompt.source_json")
+    return Prompt(
+        token_ids=ids,
+        messages=messages or [{"role": "user", "content": text}],
+        source=(messages or text) if source is None else source,
+    )

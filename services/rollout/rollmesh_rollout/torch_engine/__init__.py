@@ -1,0 +1,1 @@
+"""The engine for transformers causal models, on a CPU or a GPU."""

@@ -1,0 +1,157 @@
+"""Continuous batching: which sequences take the next step, and when they end."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+from rollmesh.generation.settings import Sampling
+from rollmesh.v1 import generation_pb2 as pb
+from rollmesh_rollout.engine import Chunk
+from rollmesh_rollout.torch_engine.decoder import Decoder
+from rollmesh_rollout.torch_engine.sampler import RowToSample, sample
+
+# More would delay the rows that are decoding, for little gain in speed.
+_PREFILL_TOKENS = 2048
+_STOP_MARGIN_TOKENS = 8
+
+
+class Vocabulary(Protocol):
+    end_token_ids: frozenset[int]
+
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+
+@dataclass(eq=False)
+class Job:
+    prompt: Sequence[int]
+    streams: list[np.random.Generator]
+    sampling: Sampling
+    record_supports: bool
+    # Set from another thread when the caller has gone.
+    is_abandoned: bool = False
+
+
+@dataclass(slots=True)
+class _Branch:
+    """The samples of a job that have drawn the same tokens so far. They share one row."""
+
+    job: Job
+    samples: list[int]
+    answer: list[int] = field(default_factory=list)
+    parent_row: int = -1
+
+
+class Batch:
+    def __init__(
+        self, decoder: Decoder, vocabulary: Vocabulary, max_samples: int, max_cached_tokens: int
+    ) -> None:
+        self._decoder = decoder
+        self._vocabulary = vocabulary
+        self._max_samples = max_samples
+        self._max_cached_tokens = max_cached_tokens
+        self._waiting: deque[Job] = deque()
+        self._branches: list[_Branch] = []
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._waiting or self._branches)
+
+    def add(self, job: Job) -> None:
+        self._waiting.append(job)
+
+    def drop_running(self) -> set[Job]:
+        """After a step that raised: give up the jobs that were in it."""
+        jobs = {branch.job for branch in self._branches}
+        self._branches = []
+        self._decoder.clear()
+        return jobs
+
+    def step(self, weights: pb.WeightsId) -> dict[Job, list[Chunk]]:
+        """Give every running sample one more token."""
+        self._branches = [branch for branch in self._branches if not branch.job.is_abandoned]
+        parents = [branch.parent_row for branch in self._branches]
+        tokens = [branch.answer[-1] for branch in self._branches]
+        prompts = self._admit()
+        chunks: dict[Job, list[Chunk]] = {}
+        if self._branches:
+            logits = self._decoder.advance(parents, tokens, prompts)
+            all_draws = sample(logits, [_row_to_sample(branch) for branch in self._branches])
+            going_on = []
+            for row, (branch, draws) in enumerate(zip(self._branches, all_draws, strict=True)):
+                supports = () if draws.support is None else (draws.support,)
+                for child, logprob in _fork(branch, row, draws.tokens, draws.logprobs):
+                    reason = self._finish_reason(child)
+                    chunks.setdefault(branch.job, []).extend(
+                        Chunk(index, child.answer[-1:], (logprob,), supports, weights, reason)
+                        for index in child.samples
+                    )
+                    if not reason:
+                        going_on.append(child)
+            self._branches = going_on
+        if not self._branches:
+            self._decoder.clear()
+        return chunks
+
+    def _admit(self) -> list[Sequence[int]]:
+        """Start waiting jobs in order of arrival. Even one too large to fit runs, alone."""
+        prompts: list[Sequence[int]] = []
+        while self._waiting:
+            job = self._waiting[0]
+            if not job.is_abandoned:
+                branch = _Branch(job, list(range(len(job.streams))))
+                too_long = prompts and sum(map(len, (*prompts, job.prompt))) > _PREFILL_TOKENS
+                if too_long or (self._branches and not self._fits([*self._branches, branch])):
+                    break
+                self._branches.append(branch)
+                prompts.append(job.prompt)
+            self._waiting.popleft()
+        return prompts
+
+    def _fits(self, branches: list[_Branch]) -> bool:
+        """Whether there is room even if every sample forks and runs to the longest limit."""
+        jobs = {branch.job for branch in branches}
+        samples = sum(len(branch.samples) for branch in branches)
+        answer_tokens = samples * max(job.sampling.max_new_tokens for job in jobs)
+        prompt_tokens = len(jobs) * max(len(job.prompt) for job in jobs)
+        has_room = answer_tokens + prompt_tokens <= self._max_cached_tokens
+        return samples <= self._max_samples and has_room
+
+    def _finish_reason(self, branch: _Branch) -> pb.FinishReason.ValueType:
+        sampling, token = branch.job.sampling, branch.answer[-1]
+        if token in self._vocabulary.end_token_ids or token in sampling.stop_token_ids:
+            return pb.FINISH_REASON_STOP
+        if sampling.stop:
+            # A token has at least one byte, so a new match lies within this many.
+            reach = max(len(stop.encode()) for stop in sampling.stop) + _STOP_MARGIN_TOKENS
+            tail = self._vocabulary.decode(branch.answer[-reach:])
+            if any(stop in tail for stop in sampling.stop):
+                return pb.FINISH_REASON_STOP
+        if len(branch.answer) == sampling.max_new_tokens:
+            return pb.FINISH_REASON_LENGTH
+        return pb.FINISH_REASON_UNSPECIFIED
+
+
+def _row_to_sample(branch: _Branch) -> RowToSample:
+    job = branch.job
+    uniforms = [job.streams[index].random() for index in branch.samples]
+    return RowToSample(job.sampling, job.record_supports, job.prompt, branch.answer, uniforms)
+
+
+def _fork(
+    branch: _Branch, row: int, tokens: list[int], logprobs: list[float]
+) -> list[tuple[_Branch, float]]:
+    """A branch for each distinct token that was drawn, with that token's log-probability."""
+    if len(set(tokens)) == 1:
+        # The usual case, in which the answer need not be copied.
+        branch.answer.append(tokens[0])
+        branch.parent_row = row
+        return [(branch, logprobs[0])]
+    children: dict[int, tuple[_Branch, float]] = {}
+    for index, token, logprob in zip(branch.samples, tokens, logprobs, strict=True):
+        if token not in children:
+            children[token] = _Branch(branch.job, [], [*branch.answer, token], row), logprob
+        children[token][0].samples.append(index)
+    return list(children.values())

@@ -1,0 +1,55 @@
+"""What the batch needs of a model with a KV cache, and the version that suits any model."""
+
+import copy
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from rollmesh.policy.policy import Policy
+
+
+class Decoder(Protocol):
+    def advance(
+        self, parents: Sequence[int], tokens: Sequence[int], prompts: Sequence[Sequence[int]]
+    ) -> Tensor:
+        """Take one step, and return float32 logits: a row for each token, then for each prompt.
+
+        `tokens[i]` continues row `parents[i]` of the step before. A row that is not named ends,
+        and one that is named twice forks.
+        """
+
+    def clear(self) -> None:
+        """End all rows, and free their memory."""
+
+
+class PlainDecoder:
+    """One forward pass for each row, with the model's own cache."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._caches: list[Any] = []
+
+    def advance(
+        self, parents: Sequence[int], tokens: Sequence[int], prompts: Sequence[Sequence[int]]
+    ) -> Tensor:
+        children_left = Counter(parents)
+        inputs: list[tuple[Sequence[int], Any]] = []
+        for parent, token in zip(parents, tokens, strict=True):
+            cache = self._caches[parent]
+            children_left[parent] -= 1
+            inputs.append(([token], copy.deepcopy(cache) if children_left[parent] else cache))
+        inputs += [(prompt, None) for prompt in prompts]
+
+        self._caches, logits = [], []
+        for new_tokens, cache in inputs:
+            ids = torch.tensor([new_tokens], device=self._policy.device)
+            output = self._policy.model(input_ids=ids, cache=cache, use_cache=True)
+            self._caches.append(output.cache)
+            logits.append(output.logits[0, -1].to(torch.float32, copy=True))
+        return torch.stack(logits)
+
+    def clear(self) -> None:
+        self._caches = []

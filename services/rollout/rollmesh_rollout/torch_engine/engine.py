@@ -1,0 +1,128 @@
+"""Runs the batch on a thread of its own, behind the `Engine` protocol."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NoReturn, TypeVar
+
+import numpy as np
+import psutil
+import torch
+
+from rollmesh.errors import InputError, Internal, first_line
+from rollmesh.generation.settings import Sampling
+from rollmesh.policy.policy import Policy
+from rollmesh.policy.tensors import copy_all, digest_of, views
+from rollmesh.v1 import generation_pb2, weights_pb2
+from rollmesh_rollout.engine import Chunk
+from rollmesh_rollout.torch_engine.batch import Batch, Job, Vocabulary
+from rollmesh_rollout.torch_engine.decoder import Decoder, PlainDecoder
+from rollmesh_rollout.torch_engine.packed_decoder import PackedDecoder
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# Of free memory. The cache keeps room to grow, so it can take about twice what it holds.
+_CACHE_SHARE = 0.3
+
+
+class TorchEngine:
+    """Steps and swaps take turns on one thread, so a swap always falls between two steps."""
+
+    def __init__(self, policy: Policy, vocabulary: Vocabulary, max_samples: int) -> None:
+        self._policy = policy
+        self._batch = Batch(_make_decoder(policy), vocabulary, max_samples, _cache_capacity(policy))
+        digest = digest_of(policy.parameters, policy.model.dtype)
+        self._weights = generation_pb2.WeightsId(version=0, digest=digest)
+        self._thread = ThreadPoolExecutor(1, "engine")
+        self._has_work = asyncio.Event()
+        self._outputs: dict[Job, asyncio.Queue[list[Chunk] | Internal]] = {}
+
+    @property
+    def digest(self) -> str:
+        return self._weights.digest
+
+    async def run(self) -> NoReturn:
+        """Requests make progress while this runs."""
+        while True:
+            if self._batch.is_idle:
+                self._has_work.clear()
+                await self._has_work.wait()
+            for job, output in (await self._on_thread(self._step)).items():
+                if job in self._outputs:
+                    self._outputs[job].put_nowait(output)
+
+    async def generate(
+        self, prompt: Sequence[int], seeds: Sequence[int], sampling: Sampling, record_supports: bool
+    ) -> AsyncGenerator[list[Chunk], None]:
+        job = Job(
+            prompt, [np.random.default_rng(seed) for seed in seeds], sampling, record_supports
+        )
+        outputs = self._outputs[job] = asyncio.Queue()
+        self._batch.add(job)
+        self._has_work.set()
+        unfinished = len(seeds)
+        try:
+            while unfinished:
+                output = await outputs.get()
+                if isinstance(output, Internal):
+                    raise output
+                unfinished -= sum(bool(chunk.finish_reason) for chunk in output)
+                yield output
+        finally:
+            job.is_abandoned = True
+            del self._outputs[job]
+
+    async def load_weights(
+        self, weights: generation_pb2.WeightsId, manifest: weights_pb2.Manifest, data: memoryview
+    ) -> None:
+        def swap() -> None:
+            copy_all(views(manifest, data), into=self._policy.parameters)
+            self._weights = weights
+
+        await self._on_thread(swap)
+
+    async def rename_weights(self, weights: generation_pb2.WeightsId) -> None:
+        def rename() -> None:
+            self._weights = weights
+
+        await self._on_thread(rename)
+
+    @torch.inference_mode()
+    def _step(self) -> dict[Job, list[Chunk] | Internal]:
+        try:
+            return dict(self._batch.step(self._weights))
+        except (RuntimeError, FloatingPointError, MemoryError) as error:
+            # Out of memory, most likely. The jobs that wait may still fit.
+            log.exception("a step of the engine failed")
+            cause = f"the engine failed: {first_line(error)}"
+            return {job: Internal(cause) for job in self._batch.drop_running()}
+
+    async def _on_thread(self, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+
+
+@torch.inference_mode()
+def _make_decoder(policy: Policy) -> Decoder:
+    if policy.packs:
+        return PackedDecoder(policy)
+    decoder = PlainDecoder(policy)
+    try:
+        decoder.advance([], [], [[1, 2]])
+        decoder.advance([0, 0], [3, 4], [])
+    except Exception as error:
+        raise InputError(
+            f"model.name: the torch engine cannot decode this model: {first_line(error)}"
+        ) from error
+    decoder.clear()
+    return decoder
+
+
+def _cache_capacity(policy: Policy) -> int:
+    if policy.device.type == "cuda":
+        free_bytes, _ = torch.cuda.mem_get_info(policy.device)
+    else:
+        free_bytes = psutil.virtual_memory().available
+    return int(free_bytes * _CACHE_SHARE) // max(policy.cache_bytes_per_token, 1)

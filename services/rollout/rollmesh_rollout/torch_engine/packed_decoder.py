@@ -1,0 +1,187 @@
+"""Decodes all rows and prefills all new prompts in one forward pass.
+
+A prompt's keys and values are stored once, however many rows continue it.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollmesh.policy.attention import TreeAttention
+from rollmesh.policy.policy import Policy
+from rollmesh.policy.tree import PrefixTree
+from rollmesh_rollout.torch_engine.cache import PaddedCache
+
+
+@dataclass(eq=False, slots=True)
+class _Prompt:
+    length: int
+    cache_row: int = -1
+
+
+@dataclass(frozen=True, slots=True)
+class _Row:
+    prompt: _Prompt
+    # The tokens after the prompt that have been fed to the model, and where they are cached.
+    length: int
+    cache_row: int | None
+
+
+class PackedDecoder:
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self.clear()
+
+    def clear(self) -> None:
+        self._rows: list[_Row] = []
+        self._prompts = PaddedCache()
+        self._answers = PaddedCache()
+
+    def advance(
+        self, parents: Sequence[int], tokens: Sequence[int], prompts: Sequence[Sequence[int]]
+    ) -> Tensor:
+        rows = self._continue_rows([self._rows[parent] for parent in parents])
+        fresh = [_Prompt(len(prompt)) for prompt in prompts]
+        cached_prompts = self._arrange_prompts(rows, fresh)
+        self._rows = rows + [_Row(prompt, 0, None) for prompt in fresh]
+
+        # The pass takes the decoding rows in the order of their cache, then the prompts' tree.
+        outputs = [row.cache_row or 0 for row in rows]
+        order = np.argsort(outputs).tolist()
+        ids = [np.array([tokens[i] for i in order], np.int64)]
+        positions = [
+            np.array([rows[i].prompt.length + rows[i].length - 1 for i in order], np.int64)
+        ]
+        device = self._policy.device
+        decode = _Decode([rows[i] for i in order], cached_prompts, device) if rows else None
+        prefill = None
+        if prompts:
+            tree = PrefixTree.of([np.array(prompt, np.int64) for prompt in prompts])
+            prefill = _Prefill(tree, fresh, device)
+            ids.append(tree.tokens)
+            positions.append(tree.positions)
+            outputs += [len(rows) + int(path[-1]) for path in tree.paths]
+
+        layers = itertools.count()
+
+        def attend(
+            query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+        ) -> Tensor:
+            layer, results = next(layers), []
+            prompt_cache = self._prompts.layer(layer, key, value)
+            if decode:
+                first = [
+                    tensor[0, :, : len(rows)].transpose(0, 1) for tensor in (query, key, value)
+                ]
+                answer_cache = self._answers.layer(layer, key, value)
+                results.append(decode.attend(first, prompt_cache, answer_cache, scale, window))
+            if prefill:
+                rest = [tensor[:, :, len(rows) :] for tensor in (query, key, value)]
+                results.append(prefill.attend(rest, prompt_cache, scale, window))
+            return results[0] if len(results) == 1 else torch.cat(results, dim=2)
+
+        features = self._policy.forward(np.concatenate(ids), np.concatenate(positions), attend)
+        return self._policy.head(features[outputs])
+
+    def _continue_rows(self, parents: list[_Row]) -> list[_Row]:
+        longest = max((parent.length + 1 for parent in parents), default=0)
+        cache_rows = self._answers.arrange([parent.cache_row for parent in parents], longest)
+        return [
+            _Row(parent.prompt, parent.length + 1, cache_row)
+            for parent, cache_row in zip(parents, cache_rows, strict=True)
+        ]
+
+    def _arrange_prompts(self, rows: list[_Row], fresh: list[_Prompt]) -> int:
+        kept = list(dict.fromkeys(row.prompt for row in rows))
+        sources = [*(prompt.cache_row for prompt in kept), *(None for _ in fresh)]
+        prompts = kept + fresh
+        cache_rows = self._prompts.arrange(sources, max(prompt.length for prompt in prompts))
+        for prompt, cache_row in zip(prompts, cache_rows, strict=True):
+            prompt.cache_row = cache_row
+        return len(prompts)
+
+
+class _Prefill:
+    def __init__(self, tree: PrefixTree, prompts: list[_Prompt], device: torch.device) -> None:
+        self._attention = TreeAttention(tree, device)
+        nodes = np.concatenate(tree.paths)
+        cache_rows = np.repeat([p.cache_row for p in prompts], [p.length for p in prompts])
+        self._nodes, self._cache_rows, self._positions = (
+            torch.from_numpy(indices).to(device)
+            for indices in (nodes, cache_rows, tree.positions[nodes])
+        )
+
+    def attend(
+        self, inputs: list[Tensor], cache: list[Tensor], scale: float, window: int | None
+    ) -> Tensor:
+        query, key, value = inputs
+        for stored, new in zip(cache, (key, value), strict=True):
+            stored[self._cache_rows, :, self._positions] = new[0].transpose(0, 1)[self._nodes]
+        return self._attention(query, key, value, scale, window)
+
+
+class _Decode:
+    """Attention of one new token in each row, over its prompt and then its own answer."""
+
+    def __init__(self, rows: list[_Row], prompt_count: int, device: torch.device) -> None:
+        members: list[list[int]] = [[] for _ in range(prompt_count)]
+        places = []
+        for index, row in enumerate(rows):
+            places.append(len(members[row.prompt.cache_row]))
+            members[row.prompt.cache_row].append(index)
+        width = max(places) + 1
+
+        def tensor(values: Sequence[object]) -> Tensor:
+            return torch.tensor(values, device=device)
+
+        # The rows of each prompt, padded with row 0, whose results there are never read.
+        self._members = tensor([indices + [0] * (width - len(indices)) for indices in members])
+        self._places = tensor(places)
+        self._prompt_rows = tensor([row.prompt.cache_row for row in rows])
+        self._rows = torch.arange(len(rows), device=device)
+        self._newest = tensor([row.length - 1 for row in rows])
+        self._prompt_width = max(row.prompt.length for row in rows)
+        self._answer_width = max(row.length for row in rows)
+
+        # How far back each cached key lies from the row's new token. Padding gets less than 0.
+        prompt_lengths = tensor([row.prompt.length for row in rows])[:, None]
+        to_prompt_end = prompt_lengths - torch.arange(self._prompt_width, device=device)
+        in_prompt = torch.where(to_prompt_end > 0, to_prompt_end + self._newest[:, None], -1)
+        in_answer = self._newest[:, None] - torch.arange(self._answer_width, device=device)
+        self._distances = torch.cat([in_prompt, in_answer], dim=1)[:, None, None]
+        self._padding = self._distances < 0
+
+    def attend(
+        self,
+        inputs: list[Tensor],
+        prompt_cache: list[Tensor],
+        answer_cache: list[Tensor],
+        scale: float,
+        window: int | None,
+    ) -> Tensor:
+        query, key, value = inputs
+        count, heads, size = query.shape
+        for stored, new in zip(answer_cache, (key, value), strict=True):
+            stored[self._rows, :, self._newest] = new
+        prompt_keys, prompt_values = (
+            stored[: len(self._members), :, : self._prompt_width] for stored in prompt_cache
+        )
+        keys, values = (stored[:count, :, : self._answer_width] for stored in answer_cache)
+
+        query = (query * scale).reshape(count, key.shape[1], -1, size)
+        scores = torch.cat([self._times_prompt(query, prompt_keys.mT), query @ keys.mT], dim=-1)
+        hidden = self._padding if window is None else self._padding | (self._distances >= window)
+        weights = scores.masked_fill_(hidden, -torch.inf).softmax(-1, dtype=torch.float32)
+        on_prompt, on_answer = weights.to(value.dtype).tensor_split([self._prompt_width], dim=-1)
+        output = self._times_prompt(on_prompt, prompt_values) + on_answer @ values
+        return output.reshape(count, heads, -1).transpose(0, 1)[None]
+
+    def _times_prompt(self, by_row: Tensor, by_prompt: Tensor) -> Tensor:
+        """[rows, heads, n, a] times each row's own [heads, a, b], reading each prompt's once."""
+        gathered = by_row[self._members].transpose(1, 2)
+        product = (gathered.flatten(2, 3) @ by_prompt).view(*gathered.shape[:4], -1)
+        return product[self._prompt_rows, :, self._places]

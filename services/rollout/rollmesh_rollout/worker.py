@@ -1,0 +1,163 @@
+"""The path of one group through a worker."""
+
+from __future__ import annotations
+
+import asyncio
+import statistics
+from collections.abc import AsyncGenerator, Collection
+from contextlib import aclosing
+from dataclasses import dataclass
+
+from rollmesh.client import Client
+from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.errors import Aborted, FailedPrecondition, InvalidArgument, require_run
+from rollmesh.jsontext import to_json
+from rollmesh.rewards.pool import RewardPool
+from rollmesh.rewards.sample import RewardSample
+from rollmesh.rpc.retry import call
+from rollmesh.runs.lines import finish_reason_name
+from rollmesh.tasks import Watched
+from rollmesh.v1 import generation_pb2 as pb
+from rollmesh.v1 import staleness_pb2, staleness_pb2_grpc
+from rollmesh_rollout.drafts import Draft
+from rollmesh_rollout.engine import Engine
+from rollmesh_rollout.order import Order, read_order
+
+_ALREADY_COMMITTED = (
+    staleness_pb2.TOKEN_STATE_COMMITTED,
+    staleness_pb2.TOKEN_STATE_CLAIMED,
+    staleness_pb2.TOKEN_STATE_TRAINED,
+)
+
+
+@dataclass(frozen=True)
+class Worker:
+    address: str
+    run_id: str
+    engine: Engine
+    serving: Watched[pb.WeightsId]
+    tokenizer: Tokenizer
+    rewards: RewardPool
+    listed_rewards: Collection[tuple[str, str]]
+    staleness: staleness_pb2_grpc.StalenessServiceAsyncStub
+    trainer: Client
+
+    async def generate(
+        self, request: pb.GenerateRequest, *, stream_tokens: bool
+    ) -> AsyncGenerator[pb.GenerateStreamResponse, None]:
+        """The last event has the result."""
+        order = await asyncio.to_thread(read_order, request, self.tokenizer, self.listed_rewards)
+        require_run(request.run_id or self.run_id, self.run_id)
+        result = pb.GenerateResponse(worker=self.address)
+        pinned = request.pinned_weights if request.HasField("pinned_weights") else None
+        slot, floor = None, 0
+        if order.is_training:
+            token = await self._check_token(request.capacity_token)
+            if token.state != staleness_pb2.TOKEN_STATE_LEASED:
+                result.outcome = _earlier_outcome(token, request.return_group)
+                yield pb.GenerateStreamResponse(result=result)
+                return
+            slot, floor = token.slot, token.floor
+        if pinned is not None:
+            await self._await_pinned(pinned)
+        await self.serving.until(lambda weights: weights.digest and weights.version >= floor)
+
+        drafts = [Draft(self.tokenizer) for _ in range(order.sampling.group_size)]
+        generation = self.engine.generate(
+            order.prompt.token_ids, order.seeds(slot), order.sampling, order.record_supports
+        )
+        async with aclosing(generation):
+            async for chunks in generation:
+                deltas = []
+                for chunk in chunks:
+                    if pinned is not None and chunk.weights != pinned:
+                        raise _superseded(pinned, chunk.weights)
+                    drafts[chunk.sample].extend(chunk)
+                    if stream_tokens:
+                        deltas.append(drafts[chunk.sample].delta(chunk))
+                if deltas:
+                    yield pb.GenerateStreamResponse(deltas=deltas)
+
+        group = await asyncio.to_thread(_assemble, request, order, drafts, slot)
+        await self._score(group, order)
+        result.response_tokens = sum(len(sample.token_ids) for sample in group.samples)
+        if rewards := [sample.reward for sample in group.samples if sample.HasField("reward")]:
+            result.mean_reward = statistics.fmean(rewards)
+        if order.is_training and not request.return_group:
+            result.outcome = await self.trainer.submit(request.capacity_token, group)
+        else:
+            result.group.CopyFrom(group)
+        yield pb.GenerateStreamResponse(result=result)
+
+    async def _check_token(self, token_id: str) -> staleness_pb2.CapacityToken:
+        request = staleness_pb2.CheckTokenRequest(run_id=self.run_id, capacity_token=token_id)
+        return (await call(self.staleness.CheckToken, request)).token
+
+    async def _await_pinned(self, pinned: pb.WeightsId) -> None:
+        """Wait while this worker lags behind the pinned weights."""
+        while (serving := self.serving.value) != pinned:
+            status = staleness_pb2.GetStatusRequest(run_id=self.run_id)
+            published = (await call(self.staleness.GetStatus, status)).run.weights
+            if not pinned.digest or pinned.version > published.version:
+                raise InvalidArgument("pinned_weights must name a published version and its digest")
+            if published != pinned:
+                raise _superseded(pinned, published)
+            await self.serving.other_than(serving)
+
+    async def _score(self, group: pb.Group, order: Order) -> None:
+        if order.reward is None:
+            return
+        samples = [
+            RewardSample(
+                prompt=order.prompt.source,
+                response=sample.text,
+                messages=[*order.prompt.messages, {"role": "assistant", "content": sample.text}],
+                label=order.label,
+                metadata=order.metadata,
+                token_ids=list(sample.token_ids),
+                finish_reason=finish_reason_name(sample.finish_reason),
+            )
+            for sample in group.samples
+        ]
+        scores = await self.rewards.score(order.reward, samples)
+        for sample, score in zip(group.samples, scores, strict=True):
+            if score.reward is not None:
+                sample.reward = score.reward
+            sample.components.update(score.components)
+            sample.reward_error = score.error
+
+
+def _assemble(
+    request: pb.GenerateRequest, order: Order, drafts: list[Draft], slot: int | None
+) -> pb.Group:
+    return pb.Group(
+        samples=(draft.to_sample(order.sampling.temperature) for draft in drafts),
+        prompt_token_ids=order.prompt.token_ids,
+        prompt_json=to_json(order.prompt.source),
+        label_json=request.label_json,
+        metadata_json=request.metadata_json,
+        purpose=request.purpose,
+        slot=slot,
+        sampling=request.sampling,
+        mask=request.mask,
+        reward=request.reward,
+    )
+
+
+def _earlier_outcome(
+    token: staleness_pb2.CapacityToken, wants_group: bool
+) -> pb.SubmitOutcome.ValueType:
+    """The answer to a retry whose first reply was lost."""
+    if token.state in _ALREADY_COMMITTED and not wants_group:
+        return pb.SUBMIT_OUTCOME_DUPLICATE
+    if token.reason == staleness_pb2.RELEASE_REASON_FILTERED and not wants_group:
+        return pb.SUBMIT_OUTCOME_FILTERED
+    cause = token.detail or "its group is committed"
+    raise FailedPrecondition(f"the capacity token is no longer leased: {cause}")
+
+
+def _superseded(pinned: pb.WeightsId, current: pb.WeightsId) -> Aborted:
+    return Aborted(
+        f"the pinned weights (version {pinned.version}) are not the current ones: "
+        f"version {current.version}, digest {current.digest}"
+    )
