@@ -1,0 +1,1 @@
+"""The driver: it turns capacity tokens into requests, and runs evaluations."""

@@ -1,0 +1,63 @@
+"""Builds requests that carry all their settings."""
+
+import xxhash
+
+from rollmesh.config.resolve import RunConfig
+from rollmesh.config.schema import EvalSection
+from rollmesh.data.dataset import RunData
+from rollmesh.data.rows import Row
+from rollmesh.generation.wire import mask_to_proto, reward_to_proto, sampling_to_proto
+from rollmesh.jsontext import to_json
+from rollmesh.v1 import generation_pb2 as pb
+from rollmesh.v1.staleness_pb2 import CapacityToken
+from rollmesh_driver.order import RowOrder
+
+
+class Requests:
+    def __init__(self, config: RunConfig, data: RunData, run_id: str) -> None:
+        self._config = config
+        self._data = data
+        self._run_id = run_id
+        self._order = RowOrder(
+            len(data.training.rows), config.run.seed, shuffle=data.section.shuffle
+        )
+
+    def training_row(self, slot: int) -> Row:
+        return self._data.training.rows[self._order.row_of(slot)]
+
+    def evaluation_rows(self, section: EvalSection) -> list[Row]:
+        return self._data.evaluations[section.name].rows
+
+    def for_training(self, token: CapacityToken) -> pb.GenerateRequest:
+        sampling = self._config.sampling
+        settings = pb.GenerateRequest(
+            purpose=pb.PURPOSE_TRAIN,
+            capacity_token=token.id,
+            group_size=sampling.group_size,
+            # The worker adds the slot, so that each has random streams of its own.
+            sampling=sampling_to_proto(sampling, self._config.run.seed),
+            mask=mask_to_proto(sampling.use_rollout_sampling_mask),
+            reward=reward_to_proto(self._config.training_reward),
+        )
+        return self._with_row(settings, self.training_row(token.slot))
+
+    def for_evaluation(
+        self, section: EvalSection, index: int, weights: pb.WeightsId
+    ) -> pb.GenerateRequest:
+        stream = f"{self._config.run.seed} {section.name} {index}"
+        settings = pb.GenerateRequest(
+            purpose=pb.PURPOSE_EVAL,
+            pinned_weights=weights,
+            group_size=section.sampling.group_size,
+            sampling=sampling_to_proto(section.sampling, xxhash.xxh3_64_intdigest(stream.encode())),
+            mask=mask_to_proto(False),
+            reward=reward_to_proto(section.reward),
+        )
+        return self._with_row(settings, self.evaluation_rows(section)[index])
+
+    def _with_row(self, request: pb.GenerateRequest, row: Row) -> pb.GenerateRequest:
+        request.run_id = self._run_id
+        request.prompt.CopyFrom(self._data.prompts.to_proto(row))
+        request.label_json = to_json(row.label)
+        request.metadata_json = to_json(row.metadata)
+        return request

@@ -1,0 +1,71 @@
+"""The request loop: acquire, generate, renew meanwhile, release on failure."""
+
+import asyncio
+import logging
+from typing import NoReturn
+
+import grpc
+
+from rollmesh.client import Client
+from rollmesh.config.resolve import ResolvedStaleness
+from rollmesh.rpc.retry import describe, persistently
+from rollmesh.rpc.watch import is_over
+from rollmesh.tasks import all_of, cancel, race
+from rollmesh.v1 import staleness_pb2 as pb
+from rollmesh_driver.requests import Requests
+
+log = logging.getLogger(__name__)
+
+# The size of one grant. It is no limit on the groups in flight: the loop asks again at once.
+_GRANT_SIZE = 1024
+_ACQUIRE_WAIT_S = 0.5
+
+
+class TrainingLoop:
+    def __init__(self, client: Client, requests: Requests, staleness: ResolvedStaleness) -> None:
+        self._client = client
+        self._requests = requests
+        self._staleness = staleness
+        self._in_flight: dict[str, asyncio.Task[None]] = {}
+
+    async def run(self, stopping: asyncio.Event) -> None:
+        """Until the run is over or `stopping` is set. Unused capacity tokens are then returned."""
+        try:
+            await race(self._acquire(stopping), self._renew())
+        finally:
+            await cancel(*self._in_flight.values())
+        unfinished = [token for token, task in self._in_flight.items() if task.cancelled()]
+        reason, detail = pb.RELEASE_REASON_RETURNED, "the driver stopped"
+        await all_of(*(self._client.release(token, reason, detail) for token in unfinished))
+
+    async def _acquire(self, stopping: asyncio.Event) -> None:
+        # An Acquire is never cancelled, since what it granted would be lost until it expires.
+        while not stopping.is_set():
+            grant = await self._client.acquire(_GRANT_SIZE, wait_s=_ACQUIRE_WAIT_S)
+            for token_id, task in list(self._in_flight.items()):
+                if task.done():
+                    del self._in_flight[token_id]
+                    if not task.cancelled():
+                        task.result()
+            for token in grant.tokens:
+                self._in_flight[token.id] = asyncio.create_task(self._generate(token))
+            if is_over(grant.run):
+                return
+
+    async def _renew(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(self._staleness.lease_s / 4)
+            for token_id in await self._client.renew(list(self._in_flight)):
+                if task := self._in_flight.get(token_id):
+                    task.cancel()
+
+    async def _generate(self, token: pb.CapacityToken) -> None:
+        request = self._requests.for_training(token)
+        limit_s = self._staleness.group_timeout_s
+        try:
+            await persistently(lambda: self._client.generate(request, timeout_s=limit_s), limit_s)
+        except grpc.aio.AioRpcError as error:
+            row = self._requests.training_row(token.slot)
+            log.warning("slot %d (%s) failed: %s", token.slot, row.place, describe(error))
+            detail = f"{error.details()} (the prompt is in {row.place})"
+            await self._client.release(token.id, pb.RELEASE_REASON_FAILED, detail)

@@ -1,0 +1,152 @@
+"""TrainerService: takes groups into the journal, and evaluation samples into the folder."""
+
+import asyncio
+import json
+import weakref
+from collections.abc import AsyncIterator
+from typing import TypeAlias, TypeVar
+
+from google.protobuf.message import DecodeError
+
+from rollmesh.config.resolve import RunConfig
+from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.errors import FailedPrecondition, InvalidArgument, Unavailable, require_run
+from rollmesh.files import write_atomically
+from rollmesh.limits import MAX_GROUP_BYTES, MIB
+from rollmesh.rpc.server import Context
+from rollmesh.runs.folder import RunFolder
+from rollmesh.v1 import generation_pb2, staleness_pb2
+from rollmesh.v1 import trainer_pb2 as pb
+from rollmesh.v1.trainer_pb2_grpc import TrainerServiceServicer
+from rollmesh_trainer import validation
+from rollmesh_trainer.advantages import episode_rewards, is_flat
+from rollmesh_trainer.journal import Journal
+from rollmesh_trainer.ledger_link import LedgerLink
+from rollmesh_trainer.logbook import Logbook
+
+Piece = TypeVar("Piece", pb.SubmitRequest, pb.RecordEvaluationRequest)
+Outcome: TypeAlias = generation_pb2.SubmitOutcome.ValueType
+
+_MAX_CHUNK_BYTES = 2 * MIB
+_ENDED = (staleness_pb2.TOKEN_STATE_RELEASED, staleness_pb2.TOKEN_STATE_EXPIRED)
+
+
+class Intake(TrainerServiceServicer):
+    def __init__(
+        self,
+        config: RunConfig,
+        tokenizer: Tokenizer,
+        ledger: LedgerLink,
+        journal: Journal,
+        folder: RunFolder,
+    ) -> None:
+        self._config = config
+        self._tokenizer = tokenizer
+        self._ledger = ledger
+        self._journal = journal
+        self._folder = folder
+        self._logbook = Logbook(folder)
+        self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+        # The first error of the disk. The trainer stops on it.
+        self.disk_error: asyncio.Future[OSError] = asyncio.get_running_loop().create_future()
+
+    async def Submit(
+        self, request_iterator: AsyncIterator[pb.SubmitRequest], context: Context
+    ) -> pb.SubmitResponse:
+        first, data = await self._receive(request_iterator)
+        if not first.capacity_token:
+            raise InvalidArgument("capacity_token is required")
+        group = await asyncio.to_thread(self._read_group, data)
+        # A caller that goes away must not leave a journal entry and its commit half done.
+        outcome = await asyncio.shield(self._admit(first.capacity_token, group, data))
+        return pb.SubmitResponse(outcome=outcome)
+
+    async def RecordEvaluation(
+        self, request_iterator: AsyncIterator[pb.RecordEvaluationRequest], context: Context
+    ) -> pb.RecordEvaluationResponse:
+        first, data = await self._receive(request_iterator)
+        await asyncio.to_thread(_check_lines, data)
+        run = await self._ledger.current_state()
+        # Only a name from the ledger, and so from the config, ever becomes a path.
+        if first.version == run.weights.version and first.name in run.holds:
+            path = self._folder.evaluation_samples(first.name, first.version)
+            try:
+                await asyncio.to_thread(write_atomically, path, data)
+            except OSError as error:
+                raise self._disk_failed(error) from error
+        return pb.RecordEvaluationResponse()
+
+    async def _receive(self, pieces: AsyncIterator[Piece]) -> tuple[Piece, bytes]:
+        first, parts, size = None, [], 0
+        async for piece in pieces:
+            if first is None:
+                first = piece
+                require_run(first.run_id, self._ledger.run_id)
+            parts.append(piece.chunk)
+            size += len(parts[-1])
+            if len(parts[-1]) > _MAX_CHUNK_BYTES or size > MAX_GROUP_BYTES:
+                raise InvalidArgument("a chunk has at most 2 MiB, and a stream at most 1 GiB")
+        if first is None:
+            raise InvalidArgument("the stream is empty")
+        return first, b"".join(parts)
+
+    def _read_group(self, data: bytes) -> generation_pb2.Group:
+        try:
+            group = generation_pb2.Group.FromString(data)
+        except DecodeError:
+            raise InvalidArgument("the chunks are not a serialized Group") from None
+        validation.check_settings(group, self._config)
+        tokenizer = self._tokenizer
+        validation.check_content(group, tokenizer.vocabulary_size, tokenizer.context_length)
+        return group
+
+    async def _admit(self, token_id: str, group: generation_pb2.Group, data: bytes) -> Outcome:
+        async with self._locks.setdefault(token_id, asyncio.Lock()):
+            checked = await self._ledger.check(token_id)
+            if checked.token.state != staleness_pb2.TOKEN_STATE_LEASED:
+                return _outcome(checked.token, generation_pb2.SUBMIT_OUTCOME_DUPLICATE)
+            validation.check_provenance(group, checked.token, checked.version)
+            try:
+                if cause := self._cause_to_filter(group):
+                    step = checked.version + 1
+                    await asyncio.to_thread(self._logbook.log_dropped, group, step, cause)
+                    token = await self._ledger.filter(token_id, cause)
+                else:
+                    await asyncio.to_thread(self._journal.write, token_id, data)
+                    token = await self._ledger.commit(token_id)
+            except OSError as error:
+                raise self._disk_failed(error) from error
+            return _outcome(token, generation_pb2.SUBMIT_OUTCOME_COMMITTED)
+
+    def _cause_to_filter(self, group: generation_pb2.Group) -> str | None:
+        rewards = list(episode_rewards(group).values())
+        errors = [sample.reward_error for sample in group.samples if sample.reward_error]
+        if errors and not rewards:
+            # Counted as fruitless, so that a reward which always fails stops the run.
+            return f"no sample was scored: {errors[0]}"
+        if self._config.algorithm.drop_flat_groups and is_flat(rewards):
+            found = f"every reward was {rewards[0]:g}" if rewards else "no sample was scored"
+            return f"{found}, and algorithm.drop_flat_groups drops such a flat group"
+        return None
+
+    def _disk_failed(self, error: OSError) -> Unavailable:
+        if not self.disk_error.done():
+            self.disk_error.set_result(error)
+        return Unavailable(f"the trainer cannot write: {error}")
+
+
+def _outcome(token: staleness_pb2.CapacityToken, when_committed: Outcome) -> Outcome:
+    if token.reason == staleness_pb2.RELEASE_REASON_FILTERED:
+        return generation_pb2.SUBMIT_OUTCOME_FILTERED
+    if token.state in _ENDED:
+        raise FailedPrecondition(f"the capacity token is no longer leased: {token.detail}")
+    return when_committed
+
+
+def _check_lines(data: bytes) -> None:
+    try:
+        for line in data.splitlines():
+            if not isinstance(json.loads(line), dict):
+                raise ValueError("it is not an object")
+    except (ValueError, RecursionError) as error:
+        raise InvalidArgument(f"a line of the samples is not a JSON object: {error}") from None

@@ -1,0 +1,88 @@
+"""The trainer's calls to the staleness service. Each waits out a restart of that service."""
+
+from __future__ import annotations
+
+import uuid
+from typing import NoReturn, Self
+
+import grpc
+
+from rollmesh.rpc.channels import staleness_stub
+from rollmesh.rpc.retry import BULK_TIMEOUT_S, call, persistently
+from rollmesh.rpc.watch import follow_run
+from rollmesh.tasks import Watched
+from rollmesh.v1 import generation_pb2, staleness_pb2_grpc
+from rollmesh.v1 import staleness_pb2 as pb
+
+_CLAIM_WAIT_S = 10.0
+
+
+class LedgerLink:
+    def __init__(
+        self, stub: staleness_pb2_grpc.StalenessServiceAsyncStub, start: pb.TakeEpochResponse
+    ) -> None:
+        self._stub = stub
+        self._epoch = start.epoch
+        self.run_id = start.run.run_id
+        self.run = Watched(start.run)
+
+    @classmethod
+    async def take_over(cls, channel: grpc.aio.Channel, run_id: str | None) -> Self:
+        """From here on, the ledger refuses any older trainer."""
+        stub = staleness_stub(channel)
+        status = await call(stub.GetStatus, pb.GetStatusRequest(run_id=run_id or ""))
+        request = pb.TakeEpochRequest(run_id=status.run.run_id, request_id=uuid.uuid4().hex)
+        return cls(stub, await call(stub.TakeEpoch, request))
+
+    async def follow(self) -> NoReturn:
+        await follow_run(self._stub, self.run)
+
+    async def current_state(self) -> pb.RunState:
+        """`run` can lag behind it."""
+        return (await call(self._stub.GetStatus, pb.GetStatusRequest(run_id=self.run_id))).run
+
+    async def check(self, token_id: str) -> pb.CheckTokenResponse:
+        request = pb.CheckTokenRequest(run_id=self.run_id, capacity_token=token_id)
+        return await call(self._stub.CheckToken, request)
+
+    async def commit(self, token_id: str) -> pb.CapacityToken:
+        request = pb.CommitRequest(run_id=self.run_id, epoch=self._epoch, capacity_token=token_id)
+        return (await call(self._stub.Commit, request)).token
+
+    async def filter(self, token_id: str, cause: str) -> pb.CapacityToken:
+        request = pb.ReleaseRequest(
+            run_id=self.run_id,
+            capacity_token=token_id,
+            reason=pb.RELEASE_REASON_FILTERED,
+            detail=cause,
+        )
+        return (await call(self._stub.Release, request)).token
+
+    async def claim(self, version: int) -> pb.ClaimBatchResponse:
+        request = pb.ClaimBatchRequest(
+            run_id=self.run_id, epoch=self._epoch, version=version, wait_s=_CLAIM_WAIT_S
+        )
+        while True:
+            batch = await call(self._stub.ClaimBatch, request)
+            if batch.tokens:
+                return batch
+
+    async def publish(self, weights: generation_pb2.WeightsId) -> None:
+        request = pb.PublishRequest(run_id=self.run_id, epoch=self._epoch, weights=weights)
+        await call(self._stub.Publish, request)
+
+    async def fail(self, cause: str) -> None:
+        await call(self._stub.FailRun, pb.FailRunRequest(run_id=self.run_id, cause=cause))
+
+    async def evaluations(self) -> list[pb.Evaluation]:
+        request = pb.ListEvaluationsRequest(run_id=self.run_id)
+        return list((await call(self._stub.ListEvaluations, request)).evaluations)
+
+    async def copy(self) -> list[bytes]:
+        async def attempt() -> list[bytes]:
+            request = pb.CopyLedgerRequest(run_id=self.run_id)
+            return [
+                part.chunk async for part in self._stub.CopyLedger(request, timeout=BULK_TIMEOUT_S)
+            ]
+
+        return await persistently(attempt)

@@ -1,0 +1,111 @@
+"""Writes metrics, samples and evaluations, each once however often a step is tried."""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+
+from rollmesh.files import sync, write_atomically
+from rollmesh.runs.folder import RunFolder
+from rollmesh.runs.lines import Line, encode_lines, read_lines, sample_lines
+from rollmesh.v1 import generation_pb2, staleness_pb2
+from rollmesh_trainer.advantages import is_flat
+from rollmesh_trainer.step import StepFigures
+
+
+class Logbook:
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+
+    def rewind(self, version: int) -> dict[int, float]:
+        """Forget a step that was logged but not published. Returns each kept step's rate."""
+        kept = [line for line in read_lines(self._folder.metrics) if line["step"] <= version]
+        write_atomically(self._folder.metrics, encode_lines(kept))
+        self._folder.trained_samples(version + 1).unlink(missing_ok=True)
+        return {line["step"]: line["lr"] for line in kept}
+
+    def log_dropped(self, group: generation_pb2.Group, step: int, cause: str) -> None:
+        lines = sample_lines(group, step=step, slot=group.slot, dropped=cause)
+        write_atomically(self._folder.dropped_samples(group.slot), encode_lines(lines))
+
+    def log_step(
+        self,
+        step: int,
+        groups: Sequence[generation_pb2.Group],
+        advantages: Sequence[Sequence[float | None]],
+        dropped_slots: Iterable[int],
+        figures: StepFigures,
+        *,
+        learning_rate: float,
+        seconds: float,
+    ) -> None:
+        trained = []
+        for group, group_advantages in zip(groups, advantages, strict=True):
+            lines = sample_lines(group, step=step, slot=group.slot)
+            for line, advantage in zip(lines, group_advantages, strict=True):
+                line["advantage"] = advantage
+            trained.append(lines)
+            # A crash can fall between dropping a group and releasing its capacity token.
+            self._folder.dropped_samples(group.slot).unlink(missing_ok=True)
+        samples = [line for lines in trained for line in lines]
+        write_atomically(self._folder.trained_samples(step), encode_lines(samples))
+
+        dropped = [read_lines(self._folder.dropped_samples(slot)) for slot in dropped_slots]
+        lengths = [sum(sample.loss_mask) for group in groups for sample in group.samples]
+        metrics = {
+            "step": step,
+            **_before_filtering(trained + [lines for lines in dropped if lines]),
+            "reward_trained": _mean(_rewards(samples)),
+            **asdict(figures),
+            "lr": learning_rate,
+            "kl": None,
+            "staleness_max": step - 1 - min(line["min_version"] for line in samples),
+            "response_tokens": sum(lengths),
+            "response_length": _mean(lengths),
+            "dropped_groups": len(dropped),
+            "step_seconds": round(seconds, 4),
+            "time": time.time(),
+        }
+        with self._folder.metrics.open("ab") as file:
+            file.write(encode_lines([metrics]))
+        sync(self._folder.metrics)
+
+    def log_evaluations(self, evaluations: Iterable[staleness_pb2.Evaluation]) -> None:
+        lines = (
+            {
+                "name": evaluation.name,
+                "step": evaluation.weights.version,
+                "reward": evaluation.reward if evaluation.HasField("reward") else None,
+                "sample_count": evaluation.sample_count,
+                "unscored_count": evaluation.unscored_count,
+            }
+            for evaluation in evaluations
+        )
+        write_atomically(self._folder.evals, encode_lines(lines))
+
+
+def _before_filtering(groups: Sequence[Sequence[Line]]) -> Line:
+    samples = [line for lines in groups for line in lines]
+    rewards = _rewards(samples)
+    components = defaultdict(list)
+    for line in samples:
+        for name, value in line["components"].items():
+            components[name].append(value)
+    return {
+        "reward": _mean(rewards),
+        "reward_std": statistics.pstdev(rewards) if rewards else None,
+        **{f"reward/{name}": _mean(values) for name, values in sorted(components.items())},
+        "flat_fraction": _mean([is_flat(_rewards(lines)) for lines in groups]),
+        "truncated_fraction": _mean([line["finish_reason"] == "length" for line in samples]),
+        "unscored_fraction": _mean([line["reward"] is None for line in samples]),
+        "reward_errors": sum(bool(line["reward_error"]) for line in samples),
+    }
+
+
+def _rewards(samples: Iterable[Line]) -> list[float]:
+    return [line["reward"] for line in samples if line["reward"] is not None]
+
+
+def _mean(values: Sequence[float]) -> float | None:
+    return statistics.fmean(values) if values else None

@@ -1,0 +1,249 @@
+"""The trainer's life: recover, take steps, publish, and leave the folder complete."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NoReturn, TypeVar
+
+from safetensors import SafetensorError
+
+from rollmesh.config.resolve import RunConfig
+from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.errors import RunError
+from rollmesh.files import folder_written_atomically, write_atomically
+from rollmesh.rpc.watch import is_over
+from rollmesh.runs.folder import RunFolder
+from rollmesh.tasks import race
+from rollmesh.v1 import generation_pb2, staleness_pb2
+from rollmesh_trainer.backend import Backend
+from rollmesh_trainer.checkpoints import Checkpoints
+from rollmesh_trainer.journal import Journal
+from rollmesh_trainer.ledger_link import LedgerLink
+from rollmesh_trainer.logbook import Logbook
+from rollmesh_trainer.schedule import learning_rate
+from rollmesh_trainer.shelf import Shelf
+from rollmesh_trainer.step import Step
+from rollmesh_trainer.validation import version_range
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+MAX_NON_FINITE_STEPS = 3
+
+
+class TrainingLoop:
+    def __init__(
+        self,
+        config: RunConfig,
+        backend: Backend,
+        tokenizer: Tokenizer,
+        ledger: LedgerLink,
+        journal: Journal,
+        folder: RunFolder,
+        stopping: asyncio.Event,
+    ) -> None:
+        self._config = config
+        self._backend = backend
+        self._tokenizer = tokenizer
+        self._ledger = ledger
+        self._journal = journal
+        self._folder = folder
+        self._stopping = stopping
+        self._logbook = Logbook(folder)
+        self._checkpoints = Checkpoints(folder.checkpoints, backend, config.trainer)
+        self._thread = ThreadPoolExecutor(1, "trainer")
+        # One thread, so that an older list of evaluations never lands after a newer one.
+        self._evaluation_writer = ThreadPoolExecutor(1, "evaluations")
+        self.shelf = Shelf(backend)
+        # The version of the backend's weights.
+        self._version = self._checkpoints.version
+        self._non_finite_steps = 0
+        self._evaluations_logged = 0
+
+    async def run(self) -> None:
+        """Until the run is over or `stopping` is set. Either way it ends with a checkpoint."""
+        await race(self._train(), self._keep_evaluations_logged())
+        await self._checkpoint()
+        run = await self._ledger.current_state()
+        await self._log_evaluations()
+        await self._copy_ledger()
+        if run.phase == staleness_pb2.RUN_PHASE_FAILED:
+            raise RunError(run.failure)
+
+    async def _train(self) -> None:
+        if not await self._recover():
+            return
+        await self._ledger.publish(await self.shelf.export(self._version, self._compute))
+        steps = self._ledger.run.value.steps
+        while self._version < steps:
+            started = time.monotonic()
+            prepared = await race(self._prepare_next_step(), self._interruption())
+            if prepared is None:
+                return
+            step, batch = prepared
+            await self._finish_step(step, batch, started)
+        await self._export(self._folder.final)
+        await self._checkpoint()
+        await self._interruption()
+
+    async def _interruption(self) -> None:
+        await race(self._stopping.wait(), self._ledger.run.until(is_over))
+
+    async def _recover(self) -> bool:
+        """Bring the weights from the last checkpoint up to the published version."""
+        published = self._ledger.run.value.weights.version
+        if self._version > published:
+            raise RunError(
+                f"the checkpoint is at step {self._version}, but the ledger is at {published}: "
+                f"restore the ledger from {self._folder.ledger_copy}"
+            )
+        await self._compute(self._checkpoints.load)
+        # A step keeps the rate that it had, even if the run has been extended since.
+        rates = await asyncio.to_thread(self._logbook.rewind, published)
+        await self._export_if_due()
+        while self._version < published:
+            if self._stopping.is_set():
+                return False
+            log.info("replaying step %d of %d from the journal", self._version + 1, published)
+            batch = await self._ledger.claim(self._version)
+            step = Step(self._backend, self._config, await self._read(batch))
+            rate = rates.get(self._version + 1, self._next_rate())
+            await self._compute(step.prepare)
+            await self._compute(lambda: step.finish(rate))  # noqa: B023 - awaited at once
+            self._version += 1
+            await self._export_if_due()
+        return True
+
+    async def _prepare_next_step(self) -> tuple[Step, staleness_pb2.ClaimBatchResponse]:
+        """All that can be done, and given up, while the weights stay at the published version."""
+        batch = await self._ledger.claim(self._version)
+        groups = await self._read(batch)
+        await self._enforce_staleness_bound(groups)
+        step = Step(self._backend, self._config, groups)
+        try:
+            await self._compute(step.prepare)
+        except asyncio.CancelledError:
+            step.abandon.set()
+            raise
+        await self._ledger.run.until(
+            lambda run: (
+                run.weights.digest and run.weights.version == self._version and not run.holds
+            )
+        )
+        return step, batch
+
+    async def _finish_step(
+        self, step: Step, batch: staleness_pb2.ClaimBatchResponse, started: float
+    ) -> None:
+        rate = self._next_rate()
+        figures = await self._compute(lambda: step.finish(rate))
+        self._version += 1
+        weights = await self.shelf.export(self._version, self._compute)
+
+        def write_logs() -> None:
+            self._logbook.log_step(
+                weights.version,
+                step.groups,
+                step.advantages,
+                self._log_dropped(batch),
+                figures,
+                learning_rate=rate,
+                seconds=time.monotonic() - started,
+            )
+
+        await asyncio.to_thread(write_logs)
+        await self._ledger.publish(weights)
+        log.info("published version %d: %s", weights.version, figures)
+
+        self._non_finite_steps = self._non_finite_steps + 1 if figures.skipped_updates else 0
+        if self._non_finite_steps >= MAX_NON_FINITE_STEPS:
+            await self._ledger.fail(
+                f"the gradient was not finite in {self._non_finite_steps} steps in a row; "
+                'try a lower optimizer.lr, or model.dtype = "float32"'
+            )
+            await self._interruption()
+        await self._export_if_due()
+        if self._checkpoints.is_due(self._version, self._journal.total_bytes):
+            await self._checkpoint()
+
+    def _log_dropped(self, batch: staleness_pb2.ClaimBatchResponse) -> list[int]:
+        """Log the journaled groups that grew too old, and return all the dropped slots."""
+        slots = []
+        for token in batch.untrained:
+            is_too_old = token.reason == staleness_pb2.RELEASE_REASON_TOO_OLD
+            if is_too_old and token.id in self._journal:
+                self._logbook.log_dropped(self._journal.read(token.id), token.step, token.detail)
+            if is_too_old or token.reason == staleness_pb2.RELEASE_REASON_FILTERED:
+                slots.append(token.slot)
+        return slots
+
+    async def _enforce_staleness_bound(self, groups: list[generation_pb2.Group]) -> None:
+        """The ledger keeps the bound on capacity tokens. This is on what the engines reported."""
+        bound = self._config.staleness.max_staleness
+        for group in groups:
+            oldest, _ = version_range(group)
+            if self._version - oldest > bound:
+                cause = (
+                    f"slot {group.slot} was sampled at version {oldest} and claimed at "
+                    f"{self._version}, past the trainer's staleness.max_staleness of {bound}"
+                )
+                await self._ledger.fail(cause)
+                raise RunError(cause)
+
+    def _next_rate(self) -> float:
+        steps = self._ledger.run.value.steps
+        return learning_rate(self._config.optimizer, self._version + 1, steps)
+
+    async def _read(self, batch: staleness_pb2.ClaimBatchResponse) -> list[generation_pb2.Group]:
+        return await asyncio.to_thread(lambda: [self._journal.read(t.id) for t in batch.tokens])
+
+    async def _checkpoint(self) -> None:
+        if self._version == self._checkpoints.version:
+            return
+        await self._compute(lambda: self._checkpoints.save(self._version))
+        await self._copy_ledger()
+        for token_id in self._journal.token_ids:
+            if 0 < (await self._ledger.check(token_id)).token.step <= self._version:
+                await asyncio.to_thread(self._journal.remove, token_id)
+        log.info("wrote the checkpoint of version %d", self._version)
+
+    async def _export_if_due(self) -> None:
+        every, path = self._config.trainer.export_every, self._folder.export(self._version)
+        if every and self._version and self._version % every == 0 and not path.exists():
+            await self._export(path)
+
+    async def _export(self, path: Path) -> None:
+        def write() -> None:
+            with folder_written_atomically(path) as folder:
+                self._backend.export(folder)
+                self._tokenizer.save(folder)
+
+        await self._compute(write)
+
+    async def _copy_ledger(self) -> None:
+        pieces = await self._ledger.copy()
+        await asyncio.to_thread(write_atomically, self._folder.ledger_copy, *pieces)
+
+    async def _keep_evaluations_logged(self) -> NoReturn:
+        while True:
+            run = self._ledger.run.value
+            await self._log_evaluations()
+            await self._ledger.run.other_than(run)
+
+    async def _log_evaluations(self) -> None:
+        evaluations = await self._ledger.evaluations()
+        if len(evaluations) != self._evaluations_logged:
+            await asyncio.get_running_loop().run_in_executor(
+                self._evaluation_writer, self._logbook.log_evaluations, evaluations
+            )
+            self._evaluations_logged = len(evaluations)
+
+    async def _compute(self, work: Callable[[], T]) -> T:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+        except SafetensorError as error:
+            raise RunError(f"cannot write in {self._folder.root}: {error}") from error

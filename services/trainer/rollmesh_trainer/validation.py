@@ -1,0 +1,144 @@
+"""What a group must satisfy before it enters the journal.
+
+A journaled group is trained again after every restart, so nothing that could fail a step may pass.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollmesh.config.resolve import RunConfig
+from rollmesh.errors import InvalidArgument
+from rollmesh.generation.settings import MIN_TEMPERATURE
+from rollmesh.generation.supports import Supports
+from rollmesh.generation.wire import (
+    mask_to_proto,
+    reward_to_proto,
+    sampling_from_proto,
+)
+from rollmesh.jsontext import json_field, json_object_field
+from rollmesh.limits import MAX_GROUP_SIZE
+from rollmesh.rewards.results import is_usable
+from rollmesh.v1 import generation_pb2 as pb
+from rollmesh.v1.staleness_pb2 import CapacityToken
+from rollmesh_trainer.advantages import episodes
+
+# Rounding can push the log-probability of a certain token just past 0.
+_MAX_LOGPROB = 1e-3
+
+
+def check_settings(group: pb.Group, config: RunConfig) -> None:
+    if group.purpose != pb.PURPOSE_TRAIN:
+        raise InvalidArgument("the group was not generated for training")
+    reward = reward_to_proto(config.training_reward)
+    if group.reward.mode != reward.mode or (
+        config.training_reward and group.reward.function != reward.function
+    ):
+        hint = '; to score groups yourself, set reward.function = "none" in the config'
+        raise InvalidArgument(
+            f"the group's reward is {_describe(group.reward)}, but the run's is {_describe(reward)}"
+            + (hint if group.reward.mode == pb.REWARD_MODE_NONE else "")
+        )
+    use_mask = config.sampling.use_rollout_sampling_mask
+    if group.mask.mode != (mode := mask_to_proto(use_mask).mode):
+        raise InvalidArgument(f"the group's mask.mode is not the run's, {pb.MaskMode.Name(mode)}")
+    if not 1 <= len(group.samples) <= MAX_GROUP_SIZE:
+        raise InvalidArgument(f"a group has from 1 to {MAX_GROUP_SIZE} samples")
+    sampling = sampling_from_proto(group.sampling, len(group.samples))
+    sampling.require_replayable(records_supports=use_mask)
+
+
+def check_content(group: pb.Group, vocabulary_size: int, context_length: int | None) -> None:
+    json_field(group.prompt_json, "prompt_json")
+    json_field(group.label_json, "label_json")
+    json_object_field(group.metadata_json, "metadata_json")
+    rewards: dict[object, float | None] = {}
+    for index, (episode, sample) in enumerate(zip(episodes(group), group.samples, strict=True)):
+        try:
+            _check_sample(group, sample, vocabulary_size, context_length)
+            reward = sample.reward if sample.HasField("reward") else None
+            if rewards.setdefault(episode, reward) != reward:
+                raise InvalidArgument("the rows of one episode must have one reward")
+        except InvalidArgument as error:
+            raise InvalidArgument(f"sample {index}: {error}") from None
+
+
+def check_provenance(group: pb.Group, token: CapacityToken, published_version: int) -> None:
+    if not group.HasField("slot") or group.slot != token.slot:
+        raise InvalidArgument(f"the group's slot is not that of its capacity token, {token.slot}")
+    oldest, newest = version_range(group)
+    if oldest < token.floor or newest > published_version:
+        raise InvalidArgument(
+            f"the group was sampled at versions {oldest} to {newest}, but its capacity token "
+            f"allows only {token.floor} to {published_version}"
+        )
+
+
+def version_range(group: pb.Group) -> tuple[int, int]:
+    versions = [span.version for sample in group.samples for span in sample.version_spans]
+    return min(versions), max(versions)
+
+
+def _check_sample(
+    group: pb.Group, sample: pb.Sample, vocabulary_size: int, context_length: int | None
+) -> None:
+    prompt = np.array(sample.prompt_token_ids or group.prompt_token_ids, np.int64)
+    tokens = np.array(sample.token_ids, np.int64)
+    sampled = np.array(sample.loss_mask, bool)
+    if not len(tokens) == len(sampled) == len(sample.logprobs):
+        raise InvalidArgument("token_ids, loss_mask and logprobs differ in length")
+    if not (len(prompt) and sampled.any()):
+        raise InvalidArgument("it needs a prompt, and at least one sampled token")
+    if context_length is not None and len(prompt) + len(tokens) > context_length:
+        raise InvalidArgument(f"it is longer than the model's {context_length} tokens")
+    _check_ids(np.concatenate([prompt, tokens]), vocabulary_size)
+    logprobs = np.array(sample.logprobs)
+    if not (np.isfinite(logprobs) & (logprobs <= _MAX_LOGPROB)).all():
+        raise InvalidArgument("logprobs must be finite, and not above 0")
+    if not MIN_TEMPERATURE <= sample.temperature < np.inf:
+        raise InvalidArgument("temperature must be that of the sampler, and above 0")
+    if not all(map(is_usable, (sample.reward, *sample.components.values()))):
+        raise InvalidArgument("its reward and components must be finite")
+    if sample.finish_reason not in (pb.FINISH_REASON_STOP, pb.FINISH_REASON_LENGTH):
+        raise InvalidArgument("finish_reason is required")
+    if sample.HasField("routed_experts"):
+        raise InvalidArgument("it has routed_experts, which this run does not replay")
+    _check_spans(sample, sampled)
+    if group.mask.mode == pb.MASK_MODE_RECORD:
+        _check_supports(Supports.from_proto(sample.supports), tokens, sampled, vocabulary_size)
+    elif sample.HasField("supports"):
+        raise InvalidArgument("it has supports, but the mask is off")
+
+
+def _check_ids(ids: NDArray[np.integer], vocabulary_size: int) -> None:
+    if ids.min() < 0 or ids.max() >= vocabulary_size:
+        raise InvalidArgument(f"it has an id outside the model's 0 to {vocabulary_size - 1}")
+
+
+def _check_spans(sample: pb.Sample, sampled: NDArray[np.bool_]) -> None:
+    covered, end = np.zeros_like(sampled), 0
+    for span in sample.version_spans:
+        if not end <= span.start < span.end <= len(sampled):
+            raise InvalidArgument("version_spans overlap, are empty or lie outside its tokens")
+        covered[span.start : span.end], end = True, span.end
+    if (sampled & ~covered).any():
+        raise InvalidArgument("version_spans leave a sampled token without a version")
+
+
+def _check_supports(
+    supports: Supports, tokens: NDArray[np.int64], sampled: NDArray[np.bool_], vocabulary_size: int
+) -> None:
+    sizes = supports.sizes
+    if len(sizes) != len(tokens) or ((sizes > 0) != sampled).any():
+        raise InvalidArgument("each sampled token needs a support, and no other may have one")
+    _check_ids(supports.ids, vocabulary_size)
+    owners = np.repeat(np.arange(len(tokens)), sizes)
+    if (np.diff(np.sort(owners * vocabulary_size + supports.ids)) == 0).any():
+        raise InvalidArgument("a support has an id twice")
+    if (supports.ids == tokens[owners]).sum() != sampled.sum():
+        raise InvalidArgument("a sampled token is outside its support")
+
+
+def _describe(reward: pb.RewardSettings) -> str:
+    known = reward.mode in pb.RewardMode.values()
+    mode = pb.RewardMode.Name(reward.mode) if known else str(reward.mode)
+    return f"{reward.function[:200] or 'none'} ({mode})"
