@@ -1,0 +1,1 @@
+"""The `rollmesh` command, and the supervisor that starts a local mesh."""

@@ -1,0 +1,3 @@
+from rollmesh_cli.main import main
+
+main()

@@ -1,0 +1,119 @@
+"""The supervisor's handle on one service process."""
+
+import asyncio
+import json
+import os
+import signal
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+_ANY_PORT = "127.0.0.1:0"
+
+
+class Child:
+    """It can be started again. A service that others call by address then keeps its port."""
+
+    def __init__(
+        self, name: str, arguments: list[str], threads: int, log: Path, *, keeps_port: bool
+    ) -> None:
+        self.name = name
+        self.log = log
+        self.address = _ANY_PORT
+        # What the service said as it stopped on purpose. Empty after a crash.
+        self.last_words = ""
+        self._arguments = arguments
+        self._threads = threads
+        self._keeps_port = keeps_port
+        self._process: asyncio.subprocess.Process | None = None
+        self._lifeline: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
+
+    @property
+    def pid(self) -> int:
+        assert self._process is not None
+        return self._process.pid
+
+    @property
+    def is_bound(self) -> bool:
+        return self.address != _ANY_PORT
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process is not None and self._process.returncode is None
+
+    async def start(self) -> None:
+        """Returns once the service has bound its port, or has died."""
+        ours, theirs = socket.socketpair()
+        listen = self.address if self._keeps_port else _ANY_PORT
+        self.last_words = ""
+        with theirs, self.log.open("ab") as log:
+            self._lifeline = await asyncio.open_connection(sock=ours)
+            self._process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "rollmesh_cli", "serve", *self._arguments),
+                *("--listen", listen, "--supervisor-fd", str(theirs.fileno())),
+                pass_fds=[theirs.fileno()],
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=self._environment(),
+                # Ctrl-C then reaches the supervisor alone, which stops the services in order.
+                start_new_session=True,
+            )
+        await self._hear()
+
+    async def wait(self) -> int:
+        """The exit status, once the service and all that it started are gone."""
+        assert self._process is not None and self._lifeline is not None
+        status = await self._process.wait()
+        self._kill_group()
+        while await self._hear():
+            pass
+        self._lifeline[1].close()
+        self._lifeline = None
+        return status
+
+    async def stop(self, patience_s: float) -> None:
+        """Ask it to stop, and kill it if it has not in time."""
+        if self._process is None or self._lifeline is None:
+            return
+        try:
+            if self.is_alive:
+                with suppress(ProcessLookupError):
+                    os.kill(self.pid, signal.SIGTERM)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._process.wait(), patience_s)
+        finally:
+            self._kill_group()
+        await self.wait()
+
+    def last_log_line(self) -> str:
+        with self.log.open("rb") as log:
+            log.seek(max(0, self.log.stat().st_size - 1000))
+            lines = log.read().decode(errors="replace").strip().splitlines()
+        return lines[-1] if lines else ""
+
+    async def _hear(self) -> bool:
+        assert self._lifeline is not None
+        line = await self._lifeline[0].readline()
+        facts = json.loads(line) if line.endswith(b"\n") else {}
+        self.address = facts.get("address", self.address)
+        self.last_words = facts.get("error", self.last_words)
+        return bool(line)
+
+    def _kill_group(self) -> None:
+        # macOS refuses the signal when only zombies are left.
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+
+    def _environment(self) -> dict[str, str]:
+        threads = str(self._threads)
+        return {
+            # Huge pages spare a large tensor most of its page faults.
+            "THP_MEM_ALLOC_ENABLE": "1",
+            **os.environ,
+            "OMP_NUM_THREADS": threads,
+            "MKL_NUM_THREADS": threads,
+            "OPENBLAS_NUM_THREADS": threads,
+            "TOKENIZERS_PARALLELISM": "false",
+        }

@@ -1,0 +1,36 @@
+"""Shares the cores out, so that torch's threads do not fight."""
+
+import math
+import os
+from pathlib import Path
+
+import psutil
+
+_CGROUP_LIMIT = Path("/sys/fs/cgroup/cpu.max")
+
+
+def usable_cores() -> int:
+    """OMP_NUM_THREADS, when set, is the budget of the whole mesh."""
+    budget = os.environ.get("OMP_NUM_THREADS", "")
+    if budget.isdecimal() and int(budget):
+        return int(budget)
+    # A core's second hardware thread adds nothing to a matrix product.
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    if _CGROUP_LIMIT.exists():
+        quota, period = _CGROUP_LIMIT.read_text().split()
+        if quota != "max":
+            limits.append(math.ceil(int(quota) / int(period)))
+    return min(limits)
+
+
+def share_cores(cores: int, workers: int, *, take_turns: bool) -> tuple[int, int]:
+    """The threads of the trainer, and of each worker.
+
+    Without lookahead the two sides take turns, so each may use every core.
+    """
+    if take_turns:
+        return cores, max(1, cores // workers)
+    each_worker = max(1, cores // 2 // workers)
+    return max(1, cores - each_worker * workers), each_worker

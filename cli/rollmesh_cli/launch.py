@@ -1,0 +1,154 @@
+"""`rollmesh train` and `rollmesh up`: check the job, claim its folder, and run the mesh."""
+
+import asyncio
+import signal
+import time
+import uuid
+from pathlib import Path
+from typing import NoReturn
+
+import grpc
+
+from rollmesh.client import Client
+from rollmesh.config.resolve import RunConfig
+from rollmesh.data.dataset import RunData
+from rollmesh.errors import InputError, RunError
+from rollmesh.files import exclusive_lock
+from rollmesh.rpc.retry import TRANSIENT
+from rollmesh.runs.folder import RunFolder
+from rollmesh.runs.record import RunRecord, previous_record, write_record
+from rollmesh.tasks import race
+from rollmesh_cli.check import check_job, describe_rows
+from rollmesh_cli.process_setup import require_torch
+from rollmesh_cli.progress import LiveProgress
+from rollmesh_cli.supervisor import Supervisor
+from rollmesh_cli.terminal import duration
+from rollmesh_staleness.model import Limits
+from rollmesh_staleness.service import open_ledger
+
+_POLL_S = 0.25
+# Under `up`, the time that a user's client has to hear that the run is over.
+_LINGER_S = 5.0
+
+
+def launch(config: RunConfig, run_dir: Path, *, resume: bool, with_driver: bool) -> int:
+    """Returns the exit status."""
+    started = time.monotonic()
+    require_torch()
+    folder = RunFolder(run_dir)
+    data = asyncio.run(check_job(config, with_driver=with_driver))
+    with exclusive_lock(folder.launcher_lock, f"another rollmesh is running in {run_dir}"):
+        try:
+            record, version = _claim_folder(folder, config, data, resume=resume)
+        except OSError as error:
+            raise RunError(f"cannot write in {run_dir}: {error}") from error
+        with LiveProgress(config, folder, version) as progress:
+            rows = f" on {describe_rows(data.training)}" if data else ""
+            resumed = f", from step {version}" if version else ""
+            progress.tell(f"Training {config.model.name}{rows}, in {run_dir}{resumed}")
+            status = asyncio.run(_Mesh(record, folder, progress, with_driver=with_driver).run())
+    if status:
+        print(f"Stopped after step {progress.version}. The same command with --resume continues.")
+    else:
+        print(f"Done in {duration(time.monotonic() - started)}. The model is in {folder.final}")
+    return status
+
+
+def _claim_folder(
+    folder: RunFolder, config: RunConfig, data: RunData | None, *, resume: bool
+) -> tuple[RunRecord, int]:
+    """Returns the run's record and its published version. A refusal changes nothing."""
+    if folder.record.exists() and not resume:
+        raise InputError(
+            f"{folder.root} already holds a run; add --resume to continue it, "
+            "or choose another --run-dir"
+        )
+    previous = previous_record(folder, config)
+    if previous is None:
+        for path in filter(Path.exists, folder.outputs()):
+            raise InputError(f"{path} is in the way of a new run; choose another --run-dir")
+    elif not folder.ledger.exists() and folder.metrics.exists():
+        raise InputError(f"the ledger {folder.ledger} is missing, so this run cannot be resumed")
+
+    digest = previous.data_digest if previous else None
+    if data:
+        digest, before = data.training.digest(), digest
+        if before not in (None, digest):
+            raise InputError("the rows of data.path have changed, which they may not on a resume")
+    run_id = previous.run_id if previous else uuid.uuid4().hex
+    record = RunRecord(run_id=run_id, config=config, data_digest=digest)
+    if previous is None:
+        # Before the ledger, so that a crash between the two leaves a folder that can be resumed.
+        write_record(folder.record, record)
+    limits = Limits.of(config, holds=data is not None)
+    with open_ledger(folder.ledger, limits, run_id, clear_failure=True) as ledger:
+        version = ledger.run.version
+    write_record(folder.record, record)
+    folder.mesh.unlink(missing_ok=True)
+    return record, version
+
+
+class _Mesh:
+    def __init__(
+        self, record: RunRecord, folder: RunFolder, progress: LiveProgress, *, with_driver: bool
+    ) -> None:
+        self._record = record
+        self._progress = progress
+        self._with_driver = with_driver
+        self._supervisor = Supervisor(record, folder, progress.tell, with_driver=with_driver)
+        self._signal = 0
+        self._stop = asyncio.Event()
+        self._hurry = asyncio.Event()
+        self._is_finished = False
+
+    async def run(self) -> int:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            # `nohup` ignores SIGHUP for us, and means it.
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+                asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+        try:
+            await race(self._run_to_the_end(), self._stop.wait())
+        finally:
+            await self._supervisor.stop(self._hurry)
+        return 0 if self._is_finished else 128 + self._signal
+
+    def _on_signal(self, number: int) -> None:
+        if self._stop.is_set():
+            self._hurry.set()
+            return
+        self._signal = number
+        self._stop.set()
+        self._progress.tell("Stopping after a checkpoint. A second signal stops at once.")
+
+    async def _run_to_the_end(self) -> None:
+        await self._supervisor.start()
+        peers = {name: self._supervisor.address(name) for name in ("router", "staleness")}
+        async with Client(**peers, run_id=self._record.run_id, patience_s=0) as client:
+            await race(
+                self._supervisor.keep_running(), self._follow(client), self._announce(client)
+            )
+        self._is_finished = True
+        self._progress.show_lines(self._record.config.run.steps)
+        if not self._with_driver:
+            await asyncio.sleep(_LINGER_S)
+
+    async def _announce(self, client: Client) -> None:
+        await self._supervisor.announce_when_ready(client)
+        names = ["router"] if self._with_driver else ["router", "staleness", "trainer"]
+        addresses = ", ".join(f"{name} {self._supervisor.address(name)}" for name in names)
+        self._progress.tell(f"The mesh is up: {addresses}")
+        await asyncio.Event().wait()
+
+    async def _follow(self, client: Client) -> NoReturn:
+        while True:
+            await asyncio.sleep(_POLL_S)
+            try:
+                status = await client.status()
+            except grpc.aio.AioRpcError as error:
+                if error.code() not in TRANSIENT:
+                    raise
+                # The supervisor is restarting that service, and says so.
+                continue
+            if status.run.weights.version > self._progress.version:
+                self._supervisor.note_progress()
+            self._progress.update(status, is_ready=self._supervisor.is_ready)

@@ -1,0 +1,28 @@
+"""A service's end of the socket to its supervisor.
+
+The service reports its address and its last words there. When the socket closes, the supervisor is
+dead, however it died, and the service ends with everything that it started.
+"""
+
+import json
+import os
+import signal
+import socket
+import threading
+from contextlib import suppress
+
+
+class Lifeline:
+    def __init__(self, descriptor: int) -> None:
+        os.set_inheritable(descriptor, False)
+        self._socket = socket.socket(fileno=descriptor)
+        threading.Thread(target=self._die_with_supervisor, daemon=True).start()
+
+    def report(self, **facts: str) -> None:
+        self._socket.sendall(json.dumps(facts).encode() + b"\n")
+
+    def _die_with_supervisor(self) -> None:
+        with suppress(ConnectionError):
+            self._socket.recv(1)
+        # The supervisor made this process the leader of a group of its own.
+        os.killpg(os.getpid(), signal.SIGKILL)

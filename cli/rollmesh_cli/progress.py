@@ -1,0 +1,120 @@
+"""Live progress: a line for each step and evaluation, and on a terminal a bar below them."""
+
+import statistics
+import time
+from collections import deque
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
+
+from rollmesh.config.resolve import RunConfig
+from rollmesh.runs.folder import RunFolder
+from rollmesh.runs.lines import Line, read_lines
+from rollmesh.v1.staleness_pb2 import GetStatusResponse
+from rollmesh_cli.terminal import duration, printable
+
+_QUIET_S = 60
+_RECENT_STEPS = 5
+
+
+class LiveProgress:
+    def __init__(self, config: RunConfig, folder: RunFolder, first_version: int) -> None:
+        self._folder = folder
+        self._steps = config.run.steps
+        self._fruitless_warning = config.staleness.max_fruitless_groups // 4
+        self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self._bar = Progress(
+            SpinnerColumn(),
+            BarColumn(bar_width=20),
+            MofNCompleteColumn(),
+            TextColumn("{task.description}", markup=False),
+            console=self._console,
+            transient=True,
+            refresh_per_second=2,
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task("starting", total=self._steps, completed=first_version)
+        self.version = first_version
+        self._evaluations_shown = len(read_lines(folder.evals))
+        self._step_seconds: deque[float] = deque(maxlen=_RECENT_STEPS)
+        self._last_line_at = time.monotonic()
+        self._warned: set[str] = set()
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.stop()
+
+    def tell(self, text: str) -> None:
+        self._console.print(printable(text))
+        self._last_line_at = time.monotonic()
+
+    def update(self, status: GetStatusResponse, *, is_ready: bool) -> None:
+        self.show_lines(status.run.weights.version)
+        if status.fruitless > self._fruitless_warning:
+            self._warn_once(
+                "fruitless",
+                f"{status.fruitless} groups in a row gave nothing to train on. "
+                f"The last one: {status.fruitless_cause}",
+            )
+        if status.abandoned_slots:
+            log = self._folder.log("staleness")
+            self._warn_once(
+                "abandoned", f"a prompt was given up after failing repeatedly; see {log}"
+            )
+
+        waiting_for = status.waiting_for if is_ready else "the services to load the model"
+        activity = f"waiting for {waiting_for}" if waiting_for else "writing the run's folder"
+        self._bar.update(self._task, completed=self.version, description=activity)
+        if time.monotonic() - self._last_line_at > _QUIET_S:
+            self.tell(activity)
+
+    def show_lines(self, published: int) -> None:
+        """A step is logged before it is published, and counts only after."""
+        steps = []
+        if published > self.version:
+            logged = read_lines(self._folder.metrics, skip=self.version)
+            steps = [line for line in logged if line["step"] <= published]
+            self.version = published
+        evaluations = read_lines(self._folder.evals, skip=self._evaluations_shown)
+        evaluations = [line for line in evaluations if line["step"] <= published]
+        self._evaluations_shown += len(evaluations)
+        for line in sorted(steps + evaluations, key=lambda line: line["step"]):
+            (self._show_evaluation if "name" in line else self._show_step)(line)
+
+    def _show_step(self, line: Line) -> None:
+        self._step_seconds.append(line["step_seconds"])
+        left = statistics.median(self._step_seconds) * (self._steps - line["step"])
+        self.tell(
+            f"step {line['step']:>{len(str(self._steps))}}/{self._steps}"
+            f"  reward {_figure(line['reward'])}  length {line['response_length']:4.1f}"
+            f"  staleness {line['staleness_max']}  {line['step_seconds']:4.1f} s"
+            + (f"  {duration(left)} left" if left else "")
+        )
+        if line["skipped_updates"]:
+            self.tell("warning: the gradient was not finite, so this step changed nothing")
+        if line["reward_errors"]:
+            self._warn_once(
+                "reward",
+                f"the reward failed on {line['reward_errors']} samples of this step; "
+                f"see reward_error in {self._folder.samples}, and the workers' logs",
+            )
+
+    def _show_evaluation(self, line: Line) -> None:
+        unscored = f", {line['unscored_count']} unscored" if line["unscored_count"] else ""
+        self.tell(
+            f"eval {line['name']} at step {line['step']}: reward {_figure(line['reward'])} "
+            f"({line['sample_count']} samples{unscored})"
+        )
+
+    def _warn_once(self, kind: str, text: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            self.tell(f"warning: {text}")
+
+
+def _figure(value: float | None) -> str:
+    return "  -  " if value is None else f"{value:.3f}"

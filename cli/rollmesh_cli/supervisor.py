@@ -1,0 +1,163 @@
+"""Starts the services of a local mesh, restarts one that dies, and stops them all."""
+
+import asyncio
+import signal
+from collections.abc import Callable
+
+import grpc
+
+from rollmesh.client import Client
+from rollmesh.errors import InputError, RunError
+from rollmesh.rpc.retry import TRANSIENT
+from rollmesh.runs.folder import RunFolder
+from rollmesh.runs.mesh_file import ServiceEntry, write_mesh_file
+from rollmesh.runs.record import RunRecord
+from rollmesh.tasks import all_of, race
+from rollmesh_cli.child import Child
+from rollmesh_cli.cores import share_cores, usable_cores
+
+# Of one service, with no step published in between.
+MAX_RESTARTS = 4
+_FIRST_RESTART_PAUSE_S = 0.5
+_STOP_S = 10.0
+_CHECKPOINT_S = 900.0
+_CHECKPOINT_WITHOUT_LEDGER_S = 60.0
+_READY_POLL_S = 0.1
+
+
+class Supervisor:
+    def __init__(
+        self,
+        record: RunRecord,
+        folder: RunFolder,
+        tell: Callable[[str], None],
+        *,
+        with_driver: bool,
+    ) -> None:
+        self._record = record
+        self._folder = folder
+        self._tell = tell
+        self._with_driver = with_driver
+        self._children: dict[str, Child] = {}
+        self._deaths: dict[str, int] = {}
+        self.is_ready = False
+
+    def address(self, name: str) -> str:
+        return self._children[name].address
+
+    def note_progress(self) -> None:
+        self._deaths.clear()
+
+    async def start(self) -> None:
+        """Each service binds before it loads, so the slow starts all overlap."""
+        config = self._record.config
+        self._folder.logs.mkdir(exist_ok=True)
+        trainer_threads, worker_threads = share_cores(
+            usable_cores(), config.rollout.workers, take_turns=config.staleness.lookahead == 0
+        )
+        holds = "--holds" if self._with_driver else "--no-holds"
+        await all_of(self._start("staleness", [holds]), self._start("router", []))
+        await self._start("trainer", self._peer_flags("staleness"), trainer_threads)
+        peers = self._peer_flags("staleness", "router", "trainer")
+        workers = [
+            self._start(f"rollout-{index}", [*peers, "--index", str(index)], worker_threads)
+            for index in range(config.rollout.workers)
+        ]
+        await all_of(*workers, *([self._start("driver", peers)] if self._with_driver else []))
+
+    async def keep_running(self) -> None:
+        """Returns once the trainer has finished the run."""
+        await race(*(self._keep_alive(child) for child in self._children.values()))
+
+    async def announce_when_ready(self, client: Client) -> None:
+        """A worker registers only after the trainer has published, so a full fleet can serve."""
+        while not self.is_ready:
+            await asyncio.sleep(_READY_POLL_S)
+            try:
+                self.is_ready = len(await client.workers()) >= self._record.config.rollout.workers
+            except grpc.aio.AioRpcError as error:
+                if error.code() not in TRANSIENT:
+                    raise
+        self._write_mesh_file()
+
+    async def stop(self, hurry: asyncio.Event) -> None:
+        """In an order that lets each say goodbye to its peers. `hurry` cuts that short."""
+        try:
+            await race(self._stop_in_order(), hurry.wait())
+        finally:
+            # One failure here must not spare another process.
+            outcomes = await asyncio.gather(
+                *(child.stop(0) for child in self._children.values()), return_exceptions=True
+            )
+            self._folder.mesh.unlink(missing_ok=True)
+        for outcome in outcomes:
+            if outcome is not None:
+                raise outcome
+
+    async def _stop_in_order(self) -> None:
+        children = dict(self._children)
+        driver, trainer, staleness = (
+            children.pop(n, None) for n in ("driver", "trainer", "staleness")
+        )
+        if driver:
+            await driver.stop(_STOP_S)
+        stops = [child.stop(_STOP_S) for child in children.values()]
+        if trainer and staleness:
+            patience_s = _CHECKPOINT_S if staleness.is_alive else _CHECKPOINT_WITHOUT_LEDGER_S
+            stops.append(trainer.stop(patience_s))
+        await all_of(*stops)
+        if staleness:
+            await staleness.stop(_STOP_S)
+
+    async def _start(self, name: str, flags: list[str], threads: int = 1) -> None:
+        service = name.partition("-")[0]
+        arguments = [service, "--config", str(self._folder.record.absolute()), *flags]
+        arguments += ["--run-id", self._record.run_id]
+        keeps_port = service not in ("rollout", "driver")
+        child = Child(name, arguments, threads, self._folder.log(name), keeps_port=keeps_port)
+        self._children[name] = child
+        await child.start()
+        if not child.is_bound:
+            raise self._failure(child, await child.wait(), "could not start")
+
+    def _peer_flags(self, *peers: str) -> list[str]:
+        return [word for peer in peers for word in (f"--{peer}", self.address(peer))]
+
+    async def _keep_alive(self, child: Child) -> None:
+        while True:
+            status = await child.wait()
+            if status == 0 and child.name == "trainer":
+                return
+            if status == 0 and child.name == "driver":
+                # The run is over, and the trainer will say when its folder is complete.
+                await asyncio.Event().wait()
+            deaths = self._deaths[child.name] = self._deaths.get(child.name, 0) + 1
+            if child.last_words or deaths > MAX_RESTARTS:
+                raise self._failure(child, status, f"died {deaths} times without a step in between")
+            self._tell(f"{child.name} {_describe(status)}; starting it again")
+            await asyncio.sleep(_FIRST_RESTART_PAUSE_S * 2 ** (deaths - 1))
+            await child.start()
+            if self.is_ready:
+                self._write_mesh_file()
+
+    def _failure(self, child: Child, status: int, what: str) -> Exception:
+        if child.last_words:
+            is_bad_input = status == 2 and not self.is_ready
+            return (InputError if is_bad_input else RunError)(child.last_words)
+        return RunError(
+            f"{child.name} {what}: it {_describe(status)}. {child.log} ends with: "
+            f"{child.last_log_line()}"
+        )
+
+    def _write_mesh_file(self) -> None:
+        entries = [
+            ServiceEntry(name, child.address, None, child.pid)
+            for name, child in self._children.items()
+        ]
+        write_mesh_file(self._folder, self._record.run_id, entries)
+
+
+def _describe(status: int) -> str:
+    if status < 0:
+        return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+    return f"exited with status {status}"
