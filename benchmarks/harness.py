@@ -1,0 +1,65 @@
+"""Runs a command to its end, and measures the memory of its whole process tree."""
+
+import argparse
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+ROLLMESH = (sys.executable, "-m", "rollmesh_cli")
+_SAMPLE_INTERVAL_S = 1.0
+
+
+@dataclass(frozen=True)
+class Finished:
+    seconds: float
+    peak_gb: float
+
+
+def run_measured(command: Sequence[str], log: Path) -> Finished:
+    started, peak = time.monotonic(), 0
+    with log.open("w") as output, psutil.Popen(command, stdout=output, stderr=output) as process:
+        try:
+            while process.poll() is None:
+                peak = max(peak, _tree_bytes(process))
+                with suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
+                    process.wait(_SAMPLE_INTERVAL_S)
+        finally:
+            if process.poll() is None:
+                process.terminate()
+        if status := process.wait():
+            sys.exit(f"{' '.join(command)} exited with {status}:\n{log.read_text()[-3000:]}")
+    return Finished(time.monotonic() - started, peak / 1e9)
+
+
+def add_set_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--set",
+        dest="sets",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="change a key of the demo's config",
+    )
+
+
+def set_flags(assignments: Sequence[str]) -> list[str]:
+    return [word for assignment in assignments for word in ("--set", assignment)]
+
+
+def _tree_bytes(root: psutil.Process) -> int:
+    """PSS counts a shared page once in all. Only Linux has it; RSS counts it in each process."""
+    total = 0
+    with suppress(psutil.NoSuchProcess):
+        for process in (root, *root.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                if sys.platform == "linux":
+                    total += process.memory_full_info().pss
+                else:
+                    total += process.memory_info().rss
+    return total
