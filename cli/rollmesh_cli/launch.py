@@ -13,10 +13,10 @@ from rollmesh.client import Client
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.dataset import RunData
 from rollmesh.errors import InputError, RunError
-from rollmesh.files import exclusive_lock
+from rollmesh.files import exclusive_lock, remove_folder
 from rollmesh.rpc.retry import TRANSIENT
 from rollmesh.runs.folder import RunFolder
-from rollmesh.runs.record import RunRecord, previous_record, write_record
+from rollmesh.runs.record import RunRecord, previous_record, read_record, write_record
 from rollmesh.tasks import race
 from rollmesh_cli.check import check_job, describe_rows
 from rollmesh_cli.process_setup import require_torch
@@ -58,6 +58,7 @@ def _claim_folder(
     folder: RunFolder, config: RunConfig, data: RunData | None, *, resume: bool
 ) -> tuple[RunRecord, int]:
     """Returns the run's record and its published version. A refusal changes nothing."""
+    _discard_false_start(folder)
     if folder.record.exists() and not resume:
         raise InputError(
             f"{folder.root} already holds a run; add --resume to continue it, "
@@ -67,7 +68,7 @@ def _claim_folder(
     if previous is None:
         for path in filter(Path.exists, folder.outputs()):
             raise InputError(f"{path} is in the way of a new run; choose another --run-dir")
-    elif not folder.ledger.exists() and folder.metrics.exists():
+    elif not folder.ledger.exists():
         raise InputError(f"the ledger {folder.ledger} is missing, so this run cannot be resumed")
 
     digest = previous.data_digest if previous else None
@@ -86,6 +87,19 @@ def _claim_folder(
     write_record(folder.record, record)
     folder.mesh.unlink(missing_ok=True)
     return record, version
+
+
+def _discard_false_start(folder: RunFolder) -> None:
+    """A run whose model never loaded has nothing to lose, and must not bar the mended job."""
+    made_before_loading = {folder.ledger, folder.journal}
+    made = set(filter(Path.exists, folder.outputs()))
+    if folder.record.exists() and made <= made_before_loading:
+        read_record(folder.record)
+        if any(folder.journal.glob("*")):
+            return
+        for leftover in (folder.ledger.parent, folder.journal):
+            remove_folder(leftover)
+        folder.record.unlink()
 
 
 class _Mesh:

@@ -1,0 +1,18 @@
+import pytest
+import torch
+
+from tests.support.jobs import Job
+from tests.support.models import TinyModels
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return TinyModels(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture
+def job(tmp_path, tiny):
+    with Job(tmp_path, tiny.folder("llama")) as job:
+        yield job

@@ -1,0 +1,62 @@
+"""The package, installed outside the checkout."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.jobs import settings
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(*command, cwd):
+    done = subprocess.run([*map(str, command)], cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+@pytest.mark.timeout(1200)
+def test_a_wheel_and_a_git_url_both_run_the_demo(job, tiny):
+    here, programs = job.folder, job.folder / "venv" / "bin"
+    rollmesh = [programs / "rollmesh"]
+    install = [programs / "pip", "install", "--no-compile", "-c", ROOT / "constraints.txt"]
+    job.env.pop("PYTHONDONTWRITEBYTECODE", None)
+
+    def run_demo():
+        flags = settings(f"model.name={tiny.folder('llama')}", "run.steps=2")
+        output = job.finish(job.spawn("demo", *flags, program=rollmesh))
+        assert output.count("before:") == output.count("after:") == 4
+
+    # `build` makes the wheel from the sdist, which tests both.
+    run(sys.executable, "-m", "build", "--outdir", here / "dist", ROOT, cwd=here)
+    (wheel,) = here.glob("dist/*.whl")
+    run(sys.executable, "-m", "venv", programs.parent, cwd=here)
+
+    run(*install, wheel, cwd=here)
+    assert "torch" not in run(programs / "pip", "freeze", cwd=here)
+    small = "rollmesh_driver.service, rollmesh_router.service, rollmesh_staleness.service"
+    run(programs / "python", "-c", f"from rollmesh import Client; import {small}", cwd=here)
+    job.finish(job.spawn("check", job.config, program=rollmesh))
+    assert "rollmesh[train]" in job.finish(job.spawn("demo", program=rollmesh), status=2)
+
+    run(*install, f"{wheel}[train]", cwd=here)
+    run_demo()
+
+    # A repository of the working tree, so that this tests neither an older commit nor ignored files.
+    git = [
+        "git",
+        f"--git-dir={here / 'origin.git'}",
+        "-c",
+        "user.name=test",
+        "-c",
+        "user.email=test",
+    ]
+    run(*git, "init", "--bare", cwd=here)
+    run(*git, f"--work-tree={ROOT}", "add", "--all", cwd=ROOT)
+    run(*git, f"--work-tree={ROOT}", "commit", "--no-gpg-sign", "--message=Snapshot", cwd=ROOT)
+    run(programs / "pip", "uninstall", "--yes", "rollmesh", cwd=here)
+    run(*install, f"rollmesh[train] @ git+{(here / 'origin.git').as_uri()}", cwd=here)
+    run_demo()
+    assert len([*here.glob("runs/demo-*/final/model.safetensors")]) == 2

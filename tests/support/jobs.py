@@ -1,0 +1,159 @@
+"""A tiny job on disk, and the real `rollmesh` command run on it."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from rollmesh import Client
+from rollmesh.config.load import load_config
+from rollmesh.runs.lines import read_lines
+
+CONFIG = """
+[run]
+steps = 4
+groups_per_step = 2
+
+[model]
+name = {model}
+dtype = "float32"
+
+[data]
+path = "train.jsonl"
+
+[sampling]
+group_size = 4
+max_new_tokens = 8
+top_k = 40
+top_p = 0.9
+temperature = 0.7
+
+[reward]
+function = "rewards.py:low_ids"
+
+[optimizer]
+lr = 1e-2
+
+[[eval]]
+name = "heldout"
+path = "test.jsonl"
+every = 2
+sampling = {{ temperature = 0, group_size = 1, max_new_tokens = 6 }}
+reward = {{ function = "rewards.py:low_ids" }}
+"""
+_MARK = "ROLLMESH_TEST_JOB"
+
+
+def wait_until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)
+    return result
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def settings(*assignments):
+    return [word for assignment in assignments for word in ("--set", assignment)]
+
+
+class Job:
+    """Every process that it starts, and every descendant, carries a mark in its environment."""
+
+    def __init__(self, folder, model):
+        self.folder = folder
+        self.config = folder / "config.toml"
+        self.run_dir = folder / "run"
+        self.env = os.environ | {_MARK: uuid.uuid4().hex}
+        self._started = []
+        self.config.write_text(CONFIG.format(model=json.dumps(str(model))))
+        shutil.copy(Path(__file__).with_name("rewards.py"), folder)
+        for name, count in (("train", 50), ("test", 3)):
+            rows = [{"prompt": f"{name} row {i}", "label": str(i), "n": i} for i in range(count)]
+            write_rows(folder / f"{name}.jsonl", rows)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.processes():
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        for process in self._started:
+            process.communicate()
+
+    def load(self, *assignments, unset=()):
+        return load_config(self.config, assignments, unset)
+
+    def spawn(self, *arguments, program=(sys.executable, "-m", "rollmesh_cli")):
+        process = subprocess.Popen(
+            [*program, *map(str, arguments)],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            env=self.env,
+            cwd=self.folder,
+        )
+        self._started.append(process)
+        return process
+
+    def finish(self, process, status=0):
+        """Returns what the process printed, once it has ended with that status."""
+        self._started.remove(process)
+        out, err = process.communicate(timeout=240)
+        logs = [f"{log}:\n{log.read_text()[-1500:]}" for log in self.run_dir.glob("logs/*")]
+        assert process.returncode == status, "\n".join([out, err, *logs])
+        assert "Traceback" not in err, err
+        return out + err
+
+    def command(self, *arguments, status=0):
+        return self.finish(self.spawn(*arguments), status)
+
+    def train(self, *arguments, status=0):
+        return self.command("train", self.config, *arguments, status=status)
+
+    def start(self, command, *arguments):
+        """Returns once the mesh can serve."""
+        process = self.spawn(command, self.config, *arguments)
+        wait_until(lambda: (self.run_dir / "mesh.json").exists() or process.poll() is not None)
+        assert process.poll() is None, process.communicate()
+        return process
+
+    def client(self):
+        return Client.from_run_dir(self.run_dir)
+
+    def services(self):
+        mesh = json.loads((self.run_dir / "mesh.json").read_text())
+        return {service["name"]: service for service in mesh["services"]}
+
+    def processes(self):
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get(_MARK) == self.env[_MARK]:
+                    found.append(process)
+        return found
+
+    def metrics(self):
+        return read_lines(self.run_dir / "metrics.jsonl")
+
+    def evals(self):
+        return read_lines(self.run_dir / "evals.jsonl")
+
+    def samples(self, subfolder=""):
+        files = sorted((self.run_dir / "samples" / subfolder).glob("*.jsonl"))
+        return [line for file in files for line in read_lines(file)]
+
+    def trained_slots(self):
+        """One entry for each time that a slot's group was trained."""
+        return sorted(slot for _, slot in {(line["step"], line["slot"]) for line in self.samples()})

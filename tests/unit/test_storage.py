@@ -1,0 +1,67 @@
+import os
+
+import pytest
+
+from rollmesh.errors import InputError, RunError
+from rollmesh.files import folder_written_atomically
+from rollmesh.v1 import Group
+from rollmesh.v1.weights_pb2 import Manifest, SharedMemory, TensorInfo
+from rollmesh.weights.manifest import CorruptWeights, fill_digests, total_bytes, verify
+from rollmesh.weights.memory import SharedBlock, read_block
+from rollmesh_trainer.journal import Journal
+
+GROUP = Group(slot=7, prompt_token_ids=range(100))
+
+
+def test_a_journal_entry_survives_a_reopening(tmp_path):
+    Journal(tmp_path).write("abc", GROUP.SerializeToString())
+    journal = Journal(tmp_path)
+    assert (journal.token_ids, journal.read("abc")) == (["abc"], GROUP)
+    assert journal.total_bytes == (tmp_path / "abc.group").stat().st_size
+
+
+@pytest.mark.parametrize(
+    ("damage", "error", "words"),
+    [
+        (lambda data: data[:-1], RunError, "damaged"),
+        (lambda data: data[:5], RunError, "damaged"),
+        (lambda data: data[:50] + b"\xff" + data[51:], RunError, "damaged"),
+        (lambda data: data[:8] + b"\x09" + data[9:], InputError, "format version 9"),
+    ],
+)
+def test_a_damaged_or_newer_journal_entry_is_never_trained(tmp_path, damage, error, words):
+    Journal(tmp_path).write("abc", GROUP.SerializeToString())
+    path = tmp_path / "abc.group"
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(error, match=words):
+        Journal(tmp_path).read("abc")
+
+
+def test_a_folder_that_fails_half_way_leaves_the_old_one(tmp_path):
+    with folder_written_atomically(tmp_path / "final") as folder:
+        (folder / "model").write_text("old")
+    with pytest.raises(OSError), folder_written_atomically(tmp_path / "final") as folder:
+        (folder / "model").write_text("new")
+        raise OSError("disk full")
+    assert os.listdir(tmp_path) == ["final"]
+    assert (tmp_path / "final" / "model").read_text() == "old"
+
+
+def test_one_wrong_bit_in_a_version_is_found():
+    tensors = [TensorInfo(name=name, dtype="bfloat16", shape=[3, 5]) for name in "ab"]
+    manifest = Manifest(tensors=tensors)
+    data = memoryview(bytearray(os.urandom(total_bytes(manifest))))
+    fill_digests(manifest, data)
+    verify(manifest, data)
+    data[64 + 29] ^= 1
+    with pytest.raises(CorruptWeights, match="bytes of b"):
+        verify(manifest, data)
+
+
+def test_a_shared_memory_handle_opens_its_own_block_and_no_other_file(tmp_path):
+    block, copy = SharedBlock(4), memoryview(bytearray(4))
+    block.data[:] = b"1234"
+    read_block(block.handle, copy)
+    assert copy == b"1234"
+    with (tmp_path / "secret").open("w") as file, pytest.raises(FileNotFoundError):
+        read_block(SharedMemory(pid=os.getpid(), fd=file.fileno(), nonce=block.handle.nonce), copy)
