@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import quote
 
 import grpc
+from google.protobuf.descriptor import FileDescriptor
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -58,9 +59,9 @@ class Server:
         self._health = health.aio.HealthServicer()
 
     @asynccontextmanager
-    async def serving(self, *services: str) -> AsyncIterator[None]:
-        """Serve the servicers that were added to `grpc`, under these names in `rollmesh.v1`."""
-        names = [f"rollmesh.v1.{service}" for service in services]
+    async def serving(self, *protos: FileDescriptor) -> AsyncIterator[None]:
+        """Serve the services of these proto files, whose servicers have been added to `grpc`."""
+        names = [entry.full_name for proto in protos for entry in proto.services_by_name.values()]
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
         reflection.enable_server_reflection(
             [*names, health.SERVICE_NAME, reflection.SERVICE_NAME], self.grpc

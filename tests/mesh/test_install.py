@@ -44,7 +44,7 @@ def test_a_wheel_and_a_git_url_both_run_the_demo(job, tiny):
     run(*install, f"{wheel}[train]", cwd=here)
     run_demo()
 
-    # A repository of the working tree, so that this tests neither an older commit nor ignored files.
+    # A repository of the working tree, so that neither an older commit nor ignored files count.
     git = [
         "git",
         f"--git-dir={here / 'origin.git'}",

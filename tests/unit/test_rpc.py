@@ -7,7 +7,7 @@ import pytest
 from rollmesh import Client
 from rollmesh.errors import InputError, InvalidArgument
 from rollmesh.rpc.server import Server
-from rollmesh.v1 import GenerateRequest, GenerateResponse
+from rollmesh.v1 import GenerateRequest, GenerateResponse, router_pb2
 from rollmesh.v1.router_pb2_grpc import RouterServiceServicer, add_RouterServiceServicer_to_server
 from tests.support.requests import refused
 
@@ -25,7 +25,7 @@ class Echo(RouterServiceServicer):
 async def server():
     server = Server("127.0.0.1:0")
     add_RouterServiceServicer_to_server(Echo(), server.grpc)
-    async with server.serving("RouterService"):
+    async with server.serving(router_pb2.DESCRIPTOR):
         yield server
 
 

@@ -21,7 +21,7 @@ from rollmesh.rpc.retry import PATIENCE_S, call
 from rollmesh.rpc.server import Server
 from rollmesh.rpc.watch import follow_run
 from rollmesh.tasks import Watched, race
-from rollmesh.v1 import router_pb2, staleness_pb2
+from rollmesh.v1 import rollout_pb2, router_pb2, staleness_pb2
 from rollmesh.v1.rollout_pb2_grpc import add_RolloutServiceServicer_to_server
 from rollmesh.weights.transports import GrpcTransport, SharedMemoryTransport, Transport
 from rollmesh_rollout.follower import WeightFollower
@@ -80,7 +80,7 @@ async def serve(
                 trainer=submitter,
             )
             add_RolloutServiceServicer_to_server(RolloutServicer(worker), server.grpc)
-            async with server.serving("RolloutService"):
+            async with server.serving(rollout_pb2.DESCRIPTOR):
                 await race(
                     engine.run(),
                     follow_run(ledger, run),

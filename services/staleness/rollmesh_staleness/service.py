@@ -12,6 +12,7 @@ from rollmesh.errors import InputError
 from rollmesh.files import exclusive_lock
 from rollmesh.rpc.server import Server
 from rollmesh.tasks import race
+from rollmesh.v1 import staleness_pb2
 from rollmesh.v1.staleness_pb2_grpc import add_StalenessServiceServicer_to_server
 from rollmesh_staleness.ledger import Ledger
 from rollmesh_staleness.model import Limits
@@ -42,7 +43,7 @@ async def serve(server: Server, ledger: Ledger) -> None:
     runner = LedgerRunner(ledger)
     servicer = StalenessServicer(runner, ledger.store, server.stopping)
     add_StalenessServiceServicer_to_server(servicer, server.grpc)
-    async with server.serving("StalenessService"):
+    async with server.serving(staleness_pb2.DESCRIPTOR):
         await race(runner.work(), _expire_leases(runner), server.stopping.wait())
 
 

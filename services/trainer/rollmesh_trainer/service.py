@@ -17,6 +17,7 @@ from rollmesh.rpc.server import Server
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.record import RunRecord, previous_record, write_record
 from rollmesh.tasks import race
+from rollmesh.v1 import trainer_pb2, weights_pb2
 from rollmesh.v1.trainer_pb2_grpc import add_TrainerServiceServicer_to_server
 from rollmesh.v1.weights_pb2_grpc import add_WeightsServiceServicer_to_server
 from rollmesh_trainer.intake import Intake
@@ -54,7 +55,7 @@ async def serve(
             add_WeightsServiceServicer_to_server(
                 WeightsServicer(loop.shelf, ledger.run_id), server.grpc
             )
-            async with server.serving("TrainerService", "WeightsService"):
+            async with server.serving(trainer_pb2.DESCRIPTOR, weights_pb2.DESCRIPTOR):
                 await race(loop.run(), ledger.follow(), _raise(intake.disk_error))
 
 
