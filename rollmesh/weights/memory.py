@@ -9,7 +9,12 @@ import secrets
 import sys
 from pathlib import Path
 
+import numpy as np
+
+from rollmesh.limits import MIB
 from rollmesh.v1 import weights_pb2 as pb
+
+_WINDOW_BYTES = 32 * MIB
 
 
 class SharedBlock:
@@ -31,7 +36,16 @@ def read_block(handle: pb.SharedMemory, into: memoryview) -> None:
     if os.readlink(path) != f"/memfd:{_name(handle.nonce)} (deleted)":
         raise FileNotFoundError(f"{path} is not the block that was offered")
     with path.open("rb") as file:
-        file.readinto(into)
+        if os.fstat(file.fileno()).st_size != len(into):
+            raise OSError(f"{path} is not the size of its manifest")
+        # Mapping is several times faster than read(). A window at a time keeps this process small.
+        for start in range(0, len(into), _WINDOW_BYTES):
+            target = np.frombuffer(into[start : start + _WINDOW_BYTES], np.uint8)
+            flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+            with mmap.mmap(
+                file.fileno(), len(target), flags, mmap.PROT_READ, offset=start
+            ) as window:
+                target[:] = np.frombuffer(window, np.uint8)
 
 
 def _name(nonce: str) -> str:
