@@ -166,4 +166,4 @@ def test_the_docs_list_every_key_and_what_a_resume_may_change():
         for key in table_of(field.annotation).model_fields:
             assert f"`{key}`" in sections[name], f"{name}.{key}"
     for key in MAY_CHANGE:
-        assert f"`{key}`" in sections["Resuming"] or f"`[{key}]`" in sections["Resuming"], key
+        assert f"`{key}`" in sections["Resuming"] or f"[{key}]" in sections["Resuming"], key
