@@ -43,7 +43,7 @@ generate_stubs = PATH="$(CURDIR)/$(PROTO_BIN):$$PATH" python -m grpc_tools.proto
 	@touch $@
 
 .venv/.dev: .venv/.bench
-	$(BIN)/python $(PIP_INSTALL) -c constraints.txt -e '.[train,dev]'
+	$(BIN)/python $(PIP_INSTALL) -c constraints.txt -e '.[train,tensorboard,wandb,dev]'
 	@touch $@
 
 .venv/.bench: .venv/.train benchmarks/requirements.txt

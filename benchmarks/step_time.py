@@ -20,6 +20,8 @@ from rollmesh.runs.lines import read_lines
 from rollmesh_cli.cores import usable_cores
 from rollmesh_cli.starter import demo_files, write_files
 
+# Once the task is learnt, nearly every group is flat and skipped, which would flatter rollmesh.
+STEPS = 16
 PEER = "TRL"
 VARIANTS = {
     "rollmesh": [],
@@ -76,6 +78,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="each has a seed of its own")
     add_set_flag(parser)
     args = parser.parse_args()
+    args.sets.insert(0, f"run.steps={STEPS}")
 
     results: dict[str, list[Result]] = {name: [] for name in (PEER, *VARIANTS)}
     with tempfile.TemporaryDirectory() as job:

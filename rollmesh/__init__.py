@@ -9,8 +9,9 @@ from rollmesh.rewards.sample import RewardSample
 
 if TYPE_CHECKING:
     from rollmesh.client import Client
+    from rollmesh.rpc.credentials import Credentials
 
-__all__ = ["Client", "RewardSample"]
+__all__ = ["Client", "Credentials", "RewardSample"]
 
 
 def __getattr__(name: str) -> object:
@@ -19,4 +20,8 @@ def __getattr__(name: str) -> object:
         from rollmesh.client import Client
 
         return Client
+    if name == "Credentials":
+        from rollmesh.rpc.credentials import Credentials
+
+        return Credentials
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

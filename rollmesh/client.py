@@ -6,12 +6,12 @@ from collections.abc import AsyncGenerator, Iterable
 from pathlib import Path
 from typing import Self
 
-import grpc
-
 from rollmesh.rpc import channels
+from rollmesh.rpc.credentials import Credentials
 from rollmesh.rpc.retry import BULK_TIMEOUT_S, call, chunks, persistently
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.mesh_file import read_addresses
+from rollmesh.runs.record import read_record
 from rollmesh.v1 import generation_pb2, router_pb2, staleness_pb2, trainer_pb2
 
 
@@ -20,7 +20,8 @@ class Client:
 
     Each address is host:port, and is needed only by the methods that call that service. Failures
     raise `grpc.aio.AioRpcError`. Every method but the two that generate retries for up to
-    `patience_s` while its service is unreachable.
+    `patience_s` while its service is unreachable. Without `credentials`, the ROLLMESH_*
+    environment variables give them.
     """
 
     def __init__(
@@ -31,24 +32,39 @@ class Client:
         trainer: str | None = None,
         run_id: str | None = None,
         patience_s: float = 60.0,
+        credentials: Credentials | None = None,
     ) -> None:
+        credentials = credentials or Credentials.load()
         addresses = {"router": router, "staleness": staleness, "trainer": trainer}
         self._channels = {
-            name: channels.open_channel(address) for name, address in addresses.items() if address
+            name: channels.Channel(address, credentials)
+            for name, address in addresses.items()
+            if address
         }
         self._run_id = run_id
         self._patience_s = patience_s
 
     @classmethod
-    def from_run_dir(cls, run_dir: str | Path, *, patience_s: float = 60.0) -> Self:
-        """Connect to the mesh that `rollmesh up` or `rollmesh train` runs in this folder."""
-        run_id, addresses = read_addresses(RunFolder(Path(run_dir)))
+    def from_run_dir(
+        cls,
+        run_dir: str | Path,
+        *,
+        patience_s: float = 60.0,
+        credentials: Credentials | None = None,
+    ) -> Self:
+        """Connect to the mesh that `rollmesh up` or `rollmesh train` runs in this folder.
+
+        Without `credentials`, the environment and then the run's config give them.
+        """
+        folder = RunFolder(Path(run_dir))
+        run_id, addresses = read_addresses(folder)
         return cls(
             router=addresses["router"],
             staleness=addresses["staleness"],
             trainer=addresses["trainer"],
             run_id=run_id,
             patience_s=patience_s,
+            credentials=credentials or Credentials.load(read_record(folder.record).config),
         )
 
     async def __aenter__(self) -> Self:
@@ -141,7 +157,7 @@ class Client:
         reply = await call(router.ListWorkers, router_pb2.ListWorkersRequest(), self._patience_s)
         return list(reply.workers)
 
-    def _channel(self, service: str) -> grpc.aio.Channel:
+    def _channel(self, service: str) -> channels.Channel:
         if service not in self._channels:
             raise ValueError(f"this call needs the address of a service: pass {service}=...")
         return self._channels[service]

@@ -2,15 +2,19 @@
 
 
 class InputError(Exception):
-    """A config, a file or a flag is wrong. The command exits with status 2."""
+    """A config, a file or a flag is wrong."""
+
+    exit_status = 2
 
 
 class RunError(Exception):
-    """The run cannot go on. The command exits with status 1."""
+    """The run cannot go on."""
+
+    exit_status = 1
 
 
 class Refusal(Exception):
-    """A call is turned down. `rollmesh.rpc.server` maps each kind to its status code."""
+    """A call is turned down. `rollmesh.rpc.gate` maps each kind to its status code."""
 
 
 class InvalidArgument(Refusal):

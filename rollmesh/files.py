@@ -37,6 +37,9 @@ def folder_written_atomically(path: Path) -> Iterator[Path]:
     try:
         yield partial
         for entry in (*partial.rglob("*"), partial):
+            if entry.is_file():
+                # safetensors makes its files private, whatever the umask.
+                entry.chmod(partial.stat().st_mode & 0o666)
             sync(entry)
         if path.exists():
             path.rename(replaced)

@@ -11,14 +11,15 @@ from rollmesh.errors import InputError, InvalidArgument
 from rollmesh.generation.settings import Reward
 from rollmesh.rewards.builtin import BUILT_INS, accepted_answers
 from rollmesh.rewards.pool import RewardPool
-from rollmesh_cli.terminal import printable
-from rollmesh_driver.service import require_reward
+from rollmesh.rpc.credentials import Credentials
+from rollmesh_cli.process_setup import require_trackers
+from rollmesh_cli.terminal import print_facts, printable
 
 
 async def check_job(config: RunConfig, *, with_driver: bool) -> RunData | None:
     """Returns the data, which only a job with rollmesh's own driver needs."""
-    if with_driver:
-        require_reward(config)
+    require_trackers(config)
+    Credentials.load(config)
     async with RewardPool(config.base_dir, max_concurrent=1) as pool:
         await pool.check(config.rewards)
     tokenizer = _check_model(config)
@@ -83,8 +84,7 @@ def print_summary(config: RunConfig, data: RunData | None) -> None:
     }
     if data:
         facts |= {f"eval {name}": describe_rows(rows) for name, rows in data.evaluations.items()}
-    for name, fact in facts.items():
-        print(printable(f"{name:<15} {fact}"))
+    print_facts(list(facts.items()))
     if data:
         row = data.training.rows[0]
         print(printable(f"\nThe first prompt, as the model sees it ({row.place}):\n"))

@@ -10,21 +10,21 @@ from contextlib import suppress
 from pathlib import Path
 
 _ANY_PORT = "127.0.0.1:0"
+_LOG_TAIL_BYTES = 100_000
+# The cores are for torch, whose share each service works out itself.
+_SINGLE_THREADED = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
 
 class Child:
     """It can be started again. A service that others call by address then keeps its port."""
 
-    def __init__(
-        self, name: str, arguments: list[str], threads: int, log: Path, *, keeps_port: bool
-    ) -> None:
+    def __init__(self, name: str, arguments: list[str], log: Path, *, keeps_port: bool) -> None:
         self.name = name
         self.log = log
-        self.address = _ANY_PORT
+        self.address = self.metrics_address = _ANY_PORT
         # What the service said as it stopped on purpose. Empty after a crash.
         self.last_words = ""
         self._arguments = arguments
-        self._threads = threads
         self._keeps_port = keeps_port
         self._process: asyncio.subprocess.Process | None = None
         self._lifeline: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
@@ -56,7 +56,7 @@ class Child:
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=self._environment(),
+                env=os.environ | _SINGLE_THREADED,
                 # Ctrl-C then reaches the supervisor alone, which stops the services in order.
                 start_new_session=True,
             )
@@ -87,17 +87,21 @@ class Child:
             self._kill_group()
         await self.wait()
 
-    def last_log_line(self) -> str:
+    def last_message(self) -> str:
         with self.log.open("rb") as log:
-            log.seek(max(0, self.log.stat().st_size - 1000))
-            lines = log.read().decode(errors="replace").strip().splitlines()
-        return lines[-1] if lines else ""
+            log.seek(max(0, self.log.stat().st_size - _LOG_TAIL_BYTES))
+            *_, last = ["", *log.read().decode(errors="replace").strip().splitlines()]
+        # A library that crashes writes no JSON.
+        with suppress(ValueError, KeyError, TypeError):
+            last = json.loads(last)["message"]
+        return last[:1000]
 
     async def _hear(self) -> bool:
         assert self._lifeline is not None
         line = await self._lifeline[0].readline()
         facts = json.loads(line) if line.endswith(b"\n") else {}
         self.address = facts.get("address", self.address)
+        self.metrics_address = facts.get("metrics_address", self.metrics_address)
         self.last_words = facts.get("error", self.last_words)
         return bool(line)
 
@@ -105,15 +109,3 @@ class Child:
         # macOS refuses the signal when only zombies are left.
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
-
-    def _environment(self) -> dict[str, str]:
-        threads = str(self._threads)
-        return {
-            # Huge pages spare a large tensor most of its page faults.
-            "THP_MEM_ALLOC_ENABLE": "1",
-            **os.environ,
-            "OMP_NUM_THREADS": threads,
-            "MKL_NUM_THREADS": threads,
-            "OPENBLAS_NUM_THREADS": threads,
-            "TOKENIZERS_PARALLELISM": "false",
-        }

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import psutil
 
+from rollmesh.config.resolve import RunConfig
+
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/cpu.max")
 
 
@@ -34,3 +36,15 @@ def share_cores(cores: int, workers: int, *, take_turns: bool) -> tuple[int, int
         return cores, max(1, cores // workers)
     each_worker = max(1, cores // 2 // workers)
     return max(1, cores - each_worker * workers), each_worker
+
+
+def limit_threads(service: str, config: RunConfig, *, shares_cores: bool) -> None:
+    """Before torch is imported, which would count the host's cores even in a small container."""
+    threads = usable_cores()
+    if shares_cores:
+        take_turns = config.staleness.lookahead == 0
+        trainer, worker = share_cores(threads, config.rollout.workers, take_turns=take_turns)
+        threads = trainer if service == "trainer" else worker
+    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(threads)
+    # Huge pages spare a large tensor most of its page faults.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

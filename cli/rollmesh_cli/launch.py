@@ -4,6 +4,7 @@ import asyncio
 import signal
 import time
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -11,11 +12,14 @@ import grpc
 
 from rollmesh.client import Client
 from rollmesh.config.resolve import RunConfig
+from rollmesh.config.resume import require_resumable
 from rollmesh.data.dataset import RunData
 from rollmesh.errors import InputError, RunError
 from rollmesh.files import exclusive_lock, remove_folder
+from rollmesh.rpc.credentials import Credentials, require_acceptable_certificate
 from rollmesh.rpc.retry import TRANSIENT
 from rollmesh.runs.folder import RunFolder
+from rollmesh.runs.lines import read_lines
 from rollmesh.runs.record import RunRecord, previous_record, read_record, write_record
 from rollmesh.tasks import race
 from rollmesh_cli.check import check_job, describe_rows
@@ -23,6 +27,7 @@ from rollmesh_cli.process_setup import require_torch
 from rollmesh_cli.progress import LiveProgress
 from rollmesh_cli.supervisor import Supervisor
 from rollmesh_cli.terminal import duration
+from rollmesh_driver.service import require_reward
 from rollmesh_staleness.model import Limits
 from rollmesh_staleness.service import open_ledger
 
@@ -35,6 +40,11 @@ def launch(config: RunConfig, run_dir: Path, *, resume: bool, with_driver: bool)
     """Returns the exit status."""
     started = time.monotonic()
     require_torch()
+    if with_driver:
+        require_reward(config)
+    credentials = Credentials.load(config)
+    if credentials.tls_ca:
+        require_acceptable_certificate(credentials, "127.0.0.1")
     folder = RunFolder(run_dir)
     data = asyncio.run(check_job(config, with_driver=with_driver))
     with exclusive_lock(folder.launcher_lock, f"another rollmesh is running in {run_dir}"):
@@ -46,9 +56,15 @@ def launch(config: RunConfig, run_dir: Path, *, resume: bool, with_driver: bool)
             rows = f" on {describe_rows(data.training)}" if data else ""
             resumed = f", from step {version}" if version else ""
             progress.tell(f"Training {config.model.name}{rows}, in {run_dir}{resumed}")
-            status = asyncio.run(_Mesh(record, folder, progress, with_driver=with_driver).run())
+            for name, dataset in data.evaluations.items() if data else ():
+                if dataset.overlong_count:
+                    progress.tell(f"warning: the evaluation {name} has {describe_rows(dataset)}")
+            status = asyncio.run(
+                _Mesh(record, folder, progress, credentials, with_driver=with_driver).run()
+            )
     if status:
-        print(f"Stopped after step {progress.version}. The same command with --resume continues.")
+        steps = len(read_lines(folder.metrics))
+        print(f"Stopped after step {steps}. The same command with --resume continues.")
     else:
         print(f"Done in {duration(time.monotonic() - started)}. The model is in {folder.final}")
     return status
@@ -58,7 +74,8 @@ def _claim_folder(
     folder: RunFolder, config: RunConfig, data: RunData | None, *, resume: bool
 ) -> tuple[RunRecord, int]:
     """Returns the run's record and its published version. A refusal changes nothing."""
-    _discard_false_start(folder)
+    with exclusive_lock(folder.trainer_lock, f"a trainer is using {folder.root}"):
+        _discard_false_start(folder, config, resume=resume)
     if folder.record.exists() and not resume:
         raise InputError(
             f"{folder.root} already holds a run; add --resume to continue it, "
@@ -89,25 +106,37 @@ def _claim_folder(
     return record, version
 
 
-def _discard_false_start(folder: RunFolder) -> None:
-    """A run whose model never loaded has nothing to lose, and must not bar the mended job."""
-    made_before_loading = {folder.ledger, folder.journal}
-    made = set(filter(Path.exists, folder.outputs()))
-    if folder.record.exists() and made <= made_before_loading:
-        read_record(folder.record)
-        if any(folder.journal.glob("*")):
+def _discard_false_start(folder: RunFolder, config: RunConfig, *, resume: bool) -> None:
+    """A run that never had a group to train has nothing to lose, and must not bar a mended job."""
+    if not folder.record.exists():
+        return None
+    record = read_record(folder.record)
+    work = (folder.journal.glob("*"), folder.checkpoints.glob("*"), folder.samples.glob("*.jsonl"))
+    if any(map(any, work)) or read_lines(folder.metrics) or folder.final.exists():
+        return None
+    with suppress(InputError):
+        if resume and folder.ledger.exists():
+            require_resumable(record.config, config)
             return
-        for leftover in (folder.ledger.parent, folder.journal):
-            remove_folder(leftover)
-        folder.record.unlink()
+    for leftover in (folder.ledger.parent, folder.journal, folder.samples):
+        remove_folder(leftover)
+    for file in (folder.ledger_copy, folder.metrics, folder.evals, folder.timeline, folder.record):
+        file.unlink(missing_ok=True)
 
 
 class _Mesh:
     def __init__(
-        self, record: RunRecord, folder: RunFolder, progress: LiveProgress, *, with_driver: bool
+        self,
+        record: RunRecord,
+        folder: RunFolder,
+        progress: LiveProgress,
+        credentials: Credentials,
+        *,
+        with_driver: bool,
     ) -> None:
         self._record = record
         self._progress = progress
+        self._credentials = credentials
         self._with_driver = with_driver
         self._supervisor = Supervisor(record, folder, progress.tell, with_driver=with_driver)
         self._signal = 0
@@ -137,7 +166,9 @@ class _Mesh:
     async def _run_to_the_end(self) -> None:
         await self._supervisor.start()
         peers = {name: self._supervisor.address(name) for name in ("router", "staleness")}
-        async with Client(**peers, run_id=self._record.run_id, patience_s=0) as client:
+        async with Client(
+            **peers, run_id=self._record.run_id, patience_s=0, credentials=self._credentials
+        ) as client:
             await race(
                 self._supervisor.keep_running(), self._follow(client), self._announce(client)
             )

@@ -11,6 +11,8 @@ import socket
 import threading
 from contextlib import suppress
 
+import psutil
+
 
 class Lifeline:
     def __init__(self, descriptor: int) -> None:
@@ -24,5 +26,9 @@ class Lifeline:
     def _die_with_supervisor(self) -> None:
         with suppress(ConnectionError):
             self._socket.recv(1)
+        # A reward's programs may have left the group.
+        for descendant in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                descendant.kill()
         # The supervisor made this process the leader of a group of its own.
         os.killpg(os.getpid(), signal.SIGKILL)

@@ -1,19 +1,22 @@
 """The commands and their flags. Each imports what it needs, so that none starts slowly."""
 
 import asyncio
+import io
 import signal
 import sys
 import time
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rollmesh.config.load import load_config
 from rollmesh.errors import InputError, RunError
-from rollmesh_cli.process_setup import keep_torch_out
+from rollmesh.runs.folder import RunFolder
 from rollmesh_cli.terminal import printable
+
+if TYPE_CHECKING:
+    from rollmesh.config.resolve import RunConfig
 
 app = typer.Typer(
     help="Asynchronous reinforcement learning for language models, as a mesh of gRPC services.",
@@ -39,6 +42,7 @@ RunDir = Annotated[
 Resume = Annotated[
     bool, typer.Option("--resume", help="Continue the run in that folder, if it has one.")
 ]
+RunFolderPath = Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder.")]
 Address = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where that peer listens.")]
 
 
@@ -48,6 +52,17 @@ class ServiceName(StrEnum):
     ROLLOUT = "rollout"
     TRAINER = "trainer"
     DRIVER = "driver"
+
+
+class LogLevel(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+
+
+class SampleOrder(StrEnum):
+    BEST = "best"
+    WORST = "worst"
 
 
 @app.command()
@@ -60,6 +75,8 @@ def demo(
     unsets: Unsets = None,
 ) -> None:
     """Teach SmolLM2-135M-Instruct a small task, in a few minutes on a CPU."""
+    from rollmesh_cli.process_setup import keep_torch_out
+
     keep_torch_out()
     from rollmesh_cli.demo import run_demo
 
@@ -89,13 +106,11 @@ def check(
     unsets: Unsets = None,
 ) -> None:
     """Validate the config, the data and the rewards, without loading weights."""
-    config = load_config(path, sets or (), unsets or ())
-    keep_torch_out()
+    config = _load_job(path, sets, unsets)
     from rollmesh_cli.check import check_job, print_as_json, print_summary
 
-    # Without data or a reward, it is a job for `up`.
-    with_driver = config.data is not None and config.training_reward is not None
-    data = asyncio.run(check_job(config, with_driver=with_driver))
+    # Without data, it is a job for `up`.
+    data = asyncio.run(check_job(config, with_driver=config.data is not None))
     (print_as_json if as_json else print_summary)(config, data)
 
 
@@ -135,8 +150,23 @@ def serve(
     ] = "127.0.0.1:0",
     advertise: Annotated[
         str | None,
-        typer.Option(metavar="HOST:PORT", help="Where peers reach it. Default: where it listens."),
+        typer.Option(metavar="HOST:PORT", help="Where peers reach it. Default: its own address."),
     ] = None,
+    metrics: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Where Prometheus finds /metrics.")
+    ] = "127.0.0.1:0",
+    health: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="A second port, for health checks without TLS."),
+    ] = None,
+    private_network: Annotated[
+        bool,
+        typer.Option(
+            "--private-network",
+            envvar="ROLLMESH_PRIVATE_NETWORK",
+            help="Listen beyond loopback with neither TLS nor a bearer token.",
+        ),
+    ] = False,
     staleness: Address = None,
     router: Address = None,
     trainer: Address = None,
@@ -153,12 +183,20 @@ def serve(
     resume: Annotated[
         bool, typer.Option("--resume", help="staleness: let a run that has failed go on.")
     ] = False,
+    share_cores: Annotated[
+        bool,
+        typer.Option("--share-cores", help="The trainer and rollout.workers share this machine."),
+    ] = False,
+    log_level: Annotated[
+        LogLevel, typer.Option(envvar="ROLLMESH_LOG_LEVEL", help="warning omits lines per group.")
+    ] = LogLevel.INFO,
     sets: Sets = None,
     unsets: Unsets = None,
     supervisor_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Run one service in the foreground: staleness, router, rollout, trainer or driver."""
-    from rollmesh_cli.serve import ServeOptions, run_service
+    from rollmesh_cli.serve import run_service
+    from rollmesh_cli.serve_options import ServeOptions
 
     options = ServeOptions(
         service=service.value,
@@ -167,14 +205,100 @@ def serve(
         unsets=unsets or (),
         listen=listen,
         advertise=advertise,
+        metrics=metrics,
+        health=health,
+        private_network=private_network,
         peers={"staleness": staleness, "router": router, "trainer": trainer},
         run_dir=run_dir,
         run_id=run_id,
         index=index,
         holds=holds,
         resume=resume,
+        share_cores=share_cores,
+        log_level=log_level,
     )
     raise typer.Exit(run_service(options, supervisor_fd))
+
+
+@app.command()
+def status(
+    target: Annotated[
+        str,
+        typer.Argument(
+            metavar="TARGET", help="A run's folder, or its router's or staleness service's address."
+        ),
+    ],
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Show a live run's version, capacity tokens and workers, and what it waits for."""
+    from rollmesh_cli.status import show_status
+
+    show_status(target, as_json=as_json)
+
+
+@app.command()
+def samples(
+    run_dir: RunFolderPath,
+    step: Annotated[
+        str | None,
+        typer.Option(metavar="N|A-B", help="Default: the last, or with another filter, all."),
+    ] = None,
+    slot: Annotated[int | None, typer.Option(metavar="N", min=0, help="One group.")] = None,
+    min_reward: Annotated[float | None, typer.Option(metavar="R", help="Inclusive.")] = None,
+    max_reward: Annotated[float | None, typer.Option(metavar="R", help="Inclusive.")] = None,
+    sort: Annotated[SampleOrder | None, typer.Option(help="Order by reward.")] = None,
+    dropped: Annotated[
+        bool, typer.Option("--dropped", help="Groups that were filtered or grew too old.")
+    ] = False,
+    evaluation: Annotated[
+        str | None, typer.Option("--eval", metavar="NAME", help="An evaluation's samples.")
+    ] = None,
+    limit: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=0, help="0 is no limit. Default: 64, and 0 with --json."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON lines.")] = False,
+) -> None:
+    """Read a run's samples, by step, reward or slot."""
+    from rollmesh_cli.samples import Selection, show_samples
+
+    limit = (0 if as_json else 64) if limit is None else min(limit, sys.maxsize - 1)
+    selection = Selection(step, slot, min_reward, max_reward, dropped, evaluation, sort, limit)
+    show_samples(RunFolder(run_dir), selection, as_json=as_json)
+
+
+@app.command()
+def report(run_dir: RunFolderPath) -> None:
+    """Write DIR/report.html: one self-contained page of curves and samples."""
+    from rollmesh_cli.report.page import write_report
+
+    write_report(RunFolder(run_dir))
+    print(f"Wrote {RunFolder(run_dir).report}")
+
+
+@app.command()
+def protos(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
+    """Write the .proto files, for clients in other languages."""
+    from rollmesh_cli.protos import write_protos
+
+    print(*write_protos(folder), sep="\n")
+
+
+@app.command()
+def health(address: Annotated[str, typer.Argument(metavar="HOST:PORT")]) -> None:
+    """Exit 0 if a gRPC health check, without TLS, says SERVING."""
+    from rollmesh_cli.health import require_serving
+
+    require_serving(address)
+    print("SERVING")
+
+
+def _load_job(path: Path, sets: list[str] | None, unsets: list[str] | None) -> "RunConfig":
+    from rollmesh.config.load import load_config
+    from rollmesh_cli.process_setup import keep_torch_out
+
+    keep_torch_out()
+    return load_config(path, sets or (), unsets or ())
 
 
 def _launch(
@@ -186,8 +310,7 @@ def _launch(
     resume: bool,
     with_driver: bool,
 ) -> None:
-    config = load_config(path, sets or (), unsets or ())
-    keep_torch_out()
+    config = _load_job(path, sets, unsets)
     from rollmesh_cli.launch import launch
 
     folder = run_dir or path.parent / "run"
@@ -196,8 +319,11 @@ def _launch(
 
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A model can write what the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="rollmesh")
     except (InputError, RunError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        sys.exit(error.exit_status)

@@ -1,10 +1,13 @@
 """What a process decides before it imports its heavy libraries."""
 
 import importlib.machinery
+import logging
 import os
 import sys
 
+from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import InputError
+from rollmesh.telemetry.logs import JsonFormatter
 
 
 def keep_torch_out() -> None:
@@ -20,3 +23,32 @@ def keep_torch_out() -> None:
 def require_torch() -> None:
     if importlib.machinery.PathFinder.find_spec("torch") is None:
         raise InputError("training needs torch: install rollmesh with its extra, rollmesh[train]")
+
+
+def require_trackers(config: RunConfig) -> None:
+    for name in config.run.report_to:
+        if importlib.machinery.PathFinder.find_spec(name) is None:
+            raise InputError(f"run.report_to needs the package {name}: pip install {name}")
+
+
+def log_as_json(service: str, level: str) -> None:
+    """Warnings and crashes too. Libraries log only from WARNING up."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonFormatter(service))
+    logging.basicConfig(handlers=[handler])
+    for package in ("rollmesh", "rollmesh_cli", f"rollmesh_{service}"):
+        logging.getLogger(package).setLevel(level.upper())
+    logging.captureWarnings(True)
+    sys.excepthook = lambda kind, error, trace: logging.getLogger(__name__).critical(
+        "%s: %s", kind.__name__, error, exc_info=(kind, error, trace)
+    )
+    # They would be drawn between the lines.
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def adopt_transformers_logs() -> None:
+    import transformers
+
+    transformers.logging.disable_default_handler()
+    transformers.logging.enable_propagation()
+    logging.getLogger("huggingface_hub").handlers.clear()

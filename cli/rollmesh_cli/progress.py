@@ -15,7 +15,8 @@ from rollmesh.v1.staleness_pb2 import GetStatusResponse
 from rollmesh_cli.terminal import duration, printable
 
 _QUIET_S = 60
-_RECENT_STEPS = 5
+_RECENT_STEPS = 9
+_STEPS_TO_SETTLE = 3
 
 
 class LiveProgress:
@@ -87,7 +88,9 @@ class LiveProgress:
 
     def _show_step(self, line: Line) -> None:
         self._step_seconds.append(line["step_seconds"])
-        left = statistics.median(self._step_seconds) * (self._steps - line["step"])
+        # The first steps wait for an evaluation and for the pipeline to fill.
+        is_settled = len(self._step_seconds) >= _STEPS_TO_SETTLE
+        left = is_settled * statistics.median(self._step_seconds) * (self._steps - line["step"])
         self.tell(
             f"step {line['step']:>{len(str(self._steps))}}/{self._steps}"
             f"  reward {_figure(line['reward'])}  length {line['response_length']:4.1f}"
@@ -102,6 +105,12 @@ class LiveProgress:
                 f"the reward failed on {line['reward_errors']} samples of this step; "
                 f"see reward_error in {self._folder.samples}, and the workers' logs",
             )
+        if line["unscored_fraction"] == 1:
+            self._warn_once(
+                "unscored",
+                "no sample of this step was scored, so it taught nothing; "
+                "does the reward function return its score?",
+            )
 
     def _show_evaluation(self, line: Line) -> None:
         unscored = f", {line['unscored_count']} unscored" if line["unscored_count"] else ""
@@ -109,6 +118,10 @@ class LiveProgress:
             f"eval {line['name']} at step {line['step']}: reward {_figure(line['reward'])} "
             f"({line['sample_count']} samples{unscored})"
         )
+        if line["reward_errors"]:
+            samples = read_lines(self._folder.evaluation_samples(line["name"], line["step"]))
+            cause = next(filter(None, (sample["reward_error"] for sample in samples)), "")
+            self.tell(f"warning: on {line['reward_errors']} of those samples, {cause}")
 
     def _warn_once(self, kind: str, text: str) -> None:
         if kind not in self._warned:

@@ -3,154 +3,161 @@
 import asyncio
 import logging
 import signal
-from collections.abc import Sequence
+import time
 from dataclasses import dataclass
-from pathlib import Path
 
 import grpc
+import prometheus_client
 
-from rollmesh.config.load import load_config
 from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import InputError, RunError
-from rollmesh.rpc.channels import is_address
-from rollmesh.rpc.retry import describe
+from rollmesh.rpc.addresses import is_wildcard, own_host_towards, split_address
+from rollmesh.rpc.credentials import Credentials
+from rollmesh.rpc.retry import PATIENCE_S, describe
 from rollmesh.rpc.server import Server
-from rollmesh.runs.folder import RunFolder
-from rollmesh.runs.record import RunRecord, read_record
+from rollmesh.runs.record import RunRecord
 from rollmesh.tasks import cancel
+from rollmesh.telemetry import metrics
+from rollmesh.telemetry.logs import fields
+from rollmesh_cli.cores import limit_threads
 from rollmesh_cli.lifeline import Lifeline
-from rollmesh_cli.process_setup import keep_torch_out, require_torch
+from rollmesh_cli.process_setup import (
+    adopt_transformers_logs,
+    keep_torch_out,
+    log_as_json,
+    require_torch,
+    require_trackers,
+)
+from rollmesh_cli.serve_options import PEERS, ServeOptions
 
-_PEERS = {
-    "staleness": (),
-    "router": (),
-    "trainer": ("staleness",),
-    "rollout": ("staleness", "router", "trainer"),
-    "driver": ("staleness", "router", "trainer"),
-}
-_WILDCARDS = ("0.0.0.0:", "[::]:")
+log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class ServeOptions:
-    service: str
-    config: Path | None
-    sets: Sequence[str]
-    unsets: Sequence[str]
-    listen: str
-    advertise: str | None
-    peers: dict[str, str | None]
-    run_dir: Path | None
-    run_id: str | None
-    index: int
-    holds: bool
-    resume: bool
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 def run_service(options: ServeOptions, supervisor_fd: int | None) -> int:
-    """Returns the exit status."""
+    """Returns the exit status. Once flags and config are accepted, all output is a JSON log."""
     lifeline = None if supervisor_fd is None else Lifeline(supervisor_fd)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    for package in ("rollmesh", f"rollmesh_{options.service}"):
-        logging.getLogger(package).setLevel(logging.INFO)
     # While a model loads there is nothing to save, and no event loop turning to hear of a signal.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    service = None
     try:
-        _check_addresses(options)
-        return asyncio.run(_run(options, lifeline))
+        options = options.with_peers_of_live_run()
+        options.check_addresses()
+        config, record = options.read_config()
+        service = _Service(options, config, record, options.load_credentials(config))
+        log_as_json(options.service, options.log_level)
+        return asyncio.run(service.run(lifeline))
     except (InputError, RunError) as error:
         if lifeline:
             lifeline.report(error=str(error))
-        raise
+        if service is None:
+            raise
+        log.error("%s", error)
+        return error.exit_status
 
 
-async def _run(options: ServeOptions, lifeline: Lifeline | None) -> int:
-    server = Server(options.listen, options.advertise)
-    if lifeline:
-        lifeline.report(address=server.address)
-    signals: list[int] = []
+@dataclass(frozen=True)
+class _Service:
+    options: ServeOptions
+    config: RunConfig | None
+    record: RunRecord | None
+    credentials: Credentials
 
-    def stop(number: int) -> None:
-        signals.append(number)
-        server.stopping.set()
-
-    async def handle_signals_once_serving() -> None:
-        await server.started.wait()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, stop, number)
-
-    handling = asyncio.create_task(handle_signals_once_serving())
-    try:
-        await _serve(server, options)
-    except grpc.aio.AioRpcError as error:
-        raise RunError(f"a call to another service failed: {describe(error)}") from error
-    except OSError as error:
-        raise RunError(f"the {options.service} service cannot go on: {error}") from error
-    finally:
-        await cancel(handling)
-    return 128 + signals[0] if signals else 0
-
-
-async def _serve(server: Server, options: ServeOptions) -> None:
-    if options.service == "router":
-        from rollmesh_router import service as router
-
-        return await router.serve(server, options.run_id)
-
-    config, record = _read_config(options)
-    run_id = options.run_id or (record.run_id if record else None)
-    assert options.config is not None
-    default_dir = options.config.parent if record else options.config.parent / "run"
-    folder = RunFolder(options.run_dir or default_dir)
-    peers = {name: str(options.peers[name]) for name in _PEERS[options.service]}
-
-    if options.service == "staleness":
-        from rollmesh_staleness import service as staleness
-        from rollmesh_staleness.model import Limits
-
-        limits = Limits.of(config, holds=options.holds)
-        with staleness.open_ledger(
-            folder.ledger, limits, run_id, clear_failure=options.resume
-        ) as ledger:
-            return await staleness.serve(server, ledger)
-    if options.service == "driver":
-        keep_torch_out()
-        from rollmesh_driver import service as driver
-
-        digest = record.data_digest if record else None
-        return await driver.serve(server, config, run_id=run_id, data_digest=digest, **peers)
-
-    require_torch()
-    if options.service == "rollout":
-        from rollmesh_rollout import service as rollout
-
-        return await rollout.serve(server, config, run_id=run_id, index=options.index, **peers)
-    from rollmesh_trainer import service as trainer
-
-    return await trainer.serve(server, config, folder, run_id=run_id, **peers)
-
-
-def _read_config(options: ServeOptions) -> tuple[RunConfig, RunRecord | None]:
-    if options.config is None:
-        raise InputError(f"the {options.service} service needs --config")
-    if options.config.suffix != ".json":
-        return load_config(options.config, options.sets, options.unsets), None
-    if options.sets or options.unsets:
-        raise InputError(
-            f"{options.config} is resolved already; --set and --unset need a TOML file"
+    async def run(self, lifeline: Lifeline | None) -> int:
+        options = self.options
+        server = Server(
+            options.listen,
+            self.credentials,
+            advertise=options.advertise,
+            health_listen=options.health,
         )
-    record = read_record(options.config)
-    return record.config, record
+        prometheus_client.disable_created_metrics()
+        metrics_address = metrics.export(server.registry, options.metrics)
+        if options.service == "rollout" and is_wildcard(server.address):
+            host = await _own_host(str(options.peers["router"]))
+            server.address = f"{host}:{split_address(server.address)[1]}"
+        addresses = {"address": server.address, "metrics_address": metrics_address}
+        log.info("starting", extra=fields(**addresses))
+        if lifeline:
+            lifeline.report(**addresses)
+
+        signals: list[int] = []
+        handling = asyncio.create_task(_handle_signals_once_serving(server, signals))
+        try:
+            await self._serve(server)
+        except grpc.aio.AioRpcError as error:
+            raise RunError(f"a call to another service failed: {describe(error)}") from error
+        except OSError as error:
+            raise RunError(f"the {options.service} service cannot go on: {error}") from error
+        finally:
+            await cancel(handling)
+        return 128 + signals[0] if signals else 0
+
+    async def _serve(self, server: Server) -> None:
+        options, config, record = self.options, self.config, self.record
+        run_id = options.run_id or (record.run_id if record else None)
+        peers = {name: str(options.peers[name]) for name in PEERS[options.service]}
+        if options.service == "router":
+            from rollmesh_router import service as router
+
+            return await router.serve(server, staleness=options.peers["staleness"], run_id=run_id)
+
+        assert config is not None
+        if options.service == "staleness":
+            from rollmesh_staleness import service as staleness
+            from rollmesh_staleness.model import Limits
+
+            limits = Limits.of(config, holds=options.holds)
+            with staleness.open_ledger(
+                options.folder.ledger, limits, run_id, clear_failure=options.resume
+            ) as ledger:
+                return await staleness.serve(server, ledger)
+        if options.service == "driver":
+            keep_torch_out()
+            adopt_transformers_logs()
+            from rollmesh_driver import service as driver
+
+            digest = record.data_digest if record else None
+            return await driver.serve(server, config, run_id=run_id, data_digest=digest, **peers)
+
+        require_torch()
+        limit_threads(options.service, config, shares_cores=options.share_cores)
+        adopt_transformers_logs()
+        if options.service == "rollout":
+            from rollmesh_rollout import service as rollout
+
+            return await rollout.serve(server, config, run_id=run_id, index=options.index, **peers)
+        require_trackers(config)
+        from rollmesh_trainer import service as trainer
+
+        return await trainer.serve(server, config, options.folder, run_id=run_id, **peers)
 
 
-def _check_addresses(options: ServeOptions) -> None:
-    for peer in _PEERS[options.service]:
-        if options.peers[peer] is None:
-            raise InputError(f"the {options.service} service needs --{peer} HOST:PORT")
-    addresses = {"listen": options.listen, "advertise": options.advertise, **options.peers}
-    for flag, address in addresses.items():
-        if address is not None and not is_address(address):
-            raise InputError(f"--{flag} must be HOST:PORT; got {address!r}")
-    reachable = options.advertise or not options.listen.startswith(_WILDCARDS)
-    if options.service == "rollout" and not reachable:
-        raise InputError(f"the router cannot call {options.listen}; add --advertise HOST:PORT")
+async def _handle_signals_once_serving(server: Server, heard: list[int]) -> None:
+    loop = asyncio.get_running_loop()
+
+    def wind_up(number: int) -> None:
+        heard.append(number)
+        server.stopping.set()
+        # A second signal then ends the process at once.
+        for each in _SIGNALS:
+            loop.remove_signal_handler(each)
+            signal.signal(each, signal.SIG_DFL)
+
+    await server.started.wait()
+    for number in _SIGNALS:
+        loop.add_signal_handler(number, wind_up, number)
+
+
+async def _own_host(router: str) -> str:
+    """A container's name resolves only once it has started, so this waits for the router's."""
+    deadline = time.monotonic() + PATIENCE_S
+    while True:
+        try:
+            return await asyncio.to_thread(own_host_towards, router)
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise RunError(f"there is no route to the router at {router}: {error}") from error
+            log.warning("waiting for a route to the router at %s: %s", router, error)
+        await asyncio.sleep(2)

@@ -14,7 +14,6 @@ from rollmesh.runs.mesh_file import ServiceEntry, write_mesh_file
 from rollmesh.runs.record import RunRecord
 from rollmesh.tasks import all_of, race
 from rollmesh_cli.child import Child
-from rollmesh_cli.cores import share_cores, usable_cores
 
 # Of one service, with no step published in between.
 MAX_RESTARTS = 4
@@ -52,15 +51,13 @@ class Supervisor:
         """Each service binds before it loads, so the slow starts all overlap."""
         config = self._record.config
         self._folder.logs.mkdir(exist_ok=True)
-        trainer_threads, worker_threads = share_cores(
-            usable_cores(), config.rollout.workers, take_turns=config.staleness.lookahead == 0
-        )
         holds = "--holds" if self._with_driver else "--no-holds"
-        await all_of(self._start("staleness", [holds]), self._start("router", []))
-        await self._start("trainer", self._peer_flags("staleness"), trainer_threads)
+        await self._start("staleness", [holds])
+        ledger = self._peer_flags("staleness")
+        await all_of(self._start("router", ledger), self._start("trainer", ledger))
         peers = self._peer_flags("staleness", "router", "trainer")
         workers = [
-            self._start(f"rollout-{index}", [*peers, "--index", str(index)], worker_threads)
+            self._start(f"rollout-{index}", [*peers, "--index", str(index)])
             for index in range(config.rollout.workers)
         ]
         await all_of(*workers, *([self._start("driver", peers)] if self._with_driver else []))
@@ -109,12 +106,12 @@ class Supervisor:
         if staleness:
             await staleness.stop(_STOP_S)
 
-    async def _start(self, name: str, flags: list[str], threads: int = 1) -> None:
+    async def _start(self, name: str, flags: list[str]) -> None:
         service = name.partition("-")[0]
         arguments = [service, "--config", str(self._folder.record.absolute()), *flags]
-        arguments += ["--run-id", self._record.run_id]
+        arguments += ["--run-id", self._record.run_id, "--share-cores"]
         keeps_port = service not in ("rollout", "driver")
-        child = Child(name, arguments, threads, self._folder.log(name), keeps_port=keeps_port)
+        child = Child(name, arguments, self._folder.log(name), keeps_port=keeps_port)
         self._children[name] = child
         await child.start()
         if not child.is_bound:
@@ -146,12 +143,12 @@ class Supervisor:
             return (InputError if is_bad_input else RunError)(child.last_words)
         return RunError(
             f"{child.name} {what}: it {_describe(status)}. {child.log} ends with: "
-            f"{child.last_log_line()}"
+            f"{child.last_message()}"
         )
 
     def _write_mesh_file(self) -> None:
         entries = [
-            ServiceEntry(name, child.address, None, child.pid)
+            ServiceEntry(name, child.address, child.metrics_address, child.pid)
             for name, child in self._children.items()
         ]
         write_mesh_file(self._folder, self._record.run_id, entries)

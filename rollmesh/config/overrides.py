@@ -6,8 +6,10 @@ from typing import Any, get_args, get_origin
 from pydantic import BaseModel
 
 from rollmesh.config.keys import table_of, unknown_key
-from rollmesh.config.schema import Config, Paths
+from rollmesh.config.schema import Config, Paths, Text
 from rollmesh.errors import InputError
+
+_OPTIONAL_TEXTS = ((str, type(None)), (Text, type(None)))
 
 
 def apply_set(raw: dict[str, Any], assignment: str) -> None:
@@ -21,7 +23,8 @@ def apply_set(raw: dict[str, Any], assignment: str) -> None:
             raise InputError("write an evaluation's key as eval.NAME.key")
         _parent(raw, path)[path[-1]] = _parse_value(text, annotation)
     except InputError as error:
-        raise InputError(f"--set {assignment}: {error}") from None
+        # The value stays out of the message, since it may be a secret under a mistaken key.
+        raise InputError(f"--set {key}: {error}") from None
 
 
 def apply_unset(raw: dict[str, Any], key: str) -> None:
@@ -94,5 +97,5 @@ def _parse_value(text: str, annotation: Any) -> Any:
         return text
     if annotation == Paths and isinstance(value, list):
         return value
-    takes_text = annotation in (str, Paths) or get_args(annotation) == (str, type(None))
+    takes_text = annotation in (str, Paths) or get_args(annotation) in _OPTIONAL_TEXTS
     return text if takes_text and not isinstance(value, str) else value

@@ -1,5 +1,6 @@
 """Checks across keys, and the one place where derived values are derived."""
 
+import os
 from pathlib import Path
 
 from rollmesh.config.schema import (
@@ -52,7 +53,7 @@ class RunConfig(Config):
 
     def locate(self, paths: Paths) -> list[Path]:
         names = [paths] if isinstance(paths, str) else paths
-        return [self.base_dir / Path(name).expanduser() for name in names]
+        return [self.base_dir / os.path.expanduser(name) for name in names]
 
 
 def resolve(config: Config, base_dir: Path) -> RunConfig:
@@ -74,7 +75,7 @@ def resolve(config: Config, base_dir: Path) -> RunConfig:
 
 
 def _resolve_model(model: ModelSection, base_dir: Path) -> ResolvedModel:
-    folder = base_dir / Path(model.name).expanduser()
+    folder = base_dir / os.path.expanduser(model.name)
     if folder.is_dir():
         return ResolvedModel(**dict(model), source=str(folder.resolve()))
     if model.name.startswith((".", "/", "~")) or model.name.count("/") > 1:

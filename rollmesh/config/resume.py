@@ -8,6 +8,7 @@ from rollmesh.errors import InputError
 MAY_CHANGE = (
     "run.steps",
     "run.groups_per_step",
+    "run.report_to",
     "reward.timeout_s",
     "reward.retries",
     "reward.max_concurrent",
@@ -20,6 +21,7 @@ MAY_CHANGE = (
     "staleness.max_fruitless_groups",
     "rollout",
     "trainer",
+    "security",
     "eval",
 )
 # These say where things lie, and a project's folder may move.
@@ -34,7 +36,7 @@ def require_resumable(before: RunConfig, now: RunConfig) -> None:
         if value != old[key] and {key, key.split(".")[0]}.isdisjoint(MAY_CHANGE + _LOCATIONS):
             raise InputError(
                 f"{key} was {old[key]!r} and is now {value!r}, but it may not change on a "
-                f"resume. These may: {', '.join(MAY_CHANGE)}"
+                f"resume; start again in another --run-dir. These may: {', '.join(MAY_CHANGE)}"
             )
 
 

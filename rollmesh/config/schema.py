@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from rollmesh.generation.settings import (
     Frozen,
@@ -20,13 +20,23 @@ Natural = Annotated[int, Field(ge=0, lt=2**31)]
 Text = Annotated[str, Field(min_length=1)]
 Paths = Text | Annotated[tuple[Text, ...], Field(min_length=1)]
 
+Tracker = Literal["tensorboard", "wandb"]
+
 NO_REWARD = "none"
+
+
+def _listed(value: object) -> object:
+    """One name stands for a list of one, and "none" for an empty one."""
+    if isinstance(value, str):
+        return () if value == "none" else (value,)
+    return tuple(value) if isinstance(value, list) else value
 
 
 class RunSection(Frozen):
     steps: Count
     groups_per_step: Count = 32
     seed: int = Field(default=0, ge=0, lt=2**63)
+    report_to: Annotated[tuple[Tracker, ...], BeforeValidator(_listed)] = ()
 
 
 class ModelSection(Frozen):
@@ -106,6 +116,7 @@ class RolloutSection(Frozen):
     gpus: tuple[Natural, ...] | None = None
     max_batch_samples: Count = 256
     weight_transport: Literal["auto", "grpc"] = "auto"
+    drain_s: Seconds = 60.0
 
 
 class TrainerSection(Frozen):
@@ -118,6 +129,17 @@ class TrainerSection(Frozen):
     checkpoint_every_s: Seconds = 1800.0
     journal_max_gb: float = Field(default=8.0, gt=0)
     export_every: Count | None = None
+
+
+class SecuritySection(Frozen):
+    """Paths only: the resolved config is printed and stored, so it must hold no secret."""
+
+    bearer_token_file: Text | None = None
+    tls_ca: Text | None = None
+    tls_cert: Text | None = None
+    tls_key: Text | None = None
+    tls_server_name: Text | None = None
+    private_network: bool = False
 
 
 class EvalSection(Frozen):
@@ -140,4 +162,5 @@ class Config(Frozen):
     optimizer: OptimizerSection = OptimizerSection()
     rollout: RolloutSection = RolloutSection()
     trainer: TrainerSection = TrainerSection()
+    security: SecuritySection = SecuritySection()
     eval: tuple[EvalSection, ...] = ()

@@ -22,7 +22,10 @@ class Tokenizer:
             model = AutoConfig.from_pretrained(source, trust_remote_code=False)
             self._tokenizer: Any = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         except Exception as error:
-            raise InputError(f"model.name: cannot load {source}: {first_line(error)}") from error
+            how = "" if Path(source).is_dir() else " from the hub, and it is no folder either"
+            raise InputError(
+                f"model.name: cannot load {source}{how}: {first_line(error)}"
+            ) from error
         if model.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or model.is_encoder_decoder:
             raise InputError(f"model.name: {source} is a {model.model_type}, not a causal model")
         if not self._tokenizer.encode("a", add_special_tokens=False):

@@ -33,6 +33,7 @@ class Policy:
         obstacle = _known_obstacle(model) or self._try_packing()
         self.packs = obstacle is None
         if obstacle:
+            self.cache_bytes_per_token = _cache_bytes_at_most(model)
             log.warning("this model runs one sequence at a time, which is slow: %s", obstacle)
 
     @property
@@ -69,7 +70,14 @@ class Policy:
     @torch.no_grad()
     def _try_packing(self) -> str | None:
         """Switch to tree attention if a packed pass equals plain ones. Otherwise say why not."""
-        expected = torch.cat([self._plain_logits(sequence) for sequence in _PROBE]).float()
+        from_head: list[Tensor] = []
+        with self.model.get_output_embeddings().register_forward_hook(
+            lambda _layer, _inputs, logits: from_head.append(logits[0].float().clone())
+        ):
+            expected = torch.cat([self._plain_logits(sequence) for sequence in _PROBE]).float()
+        # Exactly, since a slight scale would pass for rounding in bfloat16.
+        if not (from_head and torch.equal(torch.cat(from_head), expected)):
+            return "its logits are not those of its output layer"
         original = self.model.config._attn_implementation
         attention.register()
         try:
@@ -116,6 +124,14 @@ def _known_obstacle(model: Any) -> str | None:
         if _fact(model, key):
             return f"it uses {key}"
     return None
+
+
+def _cache_bytes_at_most(model: Any) -> int:
+    """For each token, as if every layer kept a key and a value."""
+    heads = _fact(model, "num_key_value_heads")
+    width = heads * _fact(model, "head_dim") if heads and _fact(model, "head_dim") else None
+    layers = _fact(model, "num_hidden_layers") or 1
+    return int(2 * layers * (width or _fact(model, "hidden_size")) * model.dtype.itemsize)
 
 
 def _fact(model: Any, name: str) -> Any:

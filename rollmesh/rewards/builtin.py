@@ -1,13 +1,17 @@
 """The built-in rewards. They compare words, and ignore letter case and punctuation."""
 
 import json
-import string
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 from rollmesh.rewards.sample import RewardSample
+
+_THOUSANDS = re.compile(r"(?<![\d.,])\d{1,3}(,\d{3})+(?!\d|,\d)")
+# As in 1.5, 1/5, 3-4, 2 * 3, -5, -.5, .5 and C#.
+_MEANT = re.compile(r"(?<=\d)([^\w\s]+| [-*/] )(?=\d)|-\.?(?=\d)|(?<![\w.])\.(?=\d)|(?<=\w)#")
 
 
 def exact_match(sample: RewardSample) -> float:
@@ -39,27 +43,24 @@ def accepted_answers(label: Any) -> list[list[str]]:
         raise ValueError(
             f"the label must be a string, a number or a list of them; got {label!r:.60}"
         )
-    return [_words(item if isinstance(item, str) else json.dumps(item)) for item in labels]
+    return [_words(_as_text(item)) for item in labels]
+
+
+def _as_text(label: str | float) -> str:
+    if isinstance(label, float) and label.is_integer():
+        return str(int(label))
+    return label if isinstance(label, str) else json.dumps(label)
 
 
 def _words(text: str) -> list[str]:
-    text = text.casefold()
-    kept = [
-        character
-        for index, character in enumerate(text)
-        if not _is_punctuation(character) or _is_part_of_number(text, index)
-    ]
-    # An answer such as "+" is all punctuation, and must not equal "-".
-    return "".join(kept).split() or text.split()
+    """Symbols such as + and < stay, and so does a mark that changes a number."""
+    text = "".join(c for c in text.casefold() if unicodedata.category(c) != "Sc")
+    text = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), text)
+    meant = {index for mark in _MEANT.finditer(text) for index in range(*mark.span())}
+    kept = "".join(c for index, c in enumerate(text) if index in meant or not _is_punctuation(c))
+    # An answer such as "*" is all punctuation, and must not equal "-".
+    return kept.split() or text.split()
 
 
 def _is_punctuation(character: str) -> bool:
-    return character in string.punctuation or unicodedata.category(character).startswith("P")
-
-
-def _is_part_of_number(text: str, index: int) -> bool:
-    """-5, 1.5 and 1/5 are neither 5 nor 15."""
-    before, after = text[max(index - 1, 0) : index], text[index + 1 : index + 2]
-    if text[index] == "-":
-        return after.isdigit() and not before.isalnum()
-    return text[index] in "./" and before.isdigit() and after.isdigit()
+    return character == "`" or unicodedata.category(character).startswith("P")

@@ -4,6 +4,7 @@ import difflib
 import importlib
 import importlib.util
 import inspect
+import os
 import sys
 import traceback
 from collections.abc import Callable
@@ -13,9 +14,10 @@ from typing import Any
 
 from rollmesh.errors import InputError, first_line
 from rollmesh.rewards.builtin import BUILT_INS
+from rollmesh.rewards.sources import PinnedSources
 
 
-def load_function(name: str, base_dir: Path) -> Callable[..., Any]:
+def load_function(name: str, base_dir: Path, sources: PinnedSources) -> Callable[..., Any]:
     if name in BUILT_INS:
         return BUILT_INS[name]
     location, _, attribute = name.rpartition(":")
@@ -28,9 +30,9 @@ def load_function(name: str, base_dir: Path) -> Callable[..., Any]:
 
     try:
         if location.endswith(".py"):
-            module = _import_file(base_dir / Path(location).expanduser())
+            module = _import_file(base_dir / os.path.expanduser(location), sources)
         else:
-            _add_to_path(base_dir)
+            sources.add_folder(base_dir)
             module = importlib.import_module(location)
     except InputError:
         raise
@@ -55,6 +57,8 @@ def require_fitting_call(function: Callable[..., Any], mode: str, kwargs: dict[s
         raise InputError('a built-in scores one sample at a time, so its mode is "per_sample"')
     try:
         inspect.signature(function).bind(None, **kwargs)
+    except ValueError:
+        raise InputError("it is not a Python function") from None
     except TypeError as error:
         arguments = ["samples" if mode == "group" else "sample", *(f"{key}=..." for key in kwargs)]
         raise InputError(
@@ -77,28 +81,26 @@ def describe_failure(error: BaseException) -> str:
     return first_line(error) + "".join(f" ({f.filename}, line {f.lineno})" for f in own[-1:])
 
 
-def _import_file(path: Path) -> ModuleType:
-    if not path.is_file():
-        raise InputError(f"there is no file {path}")
+def _import_file(path: Path, sources: PinnedSources) -> ModuleType:
     path = path.resolve()
-    # A name of its own, so that a file called math.py or json.py displaces nothing.
-    name = f"rollmesh_reward_{path.as_posix().encode().hex()}"
+    if not (path.is_file() or str(path) in sources.known):
+        raise InputError(f"there is no file {path}")
+    sources.add_folder(path.parent)
+    # Its own name lets a process that the reward spawns import it. A file called math.py or
+    # json.py gets another, so that it displaces nothing.
+    name = path.stem
+    found = importlib.util.find_spec(name) if name.isidentifier() and name != "__main__" else None
+    if not found or found.origin != str(path):
+        name = f"rollmesh_reward_{path.as_posix().encode().hex()}"
     if name in sys.modules:
         return sys.modules[name]
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None and spec.loader is not None
-    module = importlib.util.module_from_spec(spec)
-    _add_to_path(path.parent)
-    sys.modules[name] = module
+    loader = sources.loader(name, str(path))
+    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
-        spec.loader.exec_module(module)
+        loader.exec_module(module)
     except BaseException:
         del sys.modules[name]
         raise
     return module
-
-
-def _add_to_path(folder: Path) -> None:
-    """A reward may import the files beside it."""
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))

@@ -16,12 +16,15 @@ from pathlib import Path
 from typing import Any, Self
 
 import psutil
+from prometheus_client import CollectorRegistry
 
 from rollmesh.errors import InputError, Internal
 from rollmesh.generation.settings import Reward
 from rollmesh.limits import MAX_REQUEST_BYTES
+from rollmesh.rewards.metrics import RewardMetrics
 from rollmesh.rewards.results import Score
 from rollmesh.rewards.sample import RewardSample
+from rollmesh.rpc.credentials import BEARER_TOKEN_VARIABLE
 from rollmesh.tasks import all_of
 
 log = logging.getLogger(__name__)
@@ -31,6 +34,10 @@ _MAX_ERROR_CHARACTERS = 1000
 
 
 class _CallFailed(Exception):
+    pass
+
+
+class _TimedOut(_CallFailed):
     pass
 
 
@@ -59,6 +66,10 @@ class _Process:
                 stdin=asyncio.subprocess.DEVNULL,
                 # What a reward prints must not end up in the output of `check --json`.
                 stdout=2,
+                # A reward may run what a model wrote.
+                env={
+                    name: os.environ[name] for name in os.environ.keys() - {BEARER_TOKEN_VARIABLE}
+                },
             )
         return cls(child, reader, writer)
 
@@ -73,7 +84,7 @@ class _Process:
                 self._writer.write(json.dumps(job).encode() + b"\n")
                 line = await self._reader.readuntil()
         except TimeoutError:
-            raise _CallFailed(f"timed out after {timeout_s:g} s") from None
+            raise _TimedOut(f"timed out after {timeout_s:g} s") from None
         except (asyncio.IncompleteReadError, ConnectionError):
             raise _CallFailed("its process exited or crashed") from None
         self._awaiting_reply = False
@@ -97,9 +108,13 @@ class _Process:
 class RewardPool:
     """It imports whatever function it is asked for, so its caller must vouch for the name."""
 
-    def __init__(self, base_dir: Path, max_concurrent: int) -> None:
+    def __init__(
+        self, base_dir: Path, max_concurrent: int, registry: CollectorRegistry | None = None
+    ) -> None:
+        self._metrics = RewardMetrics(registry)
         self._base_dir = base_dir
         self._turns = asyncio.Semaphore(max_concurrent)
+        self._sources: dict[str, str] = {}
         self._idle: list[_Process] = []
 
     async def __aenter__(self) -> Self:
@@ -111,6 +126,7 @@ class RewardPool:
     async def check(self, rewards: dict[str, Reward]) -> None:
         """Import each reward and see that it takes its arguments, without calling it."""
         for key, reward in rewards.items():
+            self._metrics.expect(reward.function)
             try:
                 async with self._process() as process:
                     await self._import(process, reward)
@@ -134,9 +150,14 @@ class RewardPool:
                 async with self._process() as process:
                     if reward.function not in process.imported:
                         await self._import(process, reward)
-                    reply = await process.ask(job, reward.timeout_s)
+                    with self._metrics.seconds.labels(reward.function).time():
+                        reply = await process.ask(job, reward.timeout_s)
+                self._sources = reply["sources"] | self._sources
+                self._metrics.calls.labels(reward.function, "ok").inc()
                 return [Score(**score) for score in reply["scores"]]
             except _CallFailed as failure:
+                outcome = "timeout" if isinstance(failure, _TimedOut) else "error"
+                self._metrics.calls.labels(reward.function, outcome).inc()
                 error = f"reward {reward.function} failed: {failure}"
                 log.warning("%s", error)
         if reward.on_error == "fail":
@@ -144,7 +165,8 @@ class RewardPool:
         return [Score(0.0 if reward.on_error == "zero" else None, error=error)] * len(samples)
 
     async def _import(self, process: _Process, reward: Reward) -> None:
-        await process.ask(_job(reward), _IMPORT_TIMEOUT_S)
+        reply = await process.ask(_job(reward) | {"sources": self._sources}, _IMPORT_TIMEOUT_S)
+        self._sources = reply["sources"] | self._sources
         process.imported.add(reward.function)
 
     @asynccontextmanager

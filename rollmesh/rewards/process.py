@@ -13,6 +13,7 @@ import socket
 import sys
 import traceback
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -21,8 +22,10 @@ from rollmesh.errors import InputError
 from rollmesh.rewards.loading import describe_failure, load_function, require_fitting_call
 from rollmesh.rewards.results import read_group_result, read_result
 from rollmesh.rewards.sample import RewardSample
+from rollmesh.rewards.sources import PinnedSources
 
 _PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 def main() -> None:
@@ -30,15 +33,17 @@ def main() -> None:
     _die_with(parent)
     os.set_inheritable(descriptor, False)
     functions: dict[str, Callable[..., Any]] = {}
+    sources = PinnedSources()
     # One loop for all calls, so that an async reward can keep a connection between them.
     loop = asyncio.new_event_loop()
     with socket.socket(fileno=descriptor).makefile("rwb") as pipe:
         for line in pipe:
             job = json.loads(line)
             name = job["function"]
+            sources.known |= job.get("sources", {})
             try:
                 if name not in functions:
-                    functions[name] = load_function(name, base_dir)
+                    functions[name] = load_function(name, base_dir, sources)
                 if "samples" in job:
                     reply = _score(functions[name], job, loop)
                 else:
@@ -46,7 +51,8 @@ def main() -> None:
                     reply = {}
             except InputError as error:
                 reply = {"error": str(error)}
-            pipe.write(json.dumps(reply).encode() + b"\n")
+            _reap_orphans()
+            pipe.write(json.dumps(reply | {"sources": sources.take_fresh()}).encode() + b"\n")
             pipe.flush()
 
 
@@ -78,8 +84,16 @@ def _die_with(parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        # What a reward leaves running then stays below this process, and is killed with it.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     if os.getppid() != parent:
         sys.exit("the parent process has gone")
+
+
+def _reap_orphans() -> None:
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
 
 
 if __name__ == "__main__":

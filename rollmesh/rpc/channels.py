@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from typing import cast
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Self, cast
 
 import grpc
+from grpc_health.v1 import health_pb2_grpc
 
 from rollmesh.limits import MAX_GROUP_BYTES, MAX_REQUEST_BYTES
+from rollmesh.rpc.credentials import Credentials, authorization, channel_tls
 from rollmesh.v1 import (
     rollout_pb2_grpc,
     router_pb2_grpc,
@@ -35,41 +39,71 @@ _OPTIONS = [
 ]
 
 
-def open_channel(address: str) -> grpc.aio.Channel:
-    """Call it inside the event loop that will use the channel."""
-    return grpc.aio.insecure_channel(address, options=_OPTIONS)
+class Channel:
+    """A connection to one peer. Make it inside the event loop that will use it.
 
+    gRPC's own call credentials need TLS, and its interceptors cost a task for each call, so this
+    stands between the channel and its stubs, and adds the bearer token.
+    """
 
-def is_address(text: str) -> bool:
-    host, _, port = text.rpartition(":")
-    plain_host = ":" not in host or (host.startswith("[") and host.endswith("]"))
-    valid_port = port.isascii() and port.isdigit() and len(port) <= 5 and int(port) < 2**16
-    return bool(host) and plain_host and "/" not in host and host != "unix" and valid_port
+    def __init__(self, address: str, credentials: Credentials) -> None:
+        if credentials.tls_ca:
+            name = credentials.tls_server_name
+            options = [*_OPTIONS, *([("grpc.ssl_target_name_override", name)] if name else [])]
+            self._channel = grpc.aio.secure_channel(address, channel_tls(credentials), options)
+        else:
+            self._channel = grpc.aio.insecure_channel(address, _OPTIONS)
+        header = authorization(credentials)
+        metadata = (("authorization", header),) if header else ()
+
+        def with_metadata(make_method: Callable[..., Any]) -> Callable[..., Any]:
+            return lambda *args, **kwargs: partial(make_method(*args, **kwargs), metadata=metadata)
+
+        self.unary_unary = with_metadata(self._channel.unary_unary)
+        self.unary_stream = with_metadata(self._channel.unary_stream)
+        self.stream_unary = with_metadata(self._channel.stream_unary)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._channel.close()
 
 
 # One generated class serves both kinds of channel; its async twin exists for type checkers only.
 
 
-def staleness_stub(channel: grpc.aio.Channel) -> staleness_pb2_grpc.StalenessServiceAsyncStub:
-    stub = staleness_pb2_grpc.StalenessServiceStub(channel)
+def staleness_stub(channel: Channel) -> staleness_pb2_grpc.StalenessServiceAsyncStub:
+    stub = _stub(staleness_pb2_grpc.StalenessServiceStub, channel)
     return cast("staleness_pb2_grpc.StalenessServiceAsyncStub", stub)
 
 
-def router_stub(channel: grpc.aio.Channel) -> router_pb2_grpc.RouterServiceAsyncStub:
-    stub = router_pb2_grpc.RouterServiceStub(channel)
+def router_stub(channel: Channel) -> router_pb2_grpc.RouterServiceAsyncStub:
+    stub = _stub(router_pb2_grpc.RouterServiceStub, channel)
     return cast("router_pb2_grpc.RouterServiceAsyncStub", stub)
 
 
-def rollout_stub(channel: grpc.aio.Channel) -> rollout_pb2_grpc.RolloutServiceAsyncStub:
-    stub = rollout_pb2_grpc.RolloutServiceStub(channel)
+def rollout_stub(channel: Channel) -> rollout_pb2_grpc.RolloutServiceAsyncStub:
+    stub = _stub(rollout_pb2_grpc.RolloutServiceStub, channel)
     return cast("rollout_pb2_grpc.RolloutServiceAsyncStub", stub)
 
 
-def trainer_stub(channel: grpc.aio.Channel) -> trainer_pb2_grpc.TrainerServiceAsyncStub:
-    stub = trainer_pb2_grpc.TrainerServiceStub(channel)
+def trainer_stub(channel: Channel) -> trainer_pb2_grpc.TrainerServiceAsyncStub:
+    stub = _stub(trainer_pb2_grpc.TrainerServiceStub, channel)
     return cast("trainer_pb2_grpc.TrainerServiceAsyncStub", stub)
 
 
-def weights_stub(channel: grpc.aio.Channel) -> weights_pb2_grpc.WeightsServiceAsyncStub:
-    stub = weights_pb2_grpc.WeightsServiceStub(channel)
+def weights_stub(channel: Channel) -> weights_pb2_grpc.WeightsServiceAsyncStub:
+    stub = _stub(weights_pb2_grpc.WeightsServiceStub, channel)
     return cast("weights_pb2_grpc.WeightsServiceAsyncStub", stub)
+
+
+def health_stub(channel: Channel) -> Any:
+    return _stub(health_pb2_grpc.HealthStub, channel)
+
+
+def _stub(kind: Callable[[Any], object], channel: Channel) -> object:
+    return kind(channel)

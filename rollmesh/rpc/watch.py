@@ -17,13 +17,16 @@ log = logging.getLogger(__name__)
 
 
 async def follow_run(
-    staleness: staleness_pb2_grpc.StalenessServiceAsyncStub, state: Watched[pb.RunState]
+    staleness: staleness_pb2_grpc.StalenessServiceAsyncStub,
+    state: Watched[pb.RunState],
+    peer: pb.Peer,
 ) -> NoReturn:
     """Keep `state` current. It raises if the service stays away, or serves another run."""
     run_id = state.value.run_id
+    request = pb.WatchVersionRequest(run_id=run_id, peer=peer)
     while True:
         try:
-            async for reply in staleness.WatchVersion(pb.WatchVersionRequest(run_id=run_id)):
+            async for reply in staleness.WatchVersion(request):
                 state.set(reply.run)
         except grpc.aio.AioRpcError as error:
             if error.code() not in TRANSIENT:

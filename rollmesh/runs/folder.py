@@ -57,6 +57,18 @@ class RunFolder:
         return self.root / "evals.jsonl"
 
     @property
+    def timeline(self) -> Path:
+        return self.root / "timeline.jsonl"
+
+    @property
+    def report(self) -> Path:
+        return self.root / "report.html"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.root / "tensorboard"
+
+    @property
     def samples(self) -> Path:
         return self.root / "samples"
 
@@ -90,5 +102,6 @@ class RunFolder:
             self.exports,
             self.metrics,
             self.evals,
+            self.timeline,
             self.samples,
         ]

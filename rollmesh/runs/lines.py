@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
+from rollmesh.errors import InputError
 from rollmesh.jsontext import json_field, json_object_field
 from rollmesh.v1 import generation_pb2 as pb
 
@@ -19,7 +20,13 @@ def encode_lines(lines: Iterable[Line]) -> bytes:
 def read_lines(path: Path, skip: int = 0) -> list[Line]:
     """The whole lines of a file, which may be absent or still being written."""
     *whole, _unfinished = path.read_bytes().split(b"\n") if path.exists() else [b""]
-    return [json.loads(line) for line in whole[skip:]]
+    lines = []
+    for number, text in enumerate(whole[skip:], start=skip + 1):
+        try:
+            lines.append(json.loads(text))
+        except ValueError as error:
+            raise InputError(f"{path}, line {number}: damaged: {error}") from None
+    return lines
 
 
 def sample_lines(group: pb.Group, **columns: Any) -> list[Line]:

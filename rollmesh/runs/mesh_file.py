@@ -12,7 +12,7 @@ from rollmesh.runs.folder import RunFolder
 class ServiceEntry:
     name: str
     address: str
-    metrics_address: str | None
+    metrics_address: str
     pid: int
 
 

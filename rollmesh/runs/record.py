@@ -36,6 +36,15 @@ def read_record(path: Path) -> RunRecord:
         raise InputError(f"{path} is not the record of a run: {first_line(error)}") from None
 
 
+def open_run(folder: RunFolder) -> RunRecord:
+    """For commands that read a run's folder."""
+    if not folder.record.exists():
+        inner = RunFolder(folder.root / "run")
+        hint = f"; did you mean {inner.root}?" if inner.record.exists() else ""
+        raise InputError(f"{folder.root} is not a run's folder: it has no run.json{hint}")
+    return read_record(folder.record)
+
+
 def previous_record(folder: RunFolder, config: RunConfig) -> RunRecord | None:
     """The record of the run that `config` would continue, or None in a fresh folder."""
     if not folder.record.exists():

@@ -453,6 +453,7 @@ class GenerateRequest(google.protobuf.message.Message):
     CAPACITY_TOKEN_FIELD_NUMBER: builtins.int
     PINNED_WEIGHTS_FIELD_NUMBER: builtins.int
     RETURN_GROUP_FIELD_NUMBER: builtins.int
+    LOG_ID_FIELD_NUMBER: builtins.int
     purpose: global___Purpose.ValueType
     """Required."""
     label_json: builtins.str
@@ -467,6 +468,10 @@ class GenerateRequest(google.protobuf.message.Message):
     """Required for training: the id of a leased capacity token."""
     return_group: builtins.bool
     """Training only: return the group and leave `Submit` to the caller."""
+    log_id: builtins.str
+    """Evaluation only: the `group` of this request's log lines. That of a training request is the
+    first 12 characters of its capacity token.
+    """
     @property
     def prompt(self) -> global___Prompt:
         """Required."""
@@ -502,9 +507,10 @@ class GenerateRequest(google.protobuf.message.Message):
         capacity_token: builtins.str = ...,
         pinned_weights: global___WeightsId | None = ...,
         return_group: builtins.bool = ...,
+        log_id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_group_size", b"_group_size", "group_size", b"group_size", "mask", b"mask", "pinned_weights", b"pinned_weights", "prompt", b"prompt", "reward", b"reward", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_group_size", b"_group_size", "capacity_token", b"capacity_token", "group_size", b"group_size", "label_json", b"label_json", "mask", b"mask", "metadata_json", b"metadata_json", "pinned_weights", b"pinned_weights", "prompt", b"prompt", "purpose", b"purpose", "return_group", b"return_group", "reward", b"reward", "run_id", b"run_id", "sampling", b"sampling"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_group_size", b"_group_size", "capacity_token", b"capacity_token", "group_size", b"group_size", "label_json", b"label_json", "log_id", b"log_id", "mask", b"mask", "metadata_json", b"metadata_json", "pinned_weights", b"pinned_weights", "prompt", b"prompt", "purpose", b"purpose", "return_group", b"return_group", "reward", b"reward", "run_id", b"run_id", "sampling", b"sampling"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_group_size", b"_group_size"]) -> typing.Literal["group_size"] | None: ...
 
 global___GenerateRequest = GenerateRequest
@@ -699,6 +705,36 @@ class Sample(google.protobuf.message.Message):
 global___Sample = Sample
 
 @typing.final
+class GroupTiming(google.protobuf.message.Message):
+    """Where and when a group was made. Times are Unix seconds, by the worker's clock."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKER_FIELD_NUMBER: builtins.int
+    STARTED_FIELD_NUMBER: builtins.int
+    SAMPLED_FIELD_NUMBER: builtins.int
+    SCORED_FIELD_NUMBER: builtins.int
+    worker: builtins.str
+    """The worker's address."""
+    started: builtins.float
+    """When the engine was asked."""
+    sampled: builtins.float
+    """When the last token was sampled."""
+    scored: builtins.float
+    """When the last reward was in."""
+    def __init__(
+        self,
+        *,
+        worker: builtins.str = ...,
+        started: builtins.float = ...,
+        sampled: builtins.float = ...,
+        scored: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["sampled", b"sampled", "scored", b"scored", "started", b"started", "worker", b"worker"]) -> None: ...
+
+global___GroupTiming = GroupTiming
+
+@typing.final
 class Group(google.protobuf.message.Message):
     """The answers to one prompt, with the settings that were applied to them."""
 
@@ -714,6 +750,7 @@ class Group(google.protobuf.message.Message):
     SAMPLING_FIELD_NUMBER: builtins.int
     MASK_FIELD_NUMBER: builtins.int
     REWARD_FIELD_NUMBER: builtins.int
+    TIMING_FIELD_NUMBER: builtins.int
     prompt_json: builtins.str
     """The prompt for people, in JSON. See `Prompt.source_json`."""
     label_json: builtins.str
@@ -744,6 +781,10 @@ class Group(google.protobuf.message.Message):
     def reward(self) -> global___RewardSettings:
         """The reward settings that were applied."""
 
+    @property
+    def timing(self) -> global___GroupTiming:
+        """For the run's timeline. It may be absent."""
+
     def __init__(
         self,
         *,
@@ -757,9 +798,10 @@ class Group(google.protobuf.message.Message):
         sampling: global___SamplingSettings | None = ...,
         mask: global___MaskSettings | None = ...,
         reward: global___RewardSettings | None = ...,
+        timing: global___GroupTiming | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_slot", b"_slot", "mask", b"mask", "reward", b"reward", "sampling", b"sampling", "slot", b"slot"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_slot", b"_slot", "label_json", b"label_json", "mask", b"mask", "metadata_json", b"metadata_json", "prompt_json", b"prompt_json", "prompt_token_ids", b"prompt_token_ids", "purpose", b"purpose", "reward", b"reward", "samples", b"samples", "sampling", b"sampling", "slot", b"slot"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_slot", b"_slot", "mask", b"mask", "reward", b"reward", "sampling", b"sampling", "slot", b"slot", "timing", b"timing"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_slot", b"_slot", "label_json", b"label_json", "mask", b"mask", "metadata_json", b"metadata_json", "prompt_json", b"prompt_json", "prompt_token_ids", b"prompt_token_ids", "purpose", b"purpose", "reward", b"reward", "samples", b"samples", "sampling", b"sampling", "slot", b"slot", "timing", b"timing"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_slot", b"_slot"]) -> typing.Literal["slot"] | None: ...
 
 global___Group = Group

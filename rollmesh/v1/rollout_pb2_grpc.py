@@ -62,7 +62,7 @@ class RolloutServiceServicer(object):
         FAILED_PRECONDITION: `run_id` names another run, or the capacity token is no longer leased.
         ABORTED: other weights have replaced the pinned ones. Pin the current ones and start again.
         INTERNAL: the engine failed, or the reward did under the policy FAIL.
-        UNAVAILABLE: the worker is stopping, or cannot reach a peer. Retry.
+        UNAVAILABLE: the worker is draining or stopping, or cannot reach a peer. Retry.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -35,7 +35,7 @@ class RolloutServiceStub:
     FAILED_PRECONDITION: `run_id` names another run, or the capacity token is no longer leased.
     ABORTED: other weights have replaced the pinned ones. Pin the current ones and start again.
     INTERNAL: the engine failed, or the reward did under the policy FAIL.
-    UNAVAILABLE: the worker is stopping, or cannot reach a peer. Retry.
+    UNAVAILABLE: the worker is draining or stopping, or cannot reach a peer. Retry.
     """
 
     GenerateStream: grpc.UnaryStreamMultiCallable[
@@ -63,7 +63,7 @@ class RolloutServiceAsyncStub:
     FAILED_PRECONDITION: `run_id` names another run, or the capacity token is no longer leased.
     ABORTED: other weights have replaced the pinned ones. Pin the current ones and start again.
     INTERNAL: the engine failed, or the reward did under the policy FAIL.
-    UNAVAILABLE: the worker is stopping, or cannot reach a peer. Retry.
+    UNAVAILABLE: the worker is draining or stopping, or cannot reach a peer. Retry.
     """
 
     GenerateStream: grpc.aio.UnaryStreamMultiCallable[
@@ -93,7 +93,7 @@ class RolloutServiceServicer(metaclass=abc.ABCMeta):
         FAILED_PRECONDITION: `run_id` names another run, or the capacity token is no longer leased.
         ABORTED: other weights have replaced the pinned ones. Pin the current ones and start again.
         INTERNAL: the engine failed, or the reward did under the policy FAIL.
-        UNAVAILABLE: the worker is stopping, or cannot reach a peer. Retry.
+        UNAVAILABLE: the worker is draining or stopping, or cannot reach a peer. Retry.
         """
 
     @abc.abstractmethod

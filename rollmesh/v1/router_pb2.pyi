@@ -8,6 +8,7 @@ import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
+import rollmesh.v1.staleness_pb2
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
@@ -111,3 +112,42 @@ class ListWorkersResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["workers", b"workers"]) -> None: ...
 
 global___ListWorkersResponse = ListWorkersResponse
+
+@typing.final
+class DescribeRunRequest(google.protobuf.message.Message):
+    """Asks how the run stands."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___DescribeRunRequest = DescribeRunRequest
+
+@typing.final
+class DescribeRunResponse(google.protobuf.message.Message):
+    """How the run stands."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STATUS_FIELD_NUMBER: builtins.int
+    WORKERS_FIELD_NUMBER: builtins.int
+    @property
+    def status(self) -> rollmesh.v1.staleness_pb2.GetStatusResponse:
+        """As the staleness service reports it."""
+
+    @property
+    def workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Worker]:
+        """The healthy workers."""
+
+    def __init__(
+        self,
+        *,
+        status: rollmesh.v1.staleness_pb2.GetStatusResponse | None = ...,
+        workers: collections.abc.Iterable[global___Worker] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["status", b"status"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["status", b"status", "workers", b"workers"]) -> None: ...
+
+global___DescribeRunResponse = DescribeRunResponse

@@ -56,6 +56,11 @@ class RouterServiceStub(object):
                 request_serializer=rollmesh_dot_v1_dot_router__pb2.ListWorkersRequest.SerializeToString,
                 response_deserializer=rollmesh_dot_v1_dot_router__pb2.ListWorkersResponse.FromString,
                 _registered_method=True)
+        self.DescribeRun = channel.unary_unary(
+                '/rollmesh.v1.RouterService/DescribeRun',
+                request_serializer=rollmesh_dot_v1_dot_router__pb2.DescribeRunRequest.SerializeToString,
+                response_deserializer=rollmesh_dot_v1_dot_router__pb2.DescribeRunResponse.FromString,
+                _registered_method=True)
 
 
 class RouterServiceServicer(object):
@@ -99,6 +104,17 @@ class RouterServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DescribeRun(self, request, context):
+        """Reports the workers together with `StalenessService.GetStatus`, so that one address shows the
+        whole run. It changes nothing, so it is safe to retry.
+
+        FAILED_PRECONDITION: the router was started without the staleness service's address.
+        UNAVAILABLE: that service does not answer. Retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RouterServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -121,6 +137,11 @@ def add_RouterServiceServicer_to_server(servicer, server):
                     servicer.ListWorkers,
                     request_deserializer=rollmesh_dot_v1_dot_router__pb2.ListWorkersRequest.FromString,
                     response_serializer=rollmesh_dot_v1_dot_router__pb2.ListWorkersResponse.SerializeToString,
+            ),
+            'DescribeRun': grpc.unary_unary_rpc_method_handler(
+                    servicer.DescribeRun,
+                    request_deserializer=rollmesh_dot_v1_dot_router__pb2.DescribeRunRequest.FromString,
+                    response_serializer=rollmesh_dot_v1_dot_router__pb2.DescribeRunResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -232,6 +253,33 @@ class RouterService(object):
             '/rollmesh.v1.RouterService/ListWorkers',
             rollmesh_dot_v1_dot_router__pb2.ListWorkersRequest.SerializeToString,
             rollmesh_dot_v1_dot_router__pb2.ListWorkersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DescribeRun(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rollmesh.v1.RouterService/DescribeRun',
+            rollmesh_dot_v1_dot_router__pb2.DescribeRunRequest.SerializeToString,
+            rollmesh_dot_v1_dot_router__pb2.DescribeRunResponse.FromString,
             options,
             channel_credentials,
             insecure,

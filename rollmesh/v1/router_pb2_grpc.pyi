@@ -58,6 +58,17 @@ class RouterServiceStub:
     ]
     """Reports the healthy workers. It changes nothing, and has no errors of its own."""
 
+    DescribeRun: grpc.UnaryUnaryMultiCallable[
+        rollmesh.v1.router_pb2.DescribeRunRequest,
+        rollmesh.v1.router_pb2.DescribeRunResponse,
+    ]
+    """Reports the workers together with `StalenessService.GetStatus`, so that one address shows the
+    whole run. It changes nothing, so it is safe to retry.
+
+    FAILED_PRECONDITION: the router was started without the staleness service's address.
+    UNAVAILABLE: that service does not answer. Retry.
+    """
+
 class RouterServiceAsyncStub:
     """Gives each request to the least loaded healthy worker. It never changes a request."""
 
@@ -96,6 +107,17 @@ class RouterServiceAsyncStub:
         rollmesh.v1.router_pb2.ListWorkersResponse,
     ]
     """Reports the healthy workers. It changes nothing, and has no errors of its own."""
+
+    DescribeRun: grpc.aio.UnaryUnaryMultiCallable[
+        rollmesh.v1.router_pb2.DescribeRunRequest,
+        rollmesh.v1.router_pb2.DescribeRunResponse,
+    ]
+    """Reports the workers together with `StalenessService.GetStatus`, so that one address shows the
+    whole run. It changes nothing, so it is safe to retry.
+
+    FAILED_PRECONDITION: the router was started without the staleness service's address.
+    UNAVAILABLE: that service does not answer. Retry.
+    """
 
 class RouterServiceServicer(metaclass=abc.ABCMeta):
     """Gives each request to the least loaded healthy worker. It never changes a request."""
@@ -143,5 +165,18 @@ class RouterServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[rollmesh.v1.router_pb2.ListWorkersResponse, collections.abc.Awaitable[rollmesh.v1.router_pb2.ListWorkersResponse]]:
         """Reports the healthy workers. It changes nothing, and has no errors of its own."""
+
+    @abc.abstractmethod
+    def DescribeRun(
+        self,
+        request: rollmesh.v1.router_pb2.DescribeRunRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[rollmesh.v1.router_pb2.DescribeRunResponse, collections.abc.Awaitable[rollmesh.v1.router_pb2.DescribeRunResponse]]:
+        """Reports the workers together with `StalenessService.GetStatus`, so that one address shows the
+        whole run. It changes nothing, so it is safe to retry.
+
+        FAILED_PRECONDITION: the router was started without the staleness service's address.
+        UNAVAILABLE: that service does not answer. Retry.
+        """
 
 def add_RouterServiceServicer_to_server(servicer: RouterServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -120,6 +120,34 @@ RUN_PHASE_FAILED: RunPhase.ValueType  # 3
 """The run stopped early."""
 global___RunPhase = RunPhase
 
+class _Role:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _RoleEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Role.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    ROLE_UNSPECIFIED: _Role.ValueType  # 0
+    """An onlooker."""
+    ROLE_TRAINER: _Role.ValueType  # 1
+    """The trainer."""
+    ROLE_ROLLOUT: _Role.ValueType  # 2
+    """A rollout worker."""
+    ROLE_DRIVER: _Role.ValueType  # 3
+    """A driver."""
+
+class Role(_Role, metaclass=_RoleEnumTypeWrapper):
+    """The part that a service plays."""
+
+ROLE_UNSPECIFIED: Role.ValueType  # 0
+"""An onlooker."""
+ROLE_TRAINER: Role.ValueType  # 1
+"""The trainer."""
+ROLE_ROLLOUT: Role.ValueType  # 2
+"""A rollout worker."""
+ROLE_DRIVER: Role.ValueType  # 3
+"""A driver."""
+global___Role = Role
+
 @typing.final
 class CapacityToken(google.protobuf.message.Message):
     """The right to generate one prompt group."""
@@ -220,6 +248,7 @@ class Evaluation(google.protobuf.message.Message):
     REWARD_FIELD_NUMBER: builtins.int
     SAMPLE_COUNT_FIELD_NUMBER: builtins.int
     UNSCORED_COUNT_FIELD_NUMBER: builtins.int
+    REWARD_ERRORS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Its name in the config."""
     reward: builtins.float
@@ -228,6 +257,8 @@ class Evaluation(google.protobuf.message.Message):
     """The number of its samples, scored or not."""
     unscored_count: builtins.int
     """The number of those that were unscored."""
+    reward_errors: builtins.int
+    """The number whose reward call failed, whatever reward they got for it."""
     @property
     def weights(self) -> rollmesh.v1.generation_pb2.WeightsId:
         """The weights that it saw."""
@@ -240,9 +271,10 @@ class Evaluation(google.protobuf.message.Message):
         reward: builtins.float | None = ...,
         sample_count: builtins.int = ...,
         unscored_count: builtins.int = ...,
+        reward_errors: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_reward", b"_reward", "reward", b"reward", "weights", b"weights"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_reward", b"_reward", "name", b"name", "reward", b"reward", "sample_count", b"sample_count", "unscored_count", b"unscored_count", "weights", b"weights"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_reward", b"_reward", "name", b"name", "reward", b"reward", "reward_errors", b"reward_errors", "sample_count", b"sample_count", "unscored_count", b"unscored_count", "weights", b"weights"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_reward", b"_reward"]) -> typing.Literal["reward"] | None: ...
 
 global___Evaluation = Evaluation
@@ -457,16 +489,45 @@ class WatchVersionRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     RUN_ID_FIELD_NUMBER: builtins.int
+    PEER_FIELD_NUMBER: builtins.int
     run_id: builtins.str
     """The run, if the caller knows it."""
+    @property
+    def peer(self) -> global___Peer:
+        """Set by a service of the mesh, which `GetStatus` then lists while the stream is open."""
+
     def __init__(
         self,
         *,
         run_id: builtins.str = ...,
+        peer: global___Peer | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["run_id", b"run_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["peer", b"peer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["peer", b"peer", "run_id", b"run_id"]) -> None: ...
 
 global___WatchVersionRequest = WatchVersionRequest
+
+@typing.final
+class Peer(google.protobuf.message.Message):
+    """A service that follows the run."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROLE_FIELD_NUMBER: builtins.int
+    ADDRESS_FIELD_NUMBER: builtins.int
+    role: global___Role.ValueType
+    """What it is."""
+    address: builtins.str
+    """Where it listens, as host:port."""
+    def __init__(
+        self,
+        *,
+        role: global___Role.ValueType = ...,
+        address: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "role", b"role"]) -> None: ...
+
+global___Peer = Peer
 
 @typing.final
 class WatchVersionResponse(google.protobuf.message.Message):
@@ -522,6 +583,9 @@ class GetStatusResponse(google.protobuf.message.Message):
     FRUITLESS_FIELD_NUMBER: builtins.int
     FRUITLESS_CAUSE_FIELD_NUMBER: builtins.int
     WAITING_FOR_FIELD_NUMBER: builtins.int
+    ADMISSION_CLOSED_FIELD_NUMBER: builtins.int
+    PEERS_FIELD_NUMBER: builtins.int
+    EVALUATIONS_FIELD_NUMBER: builtins.int
     leased: builtins.int
     """The capacity tokens whose groups are being generated."""
     committed: builtins.int
@@ -538,9 +602,19 @@ class GetStatusResponse(google.protobuf.message.Message):
     """Why the last of those ended."""
     waiting_for: builtins.str
     """What the next version waits for, in words."""
+    admission_closed: builtins.str
+    """Why `free` is 0, in words. Empty when it is not."""
     @property
     def run(self) -> global___RunState:
         """Its state."""
+
+    @property
+    def peers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Peer]:
+        """The services that are connected."""
+
+    @property
+    def evaluations(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Evaluation]:
+        """The newest result of each evaluation."""
 
     def __init__(
         self,
@@ -554,9 +628,12 @@ class GetStatusResponse(google.protobuf.message.Message):
         fruitless: builtins.int = ...,
         fruitless_cause: builtins.str = ...,
         waiting_for: builtins.str = ...,
+        admission_closed: builtins.str = ...,
+        peers: collections.abc.Iterable[global___Peer] | None = ...,
+        evaluations: collections.abc.Iterable[global___Evaluation] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["run", b"run"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["abandoned_slots", b"abandoned_slots", "claimed", b"claimed", "committed", b"committed", "free", b"free", "fruitless", b"fruitless", "fruitless_cause", b"fruitless_cause", "leased", b"leased", "run", b"run", "waiting_for", b"waiting_for"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["abandoned_slots", b"abandoned_slots", "admission_closed", b"admission_closed", "claimed", b"claimed", "committed", b"committed", "evaluations", b"evaluations", "free", b"free", "fruitless", b"fruitless", "fruitless_cause", b"fruitless_cause", "leased", b"leased", "peers", b"peers", "run", b"run", "waiting_for", b"waiting_for"]) -> None: ...
 
 global___GetStatusResponse = GetStatusResponse
 

@@ -32,7 +32,7 @@ class Transport(Protocol):
 
 
 class SharedMemoryTransport:
-    name = "shared memory"
+    name = "shared_memory"
 
     async def fetch(self, offer: Offer, into: memoryview) -> bool:
         if not offer.description.HasField("shared_memory"):
@@ -46,7 +46,7 @@ class SharedMemoryTransport:
 
 
 class GrpcTransport:
-    name = "gRPC"
+    name = "grpc"
 
     def __init__(self, holder: weights_pb2_grpc.WeightsServiceAsyncStub) -> None:
         self._holder = holder

@@ -44,6 +44,8 @@ def test_data_cannot_steer_the_terminal(job):
         (["--unset", "sampling.top_k"], "config.toml: sampling.top_p needs sampling.top_k"),
         (["--unset", "data"], "data.path is required"),
         (settings("data.path=absent.jsonl"), "absent.jsonl: No such file"),
+        (settings("data.path=~nobody.jsonl"), "~nobody.jsonl: No such file"),
+        (settings("run.report_to=mlflow"), "run.report_to must be 'tensorboard' or 'wandb'"),
         (settings("data.path=empty.jsonl"), "empty.jsonl: there are no rows"),
         (settings("eval.heldout.path=rewards.py"), "rewards.py, line 1"),
         (settings("data.label_key=answer"), "train.jsonl, line 1: no key 'answer'"),

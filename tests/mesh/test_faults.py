@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.jobs import settings, wait_until
+from tests.support.jobs import settings, wait_until, write_rows
 from tests.support.requests import refused, request
 
 ENDLESS = settings("run.steps=100000", "eval.heldout.every=5")
@@ -153,6 +153,21 @@ def test_a_run_that_cannot_make_progress_stops_with_the_cause(job, changes, caus
     output = job.train(*settings("staleness.max_fruitless_groups=10", *changes), status=1)
     assert cause in output.splitlines()[-1]
     assert not job.processes()
+
+
+def test_a_job_that_never_trained_can_be_mended_and_silent_rewards_draw_warnings(job):
+    broken = settings("reward.function=rewards.py:broken", "staleness.max_fruitless_groups=4")
+    job.train(*broken, status=1)
+    (job.folder / "silent.py").write_text("def score(sample): ...")
+    write_rows(job.folder / "test.jsonl", [{"prompt": p, "label": ""} for p in ("a", "a" * 999)])
+    output = job.train(
+        *settings("reward.function=silent.py:score", "run.steps=1"),
+        *settings("eval.heldout.reward={function='rewards.py:broken',on_error='zero'}"),
+    )
+    assert "does the reward function return its score?" in output
+    assert "on 1 of those samples, reward rewards.py:broken failed: KeyError" in output
+    assert "heldout has 1 rows, 1 more dropped as too long" in output
+    assert [line["reward_errors"] for line in job.evals()] == [1, 1]
 
 
 async def test_the_router_passes_cancellation_on_and_retries_on_another_worker(job):

@@ -89,9 +89,9 @@ def test_evaluations_with_per_sample_rewards_leave_training_its_group_reward(job
 @pytest.mark.parametrize(
     ("kind", "flags", "transport"),
     [
-        ("llama", [], "shared memory"),
-        ("qwen3", settings("rollout.weight_transport=grpc", "rollout.workers=2"), "gRPC"),
-        ("gpt2", ["--unset", "sampling.top_k", "--unset", "sampling.top_p"], "shared memory"),
+        ("llama", [], "shared_memory"),
+        ("qwen3", settings("rollout.weight_transport=grpc", "rollout.workers=2"), "grpc"),
+        ("gpt2", ["--unset", "sampling.top_k", "--unset", "sampling.top_p"], "shared_memory"),
     ],
 )
 def test_the_trainer_matches_the_sampler_at_every_version(job, tiny, kind, flags, transport):
@@ -99,7 +99,8 @@ def test_the_trainer_matches_the_sampler_at_every_version(job, tiny, kind, flags
 
     assert [line["staleness_max"] for line in job.metrics()] == [0] * 4
     assert all(line["grad_norm"] > 0 and line["logprob_gap_max"] < 1e-4 for line in job.metrics())
-    assert f"version 3 over {transport}" in (job.run_dir / "logs/rollout-0.log").read_text()
+    loads = [line for line in job.log("rollout-0") if line["message"] == "loaded weights"]
+    assert (3, transport) in [(line["version"], line["transport"]) for line in loads]
 
 
 def test_a_run_in_bfloat16_stays_close_to_its_sampler(job):

@@ -147,6 +147,9 @@ class Job:
     def metrics(self):
         return read_lines(self.run_dir / "metrics.jsonl")
 
+    def log(self, service):
+        return read_lines(self.run_dir / "logs" / f"{service}.log")
+
     def evals(self):
         return read_lines(self.run_dir / "evals.jsonl")
 

@@ -58,7 +58,7 @@ def slow_on_label(samples, label, seconds):
 
 
 def spin_with_child(samples, folder):
-    subprocess.Popen(["sleep", "600"])
+    subprocess.Popen(["sleep", "600"], start_new_session=True)
     Path(folder, f"entered-{os.getpid()}").touch()
     while True:
         pass

@@ -5,11 +5,14 @@ from dataclasses import replace
 import pytest
 
 from rollmesh.errors import Aborted, FailedPrecondition, InputError, NotFound
+from rollmesh.v1 import Peer
 from rollmesh_staleness.ledger import Ledger
 from rollmesh_staleness.model import Evaluation, Limits, Reason, State
 from rollmesh_staleness.service import open_ledger
 from rollmesh_staleness.store import LedgerStore
 from rollmesh_staleness.views import status_message
+
+CONNECTED = [Peer(role=role) for role in ("ROLE_TRAINER", "ROLE_ROLLOUT", "ROLE_DRIVER")]
 
 LIMITS = Limits(
     steps=6,
@@ -143,7 +146,7 @@ def test_wait_holds_a_batch_back_for_a_straggler(bench):
     run.publish()
     run.commit(run.acquire())
     assert run.claim() == []
-    assert status_message(run.ledger).waiting_for == "a straggler, slot 0"
+    assert status_message(run.ledger, CONNECTED).waiting_for == "a straggler, slot 0"
     run.commit([straggler])
     assert run.claim() == [0, 3]
 

@@ -2,6 +2,7 @@ import asyncio
 import json
 
 import numpy as np
+import psutil
 import pytest
 
 from rollmesh import RewardSample
@@ -39,6 +40,13 @@ async def pool(job):
         ("1.5", "15", 0, 0),
         ("1,000", 1000, 1, 1),
         ("+", "-", 0, 0),
+        ("$1,234,567.", 1234567.0, 1, 1),
+        ("**Julia**, `yes`", "Julia yes", 1, 1),
+        *[(wrong, "5", 0, 0) for wrong in (".5", "-.5", "-$5")],
+        *[(wrong, "23", 0, 0) for wrong in ("2+3", "2^3", "2-3", "2,3", "[2,3]", "2:3")],
+        ("x<3", "x>3", 0, 0),
+        ("x+1", "x-1", 0, 0),
+        ("C#", ["C", "C++"], 0, 0),
         ("\u201cRome\u201d", ["Roma", "Rome"], 1, 1),
     ],
 )
@@ -117,6 +125,8 @@ async def test_exactly_max_concurrent_calls_run_at_once(job):
     ("function", "source", "words"),
     [
         ("tokenf1", "", "did you mean 'token_f1'"),
+        ("builtins:max", "", "not a Python function"),
+        ("~nobody.py:score", "", "there is no file"),
         ("missing.py:score", "", "there is no file"),
         ("no.such.module:score", "", "No module named 'no'"),
         ("own.py:score", "def scor(sample): ...", "no function 'score'; it has scor"),
@@ -139,3 +149,35 @@ async def test_a_reward_file_may_print_import_its_neighbour_and_have_any_name(jo
         "    return json.loads(str(helper.VALUE))"
     )
     assert await pool.score(RewardSection(function="json.py:score"), [sample()]) == [Score(7)]
+
+
+async def test_an_edit_during_the_run_reaches_no_new_process(job, pool):
+    own, helper = job.folder / "own.py", job.folder / "helper.py"
+    helper.write_text("VALUE = 7")
+    own.write_text("from helper import VALUE\ndef score(sample): return VALUE")
+    section = RewardSection(function="own.py:score")
+    await pool.check({"reward": section})
+    helper.write_text("VALUE = 800")
+    own.write_text(own.read_text().replace("return ", "return -"))
+    # Two samples at once need a second process.
+    assert await pool.score(section, [sample(), sample()]) == [Score(7)] * 2
+
+
+async def test_a_reward_may_spawn_a_pool_of_its_own(job, pool):
+    (job.folder / "own.py").write_text(
+        "import multiprocessing\ndef double(x): return 2 * x\ndef score(sample):\n"
+        "    with multiprocessing.get_context('spawn').Pool(1) as pool:\n"
+        "        return pool.apply(double, [4])"
+    )
+    assert await pool.score(RewardSection(function="own.py:score"), [sample()]) == [Score(8)]
+
+
+async def test_a_timeout_also_ends_what_the_reward_left_in_the_background(job, pool):
+    (job.folder / "own.py").write_text(
+        "import os, time\ndef score(sample):\n"
+        "    os.system(f'setsid sleep 600 & echo $! > {sample.label}')\n    time.sleep(600)"
+    )
+    section = RewardSection(function="own.py:score", timeout_s=1.0, retries=0)
+    await pool.score(section, [sample(label=str(job.folder / "pid"))])
+    pid = int((job.folder / "pid").read_text())
+    wait_until(lambda: not psutil.pid_exists(pid) or psutil.Process(pid).status() == "zombie", 5)

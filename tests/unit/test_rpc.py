@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from rollmesh import Client
+from rollmesh import Client, Credentials
 from rollmesh.errors import InputError, InvalidArgument
 from rollmesh.rpc.server import Server
 from rollmesh.v1 import GenerateRequest, GenerateResponse, router_pb2
@@ -23,7 +23,7 @@ class Echo(RouterServiceServicer):
 
 @pytest.fixture
 async def server():
-    server = Server("127.0.0.1:0")
+    server = Server("127.0.0.1:0", Credentials())
     add_RouterServiceServicer_to_server(Echo(), server.grpc)
     async with server.serving(router_pb2.DESCRIPTOR):
         yield server
@@ -37,7 +37,7 @@ async def client(server):
 
 async def test_two_servers_cannot_share_a_port(server):
     with pytest.raises(InputError, match="cannot listen"):
-        Server(server.address)
+        Server(server.address, Credentials())
 
 
 async def test_messages_over_four_mib_pass_both_ways(client):

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import statistics
+import time
 from typing import NoReturn
 
 import grpc
@@ -11,11 +12,13 @@ from rollmesh.client import Client
 from rollmesh.config.resolve import RunConfig
 from rollmesh.config.schema import EvalSection
 from rollmesh.errors import RunError
-from rollmesh.rpc.channels import staleness_stub, trainer_stub
+from rollmesh.rpc.channels import Channel, staleness_stub, trainer_stub
 from rollmesh.rpc.retry import BULK_TIMEOUT_S, call, chunks, describe, persistently
 from rollmesh.runs.lines import Line, encode_lines, sample_lines
 from rollmesh.tasks import Watched, all_of, race
+from rollmesh.telemetry.logs import fields, follow_request
 from rollmesh.v1 import generation_pb2, staleness_pb2, trainer_pb2
+from rollmesh_driver.metrics import DriverMetrics
 from rollmesh_driver.requests import Requests
 
 log = logging.getLogger(__name__)
@@ -29,10 +32,12 @@ class Evaluator:
         config: RunConfig,
         client: Client,
         requests: Requests,
-        staleness: grpc.aio.Channel,
-        trainer: grpc.aio.Channel,
+        staleness: Channel,
+        trainer: Channel,
         run: Watched[staleness_pb2.RunState],
+        metrics: DriverMetrics,
     ) -> None:
+        self._metrics = metrics
         self._sections = {section.name: section for section in config.eval}
         self._limits = config.staleness
         self._client = client
@@ -66,7 +71,7 @@ class Evaluator:
     async def _evaluate(self, name: str, weights: generation_pb2.WeightsId) -> None:
         if name not in self._sections:
             raise RunError("it is in the staleness service's config, but not in the driver's")
-        section = self._sections[name]
+        section, started = self._sections[name], time.monotonic()
         row_count = len(self._requests.evaluation_rows(section))
         remaining = iter(range(row_count))
         lines_by_row: dict[int, list[Line]] = {}
@@ -90,7 +95,9 @@ class Evaluator:
             reward=statistics.fmean(rewards) if rewards else None,
             sample_count=len(lines),
             unscored_count=len(lines) - len(rewards),
+            reward_errors=sum(bool(line["reward_error"]) for line in lines),
         )
+        self._metrics.evaluation_seconds.labels(name).set(time.monotonic() - started)
         release = staleness_pb2.ReleaseHoldRequest(run_id=self._run_id, evaluation=result)
         await call(self._staleness.ReleaseHold, release)
 
@@ -99,6 +106,8 @@ class Evaluator:
     ) -> generation_pb2.Group:
         request = self._requests.for_evaluation(section, index, weights)
         place = self._requests.evaluation_rows(section)[index].place
+        follow_request(request)
+        log.info("requested", extra=fields(row=place))
         limit_s = self._limits.group_timeout_s
         for _ in range(self._limits.max_attempts):
             try:

@@ -48,6 +48,7 @@ class Requests:
         settings = pb.GenerateRequest(
             purpose=pb.PURPOSE_EVAL,
             pinned_weights=weights,
+            log_id=f"{section.name}/{weights.version}/{index}",
             group_size=section.sampling.group_size,
             sampling=sampling_to_proto(section.sampling, xxhash.xxh3_64_intdigest(stream.encode())),
             mask=mask_to_proto(False),

@@ -7,13 +7,14 @@ from rollmesh.config.resolve import RunConfig
 from rollmesh.data.dataset import load_run_data
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError, RunError
-from rollmesh.rpc.channels import open_channel, staleness_stub
+from rollmesh.rpc.channels import staleness_stub
 from rollmesh.rpc.retry import PATIENCE_S
 from rollmesh.rpc.server import Server
 from rollmesh.rpc.watch import follow_run, is_over
 from rollmesh.tasks import Watched, race
 from rollmesh.v1 import staleness_pb2
 from rollmesh_driver.evaluation import Evaluator
+from rollmesh_driver.metrics import DriverMetrics
 from rollmesh_driver.requests import Requests
 from rollmesh_driver.training import TrainingLoop
 
@@ -44,9 +45,15 @@ async def serve(
         raise InputError("the rows of data.path have changed since the run began")
 
     async with (
-        Client(router=router, staleness=staleness, run_id=run_id, patience_s=PATIENCE_S) as client,
-        open_channel(staleness) as staleness_channel,
-        open_channel(trainer) as trainer_channel,
+        Client(
+            router=router,
+            staleness=staleness,
+            run_id=run_id,
+            patience_s=PATIENCE_S,
+            credentials=server.credentials,
+        ) as client,
+        server.connect(staleness) as staleness_channel,
+        server.connect(trainer) as trainer_channel,
         server.serving(),
     ):
         # Leases taken while the workers still load would spend their time for nothing.
@@ -55,11 +62,15 @@ async def serve(
             return
         requests = Requests(config, data, await client.run_id())
         run = Watched((await client.status()).run)
-        evaluator = Evaluator(config, client, requests, staleness_channel, trainer_channel, run)
+        metrics = DriverMetrics(server.registry)
+        evaluator = Evaluator(
+            config, client, requests, staleness_channel, trainer_channel, run, metrics
+        )
+        peer = staleness_pb2.Peer(role=staleness_pb2.ROLE_DRIVER, address=server.address)
         await race(
-            TrainingLoop(client, requests, config.staleness).run(server.stopping),
+            TrainingLoop(client, requests, config.staleness, metrics).run(server.stopping),
             evaluator.serve_holds(),
-            follow_run(staleness_stub(staleness_channel), run),
+            follow_run(staleness_stub(staleness_channel), run, peer),
         )
         ending = (await client.status()).run
         if ending.phase == staleness_pb2.RUN_PHASE_FAILED:

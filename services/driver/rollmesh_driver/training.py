@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from typing import NoReturn
 
 import grpc
@@ -11,7 +12,9 @@ from rollmesh.config.resolve import ResolvedStaleness
 from rollmesh.rpc.retry import describe, persistently
 from rollmesh.rpc.watch import is_over
 from rollmesh.tasks import all_of, cancel, race
+from rollmesh.telemetry.logs import fields, follow_group
 from rollmesh.v1 import staleness_pb2 as pb
+from rollmesh_driver.metrics import DriverMetrics
 from rollmesh_driver.requests import Requests
 
 log = logging.getLogger(__name__)
@@ -22,7 +25,14 @@ _ACQUIRE_WAIT_S = 0.5
 
 
 class TrainingLoop:
-    def __init__(self, client: Client, requests: Requests, staleness: ResolvedStaleness) -> None:
+    def __init__(
+        self,
+        client: Client,
+        requests: Requests,
+        staleness: ResolvedStaleness,
+        metrics: DriverMetrics,
+    ) -> None:
+        self._metrics = metrics
         self._client = client
         self._requests = requests
         self._staleness = staleness
@@ -60,12 +70,16 @@ class TrainingLoop:
                     task.cancel()
 
     async def _generate(self, token: pb.CapacityToken) -> None:
+        follow_group(token.id)
         request = self._requests.for_training(token)
-        limit_s = self._staleness.group_timeout_s
+        row = self._requests.training_row(token.slot)
+        log.info("requested", extra=fields(slot=token.slot, row=row.place))
+        limit_s, started = self._staleness.group_timeout_s, time.monotonic()
         try:
             await persistently(lambda: self._client.generate(request, timeout_s=limit_s), limit_s)
         except grpc.aio.AioRpcError as error:
-            row = self._requests.training_row(token.slot)
             log.warning("slot %d (%s) failed: %s", token.slot, row.place, describe(error))
             detail = f"{error.details()} (the prompt is in {row.place})"
             await self._client.release(token.id, pb.RELEASE_REASON_FAILED, detail)
+        else:
+            self._metrics.group_seconds.observe(time.monotonic() - started)

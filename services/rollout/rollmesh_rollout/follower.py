@@ -14,10 +14,12 @@ import numpy as np
 from rollmesh.errors import InputError
 from rollmesh.rpc.retry import CALL_TIMEOUT_S, RETRY_PAUSE_S, TRANSIENT, describe
 from rollmesh.tasks import Watched
+from rollmesh.telemetry.logs import fields
 from rollmesh.v1 import generation_pb2, staleness_pb2, weights_pb2, weights_pb2_grpc
 from rollmesh.weights.manifest import CorruptWeights, manifest_digest, total_bytes, verify
 from rollmesh.weights.transports import Offer, Transport
 from rollmesh_rollout.engine import Engine
+from rollmesh_rollout.metrics import WorkerMetrics
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +31,9 @@ class WeightFollower:
         run: Watched[staleness_pb2.RunState],
         holder: weights_pb2_grpc.WeightsServiceAsyncStub,
         transports: Sequence[Transport],
+        metrics: WorkerMetrics,
     ) -> None:
+        self._metrics = metrics
         self._engine = engine
         self._run = run
         self._holder = holder
@@ -38,6 +42,9 @@ class WeightFollower:
         self._staging = memoryview(b"")
         # Its digest is empty until the engine has caught up for the first time.
         self.serving = Watched(generation_pb2.WeightsId())
+        metrics.version_lag.set_function(
+            lambda: run.value.weights.version - self.serving.value.version
+        )
 
     async def follow(self) -> NoReturn:
         last_problem = ""
@@ -81,4 +88,6 @@ class WeightFollower:
         except ValueError as error:
             raise InputError(f"this worker's model.name is not the trainer's: {error}") from error
         seconds = time.monotonic() - started
-        log.info("loaded version %d over %s in %.2f s", weights.version, transport.name, seconds)
+        self._metrics.synced(transport.name, len(self._staging), seconds)
+        about = fields(version=weights.version, transport=transport.name, seconds=round(seconds, 3))
+        log.info("loaded weights", extra=about)

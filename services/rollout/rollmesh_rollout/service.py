@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 from typing import NoReturn
 
-import grpc
 import torch
 
 from rollmesh.client import Client
@@ -16,15 +16,17 @@ from rollmesh.policy.loading import compute_dtype, load_model, pick_device
 from rollmesh.policy.policy import Policy
 from rollmesh.rewards.builtin import BUILT_INS
 from rollmesh.rewards.pool import RewardPool
-from rollmesh.rpc.channels import open_channel, router_stub, staleness_stub, weights_stub
+from rollmesh.rpc.channels import Channel, router_stub, staleness_stub, weights_stub
 from rollmesh.rpc.retry import PATIENCE_S, call
 from rollmesh.rpc.server import Server
 from rollmesh.rpc.watch import follow_run
 from rollmesh.tasks import Watched, race
+from rollmesh.telemetry.logs import fields
 from rollmesh.v1 import rollout_pb2, router_pb2, staleness_pb2
 from rollmesh.v1.rollout_pb2_grpc import add_RolloutServiceServicer_to_server
 from rollmesh.weights.transports import GrpcTransport, SharedMemoryTransport, Transport
 from rollmesh_rollout.follower import WeightFollower
+from rollmesh_rollout.metrics import WorkerMetrics
 from rollmesh_rollout.servicer import RolloutServicer
 from rollmesh_rollout.torch_engine.engine import TorchEngine
 from rollmesh_rollout.worker import Worker
@@ -49,10 +51,10 @@ async def serve(
     How to sample and score comes from each request alone.
     """
     async with (
-        RewardPool(config.base_dir, config.reward.max_concurrent) as rewards,
-        open_channel(staleness) as staleness_channel,
-        open_channel(router) as router_channel,
-        open_channel(trainer) as trainer_channel,
+        RewardPool(config.base_dir, config.reward.max_concurrent, server.registry) as rewards,
+        server.connect(staleness) as staleness_channel,
+        server.connect(router) as router_channel,
+        server.connect(trainer) as trainer_channel,
     ):
         await rewards.check(config.rewards)
         tokenizer = Tokenizer(config.model.source)
@@ -65,9 +67,12 @@ async def serve(
         transports: list[Transport] = [GrpcTransport(holder)]
         if config.rollout.weight_transport == "auto":
             transports.insert(0, SharedMemoryTransport())
-        follower = WeightFollower(engine, run, holder, transports)
+        metrics = WorkerMetrics(server.registry)
+        follower = WeightFollower(engine, run, holder, transports, metrics)
 
-        async with Client(trainer=trainer, run_id=run_id, patience_s=PATIENCE_S) as submitter:
+        async with Client(
+            trainer=trainer, run_id=run_id, patience_s=PATIENCE_S, credentials=server.credentials
+        ) as submitter:
             worker = Worker(
                 address=server.address,
                 run_id=run_id,
@@ -78,16 +83,33 @@ async def serve(
                 listed_rewards=_listed_rewards(config),
                 staleness=ledger,
                 trainer=submitter,
+                metrics=metrics,
             )
-            add_RolloutServiceServicer_to_server(RolloutServicer(worker), server.grpc)
+            servicer = RolloutServicer(worker)
+            add_RolloutServiceServicer_to_server(servicer, server.grpc)
+            peer = staleness_pb2.Peer(role=staleness_pb2.ROLE_ROLLOUT, address=server.address)
+
+            async def serve_until_drained() -> None:
+                await race(_stay_registered(worker, router_channel), server.stopping.wait())
+                await _drain(server, servicer, config.rollout.drain_s)
+
             async with server.serving(rollout_pb2.DESCRIPTOR):
                 await race(
                     engine.run(),
-                    follow_run(ledger, run),
+                    follow_run(ledger, run, peer),
                     follower.follow(),
-                    _stay_registered(worker, router_channel),
-                    server.stopping.wait(),
+                    serve_until_drained(),
                 )
+
+
+async def _drain(server: Server, servicer: RolloutServicer, patience_s: float) -> None:
+    """The router starts whatever is unfinished again on another worker, at no cost to its slot."""
+    log.info("draining", extra=fields(groups=servicer.in_flight.value))
+    await server.report_unhealthy()
+    try:
+        await asyncio.wait_for(servicer.drain(), patience_s)
+    except TimeoutError:
+        log.warning("rollout.drain_s is over, and %d groups move on", servicer.in_flight.value)
 
 
 def _load_engine(config: RunConfig, tokenizer: Tokenizer, index: int) -> TorchEngine:
@@ -95,7 +117,10 @@ def _load_engine(config: RunConfig, tokenizer: Tokenizer, index: int) -> TorchEn
     dtype = compute_dtype(config.model.dtype, device)
     policy = Policy(load_model(config.model.source, dtype, device))
     log.info("sampling in %s on %s, with %d threads", dtype, device, torch.get_num_threads())
-    return TorchEngine(policy, tokenizer, config.rollout.max_batch_samples)
+    sharing = math.ceil(config.rollout.workers / len(config.rollout.gpus or [device]))
+    return TorchEngine(
+        policy, tokenizer, config.rollout.max_batch_samples, engines_on_device=sharing
+    )
 
 
 def _listed_rewards(config: RunConfig) -> set[tuple[str, str]]:
@@ -106,7 +131,7 @@ def _listed_rewards(config: RunConfig) -> set[tuple[str, str]]:
     }
 
 
-async def _stay_registered(worker: Worker, channel: grpc.aio.Channel) -> NoReturn:
+async def _stay_registered(worker: Worker, channel: Channel) -> NoReturn:
     """A late worker catches up before it gets traffic."""
     router = router_stub(channel)
     while True:

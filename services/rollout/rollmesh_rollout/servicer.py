@@ -1,8 +1,11 @@
 """RolloutService."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
 
+from rollmesh.errors import Unavailable
 from rollmesh.rpc.server import Context
+from rollmesh.tasks import Watched
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh.v1.rollout_pb2_grpc import RolloutServiceServicer
 from rollmesh_rollout.worker import Worker
@@ -11,12 +14,34 @@ from rollmesh_rollout.worker import Worker
 class RolloutServicer(RolloutServiceServicer):
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
+        self._is_draining = False
+        self.in_flight = Watched(0)
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
-        (last,) = [event async for event in self._worker.generate(request, stream_tokens=False)]
+        (last,) = [event async for event in self._generate(request, stream_tokens=False)]
         return last.result
 
     def GenerateStream(
         self, request: pb.GenerateRequest, context: Context
     ) -> AsyncIterator[pb.GenerateStreamResponse]:
-        return self._worker.generate(request, stream_tokens=True)
+        return self._generate(request, stream_tokens=True)
+
+    async def drain(self) -> None:
+        """Refuse new requests, and wait for the others."""
+        self._is_draining = True
+        await self.in_flight.until(lambda count: not count)
+
+    async def _generate(
+        self, request: pb.GenerateRequest, *, stream_tokens: bool
+    ) -> AsyncGenerator[pb.GenerateStreamResponse, None]:
+        if self._is_draining:
+            raise Unavailable("the worker is draining")
+        self.in_flight.set(self.in_flight.value + 1)
+        try:
+            async with aclosing(
+                self._worker.generate(request, stream_tokens=stream_tokens)
+            ) as events:
+                async for event in events:
+                    yield event
+        finally:
+            self.in_flight.set(self.in_flight.value - 1)

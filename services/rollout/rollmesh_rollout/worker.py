@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import statistics
+import time
 from collections.abc import AsyncGenerator, Collection
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -17,11 +19,15 @@ from rollmesh.rewards.sample import RewardSample
 from rollmesh.rpc.retry import call
 from rollmesh.runs.lines import finish_reason_name
 from rollmesh.tasks import Watched
+from rollmesh.telemetry.logs import fields, follow_request
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh.v1 import staleness_pb2, staleness_pb2_grpc
 from rollmesh_rollout.drafts import Draft
 from rollmesh_rollout.engine import Engine
+from rollmesh_rollout.metrics import Stage, WorkerMetrics
 from rollmesh_rollout.order import Order, read_order
+
+log = logging.getLogger(__name__)
 
 _ALREADY_COMMITTED = (
     staleness_pb2.TOKEN_STATE_COMMITTED,
@@ -41,11 +47,13 @@ class Worker:
     listed_rewards: Collection[tuple[str, str]]
     staleness: staleness_pb2_grpc.StalenessServiceAsyncStub
     trainer: Client
+    metrics: WorkerMetrics
 
     async def generate(
         self, request: pb.GenerateRequest, *, stream_tokens: bool
     ) -> AsyncGenerator[pb.GenerateStreamResponse, None]:
         """The last event has the result."""
+        follow_request(request)
         order = await asyncio.to_thread(read_order, request, self.tokenizer, self.listed_rewards)
         require_run(request.run_id or self.run_id, self.run_id)
         result = pb.GenerateResponse(worker=self.address)
@@ -58,35 +66,45 @@ class Worker:
                 yield pb.GenerateStreamResponse(result=result)
                 return
             slot, floor = token.slot, token.floor
-        if pinned is not None:
-            await self._await_pinned(pinned)
-        await self.serving.until(lambda weights: weights.digest and weights.version >= floor)
 
-        drafts = [Draft(self.tokenizer) for _ in range(order.sampling.group_size)]
-        generation = self.engine.generate(
-            order.prompt.token_ids, order.seeds(slot), order.sampling, order.record_supports
-        )
-        async with aclosing(generation):
-            async for chunks in generation:
-                deltas = []
-                for chunk in chunks:
-                    if pinned is not None and chunk.weights != pinned:
-                        raise _superseded(pinned, chunk.weights)
-                    drafts[chunk.sample].extend(chunk)
-                    if stream_tokens:
-                        deltas.append(drafts[chunk.sample].delta(chunk))
-                if deltas:
-                    yield pb.GenerateStreamResponse(deltas=deltas)
+        with self.metrics.tracking_a_group() as enter:
+            enter(Stage.WEIGHTS)
+            if pinned is not None:
+                await self._await_pinned(pinned)
+            await self.serving.until(lambda weights: weights.digest and weights.version >= floor)
 
-        group = await asyncio.to_thread(_assemble, request, order, drafts, slot)
-        await self._score(group, order)
-        result.response_tokens = sum(len(sample.token_ids) for sample in group.samples)
-        if rewards := [sample.reward for sample in group.samples if sample.HasField("reward")]:
-            result.mean_reward = statistics.fmean(rewards)
-        if order.is_training and not request.return_group:
-            result.outcome = await self.trainer.submit(request.capacity_token, group)
-        else:
-            result.group.CopyFrom(group)
+            enter(Stage.QUEUED)
+            timing = pb.GroupTiming(worker=self.address, started=time.time())
+            drafts = [Draft(self.tokenizer) for _ in range(order.sampling.group_size)]
+            generation = self.engine.generate(
+                order.prompt.token_ids, order.seeds(slot), order.sampling, order.record_supports
+            )
+            async with aclosing(generation):
+                async for chunks in generation:
+                    enter(Stage.SAMPLING)
+                    self.metrics.tokens.inc(sum(len(chunk.token_ids) for chunk in chunks))
+                    deltas = []
+                    for chunk in chunks:
+                        if pinned is not None and chunk.weights != pinned:
+                            raise _superseded(pinned, chunk.weights)
+                        drafts[chunk.sample].extend(chunk)
+                        if stream_tokens:
+                            deltas.append(drafts[chunk.sample].delta(chunk))
+                    if deltas:
+                        yield pb.GenerateStreamResponse(deltas=deltas)
+
+            enter(Stage.SCORING)
+            timing.sampled = time.time()
+            group = await asyncio.to_thread(_assemble, request, order, drafts, slot)
+            await self._score(group, order)
+            timing.scored = time.time()
+            group.timing.CopyFrom(timing)
+            _summarize(group, result)
+            if order.is_training and not request.return_group:
+                enter(Stage.SUBMITTING)
+                result.outcome = await self.trainer.submit(request.capacity_token, group)
+            else:
+                result.group.CopyFrom(group)
         yield pb.GenerateStreamResponse(result=result)
 
     async def _check_token(self, token_id: str) -> staleness_pb2.CapacityToken:
@@ -142,6 +160,19 @@ def _assemble(
         mask=request.mask,
         reward=request.reward,
     )
+
+
+def _summarize(group: pb.Group, result: pb.GenerateResponse) -> None:
+    result.response_tokens = sum(len(sample.token_ids) for sample in group.samples)
+    if rewards := [sample.reward for sample in group.samples if sample.HasField("reward")]:
+        result.mean_reward = statistics.fmean(rewards)
+    about = fields(
+        tokens=result.response_tokens,
+        reward=result.mean_reward if rewards else None,
+        sampling_seconds=round(group.timing.sampled - group.timing.started, 3),
+        scoring_seconds=round(group.timing.scored - group.timing.sampled, 3),
+    )
+    log.info("generated", extra=about)
 
 
 def _earlier_outcome(

@@ -2,15 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
-from typing import Any
 
 import grpc
-from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_health.v1 import health_pb2
 
 from rollmesh.errors import Unavailable
-from rollmesh.rpc.channels import open_channel, rollout_stub
+from rollmesh.rpc.channels import Channel, health_stub, rollout_stub
 from rollmesh.rpc.retry import describe
 from rollmesh.tasks import Watched, cancel
 from rollmesh_router.policy import Load, least_loaded
@@ -21,23 +20,24 @@ _WAIT_FOR_WORKER_S = 30
 
 
 class Member(Load):
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, channel: Channel) -> None:
         super().__init__(address)
         self.version = 0
-        self.channel = open_channel(address)
+        self.channel = channel
         self.stub = rollout_stub(self.channel)
         self.is_idle = Watched(True)
 
 
 class Fleet:
-    def __init__(self) -> None:
+    def __init__(self, connect: Callable[[str], Channel]) -> None:
+        self._connect = connect
         self._members: dict[str, Member] = {}
         self._monitors: set[asyncio.Task[None]] = set()
         self.healthy = Watched[tuple[Member, ...]](())
 
     def register(self, address: str, version: int) -> None:
         if address not in self._members:
-            self._members[address] = Member(address)
+            self._members[address] = Member(address, self._connect(address))
             monitor = asyncio.create_task(self._monitor(self._members[address]))
             self._monitors.add(monitor)
             monitor.add_done_callback(self._monitors.discard)
@@ -66,7 +66,7 @@ class Fleet:
 
     async def _monitor(self, member: Member) -> None:
         """Keep a worker in the fleet while it is healthy. Keepalive pings find a frozen one."""
-        health: Any = health_pb2_grpc.HealthStub(member.channel)
+        health = health_stub(member.channel)
         async with member.channel:
             cause = "it is not serving"
             try:

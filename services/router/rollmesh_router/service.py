@@ -1,17 +1,25 @@
 """Puts the router together."""
 
+from contextlib import AsyncExitStack
+
+from rollmesh.rpc.channels import staleness_stub
 from rollmesh.rpc.server import Server
 from rollmesh.v1 import router_pb2
 from rollmesh.v1.router_pb2_grpc import add_RouterServiceServicer_to_server
 from rollmesh_router.fleet import Fleet
+from rollmesh_router.metrics import RouterMetrics
 from rollmesh_router.servicer import RouterServicer
 
 
-async def serve(server: Server, run_id: str | None) -> None:
-    fleet = Fleet()
-    add_RouterServiceServicer_to_server(RouterServicer(fleet, run_id), server.grpc)
-    try:
+async def serve(server: Server, *, staleness: str | None, run_id: str | None) -> None:
+    """The staleness service is asked only on behalf of `DescribeRun`."""
+    async with AsyncExitStack() as stack:
+        ledger = None
+        if staleness:
+            ledger = staleness_stub(await stack.enter_async_context(server.connect(staleness)))
+        fleet = Fleet(server.connect)
+        stack.push_async_callback(fleet.close)
+        servicer = RouterServicer(fleet, ledger, RouterMetrics(server.registry, fleet), run_id)
+        add_RouterServiceServicer_to_server(servicer, server.grpc)
         async with server.serving(router_pb2.DESCRIPTOR):
             await server.stopping.wait()
-    finally:
-        await fleet.close()

@@ -6,11 +6,13 @@ durable until the caller commits the store.
 
 import logging
 import secrets
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from rollmesh.errors import Aborted, FailedPrecondition, InputError, NotFound
+from rollmesh.telemetry.logs import fields, group_id
 from rollmesh_staleness import rules
 from rollmesh_staleness.model import Evaluation, Limits, Reason, Run, State, Token
 from rollmesh_staleness.store import LedgerStore
@@ -33,6 +35,8 @@ class Ledger:
         self.store = store
         self.limits = limits
         self._clock = clock
+        # How capacity tokens have ended since the ledger was opened.
+        self.endings: Counter[str] = Counter()
         self.run = store.run() or Run(new_run_id, limits.groups_per_step, limits.max_staleness)
         self._outstanding = {token.id: token for token in store.outstanding_tokens()}
         self._leases = {
@@ -204,10 +208,12 @@ class Ledger:
             self.store.retry_slot(token.slot, token.failures)
         elif state is State.EXPIRED or reason is Reason.FAILED:
             failures = token.failures + 1
-            log.warning("slot %d lost attempt %d: %s", token.slot, failures, detail)
+            about = fields(group=group_id(token.id), slot=token.slot)
+            log.warning("slot %d lost attempt %d: %s", token.slot, failures, detail, extra=about)
             if failures < self.limits.max_attempts:
                 self.store.retry_slot(token.slot, failures)
             else:
+                log.warning("slot %d is abandoned", token.slot, extra=about)
                 self.store.abandon_slot(token.slot, detail)
 
         if token.state is State.LEASED and reason is not Reason.RETURNED:
@@ -228,6 +234,9 @@ class Ledger:
             self._outstanding[token.id] = token
         else:
             del self._outstanding[token.id]
+            self.endings[token.reason or token.state] += 1
+        about = fields(group=group_id(token.id), slot=token.slot, version=self.run.version)
+        log.info("%s", token.reason or token.state, extra=about)
         return token
 
     def _update_run(self, **changes: Any) -> None:

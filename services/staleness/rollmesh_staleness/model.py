@@ -48,6 +48,7 @@ class Evaluation:
     reward: float | None
     sample_count: int
     unscored_count: int
+    reward_errors: int = 0
 
 
 @dataclass(frozen=True)

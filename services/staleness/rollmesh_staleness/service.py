@@ -8,19 +8,23 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NoReturn
 
+from prometheus_client.core import Metric
+
 from rollmesh.errors import InputError
 from rollmesh.files import exclusive_lock
 from rollmesh.rpc.server import Server
 from rollmesh.tasks import race
+from rollmesh.telemetry.metrics import Computed
 from rollmesh.v1 import staleness_pb2
 from rollmesh.v1.staleness_pb2_grpc import add_StalenessServiceServicer_to_server
 from rollmesh_staleness.ledger import Ledger
+from rollmesh_staleness.metrics import read_ledger
 from rollmesh_staleness.model import Limits
 from rollmesh_staleness.runner import LedgerRunner
 from rollmesh_staleness.servicer import StalenessServicer
 from rollmesh_staleness.store import LedgerStore
 
-_EXPIRY_INTERVAL_S = 0.25
+_TICK_S = 0.25
 
 
 @contextmanager
@@ -43,11 +47,19 @@ async def serve(server: Server, ledger: Ledger) -> None:
     runner = LedgerRunner(ledger)
     servicer = StalenessServicer(runner, ledger.store, server.stopping)
     add_StalenessServiceServicer_to_server(servicer, server.grpc)
+    # A scrape gets the last reading, so that it never touches the ledger from its own thread.
+    reading: list[Metric] = []
+    Computed(server.registry, lambda: reading)
+
+    def tick(ledger: Ledger) -> list[Metric]:
+        ledger.expire_leases()
+        return list(read_ledger(ledger, servicer.peers))
+
+    async def keep_ticking() -> NoReturn:
+        nonlocal reading
+        while True:
+            reading = await runner.apply(tick)
+            await asyncio.sleep(_TICK_S)
+
     async with server.serving(staleness_pb2.DESCRIPTOR):
-        await race(runner.work(), _expire_leases(runner), server.stopping.wait())
-
-
-async def _expire_leases(runner: LedgerRunner) -> NoReturn:
-    while True:
-        await asyncio.sleep(_EXPIRY_INTERVAL_S)
-        await runner.apply(Ledger.expire_leases)
+        await race(runner.work(), keep_ticking(), server.stopping.wait())

@@ -33,6 +33,8 @@ class StalenessServicer(StalenessServiceServicer):
         self._store = store
         self._stopping = stopping
         self._run_id = runner.run.value.run_id
+        # Replaced and never changed, since the ledger's thread reads it.
+        self.peers: tuple[pb.Peer, ...] = ()
 
     async def Acquire(self, request: pb.AcquireRequest, context: Context) -> pb.AcquireResponse:
         require_run(request.run_id, self._run_id)
@@ -79,24 +81,33 @@ class StalenessServicer(StalenessServiceServicer):
         self, request: pb.WatchVersionRequest, context: Context
     ) -> AsyncIterator[pb.WatchVersionResponse]:
         require_run(request.run_id or self._run_id, self._run_id)
-        while not self._stopping.is_set():
-            run = self._runner.run.value
-            yield pb.WatchVersionResponse(run=run)
-            await race(self._runner.run.other_than(run), self._stopping.wait())
+        peer = pb.Peer(role=request.peer.role, address=request.peer.address[:_MAX_ID_CHARACTERS])
+        if peer.role:
+            self.peers = (*self.peers, peer)
+        try:
+            while not self._stopping.is_set():
+                run = self._runner.run.value
+                yield pb.WatchVersionResponse(run=run)
+                await race(self._runner.run.other_than(run), self._stopping.wait())
+        finally:
+            self.peers = tuple(other for other in self.peers if other is not peer)
         raise Unavailable("the staleness service is stopping")
 
     async def GetStatus(
         self, request: pb.GetStatusRequest, context: Context
     ) -> pb.GetStatusResponse:
         require_run(request.run_id or self._run_id, self._run_id)
-        return await self._runner.apply(views.status_message)
+        return await self._runner.apply(lambda ledger: views.status_message(ledger, self.peers))
 
     async def ReleaseHold(
         self, request: pb.ReleaseHoldRequest, context: Context
     ) -> pb.ReleaseHoldResponse:
         require_run(request.run_id, self._run_id)
         given = request.evaluation
-        if not math.isfinite(given.reward) or not 0 <= given.unscored_count <= given.sample_count:
+        counts = given.unscored_count, given.reward_errors
+        if not (
+            math.isfinite(given.reward) and 0 <= min(counts) <= max(counts) <= given.sample_count
+        ):
             raise InvalidArgument("evaluation needs a finite reward, and counts that fit")
         evaluation = Evaluation(
             name=given.name,
@@ -105,6 +116,7 @@ class StalenessServicer(StalenessServiceServicer):
             reward=given.reward if given.HasField("reward") else None,
             sample_count=given.sample_count,
             unscored_count=given.unscored_count,
+            reward_errors=given.reward_errors,
         )
         await self._runner.apply(lambda ledger: ledger.release_hold(evaluation))
         return pb.ReleaseHoldResponse()

@@ -30,7 +30,7 @@ CREATE TABLE abandoned_slots (slot INTEGER PRIMARY KEY, reason TEXT);
 CREATE TABLE holds (version INTEGER, name TEXT, PRIMARY KEY (version, name));
 CREATE TABLE evaluations (
     name TEXT, version INTEGER, digest TEXT, reward REAL, sample_count INTEGER,
-    unscored_count INTEGER, PRIMARY KEY (version, name)
+    unscored_count INTEGER, reward_errors INTEGER, PRIMARY KEY (version, name)
 );
 PRAGMA user_version = {formats.LEDGER};
 COMMIT;
@@ -131,6 +131,11 @@ class LedgerStore:
     def evaluations(self) -> list[Evaluation]:
         rows = self._db.execute("SELECT * FROM evaluations ORDER BY version, name")
         return [Evaluation(*row) for row in rows]
+
+    def newest_evaluations(self) -> list[Evaluation]:
+        # Beside MAX, SQLite takes the other columns from the row that has it.
+        rows = self._db.execute("SELECT MAX(version), * FROM evaluations GROUP BY name")
+        return [Evaluation(*row[1:]) for row in rows]
 
     def _tokens(self, condition: str, *values: object) -> list[Token]:
         rows = self._db.execute(f"SELECT * FROM tokens WHERE {condition} ORDER BY slot", values)

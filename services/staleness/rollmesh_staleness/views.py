@@ -1,9 +1,10 @@
 """The ledger, as its messages show it."""
 
-from collections import Counter
+from collections.abc import Collection
 
 from rollmesh.v1 import generation_pb2
 from rollmesh.v1 import staleness_pb2 as pb
+from rollmesh_staleness import diagnosis
 from rollmesh_staleness.ledger import Ledger
 from rollmesh_staleness.model import Evaluation, State, Token
 
@@ -29,6 +30,7 @@ def evaluation_message(evaluation: Evaluation) -> pb.Evaluation:
         reward=evaluation.reward,
         sample_count=evaluation.sample_count,
         unscored_count=evaluation.unscored_count,
+        reward_errors=evaluation.reward_errors,
     )
 
 
@@ -50,8 +52,8 @@ def run_message(ledger: Ledger) -> pb.RunState:
     )
 
 
-def status_message(ledger: Ledger) -> pb.GetStatusResponse:
-    counts = Counter(token.state for token in ledger.outstanding.values())
+def status_message(ledger: Ledger, peers: Collection[pb.Peer]) -> pb.GetStatusResponse:
+    counts = diagnosis.token_counts(ledger)
     return pb.GetStatusResponse(
         run=run_message(ledger),
         leased=counts[State.LEASED],
@@ -61,24 +63,8 @@ def status_message(ledger: Ledger) -> pb.GetStatusResponse:
         abandoned_slots=ledger.store.abandoned_count(),
         fruitless=ledger.run.fruitless,
         fruitless_cause=ledger.run.fruitless_cause,
-        waiting_for=_waiting_for(ledger, counts),
+        waiting_for=diagnosis.waiting_for(ledger, peers)[1],
+        admission_closed=diagnosis.why_closed(ledger)[1],
+        peers=peers,
+        evaluations=map(evaluation_message, ledger.store.newest_evaluations()),
     )
-
-
-def _waiting_for(ledger: Ledger, counts: Counter[State]) -> str:
-    run, needed = ledger.run, ledger.limits.groups_per_step
-    if not ledger.is_running:
-        return ""
-    if not run.digest:
-        return "the trainer to load the model"
-    if ledger.holds:
-        return f"the evaluation {', '.join(ledger.holds)} at step {run.version}"
-    if counts[State.CLAIMED] or ledger.next_batch():
-        return f"the trainer to take step {run.version + 1}"
-    leased = [token for token in ledger.outstanding.values() if token.state is State.LEASED]
-    if not leased:
-        return "a driver to acquire capacity tokens"
-    oldest = min(leased, key=lambda token: (token.deadline, token.slot)).slot
-    if counts[State.COMMITTED] >= needed:
-        return f"a straggler, slot {oldest}"
-    return f"groups: {counts[State.COMMITTED]} of {needed} are in, and slot {oldest} is the oldest"

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import weakref
 from collections.abc import AsyncIterator
 from typing import TypeAlias, TypeVar
@@ -15,6 +16,7 @@ from rollmesh.files import write_atomically
 from rollmesh.limits import MAX_GROUP_BYTES, MIB
 from rollmesh.rpc.server import Context
 from rollmesh.runs.folder import RunFolder
+from rollmesh.telemetry.logs import fields, follow_group
 from rollmesh.v1 import generation_pb2, staleness_pb2
 from rollmesh.v1 import trainer_pb2 as pb
 from rollmesh.v1.trainer_pb2_grpc import TrainerServiceServicer
@@ -23,6 +25,8 @@ from rollmesh_trainer.advantages import episode_rewards, is_flat
 from rollmesh_trainer.journal import Journal
 from rollmesh_trainer.ledger_link import LedgerLink
 from rollmesh_trainer.logbook import Logbook
+
+log = logging.getLogger(__name__)
 
 Piece = TypeVar("Piece", pb.SubmitRequest, pb.RecordEvaluationRequest)
 Outcome: TypeAlias = generation_pb2.SubmitOutcome.ValueType
@@ -56,6 +60,7 @@ class Intake(TrainerServiceServicer):
         first, data = await self._receive(request_iterator)
         if not first.capacity_token:
             raise InvalidArgument("capacity_token is required")
+        follow_group(first.capacity_token)
         group = await asyncio.to_thread(self._read_group, data)
         # A caller that goes away must not leave a journal entry and its commit half done.
         outcome = await asyncio.shield(self._admit(first.capacity_token, group, data))
@@ -110,9 +115,11 @@ class Intake(TrainerServiceServicer):
                 if cause := self._cause_to_filter(group):
                     step = checked.version + 1
                     await asyncio.to_thread(self._logbook.log_dropped, group, step, cause)
+                    log.info("dropped", extra=fields(slot=group.slot, cause=cause))
                     token = await self._ledger.filter(token_id, cause)
                 else:
                     await asyncio.to_thread(self._journal.write, token_id, data)
+                    log.info("journaled", extra=fields(slot=group.slot, bytes=len(data)))
                     token = await self._ledger.commit(token_id)
             except OSError as error:
                 raise self._disk_failed(error) from error

@@ -5,9 +5,7 @@ from __future__ import annotations
 import uuid
 from typing import NoReturn, Self
 
-import grpc
-
-from rollmesh.rpc.channels import staleness_stub
+from rollmesh.rpc.channels import Channel, staleness_stub
 from rollmesh.rpc.retry import BULK_TIMEOUT_S, call, persistently
 from rollmesh.rpc.watch import follow_run
 from rollmesh.tasks import Watched
@@ -27,15 +25,15 @@ class LedgerLink:
         self.run = Watched(start.run)
 
     @classmethod
-    async def take_over(cls, channel: grpc.aio.Channel, run_id: str | None) -> Self:
+    async def take_over(cls, channel: Channel, run_id: str | None) -> Self:
         """From here on, the ledger refuses any older trainer."""
         stub = staleness_stub(channel)
         status = await call(stub.GetStatus, pb.GetStatusRequest(run_id=run_id or ""))
         request = pb.TakeEpochRequest(run_id=status.run.run_id, request_id=uuid.uuid4().hex)
         return cls(stub, await call(stub.TakeEpoch, request))
 
-    async def follow(self) -> NoReturn:
-        await follow_run(self._stub, self.run)
+    async def follow(self, address: str) -> NoReturn:
+        await follow_run(self._stub, self.run, pb.Peer(role=pb.ROLE_TRAINER, address=address))
 
     async def current_state(self) -> pb.RunState:
         """`run` can lag behind it."""

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
+from pathlib import Path
 
 from rollmesh.files import sync, write_atomically
 from rollmesh.runs.folder import RunFolder
@@ -12,6 +13,8 @@ from rollmesh.runs.lines import Line, encode_lines, read_lines, sample_lines
 from rollmesh.v1 import generation_pb2, staleness_pb2
 from rollmesh_trainer.advantages import is_flat
 from rollmesh_trainer.step import StepFigures
+
+_ID_BYTES = 4
 
 
 class Logbook:
@@ -22,6 +25,8 @@ class Logbook:
         """Forget a step that was logged but not published. Returns each kept step's rate."""
         kept = [line for line in read_lines(self._folder.metrics) if line["step"] <= version]
         write_atomically(self._folder.metrics, encode_lines(kept))
+        timeline = (line for line in read_lines(self._folder.timeline) if line["step"] <= version)
+        write_atomically(self._folder.timeline, encode_lines(timeline))
         self._folder.trained_samples(version + 1).unlink(missing_ok=True)
         return {line["step"]: line["lr"] for line in kept}
 
@@ -39,7 +44,9 @@ class Logbook:
         *,
         learning_rate: float,
         seconds: float,
-    ) -> None:
+        training: Sequence[tuple[float, float]],
+    ) -> Line:
+        """`training` has the spans of Unix time in which the step was computed."""
         trained = []
         for group, group_advantages in zip(groups, advantages, strict=True):
             lines = sample_lines(group, step=step, slot=group.slot)
@@ -53,6 +60,8 @@ class Logbook:
 
         dropped = [read_lines(self._folder.dropped_samples(slot)) for slot in dropped_slots]
         lengths = [sum(sample.loss_mask) for group in groups for sample in group.samples]
+        ids = [len(s.supports.ids) // _ID_BYTES for group in groups for s in group.samples]
+        ages = sample_ages(step, groups)
         metrics = {
             "step": step,
             **_before_filtering(trained + [lines for lines in dropped if lines]),
@@ -60,29 +69,57 @@ class Logbook:
             **asdict(figures),
             "lr": learning_rate,
             "kl": None,
-            "staleness_max": step - 1 - min(line["min_version"] for line in samples),
+            "staleness_max": max(ages),
+            "staleness_mean": _mean(ages),
             "response_tokens": sum(lengths),
             "response_length": _mean(lengths),
+            "support_size": sum(ids) / sum(lengths) if any(ids) else None,
             "dropped_groups": len(dropped),
             "step_seconds": round(seconds, 4),
             "time": time.time(),
         }
-        with self._folder.metrics.open("ab") as file:
-            file.write(encode_lines([metrics]))
-        sync(self._folder.metrics)
+        timeline = {
+            "step": step,
+            "training": [[round(time, 3) for time in span] for span in training],
+            "groups": [_timing(group) for group in groups if group.HasField("timing")],
+        }
+        _append(self._folder.timeline, timeline)
+        _append(self._folder.metrics, metrics)
+        return metrics
 
-    def log_evaluations(self, evaluations: Iterable[staleness_pb2.Evaluation]) -> None:
-        lines = (
+    def log_evaluations(self, evaluations: Iterable[staleness_pb2.Evaluation]) -> list[Line]:
+        lines = [
             {
                 "name": evaluation.name,
                 "step": evaluation.weights.version,
                 "reward": evaluation.reward if evaluation.HasField("reward") else None,
                 "sample_count": evaluation.sample_count,
                 "unscored_count": evaluation.unscored_count,
+                "reward_errors": evaluation.reward_errors,
             }
             for evaluation in evaluations
-        )
+        ]
         write_atomically(self._folder.evals, encode_lines(lines))
+        return lines
+
+
+def sample_ages(step: int, groups: Sequence[generation_pb2.Group]) -> list[int]:
+    """For each sample, the steps between its oldest token and the weights that trained on it."""
+    samples = (sample for group in groups for sample in group.samples)
+    return [step - 1 - min(span.version for span in sample.version_spans) for sample in samples]
+
+
+def _timing(group: generation_pb2.Group) -> Line:
+    timing = group.timing
+    times = {"started": timing.started, "sampled": timing.sampled, "scored": timing.scored}
+    rounded = {name: round(time, 3) for name, time in times.items()}
+    return {"slot": group.slot, "worker": timing.worker, **rounded}
+
+
+def _append(path: Path, line: Line) -> None:
+    with path.open("ab") as file:
+        file.write(encode_lines([line]))
+    sync(path)
 
 
 def _before_filtering(groups: Sequence[Sequence[Line]]) -> Line:

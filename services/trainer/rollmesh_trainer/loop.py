@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NoReturn, TypeVar
+from typing import TypeVar
 
 from safetensors import SafetensorError
 
@@ -16,13 +16,15 @@ from rollmesh.errors import RunError
 from rollmesh.files import folder_written_atomically, write_atomically
 from rollmesh.rpc.watch import is_over
 from rollmesh.runs.folder import RunFolder
+from rollmesh.runs.lines import Line
 from rollmesh.tasks import race
 from rollmesh.v1 import generation_pb2, staleness_pb2
 from rollmesh_trainer.backend import Backend
 from rollmesh_trainer.checkpoints import Checkpoints
 from rollmesh_trainer.journal import Journal
 from rollmesh_trainer.ledger_link import LedgerLink
-from rollmesh_trainer.logbook import Logbook
+from rollmesh_trainer.metrics import Phase
+from rollmesh_trainer.reporter import Reporter
 from rollmesh_trainer.schedule import learning_rate
 from rollmesh_trainer.shelf import Shelf
 from rollmesh_trainer.step import Step
@@ -44,6 +46,7 @@ class TrainingLoop:
         ledger: LedgerLink,
         journal: Journal,
         folder: RunFolder,
+        reporter: Reporter,
         stopping: asyncio.Event,
     ) -> None:
         self._config = config
@@ -53,23 +56,21 @@ class TrainingLoop:
         self._journal = journal
         self._folder = folder
         self._stopping = stopping
-        self._logbook = Logbook(folder)
+        self._reporter = reporter
+        self._logbook = reporter.logbook
         self._checkpoints = Checkpoints(folder.checkpoints, backend, config.trainer)
         self._thread = ThreadPoolExecutor(1, "trainer")
-        # One thread, so that an older list of evaluations never lands after a newer one.
-        self._evaluation_writer = ThreadPoolExecutor(1, "evaluations")
         self.shelf = Shelf(backend)
         # The version of the backend's weights.
         self._version = self._checkpoints.version
         self._non_finite_steps = 0
-        self._evaluations_logged = 0
 
     async def run(self) -> None:
         """Until the run is over or `stopping` is set. Either way it ends with a checkpoint."""
-        await race(self._train(), self._keep_evaluations_logged())
+        await race(self._train(), self._reporter.keep_evaluations_logged())
         await self._checkpoint()
         run = await self._ledger.current_state()
-        await self._log_evaluations()
+        await self._reporter.log_evaluations()
         await self._copy_ledger()
         if run.phase == staleness_pb2.RUN_PHASE_FAILED:
             raise RunError(run.failure)
@@ -88,6 +89,7 @@ class TrainingLoop:
             await self._finish_step(step, batch, started)
         await self._export(self._folder.final)
         await self._checkpoint()
+        self._reporter.enter(Phase.HELD)
         await self._interruption()
 
     async def _interruption(self) -> None:
@@ -120,7 +122,9 @@ class TrainingLoop:
 
     async def _prepare_next_step(self) -> tuple[Step, staleness_pb2.ClaimBatchResponse]:
         """All that can be done, and given up, while the weights stay at the published version."""
+        self._reporter.enter(Phase.IDLE)
         batch = await self._ledger.claim(self._version)
+        self._reporter.enter(Phase.TRAINING)
         groups = await self._read(batch)
         await self._enforce_staleness_bound(groups)
         step = Step(self._backend, self._config, groups)
@@ -129,6 +133,7 @@ class TrainingLoop:
         except asyncio.CancelledError:
             step.abandon.set()
             raise
+        self._reporter.enter(Phase.HELD)
         await self._ledger.run.until(
             lambda run: (
                 run.weights.digest and run.weights.version == self._version and not run.holds
@@ -139,13 +144,15 @@ class TrainingLoop:
     async def _finish_step(
         self, step: Step, batch: staleness_pb2.ClaimBatchResponse, started: float
     ) -> None:
+        self._reporter.enter(Phase.TRAINING)
         rate = self._next_rate()
         figures = await self._compute(lambda: step.finish(rate))
         self._version += 1
+        self._reporter.enter(Phase.PUBLISHING)
         weights = await self.shelf.export(self._version, self._compute)
 
-        def write_logs() -> None:
-            self._logbook.log_step(
+        def write_logs() -> Line:
+            return self._logbook.log_step(
                 weights.version,
                 step.groups,
                 step.advantages,
@@ -153,19 +160,21 @@ class TrainingLoop:
                 figures,
                 learning_rate=rate,
                 seconds=time.monotonic() - started,
+                training=self._reporter.take_training_spans(),
             )
 
-        await asyncio.to_thread(write_logs)
+        line = await asyncio.to_thread(write_logs)
         await self._ledger.publish(weights)
-        log.info("published version %d: %s", weights.version, figures)
+        await self._reporter.published(line, step, batch)
 
         self._non_finite_steps = self._non_finite_steps + 1 if figures.skipped_updates else 0
         if self._non_finite_steps >= MAX_NON_FINITE_STEPS:
             await self._ledger.fail(
                 f"the gradient was not finite in {self._non_finite_steps} steps in a row; "
-                'try a lower optimizer.lr, or model.dtype = "float32"'
+                'start a new run with a lower optimizer.lr, or model.dtype = "float32"'
             )
             await self._interruption()
+        self._reporter.enter(Phase.SAVING)
         await self._export_if_due()
         if self._checkpoints.is_due(self._version, self._journal.total_bytes):
             await self._checkpoint()
@@ -227,20 +236,6 @@ class TrainingLoop:
     async def _copy_ledger(self) -> None:
         pieces = await self._ledger.copy()
         await asyncio.to_thread(write_atomically, self._folder.ledger_copy, *pieces)
-
-    async def _keep_evaluations_logged(self) -> NoReturn:
-        while True:
-            run = self._ledger.run.value
-            await self._log_evaluations()
-            await self._ledger.run.other_than(run)
-
-    async def _log_evaluations(self) -> None:
-        evaluations = await self._ledger.evaluations()
-        if len(evaluations) != self._evaluations_logged:
-            await asyncio.get_running_loop().run_in_executor(
-                self._evaluation_writer, self._logbook.log_evaluations, evaluations
-            )
-            self._evaluations_logged = len(evaluations)
 
     async def _compute(self, work: Callable[[], T]) -> T:
         try:

@@ -12,7 +12,6 @@ from rollmesh.errors import InputError
 from rollmesh.files import exclusive_lock
 from rollmesh.policy.loading import compute_dtype, load_model, pick_device
 from rollmesh.policy.policy import Policy
-from rollmesh.rpc.channels import open_channel
 from rollmesh.rpc.server import Server
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.record import RunRecord, previous_record, write_record
@@ -24,8 +23,11 @@ from rollmesh_trainer.intake import Intake
 from rollmesh_trainer.journal import Journal
 from rollmesh_trainer.ledger_link import LedgerLink
 from rollmesh_trainer.loop import TrainingLoop
+from rollmesh_trainer.metrics import TrainerMetrics
+from rollmesh_trainer.reporter import Reporter
 from rollmesh_trainer.shelf import WeightsServicer
 from rollmesh_trainer.torch_backend import TorchBackend
+from rollmesh_trainer.trackers import open_trackers
 
 log = logging.getLogger(__name__)
 
@@ -40,23 +42,26 @@ async def serve(
         tokenizer = Tokenizer(config.model.source)
         backend = _load_backend(config)
 
-        async with open_channel(staleness) as channel:
+        async with server.connect(staleness) as channel:
             ledger = await LedgerLink.take_over(channel, previous.run_id if previous else run_id)
             data_digest = previous.data_digest if previous else None
             record = RunRecord(run_id=ledger.run_id, config=config, data_digest=data_digest)
             write_record(folder.record, record)
+            version = ledger.run.value.weights.version
 
-            journal = Journal(folder.journal)
-            intake = Intake(config, tokenizer, ledger, journal, folder)
-            loop = TrainingLoop(
-                config, backend, tokenizer, ledger, journal, folder, server.stopping
-            )
-            add_TrainerServiceServicer_to_server(intake, server.grpc)
-            add_WeightsServiceServicer_to_server(
-                WeightsServicer(loop.shelf, ledger.run_id), server.grpc
-            )
-            async with server.serving(trainer_pb2.DESCRIPTOR, weights_pb2.DESCRIPTOR):
-                await race(loop.run(), ledger.follow(), _raise(intake.disk_error))
+            with open_trackers(config, folder, ledger.run_id, version) as trackers:
+                journal = Journal(folder.journal)
+                intake = Intake(config, tokenizer, ledger, journal, folder)
+                reporter = Reporter(folder, ledger, TrainerMetrics(server.registry), trackers)
+                loop = TrainingLoop(
+                    config, backend, tokenizer, ledger, journal, folder, reporter, server.stopping
+                )
+                add_TrainerServiceServicer_to_server(intake, server.grpc)
+                add_WeightsServiceServicer_to_server(
+                    WeightsServicer(loop.shelf, ledger.run_id), server.grpc
+                )
+                async with server.serving(trainer_pb2.DESCRIPTOR, weights_pb2.DESCRIPTOR):
+                    await race(loop.run(), ledger.follow(server.address), _raise(intake.disk_error))
 
 
 def _load_backend(config: RunConfig) -> TorchBackend:

@@ -3,7 +3,7 @@
 import math
 import statistics
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,6 +32,7 @@ class StepFigures:
     entropy: float | None
     logprob_gap: float | None
     logprob_gap_max: float | None
+    behaviour_kl: float | None
     # The sampled tokens that went through the model: those of skipped groups did not.
     trained_tokens: int
     skipped_updates: int
@@ -52,7 +53,7 @@ class Step:
         self._proximal: dict[Row, Tensor] = {}
         self._loss = 0.0
         self._entropies: list[Tensor] = []
-        self._gaps: list[Tensor] = []
+        self._log_ratios: list[Tensor] = []
 
     def prepare(self) -> None:
         self.advantages = [group_advantages(group) for group in self.groups]
@@ -69,14 +70,20 @@ class Step:
             self._backend.accumulate(rows, self._objective)
             norms.append(self._backend.apply(learning_rate))
 
-        gaps = torch.cat(self._gaps) if self._gaps else None
+        log_ratios = torch.cat(self._log_ratios) if self._log_ratios else None
+
+        def over_tokens(figure: Callable[[Tensor], Tensor]) -> float | None:
+            return None if log_ratios is None else _finite(float(figure(log_ratios)))
+
         return StepFigures(
             loss=_finite(self._loss / len(norms)),
             grad_norm=_finite(statistics.fmean(norms)),
-            entropy=None if gaps is None else _finite(float(torch.cat(self._entropies).mean())),
-            logprob_gap=None if gaps is None else _finite(float(gaps.mean())),
-            logprob_gap_max=None if gaps is None else _finite(float(gaps.max())),
-            trained_tokens=0 if gaps is None else len(gaps),
+            entropy=over_tokens(lambda _: torch.cat(self._entropies).mean()),
+            logprob_gap=over_tokens(lambda ratios: ratios.abs().mean()),
+            logprob_gap_max=over_tokens(lambda ratios: ratios.abs().max()),
+            # Both policies are normalised on one support, so this estimator (k3) has no bias.
+            behaviour_kl=over_tokens(lambda ratios: (ratios.double().expm1() - ratios).mean()),
+            trained_tokens=0 if log_ratios is None else len(log_ratios),
             skipped_updates=sum(not math.isfinite(norm) for norm in norms),
         )
 
@@ -121,7 +128,7 @@ class Step:
 
         self._loss += float(loss.detach())
         self._entropies.append(scores.entropies.detach())
-        self._gaps.append((proximal - behaviour).abs())
+        self._log_ratios.append(proximal - behaviour)
         return loss
 
 

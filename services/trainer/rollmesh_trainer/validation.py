@@ -24,6 +24,7 @@ from rollmesh_trainer.advantages import episodes
 
 # Rounding can push the log-probability of a certain token just past 0.
 _MAX_LOGPROB = 1e-3
+_END_OF_TIME = 1e11
 
 
 def check_settings(group: pb.Group, config: RunConfig) -> None:
@@ -51,6 +52,11 @@ def check_content(group: pb.Group, vocabulary_size: int, context_length: int | N
     json_field(group.prompt_json, "prompt_json")
     json_field(group.label_json, "label_json")
     json_object_field(group.metadata_json, "metadata_json")
+    timing = group.timing
+    if not all(
+        0 <= time < _END_OF_TIME for time in (timing.started, timing.sampled, timing.scored)
+    ):
+        raise InvalidArgument("timing must hold Unix seconds")
     rewards: dict[object, float | None] = {}
     for index, (episode, sample) in enumerate(zip(episodes(group), group.samples, strict=True)):
         try:

@@ -115,7 +115,8 @@ class Batch:
         jobs = {branch.job for branch in branches}
         samples = sum(len(branch.samples) for branch in branches)
         answer_tokens = samples * max(job.sampling.max_new_tokens for job in jobs)
-        prompt_tokens = len(jobs) * max(len(job.prompt) for job in jobs)
+        copies = len(jobs) if self._decoder.shares_prompts else samples
+        prompt_tokens = copies * max(len(job.prompt) for job in jobs)
         has_room = answer_tokens + prompt_tokens <= self._max_cached_tokens
         return samples <= self._max_samples and has_room
 

@@ -1,6 +1,7 @@
 """What the batch needs of a model with a KV cache, and the version that suits any model."""
 
 import copy
+import inspect
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -12,6 +13,9 @@ from rollmesh.policy.policy import Policy
 
 
 class Decoder(Protocol):
+    # Whether the samples of a group keep one copy of their prompt's cache.
+    shares_prompts: bool
+
     def advance(
         self, parents: Sequence[int], tokens: Sequence[int], prompts: Sequence[Sequence[int]]
     ) -> Tensor:
@@ -28,9 +32,13 @@ class Decoder(Protocol):
 class PlainDecoder:
     """One forward pass for each row, with the model's own cache."""
 
+    shares_prompts = False
+
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._caches: list[Any] = []
+        can_skip = "logits_to_keep" in inspect.signature(policy.model.forward).parameters
+        self._last_logits_only = {"logits_to_keep": 1} if can_skip else {}
 
     def advance(
         self, parents: Sequence[int], tokens: Sequence[int], prompts: Sequence[Sequence[int]]
@@ -46,7 +54,9 @@ class PlainDecoder:
         self._caches, logits = [], []
         for new_tokens, cache in inputs:
             ids = torch.tensor([new_tokens], device=self._policy.device)
-            output = self._policy.model(input_ids=ids, cache=cache, use_cache=True)
+            output = self._policy.model(
+                input_ids=ids, cache=cache, use_cache=True, **self._last_logits_only
+            )
             self._caches.append(output.cache)
             logits.append(output.logits[0, -1].to(torch.float32, copy=True))
         return torch.stack(logits)

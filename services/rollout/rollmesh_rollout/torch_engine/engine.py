@@ -31,9 +31,17 @@ _CACHE_SHARE = 0.3
 class TorchEngine:
     """Steps and swaps take turns on one thread, so a swap always falls between two steps."""
 
-    def __init__(self, policy: Policy, vocabulary: Vocabulary, max_samples: int) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        vocabulary: Vocabulary,
+        max_samples: int,
+        *,
+        engines_on_device: int = 1,
+    ) -> None:
         self._policy = policy
-        self._batch = Batch(_make_decoder(policy), vocabulary, max_samples, _cache_capacity(policy))
+        capacity = _cache_capacity(policy) // engines_on_device
+        self._batch = Batch(_make_decoder(policy), vocabulary, max_samples, capacity)
         digest = digest_of(policy.parameters, policy.model.dtype)
         self._weights = generation_pb2.WeightsId(version=0, digest=digest)
         self._thread = ThreadPoolExecutor(1, "engine")

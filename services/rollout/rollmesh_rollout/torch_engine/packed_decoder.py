@@ -32,6 +32,8 @@ class _Row:
 
 
 class PackedDecoder:
+    shares_prompts = True
+
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self.clear()

@@ -1,0 +1,1 @@
+"""`rollmesh report`: one page that needs nothing but a browser."""

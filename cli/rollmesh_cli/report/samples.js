@@ -1,0 +1,73 @@
+const GROUPS_PER_PAGE = 20;
+
+function groupCard(group) {
+  const text = (tag, content) => html(tag, { class: "text" }, content);
+  const number = (value) => html("td", { class: "number" }, figure(value));
+  const note = (sample) =>
+    sample.reward_error ?? (sample.finish_reason === "length" ? "cut off" : "");
+  const headings = ["Reward", "Advantage", "Response", ""].map((name) => html("th", {}, name));
+  const rows = group.samples.map((sample) =>
+    html(
+      "tr",
+      {},
+      number(sample.reward),
+      number(sample.advantage),
+      text("td", sample.response),
+      html("td", { class: "quiet" }, note(sample)),
+    ),
+  );
+  return html(
+    "div",
+    { class: "card" },
+    html("h3", {}, `Step ${group.step}, ${group.place}`),
+    text("p", group.prompt),
+    html("p", { class: "quiet" }, "Label: ", text("span", group.label)),
+    group.dropped ? html("p", { class: "quiet" }, `Dropped: ${group.dropped}`) : null,
+    html("table", {}, html("tr", {}, ...headings), ...rows),
+  );
+}
+
+function drawSamples({ samples }) {
+  const [set, step, order, search, more] = ["set", "step", "order", "search", "more"].map(byId);
+  const options = (names) => names.map((name) => html("option", {}, String(name)));
+  const chosen = () => samples[set.value];
+  let limit = GROUPS_PER_PAGE;
+
+  function matchingGroups() {
+    const [wanted, sign] = [search.value.toLowerCase(), Number(order.value)];
+    const has = (text) => text.toLowerCase().includes(wanted);
+    // Unscored samples come last in either order.
+    const rank = (sample) => (sample.reward === null ? Number.MAX_VALUE : sign * sample.reward);
+    const groups = chosen()
+      .groups.filter((group) => step.value === "all" || String(group.step) === step.value)
+      .map((group) => {
+        const kept = group.samples.filter((sample) => has(group.prompt) || has(sample.response));
+        return { ...group, samples: sign ? kept.sort((a, b) => rank(a) - rank(b)) : kept };
+      })
+      .filter((group) => group.samples.length);
+    return sign ? groups.sort((a, b) => rank(a.samples[0]) - rank(b.samples[0])) : groups;
+  }
+
+  function show(newLimit = GROUPS_PER_PAGE) {
+    limit = newLimit;
+    const groups = matchingGroups();
+    const part = chosen().is_whole ? "" : " This page has a part of the set; `rollmesh samples` reads all of it.";
+    byId("shown").textContent = `${Math.min(limit, groups.length)} of ${groups.length} groups.${part}`;
+    byId("groups").replaceChildren(...groups.slice(0, limit).map(groupCard));
+    more.hidden = groups.length <= limit;
+  }
+
+  function showSet() {
+    const steps = [...new Set(chosen().groups.map((group) => group.step))].sort((a, b) => a - b);
+    step.replaceChildren(...options(["all", ...steps]));
+    step.selectedIndex = steps.length;
+    show();
+  }
+
+  set.append(...options(Object.keys(samples)));
+  set.addEventListener("change", showSet);
+  for (const list of [step, order]) list.addEventListener("change", () => show());
+  search.addEventListener("input", () => show());
+  more.addEventListener("click", () => show(limit + GROUPS_PER_PAGE));
+  showSet();
+}

@@ -1,0 +1,54 @@
+"""Keeps a job's own Python files as they were first read.
+
+A reward process is replaced now and then. If the new one read the disk, a file edited for the next
+experiment would score half of a group.
+"""
+
+import sys
+from collections.abc import Sequence
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
+from types import CodeType, ModuleType
+
+
+class PinnedSources(MetaPathFinder):
+    def __init__(self) -> None:
+        self._folders: set[Path] = set()
+        # Each file's bytes, as Latin-1 text so that they pass through JSON.
+        self.known: dict[str, str] = {}
+        self._fresh: dict[str, str] = {}
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
+
+    def add_folder(self, folder: Path) -> None:
+        """A reward may import the files in it."""
+        self._folders.add(folder)
+        if str(folder) not in sys.path:
+            sys.path.append(str(folder))
+
+    def take_fresh(self) -> dict[str, str]:
+        """What has been read from the disk since the last call."""
+        fresh, self._fresh = self._fresh, {}
+        return fresh
+
+    def loader(self, name: str, path: str) -> SourceFileLoader:
+        if path not in self.known:
+            self.known[path] = self._fresh[path] = Path(path).read_bytes().decode("latin-1")
+        source = self.known[path].encode("latin-1")
+
+        class Loader(SourceFileLoader):
+            def get_code(self, fullname: str) -> CodeType:
+                return compile(source, path, "exec", dont_inherit=True)
+
+        return Loader(name, path)
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(fullname, path, target)
+        if spec and spec.origin and isinstance(spec.loader, SourceFileLoader):
+            origin = Path(spec.origin)
+            # A virtual environment often lies in the job's folder too.
+            if self._folders & set(origin.parents) and "site-packages" not in origin.parts:
+                spec.loader = self.loader(fullname, spec.origin)
+        return spec

@@ -1,0 +1,47 @@
+"""Addresses of the form host:port."""
+
+import ipaddress
+import socket
+
+
+def is_address(text: str) -> bool:
+    host, _, port = text.rpartition(":")
+    plain_host = ":" not in host or (host.startswith("[") and host.endswith("]"))
+    valid_port = port.isascii() and port.isdigit() and len(port) <= 5 and int(port) < 2**16
+    return bool(host) and plain_host and "/" not in host and host != "unix" and valid_port
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host, int(port)
+
+
+def is_loopback(address: str) -> bool:
+    """Any name but localhost may resolve elsewhere tomorrow, so it does not count."""
+    ip = _ip(address)
+    return split_address(address)[0].lower() == "localhost" if ip is None else ip.is_loopback
+
+
+def is_wildcard(address: str) -> bool:
+    ip = _ip(address)
+    return ip is not None and ip.is_unspecified
+
+
+def own_host_towards(peer: str) -> str:
+    """The IP address by which a peer sees this machine. Raises OSError if there is no route."""
+    host, port = split_address(peer)
+    family, kind, _, _, target = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_DGRAM)[
+        0
+    ]
+    with socket.socket(family, kind) as probe:
+        # Connecting a datagram socket picks a route, and sends nothing.
+        probe.connect(target)
+        own = probe.getsockname()[0]
+    return f"[{own}]" if family == socket.AF_INET6 else str(own)
+
+
+def _ip(address: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(split_address(address)[0].strip("[]"))
+    except ValueError:
+        return None

@@ -1,0 +1,151 @@
+"""Mutual TLS and the bearer token."""
+
+import os
+import re
+import ssl
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+import grpc
+
+from rollmesh.config.resolve import RunConfig
+from rollmesh.data.text import read_text
+from rollmesh.errors import InputError
+
+BEARER_TOKEN_VARIABLE = "ROLLMESH_BEARER_TOKEN"
+
+_BEARER_TOKEN = re.compile(r"[!-~]{16,4096}")
+_HANDSHAKE_ROUNDS = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Credentials:
+    """What a process shows its peers, and asks of them. With no arguments, nothing.
+
+    The three TLS files are PEM, and go together. A server's certificate must bear
+    `tls_server_name` or, without one, the host that was called.
+    """
+
+    bearer_token: str | None = field(default=None, repr=False)
+    tls_ca: str | Path | None = None
+    tls_cert: str | Path | None = None
+    tls_key: str | Path | None = None
+    tls_server_name: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.bearer_token is not None and not _BEARER_TOKEN.fullmatch(self.bearer_token):
+            raise InputError(
+                "the bearer token must have 16 to 4096 ASCII characters, and no space; "
+                "`openssl rand -hex 32` makes one"
+            )
+        files = {"tls_ca": self.tls_ca, "tls_cert": self.tls_cert, "tls_key": self.tls_key}
+        if any(files.values()) or self.tls_server_name:
+            for key, path in files.items():
+                if not path:
+                    raise InputError(f"mutual TLS also needs security.{key}, or {variable(key)}")
+                if "-----BEGIN" not in _read_setting(key, Path(path)):
+                    raise InputError(f"security.{key}: {path} is not a PEM file")
+            _context(self, ssl.PROTOCOL_TLS_CLIENT)
+
+    @classmethod
+    def load(cls, config: RunConfig | None = None, environ: Mapping[str, str] = os.environ) -> Self:
+        """From the ROLLMESH_* variables, and what they leave open from `[security]`."""
+        configured = config.security.model_dump() if config else {}
+
+        def path(key: str) -> Path | None:
+            if given := environ.get(variable(key)):
+                return Path(given)
+            return config.locate(configured[key])[0] if config and configured[key] else None
+
+        token = environ.get(BEARER_TOKEN_VARIABLE) or None
+        if token is None and (token_file := path("bearer_token_file")):
+            token = _read_setting("bearer_token_file", token_file)
+        name = environ.get(variable("tls_server_name")) or configured.get("tls_server_name")
+        return cls(
+            bearer_token=token if token is None else token.strip(),
+            tls_ca=path("tls_ca"),
+            tls_cert=path("tls_cert"),
+            tls_key=path("tls_key"),
+            tls_server_name=name,
+        )
+
+
+def variable(key: str) -> str:
+    """The environment variable that overrides a key of `[security]`."""
+    return f"ROLLMESH_{key.upper()}"
+
+
+def authorization(credentials: Credentials) -> str | None:
+    return None if credentials.bearer_token is None else f"Bearer {credentials.bearer_token}"
+
+
+def channel_tls(credentials: Credentials) -> grpc.ChannelCredentials:
+    return grpc.ssl_channel_credentials(*_pem_files(credentials))
+
+
+def server_tls(credentials: Credentials) -> grpc.ServerCredentials:
+    ca, key, cert = _pem_files(credentials)
+    return grpc.ssl_server_credentials([(key, cert)], ca, require_client_auth=True)
+
+
+def require_acceptable_certificate(credentials: Credentials, host: str | None) -> None:
+    """Shake hands with ourselves as a peer would, who calls `host` if that is known.
+
+    gRPC reports a bad certificate as UNAVAILABLE, which peers would retry for many minutes.
+    """
+    name = credentials.tls_server_name or host
+    client = _context(credentials, ssl.PROTOCOL_TLS_CLIENT)
+    client.check_hostname = name is not None
+    server = _context(credentials, ssl.PROTOCOL_TLS_SERVER)
+    server.verify_mode = ssl.CERT_REQUIRED
+    there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
+    ends = (
+        client.wrap_bio(back, there, server_hostname=name),
+        server.wrap_bio(there, back, server_side=True),
+    )
+    try:
+        for end in ends * _HANDSHAKE_ROUNDS:
+            with suppress(ssl.SSLWantReadError):
+                end.do_handshake()
+    except ssl.SSLCertVerificationError as error:
+        raise InputError(
+            f"security.tls_cert: peers would refuse {credentials.tls_cert}: "
+            f"{error.verify_message.rstrip('.')}. It must come from security.tls_ca, serve for "
+            "both server and client, and bear security.tls_server_name or the host that is called"
+        ) from None
+
+
+def _pem_files(credentials: Credentials) -> tuple[bytes, bytes, bytes]:
+    paths = credentials.tls_ca, credentials.tls_key, credentials.tls_cert
+    ca, key, cert = (Path(str(path)).read_bytes() for path in paths)
+    return ca, key, cert
+
+
+def _context(credentials: Credentials, protocol: "ssl._SSLMethod") -> ssl.SSLContext:
+    context = ssl.SSLContext(protocol)
+    try:
+        context.load_verify_locations(credentials.tls_ca)
+    except ssl.SSLError:
+        raise InputError(f"security.tls_ca: {credentials.tls_ca} has no certificate") from None
+    try:
+        context.load_cert_chain(str(credentials.tls_cert), credentials.tls_key, password="")
+    except ssl.SSLError:
+        raise InputError(
+            f"security.tls_key: {credentials.tls_key} is not the unencrypted key of the "
+            f"certificate in {credentials.tls_cert}"
+        ) from None
+    return context
+
+
+def _read_setting(key: str, path: Path) -> str:
+    try:
+        return read_text(path)
+    except InputError as error:
+        # What stands there may be the secret itself, put where its path belongs.
+        cause = str(error).removeprefix(str(path)).lstrip(":, ")
+        raise InputError(
+            f"cannot read the file that security.{key} or {variable(key)} names: {cause}"
+        ) from None

@@ -1,0 +1,1 @@
+"""What every service reports about itself: logs and Prometheus metrics."""

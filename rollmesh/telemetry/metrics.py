@@ -1,0 +1,73 @@
+"""Tools for metrics. Each service has a registry of its own, and declares its metrics itself."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable
+
+from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
+from prometheus_client.core import CounterMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from rollmesh.errors import InputError
+from rollmesh.rpc.addresses import split_address
+
+# From a ledger's commit to an hour-long group.
+SECONDS_BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600, 3600)
+
+
+class Computed(Collector):
+    """Metrics that are made at each scrape, on the scraper's thread."""
+
+    def __init__(self, registry: CollectorRegistry, make: Callable[[], Iterable[Metric]]) -> None:
+        self._make = make
+        registry.register(self)
+
+    def collect(self) -> Iterable[Metric]:
+        return self._make()
+
+
+class PhaseClock(Collector):
+    """Seconds by phase. The current phase counts too, so a long wait shows while it lasts."""
+
+    def __init__(
+        self, registry: CollectorRegistry, name: str, meaning: str, phases: Iterable[str]
+    ) -> None:
+        self._name = name
+        self._meaning = meaning
+        self._seconds = dict.fromkeys(phases, 0.0)
+        self._phase = next(iter(self._seconds))
+        self._since = time.monotonic()
+        self._lock = threading.Lock()
+        registry.register(self)
+
+    def enter(self, phase: str) -> None:
+        with self._lock:
+            self._settle()
+            self._phase = phase
+
+    def collect(self) -> Iterable[Metric]:
+        family = CounterMetricFamily(self._name, self._meaning, labels=["phase"])
+        with self._lock:
+            self._settle()
+            for phase, seconds in self._seconds.items():
+                family.add_metric([phase], seconds)
+        return [family]
+
+    def _settle(self) -> None:
+        now = time.monotonic()
+        self._seconds[self._phase] += now - self._since
+        self._since = now
+
+
+def export(registry: CollectorRegistry, listen: str) -> str:
+    """Serve /metrics until the process ends, and return the address.
+
+    It has a thread of its own, so it answers while a model loads.
+    """
+    ProcessCollector(namespace="rollmesh", registry=registry)
+    host, port = split_address(listen)
+    try:
+        server, _ = start_http_server(port, host.strip("[]"), registry)
+    except OSError as error:
+        raise InputError(f"cannot serve metrics on {listen}: {error.strerror}") from None
+    return f"{host}:{server.server_port}"

@@ -1,0 +1,71 @@
+"""Why the run is not further on: each cause has a name for metrics, and words for people."""
+
+from collections import Counter
+from collections.abc import Collection
+from enum import StrEnum
+
+from rollmesh.v1 import staleness_pb2 as pb
+from rollmesh_staleness.ledger import Ledger
+from rollmesh_staleness.model import State
+
+
+class Wait(StrEnum):
+    TRAINER_ABSENT = "trainer_absent"
+    WORKERS_ABSENT = "workers_absent"
+    EVALUATION = "evaluation"
+    TRAINER = "trainer"
+    DRIVER = "driver"
+    STRAGGLER = "straggler"
+    GROUPS = "groups"
+
+
+class Closed(StrEnum):
+    NOT_RUNNING = "not_running"
+    LAST_STEPS = "last_steps"
+    LOOKAHEAD = "lookahead"
+    CONCURRENCY = "concurrency"
+
+
+def token_counts(ledger: Ledger) -> Counter[State]:
+    return Counter(token.state for token in ledger.outstanding.values())
+
+
+def waiting_for(ledger: Ledger, peers: Collection[pb.Peer]) -> tuple[Wait | None, str]:
+    run, needed, counts = ledger.run, ledger.limits.groups_per_step, token_counts(ledger)
+    roles = {peer.role for peer in peers}
+    if not ledger.is_running:
+        return None, ""
+    if not run.digest:
+        return Wait.TRAINER_ABSENT, "the trainer to load the model"
+    if pb.ROLE_TRAINER not in roles:
+        return Wait.TRAINER_ABSENT, "the trainer, which is not connected"
+    if not ledger.holds and (counts[State.CLAIMED] or ledger.next_batch()):
+        return Wait.TRAINER, f"the trainer to take step {run.version + 1}"
+    if pb.ROLE_ROLLOUT not in roles:
+        return Wait.WORKERS_ABSENT, "a rollout worker, as none is connected"
+    if ledger.holds:
+        evaluation = f"the evaluation {', '.join(ledger.holds)} at step {run.version}"
+        if pb.ROLE_DRIVER not in roles:
+            return Wait.DRIVER, f"a driver to run {evaluation}"
+        return Wait.EVALUATION, evaluation
+    leased = [token for token in ledger.outstanding.values() if token.state is State.LEASED]
+    if not leased:
+        return Wait.DRIVER, "a driver to acquire capacity tokens"
+    oldest = min(leased, key=lambda token: (token.deadline, token.slot)).slot
+    if (ready := counts[State.COMMITTED]) >= needed:
+        return Wait.STRAGGLER, f"a straggler, slot {oldest}"
+    return Wait.GROUPS, f"groups: {ready} of {needed} are in, and slot {oldest} is the oldest"
+
+
+def why_closed(ledger: Ledger) -> tuple[Closed | None, str]:
+    """Why no capacity token is free. Of two limits that are met, the one that lasts longer."""
+    limits, outstanding = ledger.limits, len(ledger.outstanding)
+    if ledger.free():
+        return None, ""
+    if not (ledger.is_running and ledger.run.digest):
+        return Closed.NOT_RUNNING, "the run has not begun, or is over"
+    if outstanding >= (limits.steps - ledger.run.version) * limits.groups_per_step:
+        return Closed.LAST_STEPS, "the remaining steps need no more groups"
+    if outstanding >= (limits.lookahead + 1) * limits.groups_per_step:
+        return Closed.LOOKAHEAD, "sampling is as far ahead as staleness.lookahead allows"
+    return Closed.CONCURRENCY, "staleness.max_concurrent_groups are being generated"

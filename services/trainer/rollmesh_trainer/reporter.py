@@ -1,0 +1,70 @@
+"""Tells the folder, the logs, Prometheus and the trackers what the training loop does."""
+
+import asyncio
+import logging
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import NoReturn
+
+from rollmesh.runs.folder import RunFolder
+from rollmesh.runs.lines import Line
+from rollmesh.telemetry.logs import fields, group_id
+from rollmesh.v1 import staleness_pb2
+from rollmesh_trainer.ledger_link import LedgerLink
+from rollmesh_trainer.logbook import Logbook, sample_ages
+from rollmesh_trainer.metrics import Phase, TrainerMetrics
+from rollmesh_trainer.step import Step
+from rollmesh_trainer.trackers import Trackers
+
+log = logging.getLogger(__name__)
+
+
+class Reporter:
+    def __init__(
+        self, folder: RunFolder, ledger: LedgerLink, metrics: TrainerMetrics, trackers: Trackers
+    ) -> None:
+        self.logbook = Logbook(folder)
+        self._ledger = ledger
+        self._metrics = metrics
+        self._trackers = trackers
+        # One thread, so that an older list of evaluations never lands after a newer one.
+        self._thread = ThreadPoolExecutor(1, "reporter")
+        self._evaluations_logged = 0
+        self._training_since: float | None = None
+        self._training: list[tuple[float, float]] = []
+
+    def enter(self, phase: Phase) -> None:
+        self._metrics.clock.enter(phase)
+        if self._training_since is not None:
+            self._training.append((self._training_since, time.time()))
+        self._training_since = time.time() if phase is Phase.TRAINING else None
+
+    def take_training_spans(self) -> list[tuple[float, float]]:
+        spans, self._training = self._training, []
+        return spans
+
+    async def published(
+        self, line: Line, step: Step, batch: staleness_pb2.ClaimBatchResponse
+    ) -> None:
+        for token in batch.tokens:
+            about = fields(group=group_id(token.id), slot=token.slot, step=line["step"])
+            log.info("trained", extra=about)
+        log.info("published", extra=fields(step=line["step"], reward=line["reward"]))
+        self._metrics.record_step(line, sample_ages(line["step"], step.groups))
+        await asyncio.wrap_future(self._thread.submit(self._trackers.report_step, line))
+
+    async def keep_evaluations_logged(self) -> NoReturn:
+        while True:
+            run = self._ledger.run.value
+            await self.log_evaluations()
+            await self._ledger.run.other_than(run)
+
+    async def log_evaluations(self) -> None:
+        evaluations = await self._ledger.evaluations()
+
+        def write() -> None:
+            self._trackers.report_evaluations(self.logbook.log_evaluations(evaluations))
+
+        if len(evaluations) != self._evaluations_logged:
+            await asyncio.wrap_future(self._thread.submit(write))
+            self._evaluations_logged = len(evaluations)
