@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PROTO_BIN := .venv-protos/bin
+PROTO_SNAPSHOT := tools/protos.binpb
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint protos protos-check bench
+.PHONY: demo test lint protos protos-compatible protos-check dashboards bench
 
 demo: .venv/.train
 	$(BIN)/rollmesh demo
@@ -17,19 +18,29 @@ lint: .venv/.dev protos-check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-protos: .venv-protos/.ready
+protos: protos-compatible
+	$(call snapshot_protos,$(PROTO_SNAPSHOT))
 	$(call generate_stubs,.)
 
-protos-check: .venv-protos/.ready
+# The snapshot follows the protos, but only through this check, so it guards every field there is.
+protos-compatible: .venv-protos/.ready
+	$(PROTO_BIN)/buf breaking --against $(PROTO_SNAPSHOT)
+
+protos-check: protos-compatible
 	$(PROTO_BIN)/buf lint
 	$(PROTO_BIN)/buf format --diff --exit-code
 	fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(call generate_stubs,"$$fresh") && \
+	  $(call snapshot_protos,-) | cmp - $(PROTO_SNAPSHOT) && \
 	  diff -r -x __init__.py -x __pycache__ "$$fresh/rollmesh/v1" rollmesh/v1 || \
-	  { echo "The stubs are out of date: run 'make protos'."; exit 1; }
+	  { echo "The stubs or the snapshot are out of date: run 'make protos'."; exit 1; }
+
+dashboards: .venv/.dev
+	$(BIN)/python deploy/grafana/generate.py deploy/grafana/dashboards
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.step_time
 
+snapshot_protos = $(PROTO_BIN)/buf build --exclude-source-info --output $(1)
 generate_stubs = PATH="$(CURDIR)/$(PROTO_BIN):$$PATH" python -m grpc_tools.protoc -I protos \
   --python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
   protos/rollmesh/v1/*.proto

@@ -12,3 +12,6 @@ lint:
       - protos/rollmesh/v1/rollout.proto
       - protos/rollmesh/v1/router.proto
     RPC_REQUEST_STANDARD_NAME: *shared_messages
+breaking:
+  use:
+    - FILE

@@ -109,11 +109,11 @@ def _claim_folder(
 def _discard_false_start(folder: RunFolder, config: RunConfig, *, resume: bool) -> None:
     """A run that never had a group to train has nothing to lose, and must not bar a mended job."""
     if not folder.record.exists():
-        return None
+        return
     record = read_record(folder.record)
     work = (folder.journal.glob("*"), folder.checkpoints.glob("*"), folder.samples.glob("*.jsonl"))
     if any(map(any, work)) or read_lines(folder.metrics) or folder.final.exists():
-        return None
+        return
     with suppress(InputError):
         if resume and folder.ledger.exists():
             require_resumable(record.config, config)

@@ -26,6 +26,7 @@ from rollmesh.rewards.results import Score
 from rollmesh.rewards.sample import RewardSample
 from rollmesh.rpc.credentials import BEARER_TOKEN_VARIABLE
 from rollmesh.tasks import all_of
+from rollmesh.telemetry.logs import fields
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,9 @@ _MAX_ERROR_CHARACTERS = 1000
 
 
 class _CallFailed(Exception):
-    pass
+    def __init__(self, cause: str, traceback: str | None = None) -> None:
+        super().__init__(cause)
+        self.traceback = traceback
 
 
 class _TimedOut(_CallFailed):
@@ -90,7 +93,7 @@ class _Process:
         self._awaiting_reply = False
         reply: dict[str, Any] = json.loads(line)
         if "error" in reply:
-            raise _CallFailed(reply["error"][:_MAX_ERROR_CHARACTERS])
+            raise _CallFailed(reply["error"][:_MAX_ERROR_CHARACTERS], reply.get("traceback"))
         return reply
 
     async def kill(self) -> None:
@@ -159,7 +162,7 @@ class RewardPool:
                 outcome = "timeout" if isinstance(failure, _TimedOut) else "error"
                 self._metrics.calls.labels(reward.function, outcome).inc()
                 error = f"reward {reward.function} failed: {failure}"
-                log.warning("%s", error)
+                log.warning("%s", error, extra=fields(exception=failure.traceback))
         if reward.on_error == "fail":
             raise Internal(error)
         return [Score(0.0 if reward.on_error == "zero" else None, error=error)] * len(samples)

@@ -70,8 +70,7 @@ def _score(
         else:
             scores = [read_result(result, job["key"])]
     except Exception as error:  # noqa: BLE001 - the caller's policy decides what an error means
-        traceback.print_exc()
-        return {"error": describe_failure(error)}
+        return {"error": describe_failure(error), "traceback": traceback.format_exc()[-10_000:]}
     return {"scores": [asdict(score) for score in scores]}
 
 

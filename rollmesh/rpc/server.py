@@ -9,7 +9,6 @@ from typing import Any
 import grpc
 from google.protobuf.descriptor import FileDescriptor
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 from prometheus_client import CollectorRegistry
 
 from rollmesh.errors import InputError
@@ -18,6 +17,7 @@ from rollmesh.rpc.addresses import split_address
 from rollmesh.rpc.channels import KEEPALIVE_MS, Channel
 from rollmesh.rpc.credentials import Credentials, server_tls
 from rollmesh.rpc.gate import Gate
+from rollmesh.rpc.reflection import enable_reflection, service_names
 from rollmesh.telemetry.logs import fields
 
 log = logging.getLogger(__name__)
@@ -78,11 +78,8 @@ class Server:
     @asynccontextmanager
     async def serving(self, *protos: FileDescriptor) -> AsyncIterator[None]:
         """Serve the services of these proto files, whose servicers have been added to `grpc`."""
-        names = [entry.full_name for proto in protos for entry in proto.services_by_name.values()]
-        reflection.enable_server_reflection(
-            [*names, health.SERVICE_NAME, reflection.SERVICE_NAME], self.grpc
-        )
-        for name in ("", *names):
+        enable_reflection(self.grpc, protos)
+        for name in ("", *service_names(protos)):
             await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
         for server in self._servers:
             health_pb2_grpc.add_HealthServicer_to_server(self._health, server)

@@ -1,7 +1,5 @@
 import json
 import signal
-import socket
-from contextlib import ExitStack
 
 import pytest
 
@@ -79,12 +77,7 @@ def test_serve_says_which_flag_is_wrong(job):
 
 
 def test_five_services_started_by_hand_in_any_order_train_to_the_end(job):
-    with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
-        ports = [held.getsockname()[1] for held in sockets]
-    addresses = dict(
-        zip(("trainer", "router", "staleness"), (f"127.0.0.1:{p}" for p in ports), strict=True)
-    )
+    addresses = dict(zip(("trainer", "router", "staleness"), job.free_addresses(3), strict=True))
     peers = [word for name, address in addresses.items() for word in (f"--{name}", address)]
 
     services = {}

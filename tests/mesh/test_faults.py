@@ -31,6 +31,7 @@ def entered(job):
 
 def assert_each_once(job, steps, every):
     assert [line["step"] for line in job.metrics()] == list(range(1, steps + 1))
+    assert [line["step"] for line in job.timeline()] == list(range(1, steps + 1))
     assert len(job.samples()) == steps * 8
     assert job.trained_slots() == list(range(steps * 2))
     assert [line["step"] for line in job.evals()] == sorted({*range(0, steps, every), steps})

@@ -1,20 +1,11 @@
 """The package, installed outside the checkout."""
 
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.support.jobs import settings
-
-ROOT = Path(__file__).parents[2]
-
-
-def run(*command, cwd):
-    done = subprocess.run([*map(str, command)], cwd=cwd, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
-    return done.stdout
+from tests.support.tools import ROOT, run
 
 
 @pytest.mark.timeout(1200)
@@ -39,6 +30,7 @@ def test_a_wheel_and_a_git_url_both_run_the_demo(job, tiny):
     small = "rollmesh_driver.service, rollmesh_router.service, rollmesh_staleness.service"
     run(programs / "python", "-c", f"from rollmesh import Client; import {small}", cwd=here)
     job.finish(job.spawn("check", job.config, program=rollmesh))
+    assert job.finish(job.spawn("protos", "out", program=rollmesh)).count(".proto\n") == 6
     assert "rollmesh[train]" in job.finish(job.spawn("demo", program=rollmesh), status=2)
 
     run(*install, f"{wheel}[train]", cwd=here)
@@ -59,4 +51,7 @@ def test_a_wheel_and_a_git_url_both_run_the_demo(job, tiny):
     run(programs / "pip", "uninstall", "--yes", "rollmesh", cwd=here)
     run(*install, f"rollmesh[train] @ git+{(here / 'origin.git').as_uri()}", cwd=here)
     run_demo()
-    assert len([*here.glob("runs/demo-*/final/model.safetensors")]) == 2
+    first, _ = here.glob("runs/demo-*/final/model.safetensors")
+    job.finish(job.spawn("report", first.parents[1], program=rollmesh))
+    missing = job.spawn("demo", *settings("run.report_to=wandb"), program=rollmesh)
+    assert "pip install wandb" in job.finish(missing, status=2)

@@ -1,20 +1,17 @@
 """What a caller can ask of a live mesh. One `rollmesh up`, with two workers, serves them all."""
 
 import asyncio
-import re
-from pathlib import Path
 
 import grpc
 import pytest
 import torch
-from google.protobuf.json_format import MessageToDict, Parse
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
 from rollmesh import Client
-from rollmesh.v1 import GenerateRequest, Group, ReleaseReason, Sample, SubmitOutcome, WeightsId
+from rollmesh.v1 import Group, ReleaseReason, Sample, SubmitOutcome, WeightsId
 from rollmesh_trainer.rows import Row
 from rollmesh_trainer.torch_backend import TorchBackend
 from tests.support.engines import load_policy, supports_of
@@ -73,14 +70,6 @@ def test_every_server_has_health_checking_and_reflection(mesh):
                 check = health_pb2.HealthCheckRequest(service=full_name)
                 reply = health_pb2_grpc.HealthStub(channel).Check(check, timeout=10)
                 assert reply.status == health_pb2.HealthCheckResponse.SERVING
-
-
-async def test_the_json_request_in_the_docs_works(client):
-    page = (Path(__file__).parents[2] / "docs" / "grpc.md").read_text()
-    reply = await client.generate(Parse(re.search(r"-d '(.*?)'", page, re.S)[1], GenerateRequest()))
-    samples = MessageToDict(reply)["group"]["samples"]
-    assert len(samples) == 2
-    assert all({"tokenIds", "reward", "supports"} <= sample.keys() for sample in samples)
 
 
 async def test_concurrent_requests_each_get_their_own_settings(client, tiny):

@@ -3,11 +3,12 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import time
 import uuid
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
@@ -129,6 +130,14 @@ class Job:
         assert process.poll() is None, process.communicate()
         return process
 
+    @staticmethod
+    def free_addresses(count):
+        with ExitStack() as stack:
+            held = [
+                stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+            ]
+            return [f"127.0.0.1:{server.getsockname()[1]}" for server in held]
+
     def client(self):
         return Client.from_run_dir(self.run_dir)
 
@@ -149,6 +158,9 @@ class Job:
 
     def log(self, service):
         return read_lines(self.run_dir / "logs" / f"{service}.log")
+
+    def timeline(self):
+        return read_lines(self.run_dir / "timeline.jsonl")
 
     def evals(self):
         return read_lines(self.run_dir / "evals.jsonl")

@@ -1,0 +1,38 @@
+# Targets: `slim` for the staleness service, the router and the driver; `train` for the trainer and
+# the workers; and `job`, which adds the requirements.txt of the build context named `project`.
+
+FROM python:3.11-slim AS base
+RUN useradd --uid 1000 --no-create-home --home-dir /tmp rollmesh \
+ && install -d -o 1000 -g 1000 /cache \
+ && python -m venv /opt/rollmesh
+# HOME and USER also serve a user id that has no entry in /etc/passwd.
+ENV PATH=/opt/rollmesh/bin:$PATH HF_HOME=/cache HOME=/tmp USER=rollmesh \
+    PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PYTHONUNBUFFERED=1
+COPY constraints.txt deploy/docker/entrypoint.sh deploy/docker/prepare.sh /opt/rollmesh/
+ENTRYPOINT ["sh", "/opt/rollmesh/entrypoint.sh"]
+
+FROM base AS wheel
+COPY . /source/
+RUN pip wheel --no-deps --wheel-dir /wheels /source
+
+FROM base AS slim
+COPY --from=wheel /wheels /wheels/
+RUN pip install -c /opt/rollmesh/constraints.txt /wheels/*.whl
+USER 1000:1000
+
+FROM base AS train
+# torch has a layer of its own, so that a change to rollmesh does not download it again.
+ARG TORCH_INDEX=
+RUN pip install -c /opt/rollmesh/constraints.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
+COPY --from=wheel /wheels /wheels/
+RUN pip install -c /opt/rollmesh/constraints.txt "$(echo /wheels/*.whl)[train]"
+USER 1000:1000
+
+FROM train AS job
+USER 0:0
+# A pattern may match nothing, which makes the file optional.
+COPY --from=project requirements.tx[t] /job/
+RUN if [ -f /job/requirements.txt ]; then \
+      pip install -c /opt/rollmesh/constraints.txt -r /job/requirements.txt; \
+    fi
+USER 1000:1000

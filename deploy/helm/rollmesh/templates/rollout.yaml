@@ -1,0 +1,18 @@
+{{- $drain := int .Values.rollout.drainSeconds }}
+{{- $args := list (printf "--set=rollout.drain_s=%d" $drain) }}
+{{- /* A pod is one worker, whatever the config says for a local run. */}}
+{{- $args = concat $args (list "--unset=rollout.workers" "--unset=rollout.gpus") -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "rollmesh.metadata" (list . "rollout") | nindent 2 }}
+spec:
+  {{- if not (kindIs "invalid" .Values.rollout.replicas) }}
+  replicas: {{ .Values.rollout.replicas }}
+  {{- end }}
+  # An upgrade needs no spare GPU.
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: { maxSurge: 0, maxUnavailable: 1 }
+  selector:
+    matchLabels: {{- include "rollmesh.labels" (list . "rollout") | nindent 6 }}
+  template: {{- include "rollmesh.pod" (dict "root" . "service" "rollout" "args" $args "graceSeconds" (add $drain 15)) | nindent 4 }}

@@ -1,0 +1,84 @@
+# Build them from deploy/docker/Dockerfile, and push them where the cluster can pull.
+images:
+  slim: rollmesh-slim:0.1.0
+  # The target `train`, or `job` if the rewards need packages.
+  train: rollmesh-train:0.1.0
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# The job's folder, with config.toml, data and rewards. With neither source, the demo runs.
+project:
+  # A claim that every pod can mount. It is mounted read-only.
+  existingClaim: ""
+  subPath: ""
+  # Or its files by name, up to 1 MiB in all: --set-file 'project.files.config\.toml=config.toml'
+  files: {}
+  # Assignments as for --set, such as run.steps=800.
+  set: []
+
+# For every service, such as HF_TOKEN or WANDB_API_KEY.
+env: []
+envFrom: []
+
+security:
+  # A secret with the key `token`. Without one, the chart makes a bearer token and keeps it.
+  bearerTokenSecret: ""
+  # A secret with ca.crt, tls.crt and tls.key, as cert-manager writes. It turns mutual TLS on.
+  tlsSecret: ""
+  # The name that the certificate bears. Workers are called by their pod's address.
+  tlsServerName: rollmesh
+
+# A claim that many pods can write. Without one, each pod downloads the model for itself.
+modelCache:
+  existingClaim: ""
+
+# Each service also takes nodeSelector, tolerations and affinity.
+staleness:
+  resources:
+    requests: { cpu: 500m, memory: 256Mi }
+  storage: { size: 5Gi, className: "", existingClaim: "" }
+
+router:
+  resources:
+    requests: { cpu: 500m, memory: 256Mi }
+
+driver:
+  # Turn it off to bring a client of your own. The run then has no evaluations.
+  enabled: true
+  resources:
+    requests: { cpu: 500m, memory: 1Gi }
+
+rollout:
+  # null leaves the number to `kubectl scale` or an autoscaler.
+  replicas: 1
+  gpus: 1
+  drainSeconds: 60
+  resources:
+    requests: { cpu: "2", memory: 4Gi }
+
+trainer:
+  nodes: 1
+  # On each node. Each GPU is a rank; with 0, each node is one rank on its CPU.
+  gpus: 1
+  # The time that a stopping trainer has for its checkpoint.
+  checkpointSeconds: 900
+  resources:
+    requests: { cpu: "4", memory: 8Gi }
+  # The run's folder. Several nodes share it, so their class must offer ReadWriteMany.
+  storage: { size: 100Gi, className: "", existingClaim: "" }
+
+gpuResource: nvidia.com/gpu
+
+networkPolicy:
+  enabled: true
+  # NetworkPolicy peers that may call the router, the staleness service and the trainer.
+  clients: []
+  # Those that may scrape metrics.
+  monitoring:
+    - namespaceSelector:
+        matchLabels: { kubernetes.io/metadata.name: monitoring }
+
+# For the Prometheus Operator.
+podMonitor:
+  enabled: false
+  labels: {}

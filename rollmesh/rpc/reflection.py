@@ -1,0 +1,44 @@
+"""Server reflection, with the JSON names that Python's stubs leave out.
+
+Without them grpcurl prints token_ids, where the protobuf JSON mapping says tokenIds.
+"""
+
+from collections.abc import Iterable, Sequence
+
+import grpc
+from google.protobuf.descriptor import Descriptor, FileDescriptor
+from google.protobuf.descriptor_pb2 import DescriptorProto, FileDescriptorProto
+from google.protobuf.descriptor_pool import DescriptorPool
+from grpc_health.v1 import health_pb2
+from grpc_reflection.v1alpha import reflection, reflection_pb2
+
+
+def enable_reflection(server: grpc.aio.Server, protos: Sequence[FileDescriptor]) -> None:
+    """For the services of these files, and for health checking and reflection itself."""
+    served = [*protos, health_pb2.DESCRIPTOR, reflection_pb2.DESCRIPTOR]
+    pool, added = DescriptorPool(), set()
+
+    def add(file: FileDescriptor) -> None:
+        if file.name not in added:
+            added.add(file.name)
+            for dependency in file.dependencies:
+                add(dependency)
+            described = FileDescriptorProto.FromString(file.serialized_pb)
+            for message in described.message_type:
+                _name_fields(message, file.message_types_by_name[message.name])
+            pool.Add(described)
+
+    for file in served:
+        add(file)
+    reflection.enable_server_reflection(service_names(served), server, pool)
+
+
+def service_names(protos: Iterable[FileDescriptor]) -> list[str]:
+    return [entry.full_name for proto in protos for entry in proto.services_by_name.values()]
+
+
+def _name_fields(message: DescriptorProto, known: Descriptor) -> None:
+    for field in message.field:
+        field.json_name = known.fields_by_name[field.name].json_name
+    for inner in message.nested_type:
+        _name_fields(inner, known.nested_types_by_name[inner.name])
