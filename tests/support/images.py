@@ -16,7 +16,7 @@ from pathlib import Path
 from tests.support.tools import program, run
 
 _SYSTEM = ["/usr", "/bin", "/sbin", "/lib", "/lib64", sys.base_prefix]
-_ETC = ["passwd", "group", "login.defs", "nsswitch.conf", "ld.so.cache", "alternatives"]
+_ETC = ["login.defs", "nsswitch.conf", "ld.so.cache", "alternatives"]
 _BASE_PATH = f"{sys.base_prefix}/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
@@ -32,6 +32,8 @@ class Image:
         for folder in ("etc", "proc", "dev", "sys", "tmp"):
             (root / folder).mkdir(parents=True)
         run("cp", "-a", *(f"/etc/{name}" for name in _ETC), root / "etc")
+        (root / "etc/passwd").write_text("root:x:0:0::/root:/bin/sh\n")
+        (root / "etc/group").write_text("root:x:0:\n")
         return cls(root)
 
     def command(self, words, env, mounts=(), options=(), *, writable=False):
@@ -143,7 +145,12 @@ def _way_to_packages():
         name = "PIP_" + key.rpartition(".")[2].upper().replace("-", "_")
         if key.startswith(":env:") or name not in env:
             env[name] = " ".join(ast.literal_eval(value).split())
-    words = (word.removeprefix("file://") for value in env.values() for word in value.split())
+    # An index on the disk links to files beside it.
+    words = (
+        os.path.dirname(word.removeprefix("file://").rstrip("/")) if "file://" in word else word
+        for value in env.values()
+        for word in value.split()
+    )
     paths = {"/etc/resolv.conf", "/etc/hosts", "/etc/ssl/certs/ca-certificates.crt", *words}
     found = [path for path in sorted(paths) if path.startswith("/") and Path(path).exists()]
     return env, [(path, path, True) for path in found]

@@ -26,5 +26,5 @@ def program(name):
 def run(*command, status=0, **options):
     """Returns what it printed on stdout or, when it is meant to fail, on stderr."""
     done = subprocess.run([*map(str, command)], capture_output=True, text=True, **options)
-    assert done.returncode == status, f"{command}\n{done.stdout[-3000:]}\n{done.stderr[-3000:]}"
+    assert done.returncode == status, f"{done.stdout[-3000:]}\n{done.stderr[-3000:]}"
     return done.stderr if status else done.stdout
