@@ -4,7 +4,7 @@ PROTO_BIN := .venv-protos/bin
 PROTO_SNAPSHOT := tools/protos.binpb
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint protos protos-compatible protos-check dashboards bench
+.PHONY: demo test lint protos protos-compatible protos-check sglang dashboards bench
 
 demo: .venv/.train
 	$(BIN)/rollmesh demo
@@ -34,6 +34,8 @@ protos-check: protos-compatible
 	  diff -r -x __init__.py -x __pycache__ "$$fresh/rollmesh/v1" rollmesh/v1 || \
 	  { echo "The stubs or the snapshot are out of date: run 'make protos'."; exit 1; }
 
+sglang: .venv-sglang/.ready
+
 dashboards: .venv/.dev
 	$(BIN)/python deploy/grafana/generate.py deploy/grafana/dashboards
 
@@ -54,7 +56,7 @@ generate_stubs = PATH="$(CURDIR)/$(PROTO_BIN):$$PATH" python -m grpc_tools.proto
 	@touch $@
 
 .venv/.dev: .venv/.bench
-	$(BIN)/python $(PIP_INSTALL) -c constraints.txt -e '.[train,tensorboard,wandb,dev]'
+	$(BIN)/python $(PIP_INSTALL) -c constraints.txt -e '.[megatron,tensorboard,wandb,dev]'
 	@touch $@
 
 .venv/.bench: .venv/.train benchmarks/requirements.txt
@@ -64,4 +66,10 @@ generate_stubs = PATH="$(CURDIR)/$(PROTO_BIN):$$PATH" python -m grpc_tools.proto
 .venv-protos/.ready: tools/proto-requirements.txt
 	$(PYTHON) -m venv .venv-protos
 	$(PROTO_BIN)/python $(PIP_INSTALL) -r $<
+	@touch $@
+
+.venv-sglang/.ready: tools/sglang-cpu-requirements.txt
+	$(PYTHON) -m venv .venv-sglang
+	.venv-sglang/bin/python $(PIP_INSTALL) --no-deps --no-compile -r $<
+	.venv-sglang/bin/python -c 'import torch'
 	@touch $@

@@ -26,7 +26,7 @@ PEER = "TRL"
 VARIANTS = {
     "rollmesh": [],
     "rollmesh, flat groups not skipped": ["trainer.skip_flat_groups=false"],
-    "rollmesh, weights over gRPC": ["rollout.weight_transport=grpc"],
+    "rollmesh, weights over gRPC": ["weights.transport=grpc"],
 }
 
 

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -5,6 +7,8 @@ from tests.support.jobs import Job
 from tests.support.models import TinyModels
 
 torch.set_num_threads(1)
+# The tests start hundreds of processes, and each would compile its imports again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,7 @@ from rollmesh.rewards.pool import RewardPool
 from rollmesh.rpc.credentials import Credentials
 from rollmesh_cli.process_setup import require_trackers
 from rollmesh_cli.terminal import print_facts, printable
+from rollmesh_trainer.architectures import check_layout
 
 
 async def check_job(config: RunConfig, *, with_driver: bool) -> RunData | None:
@@ -37,6 +38,7 @@ def _check_model(config: RunConfig) -> Tokenizer:
     folder = Path(config.model.source)
     if folder.is_absolute() and not [*folder.glob("*.safetensors"), *folder.glob("*.bin")]:
         raise InputError(f"model.name: {folder} has no weights")
+    check_layout(config, tokenizer.model_config)
     samplings = {"": config.sampling} | {f"eval.{e.name}.": e.sampling for e in config.eval}
     for prefix, sampling in samplings.items():
         try:
@@ -77,6 +79,8 @@ def print_summary(config: RunConfig, data: RunData | None) -> None:
         f"of {sampling.group_size} samples",
         "sampling mask": "on" if sampling.use_rollout_sampling_mask else "off",
         "staleness": f"at most {staleness.max_staleness} steps, lookahead {staleness.lookahead}",
+        "rollout": f"{config.rollout.workers} x {config.rollout.engine}",
+        "trainer": f"{config.trainer.ranks} x {config.trainer.backend}",
         "reward": f"{config.reward.function} ({config.reward.mode})",
         "data": describe_rows(data.training)
         if data

@@ -11,6 +11,8 @@ from pathlib import Path
 
 _ANY_PORT = "127.0.0.1:0"
 _LOG_TAIL_BYTES = 100_000
+# A cluster's scheduler may have set it for us, and it would make the trainer one rank of many.
+_OF_A_RANK = {"RANK"}
 # The cores are for torch, whose share each service works out itself.
 _SINGLE_THREADED = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
@@ -56,7 +58,8 @@ class Child:
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=os.environ | _SINGLE_THREADED,
+                env={name: os.environ[name] for name in os.environ.keys() - _OF_A_RANK}
+                | _SINGLE_THREADED,
                 # Ctrl-C then reaches the supervisor alone, which stops the services in order.
                 start_new_session=True,
             )

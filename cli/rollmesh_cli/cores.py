@@ -38,13 +38,16 @@ def share_cores(cores: int, workers: int, *, take_turns: bool) -> tuple[int, int
     return max(1, cores - each_worker * workers), each_worker
 
 
-def limit_threads(service: str, config: RunConfig, *, shares_cores: bool) -> None:
+def limit_threads(service: str, config: RunConfig, local_ranks: int, *, shares_cores: bool) -> None:
     """Before torch is imported, which would count the host's cores even in a small container."""
     threads = usable_cores()
     if shares_cores:
         take_turns = config.staleness.lookahead == 0
         trainer, worker = share_cores(threads, config.rollout.workers, take_turns=take_turns)
         threads = trainer if service == "trainer" else worker
+    # torchrun sets that variable for each rank already.
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        threads = max(1, threads // local_ranks)
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(threads)
     # Huge pages spare a large tensor most of its page faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

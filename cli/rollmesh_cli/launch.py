@@ -23,13 +23,15 @@ from rollmesh.runs.lines import read_lines
 from rollmesh.runs.record import RunRecord, previous_record, read_record, write_record
 from rollmesh.tasks import race
 from rollmesh_cli.check import check_job, describe_rows
-from rollmesh_cli.process_setup import require_torch
+from rollmesh_cli.process_setup import require_backend, require_torch
 from rollmesh_cli.progress import LiveProgress
 from rollmesh_cli.supervisor import Supervisor
 from rollmesh_cli.terminal import duration
 from rollmesh_driver.service import require_reward
+from rollmesh_rollout.sglang.interpreter import require_engine
 from rollmesh_staleness.model import Limits
 from rollmesh_staleness.service import open_ledger
+from rollmesh_trainer.placement import require_one_node
 
 _POLL_S = 0.25
 # Under `up`, the time that a user's client has to hear that the run is over.
@@ -40,6 +42,9 @@ def launch(config: RunConfig, run_dir: Path, *, resume: bool, with_driver: bool)
     """Returns the exit status."""
     started = time.monotonic()
     require_torch()
+    require_backend(config)
+    require_one_node(config.trainer)
+    require_engine(config)
     if with_driver:
         require_reward(config)
     credentials = Credentials.load(config)

@@ -25,6 +25,12 @@ def require_torch() -> None:
         raise InputError("training needs torch: install rollmesh with its extra, rollmesh[train]")
 
 
+def require_backend(config: RunConfig) -> None:
+    is_missing = importlib.machinery.PathFinder.find_spec("megatron") is None
+    if config.trainer.backend == "megatron" and is_missing:
+        raise InputError('trainer.backend = "megatron" needs the extra rollmesh[megatron]')
+
+
 def require_trackers(config: RunConfig) -> None:
     for name in config.run.report_to:
         if importlib.machinery.PathFinder.find_spec(name) is None:

@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import os
 import signal
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import grpc
@@ -25,10 +27,13 @@ from rollmesh_cli.process_setup import (
     adopt_transformers_logs,
     keep_torch_out,
     log_as_json,
+    require_backend,
     require_torch,
     require_trackers,
 )
 from rollmesh_cli.serve_options import PEERS, ServeOptions
+from rollmesh_cli.trainer_ranks import follow, local_ranks
+from rollmesh_trainer.placement import MEETING_POINT_VARIABLE, Placement
 
 log = logging.getLogger(__name__)
 
@@ -37,9 +42,11 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 def run_service(options: ServeOptions, supervisor_fd: int | None) -> int:
     """Returns the exit status. Once flags and config are accepted, all output is a JSON log."""
-    lifeline = None if supervisor_fd is None else Lifeline(supervisor_fd)
     # While a model loads there is nothing to save, and no event loop turning to hear of a signal.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # The ranks that a trainer starts have its command line, but not its lifeline.
+    is_supervised = supervisor_fd is not None and MEETING_POINT_VARIABLE not in os.environ
+    lifeline = Lifeline(supervisor_fd) if supervisor_fd and is_supervised else None
     service = None
     try:
         options = options.with_peers_of_live_run()
@@ -65,7 +72,13 @@ class _Service:
     credentials: Credentials
 
     async def run(self, lifeline: Lifeline | None) -> int:
-        options = self.options
+        options, config, placement = self.options, self.config, None
+        if config and options.service == "trainer":
+            placement = Placement.of(os.environ, config.trainer)
+        if config and placement and placement.rank:
+            self._prepare_for_torch(config, placement.local_size)
+            return await follow(options, config, self.credentials, placement)
+
         server = Server(
             options.listen,
             self.credentials,
@@ -85,7 +98,7 @@ class _Service:
         signals: list[int] = []
         handling = asyncio.create_task(_handle_signals_once_serving(server, signals))
         try:
-            await self._serve(server)
+            await self._serve(server, placement, signals)
         except grpc.aio.AioRpcError as error:
             raise RunError(f"a call to another service failed: {describe(error)}") from error
         except OSError as error:
@@ -94,14 +107,15 @@ class _Service:
             await cancel(handling)
         return 128 + signals[0] if signals else 0
 
-    async def _serve(self, server: Server) -> None:
+    async def _serve(self, server: Server, placement: Placement | None, signals: list[int]) -> None:
         options, config, record = self.options, self.config, self.record
         run_id = options.run_id or (record.run_id if record else None)
         peers = {name: str(options.peers[name]) for name in PEERS[options.service]}
         if options.service == "router":
             from rollmesh_router import service as router
 
-            return await router.serve(server, staleness=options.peers["staleness"], run_id=run_id)
+            await router.serve(server, staleness=options.peers["staleness"], run_id=run_id)
+            return
 
         assert config is not None
         if options.service == "staleness":
@@ -112,26 +126,41 @@ class _Service:
             with staleness.open_ledger(
                 options.folder.ledger, limits, run_id, clear_failure=options.resume
             ) as ledger:
-                return await staleness.serve(server, ledger)
+                await staleness.serve(server, ledger)
+                return
         if options.service == "driver":
             keep_torch_out()
             adopt_transformers_logs()
             from rollmesh_driver import service as driver
 
             digest = record.data_digest if record else None
-            return await driver.serve(server, config, run_id=run_id, data_digest=digest, **peers)
+            await driver.serve(server, config, run_id=run_id, data_digest=digest, **peers)
+            return
 
-        require_torch()
-        limit_threads(options.service, config, shares_cores=options.share_cores)
-        adopt_transformers_logs()
         if options.service == "rollout":
+            self._prepare_for_torch(config, 1)
             from rollmesh_rollout import service as rollout
 
-            return await rollout.serve(server, config, run_id=run_id, index=options.index, **peers)
-        require_trackers(config)
-        from rollmesh_trainer import service as trainer
+            await rollout.serve(server, config, run_id=run_id, index=options.index, **peers)
+            return
 
-        return await trainer.serve(server, config, options.folder, run_id=run_id, **peers)
+        require_trackers(config)
+        with nullcontext(placement) if placement else local_ranks(config) as place:
+            self._prepare_for_torch(config, place.local_size)
+            from rollmesh_trainer import service as trainer
+
+            folder = options.folder
+            if not await trainer.serve(server, config, folder, place, run_id=run_id, **peers):
+                # The signal may have gone to another rank.
+                signals.append(signal.SIGTERM)
+
+    def _prepare_for_torch(self, config: RunConfig, local_ranks: int) -> None:
+        service = self.options.service
+        require_torch()
+        if service == "trainer":
+            require_backend(config)
+        limit_threads(service, config, local_ranks, shares_cores=self.options.share_cores)
+        adopt_transformers_logs()
 
 
 async def _handle_signals_once_serving(server: Server, heard: list[int]) -> None:

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from rollmesh.config.layout import check_rollout, count_ranks
 from rollmesh.config.schema import (
     NO_REWARD,
     Config,
@@ -10,11 +11,15 @@ from rollmesh.config.schema import (
     ModelSection,
     Natural,
     Paths,
+    Ranks,
     SamplingSection,
     StalenessSection,
+    TrainerSection,
+    WeightsSection,
 )
 from rollmesh.errors import InputError, InvalidArgument
 from rollmesh.generation.settings import Reward
+from rollmesh.limits import MIB
 
 
 class ResolvedModel(ModelSection):
@@ -32,6 +37,15 @@ class ResolvedStaleness(StalenessSection):
     max_fruitless_groups: Count
 
 
+class ResolvedTrainer(TrainerSection):
+    ranks: Ranks
+
+
+class ResolvedWeights(WeightsSection):
+    bucket_bytes: int
+    scratch_path: Path | None
+
+
 class RunConfig(Config):
     """A valid config with its derived values. They have no defaults, so none can be missing."""
 
@@ -39,6 +53,8 @@ class RunConfig(Config):
     model: ResolvedModel
     sampling: ResolvedSampling
     staleness: ResolvedStaleness
+    trainer: ResolvedTrainer
+    weights: ResolvedWeights
 
     @property
     def training_reward(self) -> Reward | None:
@@ -63,13 +79,14 @@ def resolve(config: Config, base_dir: Path) -> RunConfig:
             "algorithm.updates_per_step may not exceed run.groups_per_step: "
             "each update takes a share of the step's groups"
         )
-    if len(config.rollout.gpus or ()) > config.rollout.workers:
-        raise InputError("rollout.gpus lists more GPUs than rollout.workers, and a worker uses one")
+    check_rollout(config.rollout, config.weights)
     derived = {
         "base_dir": base_dir,
         "model": _resolve_model(config.model, base_dir),
         "sampling": _resolve_sampling(config.sampling),
         "staleness": _resolve_staleness(config),
+        "trainer": dict(config.trainer) | {"ranks": count_ranks(config.trainer)},
+        "weights": _resolve_weights(config.weights, base_dir),
     }
     return RunConfig.model_validate(dict(config) | derived)
 
@@ -120,6 +137,12 @@ def _resolve_staleness(config: Config) -> ResolvedStaleness:
         "max_fruitless_groups": section.max_fruitless_groups or fruitless,
     }
     return ResolvedStaleness.model_validate(dict(section) | derived)
+
+
+def _resolve_weights(weights: WeightsSection, base_dir: Path) -> ResolvedWeights:
+    scratch = base_dir / os.path.expanduser(weights.scratch_dir) if weights.scratch_dir else None
+    bucket_bytes = int(weights.bucket_mb * MIB)
+    return ResolvedWeights(**dict(weights), bucket_bytes=bucket_bytes, scratch_path=scratch)
 
 
 def _check_evaluations(config: Config) -> None:

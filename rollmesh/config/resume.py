@@ -21,6 +21,7 @@ MAY_CHANGE = (
     "staleness.max_fruitless_groups",
     "rollout",
     "trainer",
+    "weights",
     "security",
     "eval",
 )

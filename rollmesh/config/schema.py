@@ -1,5 +1,6 @@
 """The keys of a config file. docs/config.md describes each."""
 
+import shlex
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -17,6 +18,7 @@ from rollmesh.generation.settings import (
 
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Natural = Annotated[int, Field(ge=0, lt=2**31)]
+Ranks = Annotated[int, Field(ge=1, le=2**16)]
 Text = Annotated[str, Field(min_length=1)]
 Paths = Text | Annotated[tuple[Text, ...], Field(min_length=1)]
 
@@ -30,6 +32,18 @@ def _listed(value: object) -> object:
     if isinstance(value, str):
         return () if value == "none" else (value,)
     return tuple(value) if isinstance(value, list) else value
+
+
+def _as_flags(value: object) -> object:
+    """A command line, as a list of words, as one string, or as a table of flags."""
+    if isinstance(value, dict):
+        flags = ((f"--{name.replace('_', '-')}", given) for name, given in value.items())
+        value = [f if given is True else f"{f}={given}" for f, given in flags if given is not False]
+    if isinstance(value, str):
+        value = shlex.split(value)
+    if isinstance(value, list):
+        return tuple(str(word) if type(word) in (int, float) else word for word in value)
+    return value
 
 
 class RunSection(Frozen):
@@ -111,18 +125,34 @@ class OptimizerSection(Frozen):
 
 
 class RolloutSection(Frozen):
-    engine: Literal["torch"] = "torch"
+    engine: Literal["torch", "sglang"] = "torch"
     workers: int = Field(default=1, ge=1, le=1024)
     gpus: tuple[Natural, ...] | None = None
     max_batch_samples: Count = 256
-    weight_transport: Literal["auto", "grpc"] = "auto"
     drain_s: Seconds = 60.0
+    tensor_parallel: Ranks = 1
+    engine_args: Annotated[tuple[str, ...], BeforeValidator(_as_flags)] = ()
+    engine_python: Text | None = None
+    engine_url: Text | None = None
+    engine_timeout_s: Seconds = 300.0
+
+
+class WeightsSection(Frozen):
+    transport: Literal["auto", "grpc", "broadcast"] = "auto"
+    delta: bool = True
+    relay: bool = True
+    bucket_mb: float = Field(default=1024.0, gt=0, le=1e9)
+    scratch_dir: Text | None = None
 
 
 class TrainerSection(Frozen):
-    backend: Literal["fsdp"] = "fsdp"
-    ranks: Literal[1] = 1
-    gpus: Annotated[tuple[Natural, ...], Field(max_length=1)] | None = None
+    backend: Literal["fsdp", "megatron"] = "fsdp"
+    ranks: Ranks | None = None
+    gpus: tuple[Natural, ...] | None = None
+    tensor_parallel: Ranks = 1
+    pipeline_parallel: Ranks = 1
+    expert_parallel: Ranks = 1
+    recompute: bool = False
     micro_batch_tokens: Count = 1024
     skip_flat_groups: bool = True
     checkpoint_every: Count = 50
@@ -162,5 +192,6 @@ class Config(Frozen):
     optimizer: OptimizerSection = OptimizerSection()
     rollout: RolloutSection = RolloutSection()
     trainer: TrainerSection = TrainerSection()
+    weights: WeightsSection = WeightsSection()
     security: SecuritySection = SecuritySection()
     eval: tuple[EvalSection, ...] = ()

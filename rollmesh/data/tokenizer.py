@@ -32,6 +32,7 @@ class Tokenizer:
             raise InputError(f"model.name: {source} has no tokenizer files")
 
         text_model = model.get_text_config()
+        self.model_config: Any = model
         self.vocabulary_size: int = text_model.vocab_size
         # Recurrent models have no such limit.
         self.context_length: int | None = getattr(text_model, "max_position_embeddings", None)

@@ -3,7 +3,8 @@
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging as transformers_logging
 
 from rollmesh.errors import InputError, first_line
@@ -51,3 +52,18 @@ def load_model(source: str, dtype: torch.dtype, device: torch.device) -> Any:
         # transformers would fill them with random numbers, and different ones in each process.
         raise InputError(f"model.name: {source} lacks {len(missing)} tensors, such as {missing[0]}")
     return model.to(device).eval()
+
+
+def empty_model(source: str) -> Any:
+    """The model with its buffers, but with parameters that take no memory."""
+
+    def to_meta(_: object, __: str, parameter: torch.nn.Parameter) -> Any:
+        # One that is there already is being tied, and must stay the same object.
+        return None if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"))
+
+    config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+    with register_module_parameter_registration_hook(to_meta):
+        model = AutoModelForCausalLM.from_config(
+            config, dtype=torch.float32, trust_remote_code=False
+        )
+    return model.eval()

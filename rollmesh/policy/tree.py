@@ -1,7 +1,7 @@
 """Sequences merged into a prefix tree, so that what they share is computed once."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -38,6 +38,16 @@ class PrefixTree:
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    def padded(self, multiple: int) -> Self:
+        """With enough further roots, which nothing attends to, for its size to be a multiple."""
+        added = np.arange(len(self), len(self) + -len(self) % multiple)
+        return replace(
+            self,
+            tokens=np.append(self.tokens, 0 * added),
+            positions=np.append(self.positions, 0 * added),
+            ends=np.append(self.ends, added + 1),
+        )
 
     @property
     def is_chain(self) -> bool:

@@ -24,12 +24,13 @@ from rollmesh.limits import MAX_REQUEST_BYTES
 from rollmesh.rewards.metrics import RewardMetrics
 from rollmesh.rewards.results import Score
 from rollmesh.rewards.sample import RewardSample
-from rollmesh.rpc.credentials import BEARER_TOKEN_VARIABLE
+from rollmesh.rpc.credentials import BEARER_TOKEN_VARIABLE, ENGINE_KEY_VARIABLE
 from rollmesh.tasks import all_of
 from rollmesh.telemetry.logs import fields
 
 log = logging.getLogger(__name__)
 
+_SECRETS = {BEARER_TOKEN_VARIABLE, ENGINE_KEY_VARIABLE}
 _IMPORT_TIMEOUT_S = 300
 _MAX_ERROR_CHARACTERS = 1000
 
@@ -70,9 +71,7 @@ class _Process:
                 # What a reward prints must not end up in the output of `check --json`.
                 stdout=2,
                 # A reward may run what a model wrote.
-                env={
-                    name: os.environ[name] for name in os.environ.keys() - {BEARER_TOKEN_VARIABLE}
-                },
+                env={name: os.environ[name] for name in os.environ.keys() - _SECRETS},
             )
         return cls(child, reader, writer)
 

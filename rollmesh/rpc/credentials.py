@@ -16,6 +16,8 @@ from rollmesh.data.text import read_text
 from rollmesh.errors import InputError
 
 BEARER_TOKEN_VARIABLE = "ROLLMESH_BEARER_TOKEN"
+# The admin key of an SGLang server.
+ENGINE_KEY_VARIABLE = "ROLLMESH_ENGINE_KEY"
 
 _BEARER_TOKEN = re.compile(r"[!-~]{16,4096}")
 _HANDSHAKE_ROUNDS = 3

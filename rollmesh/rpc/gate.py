@@ -72,8 +72,10 @@ class Gate(grpc.aio.ServerInterceptor):
 
         async def stream(request: Any, context: _Context) -> None:
             # Writing from here closes the generator as soon as the caller is gone.
-            replies = handler.unary_stream(request, context)
-            async with self._guarded(method, context), aclosing(replies):
+            async with (
+                self._guarded(method, context),
+                aclosing(handler.unary_stream(request, context)) as replies,
+            ):
                 async for message in replies:
                     await context.write(message)
 

@@ -4,6 +4,7 @@ Without them grpcurl prints token_ids, where the protobuf JSON mapping says toke
 """
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import grpc
 from google.protobuf.descriptor import Descriptor, FileDescriptor
@@ -15,7 +16,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 def enable_reflection(server: grpc.aio.Server, protos: Sequence[FileDescriptor]) -> None:
     """For the services of these files, and for health checking and reflection itself."""
-    served = [*protos, health_pb2.DESCRIPTOR, reflection_pb2.DESCRIPTOR]
+    served: list[Any] = [*protos, health_pb2.DESCRIPTOR, reflection_pb2.DESCRIPTOR]
     pool, added = DescriptorPool(), set()
 
     def add(file: FileDescriptor) -> None:

@@ -62,6 +62,7 @@ class Server:
         # Set to ask the service to wind up.
         self.stopping = asyncio.Event()
         self._health = health.aio.HealthServicer()
+        self._health_names: list[str] = []
         self._servers = [self.grpc]
         if health_listen:
             # Mutual TLS turns a probe away before it can say that it only wants a health check.
@@ -71,16 +72,24 @@ class Server:
     def connect(self, peer: str) -> Channel:
         return Channel(peer, self.credentials)
 
+    async def report_health(self, *, is_serving: bool) -> None:
+        """Calls are served either way."""
+        reply = health_pb2.HealthCheckResponse
+        for name in self._health_names:
+            await self._health.set(name, reply.SERVING if is_serving else reply.NOT_SERVING)
+
     async def report_unhealthy(self) -> None:
-        """For good. Calls are still served."""
+        """For good."""
         await self._health.enter_graceful_shutdown()
 
     @asynccontextmanager
-    async def serving(self, *protos: FileDescriptor) -> AsyncIterator[None]:
+    async def serving(
+        self, *protos: FileDescriptor, is_healthy: bool = True
+    ) -> AsyncIterator[None]:
         """Serve the services of these proto files, whose servicers have been added to `grpc`."""
         enable_reflection(self.grpc, protos)
-        for name in ("", *service_names(protos)):
-            await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
+        self._health_names = ["", *service_names(protos)]
+        await self.report_health(is_serving=is_healthy)
         for server in self._servers:
             health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
             await server.start()

@@ -69,7 +69,7 @@ global___Manifest = Manifest
 
 @typing.final
 class SharedMemory(google.protobuf.message.Message):
-    """An anonymous memory file that holds a version's bytes, for readers on the same Linux host."""
+    """A file without a name that holds a version's bytes, for readers on the same Linux host."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -101,8 +101,11 @@ class GetManifestRequest(google.protobuf.message.Message):
 
     RUN_ID_FIELD_NUMBER: builtins.int
     WEIGHTS_FIELD_NUMBER: builtins.int
+    RELAY_FIELD_NUMBER: builtins.int
     run_id: builtins.str
     """The run."""
+    relay: builtins.str
+    """The address of a worker that will serve this version to others once it has it."""
     @property
     def weights(self) -> rollmesh.v1.generation_pb2.WeightsId:
         """The weights, as the ledger published them."""
@@ -112,9 +115,10 @@ class GetManifestRequest(google.protobuf.message.Message):
         *,
         run_id: builtins.str = ...,
         weights: rollmesh.v1.generation_pb2.WeightsId | None = ...,
+        relay: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["weights", b"weights"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["run_id", b"run_id", "weights", b"weights"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["relay", b"relay", "run_id", b"run_id", "weights", b"weights"]) -> None: ...
 
 global___GetManifestRequest = GetManifestRequest
 
@@ -126,6 +130,9 @@ class GetManifestResponse(google.protobuf.message.Message):
 
     MANIFEST_FIELD_NUMBER: builtins.int
     SHARED_MEMORY_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
+    source: builtins.str
+    """The worker to fetch it from. Empty, or if that one fails: this server."""
     @property
     def manifest(self) -> global___Manifest:
         """Its tensors."""
@@ -139,9 +146,10 @@ class GetManifestResponse(google.protobuf.message.Message):
         *,
         manifest: global___Manifest | None = ...,
         shared_memory: global___SharedMemory | None = ...,
+        source: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["manifest", b"manifest", "shared_memory", b"shared_memory"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["manifest", b"manifest", "shared_memory", b"shared_memory"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["manifest", b"manifest", "shared_memory", b"shared_memory", "source", b"source"]) -> None: ...
 
 global___GetManifestResponse = GetManifestResponse
 
@@ -153,8 +161,11 @@ class FetchWeightsRequest(google.protobuf.message.Message):
 
     RUN_ID_FIELD_NUMBER: builtins.int
     WEIGHTS_FIELD_NUMBER: builtins.int
+    BASE_DIGEST_FIELD_NUMBER: builtins.int
     run_id: builtins.str
     """The run."""
+    base_digest: builtins.str
+    """The digest of the version that the caller holds, if any. The reply may be a delta from it."""
     @property
     def weights(self) -> rollmesh.v1.generation_pb2.WeightsId:
         """The weights, as the ledger published them."""
@@ -164,26 +175,164 @@ class FetchWeightsRequest(google.protobuf.message.Message):
         *,
         run_id: builtins.str = ...,
         weights: rollmesh.v1.generation_pb2.WeightsId | None = ...,
+        base_digest: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["weights", b"weights"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["run_id", b"run_id", "weights", b"weights"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["base_digest", b"base_digest", "run_id", b"run_id", "weights", b"weights"]) -> None: ...
 
 global___FetchWeightsRequest = FetchWeightsRequest
 
 @typing.final
 class FetchWeightsResponse(google.protobuf.message.Message):
-    """One piece of a version."""
+    """The next MiB of a version, or what is left of it: either `chunk` or `delta`."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     CHUNK_FIELD_NUMBER: builtins.int
+    DELTA_FIELD_NUMBER: builtins.int
+    IS_OF_DELTA_FIELD_NUMBER: builtins.int
     chunk: builtins.bytes
-    """The next bytes: at most 2 MiB."""
+    """The bytes themselves."""
+    delta: builtins.bytes
+    """A Zstandard frame that turns the base's bytes into them, as little-endian 16-bit words. For n
+    changed words it holds n uint32, each the number of unchanged words before one, and then n
+    uint16 to XOR them with. Each list is stored by planes: all lowest bytes, then the next ones.
+    """
+    is_of_delta: builtins.bool
+    """Set throughout a stream that is a delta from the caller's base."""
     def __init__(
         self,
         *,
         chunk: builtins.bytes = ...,
+        delta: builtins.bytes = ...,
+        is_of_delta: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["chunk", b"chunk"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chunk", b"chunk", "delta", b"delta", "is_of_delta", b"is_of_delta"]) -> None: ...
 
 global___FetchWeightsResponse = FetchWeightsResponse
+
+@typing.final
+class OpenBroadcastRequest(google.protobuf.message.Message):
+    """Asks for a broadcast group."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_ID_FIELD_NUMBER: builtins.int
+    RECEIVERS_FIELD_NUMBER: builtins.int
+    WORKER_FIELD_NUMBER: builtins.int
+    run_id: builtins.str
+    """The run."""
+    receivers: builtins.int
+    """The number of the engine's ranks. They join as ranks 1 and up."""
+    worker: builtins.str
+    """The worker's address. The trainer listens on its own address on the route there."""
+    def __init__(
+        self,
+        *,
+        run_id: builtins.str = ...,
+        receivers: builtins.int = ...,
+        worker: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["receivers", b"receivers", "run_id", b"run_id", "worker", b"worker"]) -> None: ...
+
+global___OpenBroadcastRequest = OpenBroadcastRequest
+
+@typing.final
+class BroadcastInvitation(google.protobuf.message.Message):
+    """Where an engine's ranks join a group."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GROUP_FIELD_NUMBER: builtins.int
+    HOST_FIELD_NUMBER: builtins.int
+    PORT_FIELD_NUMBER: builtins.int
+    BACKEND_FIELD_NUMBER: builtins.int
+    group: builtins.str
+    """The group's name."""
+    host: builtins.str
+    """The host of its TCPStore."""
+    port: builtins.int
+    """The port of its TCPStore."""
+    backend: builtins.str
+    """"gloo" or "nccl"."""
+    def __init__(
+        self,
+        *,
+        group: builtins.str = ...,
+        host: builtins.str = ...,
+        port: builtins.int = ...,
+        backend: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["backend", b"backend", "group", b"group", "host", b"host", "port", b"port"]) -> None: ...
+
+global___BroadcastInvitation = BroadcastInvitation
+
+@typing.final
+class OpenBroadcastResponse(google.protobuf.message.Message):
+    """A step in the opening of a group."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INVITATION_FIELD_NUMBER: builtins.int
+    @property
+    def invitation(self) -> global___BroadcastInvitation:
+        """Set in the first reply."""
+
+    def __init__(
+        self,
+        *,
+        invitation: global___BroadcastInvitation | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["invitation", b"invitation"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["invitation", b"invitation"]) -> None: ...
+
+global___OpenBroadcastResponse = OpenBroadcastResponse
+
+@typing.final
+class BroadcastRequest(google.protobuf.message.Message):
+    """Asks for one round of a broadcast."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_ID_FIELD_NUMBER: builtins.int
+    GROUP_FIELD_NUMBER: builtins.int
+    WEIGHTS_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    END_FIELD_NUMBER: builtins.int
+    run_id: builtins.str
+    """The run."""
+    group: builtins.str
+    """The group's name."""
+    start: builtins.int
+    """The first tensor's index in the manifest."""
+    end: builtins.int
+    """The index after the last."""
+    @property
+    def weights(self) -> rollmesh.v1.generation_pb2.WeightsId:
+        """The weights, as the ledger published them."""
+
+    def __init__(
+        self,
+        *,
+        run_id: builtins.str = ...,
+        group: builtins.str = ...,
+        weights: rollmesh.v1.generation_pb2.WeightsId | None = ...,
+        start: builtins.int = ...,
+        end: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["weights", b"weights"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["end", b"end", "group", b"group", "run_id", b"run_id", "start", b"start", "weights", b"weights"]) -> None: ...
+
+global___BroadcastRequest = BroadcastRequest
+
+@typing.final
+class BroadcastResponse(google.protobuf.message.Message):
+    """Confirms a round."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___BroadcastResponse = BroadcastResponse

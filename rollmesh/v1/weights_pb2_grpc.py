@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class WeightsServiceStub(object):
-    """Serves weight versions. A version stays available at least until the next one is published.
+    """Serves weight versions. At the trainer, a version stays available at least until the next one is
+    published. A worker offers `FetchWeights` alone, and first waits for a version that it is fetching.
     """
 
     def __init__(self, channel):
@@ -45,10 +46,21 @@ class WeightsServiceStub(object):
                 request_serializer=rollmesh_dot_v1_dot_weights__pb2.FetchWeightsRequest.SerializeToString,
                 response_deserializer=rollmesh_dot_v1_dot_weights__pb2.FetchWeightsResponse.FromString,
                 _registered_method=True)
+        self.OpenBroadcast = channel.unary_stream(
+                '/rollmesh.v1.WeightsService/OpenBroadcast',
+                request_serializer=rollmesh_dot_v1_dot_weights__pb2.OpenBroadcastRequest.SerializeToString,
+                response_deserializer=rollmesh_dot_v1_dot_weights__pb2.OpenBroadcastResponse.FromString,
+                _registered_method=True)
+        self.Broadcast = channel.unary_unary(
+                '/rollmesh.v1.WeightsService/Broadcast',
+                request_serializer=rollmesh_dot_v1_dot_weights__pb2.BroadcastRequest.SerializeToString,
+                response_deserializer=rollmesh_dot_v1_dot_weights__pb2.BroadcastResponse.FromString,
+                _registered_method=True)
 
 
 class WeightsServiceServicer(object):
-    """Serves weight versions. A version stays available at least until the next one is published.
+    """Serves weight versions. At the trainer, a version stays available at least until the next one is
+    published. A worker offers `FetchWeights` alone, and first waits for a version that it is fetching.
     """
 
     def GetManifest(self, request, context):
@@ -72,6 +84,34 @@ class WeightsServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def OpenBroadcast(self, request, context):
+        """Opens a torch.distributed group from the trainer to the ranks of one engine. The first reply
+        says where they join, and the second comes when all have. The group lasts until the call is
+        cancelled. Safe to retry: each call makes a group of its own.
+
+        INVALID_ARGUMENT: `receivers` is not from 1 to 1024, or `worker` is not host:port.
+        FAILED_PRECONDITION: `run_id` names another run, or the trainer's `weights.transport` is not
+        "broadcast". Do not retry.
+        UNAVAILABLE: the ranks did not join. Retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Broadcast(self, request, context):
+        """Broadcasts a run of a version's tensors, which the engine must be told to receive. Not safe to
+        retry: after any error but ABORTED, open a new group.
+
+        INVALID_ARGUMENT: the run of tensors is not within the manifest.
+        NOT_FOUND: the group is not open.
+        FAILED_PRECONDITION: `run_id` names another run. Do not retry.
+        ABORTED: the bytes were sent, but a later version had replaced them. Start again with that one.
+        UNAVAILABLE: the broadcast failed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WeightsServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -85,6 +125,16 @@ def add_WeightsServiceServicer_to_server(servicer, server):
                     request_deserializer=rollmesh_dot_v1_dot_weights__pb2.FetchWeightsRequest.FromString,
                     response_serializer=rollmesh_dot_v1_dot_weights__pb2.FetchWeightsResponse.SerializeToString,
             ),
+            'OpenBroadcast': grpc.unary_stream_rpc_method_handler(
+                    servicer.OpenBroadcast,
+                    request_deserializer=rollmesh_dot_v1_dot_weights__pb2.OpenBroadcastRequest.FromString,
+                    response_serializer=rollmesh_dot_v1_dot_weights__pb2.OpenBroadcastResponse.SerializeToString,
+            ),
+            'Broadcast': grpc.unary_unary_rpc_method_handler(
+                    servicer.Broadcast,
+                    request_deserializer=rollmesh_dot_v1_dot_weights__pb2.BroadcastRequest.FromString,
+                    response_serializer=rollmesh_dot_v1_dot_weights__pb2.BroadcastResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'rollmesh.v1.WeightsService', rpc_method_handlers)
@@ -94,7 +144,8 @@ def add_WeightsServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class WeightsService(object):
-    """Serves weight versions. A version stays available at least until the next one is published.
+    """Serves weight versions. At the trainer, a version stays available at least until the next one is
+    published. A worker offers `FetchWeights` alone, and first waits for a version that it is fetching.
     """
 
     @staticmethod
@@ -141,6 +192,60 @@ class WeightsService(object):
             '/rollmesh.v1.WeightsService/FetchWeights',
             rollmesh_dot_v1_dot_weights__pb2.FetchWeightsRequest.SerializeToString,
             rollmesh_dot_v1_dot_weights__pb2.FetchWeightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def OpenBroadcast(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/rollmesh.v1.WeightsService/OpenBroadcast',
+            rollmesh_dot_v1_dot_weights__pb2.OpenBroadcastRequest.SerializeToString,
+            rollmesh_dot_v1_dot_weights__pb2.OpenBroadcastResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Broadcast(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rollmesh.v1.WeightsService/Broadcast',
+            rollmesh_dot_v1_dot_weights__pb2.BroadcastRequest.SerializeToString,
+            rollmesh_dot_v1_dot_weights__pb2.BroadcastResponse.FromString,
             options,
             channel_credentials,
             insecure,

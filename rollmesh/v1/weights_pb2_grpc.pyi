@@ -18,7 +18,9 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class WeightsServiceStub:
-    """Serves weight versions. A version stays available at least until the next one is published."""
+    """Serves weight versions. At the trainer, a version stays available at least until the next one is
+    published. A worker offers `FetchWeights` alone, and first waits for a version that it is fetching.
+    """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
     GetManifest: grpc.UnaryUnaryMultiCallable[
@@ -42,8 +44,38 @@ class WeightsServiceStub:
     FAILED_PRECONDITION: `run_id` names another run. Do not retry.
     """
 
+    OpenBroadcast: grpc.UnaryStreamMultiCallable[
+        rollmesh.v1.weights_pb2.OpenBroadcastRequest,
+        rollmesh.v1.weights_pb2.OpenBroadcastResponse,
+    ]
+    """Opens a torch.distributed group from the trainer to the ranks of one engine. The first reply
+    says where they join, and the second comes when all have. The group lasts until the call is
+    cancelled. Safe to retry: each call makes a group of its own.
+
+    INVALID_ARGUMENT: `receivers` is not from 1 to 1024, or `worker` is not host:port.
+    FAILED_PRECONDITION: `run_id` names another run, or the trainer's `weights.transport` is not
+      "broadcast". Do not retry.
+    UNAVAILABLE: the ranks did not join. Retry.
+    """
+
+    Broadcast: grpc.UnaryUnaryMultiCallable[
+        rollmesh.v1.weights_pb2.BroadcastRequest,
+        rollmesh.v1.weights_pb2.BroadcastResponse,
+    ]
+    """Broadcasts a run of a version's tensors, which the engine must be told to receive. Not safe to
+    retry: after any error but ABORTED, open a new group.
+
+    INVALID_ARGUMENT: the run of tensors is not within the manifest.
+    NOT_FOUND: the group is not open.
+    FAILED_PRECONDITION: `run_id` names another run. Do not retry.
+    ABORTED: the bytes were sent, but a later version had replaced them. Start again with that one.
+    UNAVAILABLE: the broadcast failed.
+    """
+
 class WeightsServiceAsyncStub:
-    """Serves weight versions. A version stays available at least until the next one is published."""
+    """Serves weight versions. At the trainer, a version stays available at least until the next one is
+    published. A worker offers `FetchWeights` alone, and first waits for a version that it is fetching.
+    """
 
     GetManifest: grpc.aio.UnaryUnaryMultiCallable[
         rollmesh.v1.weights_pb2.GetManifestRequest,
@@ -66,8 +98,38 @@ class WeightsServiceAsyncStub:
     FAILED_PRECONDITION: `run_id` names another run. Do not retry.
     """
 
+    OpenBroadcast: grpc.aio.UnaryStreamMultiCallable[
+        rollmesh.v1.weights_pb2.OpenBroadcastRequest,
+        rollmesh.v1.weights_pb2.OpenBroadcastResponse,
+    ]
+    """Opens a torch.distributed group from the trainer to the ranks of one engine. The first reply
+    says where they join, and the second comes when all have. The group lasts until the call is
+    cancelled. Safe to retry: each call makes a group of its own.
+
+    INVALID_ARGUMENT: `receivers` is not from 1 to 1024, or `worker` is not host:port.
+    FAILED_PRECONDITION: `run_id` names another run, or the trainer's `weights.transport` is not
+      "broadcast". Do not retry.
+    UNAVAILABLE: the ranks did not join. Retry.
+    """
+
+    Broadcast: grpc.aio.UnaryUnaryMultiCallable[
+        rollmesh.v1.weights_pb2.BroadcastRequest,
+        rollmesh.v1.weights_pb2.BroadcastResponse,
+    ]
+    """Broadcasts a run of a version's tensors, which the engine must be told to receive. Not safe to
+    retry: after any error but ABORTED, open a new group.
+
+    INVALID_ARGUMENT: the run of tensors is not within the manifest.
+    NOT_FOUND: the group is not open.
+    FAILED_PRECONDITION: `run_id` names another run. Do not retry.
+    ABORTED: the bytes were sent, but a later version had replaced them. Start again with that one.
+    UNAVAILABLE: the broadcast failed.
+    """
+
 class WeightsServiceServicer(metaclass=abc.ABCMeta):
-    """Serves weight versions. A version stays available at least until the next one is published."""
+    """Serves weight versions. At the trainer, a version stays available at least until the next one is
+    published. A worker offers `FetchWeights` alone, and first waits for a version that it is fetching.
+    """
 
     @abc.abstractmethod
     def GetManifest(
@@ -92,6 +154,38 @@ class WeightsServiceServicer(metaclass=abc.ABCMeta):
 
         NOT_FOUND: this server does not hold those weights, or has replaced them during the call.
         FAILED_PRECONDITION: `run_id` names another run. Do not retry.
+        """
+
+    @abc.abstractmethod
+    def OpenBroadcast(
+        self,
+        request: rollmesh.v1.weights_pb2.OpenBroadcastRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[rollmesh.v1.weights_pb2.OpenBroadcastResponse], collections.abc.AsyncIterator[rollmesh.v1.weights_pb2.OpenBroadcastResponse]]:
+        """Opens a torch.distributed group from the trainer to the ranks of one engine. The first reply
+        says where they join, and the second comes when all have. The group lasts until the call is
+        cancelled. Safe to retry: each call makes a group of its own.
+
+        INVALID_ARGUMENT: `receivers` is not from 1 to 1024, or `worker` is not host:port.
+        FAILED_PRECONDITION: `run_id` names another run, or the trainer's `weights.transport` is not
+          "broadcast". Do not retry.
+        UNAVAILABLE: the ranks did not join. Retry.
+        """
+
+    @abc.abstractmethod
+    def Broadcast(
+        self,
+        request: rollmesh.v1.weights_pb2.BroadcastRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[rollmesh.v1.weights_pb2.BroadcastResponse, collections.abc.Awaitable[rollmesh.v1.weights_pb2.BroadcastResponse]]:
+        """Broadcasts a run of a version's tensors, which the engine must be told to receive. Not safe to
+        retry: after any error but ABORTED, open a new group.
+
+        INVALID_ARGUMENT: the run of tensors is not within the manifest.
+        NOT_FOUND: the group is not open.
+        FAILED_PRECONDITION: `run_id` names another run. Do not retry.
+        ABORTED: the bytes were sent, but a later version had replaced them. Start again with that one.
+        UNAVAILABLE: the broadcast failed.
         """
 
 def add_WeightsServiceServicer_to_server(servicer: WeightsServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -1,11 +1,12 @@
 """How a version's tensors lie in one block of bytes, and their digests."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 import xxhash
 
 from rollmesh.v1 import weights_pb2 as pb
+from rollmesh.weights.block import Block
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2}
 _ALIGNMENT = 64
@@ -13,6 +14,10 @@ _ALIGNMENT = 64
 
 class CorruptWeights(Exception):
     """What arrived is not the version that was asked for."""
+
+
+class WrongModel(Exception):
+    """A version's tensors are not those of the engine's model."""
 
 
 def regions(manifest: pb.Manifest) -> Iterator[tuple[pb.TensorInfo, slice]]:
@@ -32,9 +37,11 @@ def tensor_digest(data: memoryview) -> str:
     return xxhash.xxh3_128_hexdigest(data)
 
 
-def fill_digests(manifest: pb.Manifest, data: memoryview) -> None:
+def parts(manifest: pb.Manifest, block: Block) -> Iterator[tuple[pb.TensorInfo, memoryview]]:
+    """The bytes of one tensor at a time."""
     for tensor, region in regions(manifest):
-        tensor.digest = tensor_digest(data[region])
+        with block.part(region) as data:
+            yield tensor, data
 
 
 def manifest_digest(manifest: pb.Manifest) -> str:
@@ -42,7 +49,17 @@ def manifest_digest(manifest: pb.Manifest) -> str:
     return xxhash.xxh3_128_hexdigest("".join(lines).encode())
 
 
-def verify(manifest: pb.Manifest, data: memoryview) -> None:
-    for tensor, region in regions(manifest):
-        if tensor_digest(data[region]) != tensor.digest:
+def verify(manifest: pb.Manifest, block: Block) -> None:
+    for tensor, data in parts(manifest, block):
+        if tensor_digest(data) != tensor.digest:
             raise CorruptWeights(f"the bytes of {tensor.name} do not match their digest")
+
+
+def require_shapes(manifest: pb.Manifest, shapes: Mapping[str, Sequence[int]]) -> None:
+    """Raise WrongModel unless the manifest has exactly these tensors."""
+    offered = {tensor.name: list(tensor.shape) for tensor in manifest.tensors}
+    for name in sorted(offered.keys() ^ shapes.keys()):
+        raise WrongModel(f"the tensor {name} is {'unknown' if name in offered else 'missing'}")
+    for name, shape in shapes.items():
+        if offered[name] != list(shape):
+            raise WrongModel(f"the tensor {name} has the shape {offered[name]}, not {list(shape)}")

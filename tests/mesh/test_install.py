@@ -13,7 +13,6 @@ def test_a_wheel_and_a_git_url_both_run_the_demo(job, tiny):
     here, programs = job.folder, job.folder / "venv" / "bin"
     rollmesh = [programs / "rollmesh"]
     install = [programs / "pip", "install", "--no-compile", "-c", ROOT / "constraints.txt"]
-    job.env.pop("PYTHONDONTWRITEBYTECODE", None)
 
     def run_demo():
         flags = settings(f"model.name={tiny.folder('llama')}", "run.steps=2")
@@ -49,7 +48,7 @@ def test_a_wheel_and_a_git_url_both_run_the_demo(job, tiny):
     run(*git, f"--work-tree={ROOT}", "add", "--all", cwd=ROOT)
     run(*git, f"--work-tree={ROOT}", "commit", "--no-gpg-sign", "--message=Snapshot", cwd=ROOT)
     run(programs / "pip", "uninstall", "--yes", "rollmesh", cwd=here)
-    run(*install, f"rollmesh[train] @ git+{(here / 'origin.git').as_uri()}", cwd=here)
+    run(*install, f"rollmesh[train] @ git+file://localhost{here / 'origin.git'}", cwd=here)
     run_demo()
     first, _ = here.glob("runs/demo-*/final/model.safetensors")
     job.finish(job.spawn("report", first.parents[1], program=rollmesh))

@@ -37,7 +37,7 @@ def start_and_park(job, *assignments):
     launcher = job.start(
         "train",
         *settings("reward.function=parking.py:score", "reward.mode=group", "reward.timeout_s=600"),
-        *settings("run.steps=12", "data.shuffle=false", "rollout.weight_transport=grpc"),
+        *settings("run.steps=12", "data.shuffle=false", "weights.transport=grpc"),
         *settings(*assignments),
     )
     wait_until(lambda: len([*job.folder.glob("parked-*")]) == 4)

@@ -13,11 +13,11 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from rollmesh import Client
 from rollmesh.v1 import Group, ReleaseReason, Sample, SubmitOutcome, WeightsId
 from rollmesh_trainer.rows import Row
-from rollmesh_trainer.torch_backend import TorchBackend
-from tests.support.engines import load_policy, supports_of
+from tests.support.engines import supports_of
 from tests.support.jobs import Job, settings
 from tests.support.models import BOS, END, VOCABULARY, reference_logits
 from tests.support.requests import refused, request, training_request
+from tests.support.training import trainer
 
 GROUP_RANK = {"function": "rewards.py:rank", "mode": "REWARD_MODE_GROUP"}
 LISTED = ["rank", "echo", "broken"]
@@ -55,8 +55,8 @@ def test_every_server_has_health_checking_and_reflection(mesh):
         "staleness": {"StalenessService"},
         "router": {"RouterService"},
         "trainer": {"TrainerService", "WeightsService"},
-        "rollout-0": {"RolloutService"},
-        "rollout-1": {"RolloutService"},
+        "rollout-0": {"RolloutService", "WeightsService"},
+        "rollout-1": {"RolloutService", "WeightsService"},
     }
     assert mesh.services().keys() == expected.keys()
     for name, service in mesh.services().items():
@@ -182,14 +182,12 @@ async def test_training_refuses_what_an_evaluation_may_sample(client, changes, w
 async def test_the_trainer_matches_the_sampler_with_replay_and_not_without(client, mesh, tiny):
     asked = await leased(client, return_group=True, group_size=8, sampling__top_p=0.9)
     group = (await client.generate(asked)).group
-    backend = TorchBackend(
-        load_policy(tiny.folder("llama")), mesh.load().optimizer, torch.float32, 99
-    )
+    _, backend = trainer(tiny.folder("llama"), mesh.load())
 
     def largest_gap(replay_mask):
         rows = [Row.of(group, sample, replay_mask=replay_mask) for sample in group.samples]
         scores = backend.score(rows).items()
-        return max(abs(logprobs.numpy() - row.behaviour_logprobs).max() for row, logprobs in scores)
+        return max(abs(logprobs - row.behaviour_logprobs).max() for row, logprobs in scores)
 
     assert largest_gap(replay_mask=True) < 1e-4
     assert largest_gap(replay_mask=False) > 0.1

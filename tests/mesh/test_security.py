@@ -17,7 +17,7 @@ SERVED = {
     "staleness": [staleness_pb2],
     "router": [router_pb2],
     "trainer": [trainer_pb2, weights_pb2],
-    "rollout-0": [rollout_pb2],
+    "rollout-0": [rollout_pb2, weights_pb2],
     "driver": [],
 }
 REFLECTION = "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"

@@ -90,7 +90,7 @@ def test_evaluations_with_per_sample_rewards_leave_training_its_group_reward(job
     ("kind", "flags", "transport"),
     [
         ("llama", [], "shared_memory"),
-        ("qwen3", settings("rollout.weight_transport=grpc", "rollout.workers=2"), "grpc"),
+        ("qwen3", settings("weights.transport=grpc", "rollout.workers=2"), "grpc"),
         ("gpt2", ["--unset", "sampling.top_k", "--unset", "sampling.top_p"], "shared_memory"),
     ],
 )

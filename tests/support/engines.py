@@ -1,18 +1,29 @@
-"""The torch engine in the test's own process."""
+"""The engines, driven from the test's own process."""
 
 import asyncio
+import random
+import traceback
 from contextlib import asynccontextmanager
 
 import torch
 
+from rollmesh.config.resolve import ResolvedWeights
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.generation.settings import Sampling
 from rollmesh.generation.supports import Supports
 from rollmesh.policy.loading import load_model
 from rollmesh.policy.policy import Policy
+from rollmesh.policy.tensors import as_tensor, describe, shapes_of
 from rollmesh.tasks import cancel
+from rollmesh.v1 import WeightsId
+from rollmesh.weights.block import Block
+from rollmesh.weights.manifest import manifest_digest, parts, tensor_digest, total_bytes
 from rollmesh_rollout.drafts import Draft
+from rollmesh_rollout.sglang.setup import make_engine
 from rollmesh_rollout.torch_engine.engine import TorchEngine
+from tests.support.tools import sglang_settings
+
+WEIGHTS = ResolvedWeights(bucket_bytes=2**30, scratch_path=None)
 
 
 def load_policy(folder, dtype=torch.float32):
@@ -29,11 +40,35 @@ def supports_of(sample):
     return [supports.ids[start:end].tolist() for start, end in bounds]
 
 
+def as_version(model, settings):
+    """The manifest and the block that a trainer would make of a model."""
+    tensors = dict(model.named_parameters())
+    manifest = describe(shapes_of(tensors), torch.float32)
+    block = Block(total_bytes(manifest), settings)
+    for info, data in parts(manifest, block):
+        as_tensor(info, data).copy_(tensors[info.name].detach())
+        info.digest = tensor_digest(data)
+    return manifest, block
+
+
+def greedy_reference(model, prompt, max_new_tokens, **options):
+    ids = torch.tensor([prompt])
+    output = model.generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_new_tokens, **options
+    )
+    return output[0, len(prompt) :].tolist()
+
+
+def random_prompts(count, longest=30):
+    rng = random.Random(0)
+    return [[7, 8, *rng.choices(range(256), k=rng.randint(1, longest))] for _ in range(count)]
+
+
 class Rig:
-    def __init__(self, folder, max_samples, dtype):
-        self.policy = load_policy(folder, dtype)
-        self.tokenizer = Tokenizer(str(folder))
-        self.engine = TorchEngine(self.policy, self.tokenizer, max_samples)
+    def __init__(self, engine, tokenizer, policy=None):
+        self.engine = engine
+        self.tokenizer = tokenizer
+        self.policy = policy
 
     async def generate(self, prompt, settings, seed=0, record=False):
         seeds = [1000 * seed + index for index in range(settings.group_size)]
@@ -43,6 +78,11 @@ class Rig:
                 drafts[chunk.sample].extend(chunk)
         return [draft.to_sample(settings.temperature) for draft in drafts]
 
+    async def load(self, model, version):
+        manifest, block = as_version(model, WEIGHTS)
+        weights = WeightsId(version=version, digest=manifest_digest(manifest))
+        await self.engine.load_weights(weights, manifest, block)
+
     def watch_passes(self, on_pass):
         """Calls `on_pass` with the number of tokens in each forward pass."""
         embedding = self.policy.model.get_input_embeddings()
@@ -50,10 +90,28 @@ class Rig:
 
 
 @asynccontextmanager
-async def running_engine(folder, max_samples=256, dtype=torch.float32):
-    rig = Rig(folder, max_samples, dtype)
+async def running(rig):
+    """If the engine fails for good, so does the test, and not by its timeout."""
     task = asyncio.create_task(rig.engine.run())
+    task.add_done_callback(lambda _: task.cancelled() or cancel_the_others(task))
     try:
         yield rig
     finally:
         await cancel(task)
+
+
+def cancel_the_others(failed):
+    traceback.print_exception(failed.exception())
+    for task in asyncio.all_tasks():
+        task.cancel()
+
+
+def running_engine(folder, max_samples=256, dtype=torch.float32):
+    policy, tokenizer = load_policy(folder, dtype), Tokenizer(str(folder))
+    return running(Rig(TorchEngine(policy, tokenizer, max_samples), tokenizer, policy))
+
+
+def running_sglang(job, *assignments):
+    config = job.load(*sglang_settings(), *assignments)
+    tokenizer = Tokenizer(config.model.source)
+    return running(Rig(make_engine(config, tokenizer, 0), tokenizer))

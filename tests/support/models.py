@@ -23,12 +23,26 @@ _DECODER = _COMMON | {
     "num_key_value_heads": 2,
     "max_position_embeddings": CONTEXT,
 }
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
 CONFIGS = {
     "llama": lambda: tf.LlamaConfig(**_DECODER, tie_word_embeddings=True),
     "qwen3": lambda: tf.Qwen3Config(**_DECODER, head_dim=16),
     "gpt2": lambda: tf.GPT2Config(**_COMMON, n_embd=32, n_layer=2, n_head=4, n_positions=CONTEXT),
     "sliding": lambda: tf.MistralConfig(**_DECODER, sliding_window=7),
     "moe": lambda: tf.MixtralConfig(**_DECODER, num_local_experts=4, sliding_window=None),
+    # Its vocabulary does not split in two.
+    "qwen2": lambda: tf.Qwen2Config(**_DECODER | {"vocab_size": VOCABULARY + 1}),
+    "qwen3_moe": lambda: tf.Qwen3MoeConfig(
+        **_DECODER, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=24
+    ),
+    "llama3": lambda: tf.LlamaConfig(**_DECODER, rope_parameters=_LLAMA3_ROPE),
     # These cannot share a row: a recurrence, attention of its own, and scaled logits.
     "mamba": lambda: tf.MambaConfig(**_COMMON, hidden_size=32, num_hidden_layers=2, state_size=4),
     "bloom": lambda: tf.BloomConfig(**_COMMON, hidden_size=32, n_layer=2, n_head=4),

@@ -28,3 +28,8 @@ def run(*command, status=0, **options):
     done = subprocess.run([*map(str, command)], capture_output=True, text=True, **options)
     assert done.returncode == status, f"{done.stdout[-3000:]}\n{done.stderr[-3000:]}"
     return done.stderr if status else done.stdout
+
+
+def sglang_settings():
+    require((ROOT / ".venv-sglang/.ready").exists(), "SGLang; run `make sglang`")
+    return ["rollout.engine=sglang", f"rollout.engine_python={ROOT / '.venv-sglang/bin/python'}"]

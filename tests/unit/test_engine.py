@@ -1,5 +1,4 @@
 import asyncio
-import random
 import threading
 from collections import Counter
 
@@ -14,43 +13,25 @@ from transformers import (
 )
 
 from rollmesh.errors import Internal
-from rollmesh.policy.tensors import copy_all, describe, views
-from rollmesh.v1 import FinishReason, WeightsId
-from rollmesh.weights.manifest import total_bytes
-from rollmesh_rollout.drafts import Draft
-from tests.support.engines import load_policy, running_engine, sampling, supports_of
+from rollmesh.v1 import FinishReason
+from tests.support.engines import (
+    greedy_reference,
+    load_policy,
+    random_prompts,
+    running_engine,
+    sampling,
+    supports_of,
+)
 from tests.support.models import (
     END,
     PACKED,
     TAG,
-    TOKENIZER_SIZE,
     UNPACKED,
     reference_logits,
 )
 
 PROMPT = [5, 17, 99, 3, 41]
 NEVER_ENDS = {END: -100.0}
-
-
-def random_prompts(count, longest=30):
-    rng = random.Random(0)
-    return [[7, 8, *rng.choices(range(256), k=rng.randint(1, longest))] for _ in range(count)]
-
-
-def greedy_reference(model, prompt, max_new_tokens, **options):
-    ids = torch.tensor([prompt])
-    output = model.generate(
-        ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_new_tokens, **options
-    )
-    return output[0, len(prompt) :].tolist()
-
-
-def as_version(model):
-    tensors = dict(model.named_parameters())
-    manifest = describe(tensors, torch.float32)
-    data = memoryview(bytearray(total_bytes(manifest)))
-    copy_all(tensors, into=views(manifest, data))
-    return manifest, data
 
 
 @pytest.mark.parametrize("kind", PACKED + UNPACKED)
@@ -127,18 +108,6 @@ async def test_tokens_are_drawn_as_often_as_their_probability_says(tiny, top_k):
     assert shares == pytest.approx(expected.tolist(), abs=0.025)
 
 
-async def test_a_seed_repeats_its_answer_whatever_else_is_in_the_batch(tiny):
-    settings = sampling(group_size=8)
-    async with running_engine(tiny.folder("llama")) as rig:
-        alone = await rig.generate(PROMPT, settings, seed=1)
-        other, again = await asyncio.gather(
-            rig.generate(PROMPT, settings, seed=2), rig.generate(PROMPT, settings, seed=1)
-        )
-
-    assert [sample.token_ids for sample in again] == [sample.token_ids for sample in alone]
-    assert len({tuple(sample.token_ids) for sample in alone + other}) == 16
-
-
 async def test_a_group_is_prefilled_once_and_finished_samples_leave_the_batch(tiny):
     passes = []
     settings = sampling(group_size=16, max_new_tokens=20, stop_token_ids=tuple(range(60)))
@@ -170,9 +139,7 @@ async def test_a_weight_update_after_seven_tokens_leaves_five_more_and_no_end_to
         rig.watch_passes(pause_in_the_seventh)
         running = asyncio.create_task(rig.generate(PROMPT, settings))
         await asyncio.to_thread(seventh_began.wait, 10)
-        swap = asyncio.create_task(
-            rig.engine.load_weights(WeightsId(version=1, digest="new"), *as_version(new_model))
-        )
+        swap = asyncio.create_task(rig.load(new_model, version=1))
         await asyncio.sleep(0.01)
         swap_is_queued.set()
         await swap
@@ -188,28 +155,6 @@ async def test_a_weight_update_after_seven_tokens_leaves_five_more_and_no_end_to
     assert later.token_ids == greedy_reference(new_model, PROMPT, 12, suppress_tokens=[END])
 
 
-async def test_a_version_that_does_not_fit_changes_nothing(tiny):
-    manifest, data = as_version(tiny.reference("llama", seed=1))
-    manifest.tensors[-1].name = "model.other.weight"
-    async with running_engine(tiny.folder("llama")) as rig:
-        with pytest.raises(ValueError, match="is missing"):
-            await rig.engine.load_weights(WeightsId(version=1, digest="new"), manifest, data)
-        (sample,) = await rig.generate(PROMPT, sampling(temperature=0))
-
-    assert sample.token_ids == greedy_reference(tiny.reference("llama"), PROMPT, 12)
-    assert sample.version_spans[0].version == 0
-
-
-async def test_an_id_past_the_tokenizer_stays_has_no_text_and_is_valid_input(tiny):
-    gap = TOKENIZER_SIZE + 3
-    async with running_engine(tiny.folder("llama")) as rig:
-        (sample,) = await rig.generate(PROMPT, sampling(max_new_tokens=3, logit_bias={gap: 100.0}))
-        (later,) = await rig.generate([*PROMPT, *sample.token_ids], sampling(temperature=0))
-
-    assert (sample.token_ids, sample.text) == ([gap] * 3, "")
-    assert later.token_ids == greedy_reference(tiny.reference("llama"), PROMPT + [gap] * 3, 12)
-
-
 async def test_the_text_keeps_a_special_tag_but_not_the_end_token(tiny):
     async with running_engine(tiny.folder("llama")) as rig:
         bias = {TAG: 100.0, END: 70.0}
@@ -217,19 +162,6 @@ async def test_the_text_keeps_a_special_tag_but_not_the_end_token(tiny):
 
     assert (sample.token_ids, sample.text) == ([TAG, END], "<tag>")
     assert sample.finish_reason == FinishReason.FINISH_REASON_STOP
-
-
-async def test_a_stop_string_over_several_tokens_ends_the_answer_and_stays_in_it(tiny):
-    async with running_engine(tiny.folder("llama")) as rig:
-        letters = dict.fromkeys(rig.tokenizer.encode("abcdefgh")[1:], 50.0)
-        settings = {"logit_bias": letters, "max_new_tokens": 30, "temperature": 3.0}
-        (free,) = await rig.generate(PROMPT, sampling(**settings))
-        stop = free.text[8:11]
-        (stopped,) = await rig.generate(PROMPT, sampling(stop=("zz", stop), **settings))
-
-    assert stopped.text == free.text[: free.text.index(stop) + 3]
-    assert stopped.token_ids == free.token_ids[: len(stopped.text)]
-    assert stopped.finish_reason == FinishReason.FINISH_REASON_STOP
 
 
 async def test_the_repetition_penalty_is_that_of_transformers(tiny):
@@ -253,20 +185,6 @@ async def test_presence_and_frequency_penalties_count_the_answer_so_far(tiny):
             row[token] -= -4.0 + 0.7 * count
     expected = logits.log_softmax(-1)[range(len(logits)), list(sample.token_ids)]
     assert sample.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
-
-
-async def test_streamed_text_adds_up_to_the_whole_text(tiny):
-    async with running_engine(tiny.folder("llama")) as rig:
-        drafts = [Draft(rig.tokenizer) for _ in range(16)]
-        pieces = [[] for _ in drafts]
-        settings = sampling(group_size=16, max_new_tokens=60, temperature=2.0)
-        async for chunks in rig.engine.generate(PROMPT, range(16), settings, False):
-            for chunk in chunks:
-                drafts[chunk.sample].extend(chunk)
-                pieces[chunk.sample].append(drafts[chunk.sample].delta(chunk).text)
-
-    assert ["".join(text) for text in pieces] == [draft.to_sample(2.0).text for draft in drafts]
-    assert sum(map(bool, pieces[0])) > 1
 
 
 async def test_closing_a_stream_takes_its_rows_out_of_the_batch(tiny):

@@ -5,9 +5,6 @@ import pytest
 from rollmesh.errors import InputError, RunError
 from rollmesh.files import folder_written_atomically
 from rollmesh.v1 import Group
-from rollmesh.v1.weights_pb2 import Manifest, SharedMemory, TensorInfo
-from rollmesh.weights.manifest import CorruptWeights, fill_digests, total_bytes, verify
-from rollmesh.weights.memory import SharedBlock, read_block
 from rollmesh_trainer.journal import Journal
 
 GROUP = Group(slot=7, prompt_token_ids=range(100))
@@ -45,23 +42,3 @@ def test_a_folder_that_fails_half_way_leaves_the_old_one(tmp_path):
         raise OSError("disk full")
     assert os.listdir(tmp_path) == ["final"]
     assert (tmp_path / "final" / "model").read_text() == "old"
-
-
-def test_one_wrong_bit_in_a_version_is_found():
-    tensors = [TensorInfo(name=name, dtype="bfloat16", shape=[3, 5]) for name in "ab"]
-    manifest = Manifest(tensors=tensors)
-    data = memoryview(bytearray(os.urandom(total_bytes(manifest))))
-    fill_digests(manifest, data)
-    verify(manifest, data)
-    data[64 + 29] ^= 1
-    with pytest.raises(CorruptWeights, match="bytes of b"):
-        verify(manifest, data)
-
-
-def test_a_shared_memory_handle_opens_its_own_block_and_no_other_file(tmp_path):
-    block, copy = SharedBlock(4), memoryview(bytearray(4))
-    block.data[:] = b"1234"
-    read_block(block.handle, copy)
-    assert copy == b"1234"
-    with (tmp_path / "secret").open("w") as file, pytest.raises(FileNotFoundError):
-        read_block(SharedMemory(pid=os.getpid(), fd=file.fileno(), nonce=block.handle.nonce), copy)

@@ -15,104 +15,28 @@ from rollmesh_trainer.loss import decoupled_ppo
 from rollmesh_trainer.rows import Row
 from rollmesh_trainer.schedule import learning_rate
 from rollmesh_trainer.step import Step
-from rollmesh_trainer.torch_backend import TorchBackend
-from tests.support.engines import load_policy, running_engine, sampling, supports_of
 from tests.support.models import PACKED, UNPACKED
+from tests.support.training import naive_loss, naive_terms, sampled_groups, trainer
 
-PROMPTS = [[7, 8, 9, 10, 11, 12], [7, 8, 30], list(range(40, 190)), [7, 8, 9, 10, 11, 12]]
-# Groups of 5, 3 and 1 usable samples, and a flat one.
-REWARDS = [[1, 0, 0.5, 2, 0], [1, None, 0, 1, None], [None, 3, None, None, None], [1] * 5]
 NO_MASK = {"unset": ["sampling.top_k", "sampling.top_p"]}
 
 
-async def sampled_groups(folder, masked=True, length=40, dtype=torch.float32):
-    truncation = {"top_k": 40, "top_p": 0.9} if masked else {}
-    groups = []
-    async with running_engine(folder, dtype=dtype) as rig:
-        for seed, (prompt, rewards) in enumerate(zip(PROMPTS, REWARDS, strict=True)):
-            settings = sampling(
-                group_size=5,
-                temperature=0.6 + 0.1 * seed,
-                max_new_tokens=length,
-                stop_token_ids=tuple(range(8)),
-                **truncation,
-            )
-            samples = await rig.generate(prompt, settings, seed, record=masked)
-            for sample, reward in zip(samples, rewards, strict=True):
-                if reward is not None:
-                    sample.reward = reward
-            groups.append(Group(prompt_token_ids=prompt, samples=samples))
-    return groups
-
-
-def trainer(folder, config, dtype=torch.float32):
-    policy = load_policy(folder)
-    tokens = config.trainer.micro_batch_tokens
-    return policy, TorchBackend(policy, config.optimizer, dtype, tokens)
-
-
-def naive_terms(model, groups):
-    """For each scored sample: its log-probabilities, its behaviour's, and its advantage."""
-    entries = []
-    for group in groups:
-        scored = [sample for sample in group.samples if sample.HasField("reward")]
-        rewards = torch.tensor([sample.reward for sample in scored], dtype=torch.float64)
-        deviation = rewards.std() if len(scored) > 1 else 0
-        advantages = ((rewards - rewards.mean()) / (deviation + 1e-6)).tolist()
-        entries += [
-            (list(group.prompt_token_ids), *pair) for pair in zip(scored, advantages, strict=True)
-        ]
-
-    rows = [torch.tensor(prompt + list(sample.token_ids)) for prompt, sample, _ in entries]
-    ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
-    mask = torch.nn.utils.rnn.pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
-    all_logits = model(input_ids=ids, attention_mask=mask).logits
-
-    terms = []
-    for logits, (prompt, sample, advantage) in zip(all_logits, entries, strict=True):
-        logits = logits[len(prompt) - 1 :][: len(sample.token_ids)] / sample.temperature
-        if sample.HasField("supports"):
-            outside = torch.ones_like(logits, dtype=torch.bool)
-            for place, support in enumerate(supports_of(sample)):
-                outside[place, support] = False
-            logits = logits.masked_fill(outside, -torch.inf)
-        logprobs = logits.log_softmax(-1)[range(len(logits)), list(sample.token_ids)]
-        sampled = torch.tensor([*sample.loss_mask])
-        terms.append((logprobs[sampled], torch.tensor([*sample.logprobs])[sampled], advantage))
-    return terms
-
-
-def naive_loss(terms, proximal=None, low=0.2, high=0.2, cap=2.0, normalization="token"):
-    sums = []
-    for index, (logprobs, behaviour, advantage) in enumerate(terms):
-        before = logprobs.detach() if proximal is None else proximal[index]
-        ratio = (logprobs - before).exp()
-        gain = torch.min(ratio * advantage, ratio.clamp(1 - low, 1 + high) * advantage)
-        sums.append(-((before - behaviour).exp().clamp(max=cap) * gain).sum())
-    sums, lengths = torch.stack(sums), torch.tensor([len(term[0]) for term in terms])
-    return {
-        "token": sums.sum() / lengths.sum(),
-        "sequence": (sums / lengths).mean(),
-        "constant": sums.mean() / 8,
-    }[normalization]
-
-
-def assert_same_gradient(policy, model, tolerance=1e-4):
+def assert_same_gradient(shard, model, tolerance=1e-4):
     scale = max(float(parameter.grad.abs().max()) for parameter in model.parameters())
     assert scale > 1e-3
     for name, parameter in model.named_parameters():
-        got = policy.parameters[name].grad
+        got = shard.parameters[name].grad
         torch.testing.assert_close(got, parameter.grad, rtol=0, atol=tolerance * scale, msg=name)
 
 
 def assert_step_is_naive(folder, model, config, groups, **options):
-    policy, backend = trainer(folder, config)
+    shard, backend = trainer(folder, config)
     step = Step(backend, config, groups)
     step.prepare()
     model.zero_grad()
     expected = naive_loss(naive_terms(model, groups), **options)
     expected.backward()
-    assert_same_gradient(policy, model)
+    assert_same_gradient(shard, model)
 
     figures = step.finish(0.0)
     norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()])
@@ -175,7 +99,7 @@ async def test_a_later_update_clips_against_the_weights_before_the_step(job, tin
         "algorithm.clip_high=0.1",
         "optimizer.max_grad_norm=1e6",
     )
-    policy, backend = trainer(tiny.folder("llama"), config)
+    shard, backend = trainer(tiny.folder("llama"), config)
     step = Step(backend, config, [first, second])
     step.prepare()
     step.finish(3e-3)
@@ -188,14 +112,14 @@ async def test_a_later_update_clips_against_the_weights_before_the_step(job, tin
     terms = naive_terms(model, [second])
     clipped = naive_loss(terms, proximal, low=0.05, high=0.1)
     clipped.backward()
-    assert_same_gradient(policy, model, tolerance=2e-3)
+    assert_same_gradient(shard, model, tolerance=2e-3)
     assert clipped.item() != pytest.approx(naive_loss(terms, proximal).item(), abs=1e-3)
 
 
 async def test_the_optimizer_is_adamw_with_clipping_and_a_flat_batch_is_a_step(job, tiny):
     groups = await sampled_groups(tiny.folder("llama"))
     config = job.load("optimizer.weight_decay=0.5", "optimizer.max_grad_norm=0.01")
-    policy, backend = trainer(tiny.folder("llama"), config)
+    shard, backend = trainer(tiny.folder("llama"), config)
     model = tiny.reference("llama")
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, weight_decay=0.5)
 
@@ -204,13 +128,13 @@ async def test_the_optimizer_is_adamw_with_clipping_and_a_flat_batch_is_a_step(j
         step.prepare()
         # The same gradient on both sides: Adam magnifies rounding in the smallest entries.
         for name, parameter in model.named_parameters():
-            parameter.grad = policy.parameters[name].grad.clone()
+            parameter.grad = shard.parameters[name].grad.clone()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
         optimizer.step()
         figures = step.finish(1e-2)
         assert (figures.grad_norm == 0) == (len(batch) == 1)
         for name, parameter in model.named_parameters():
-            torch.testing.assert_close(policy.parameters[name], parameter)
+            torch.testing.assert_close(shard.parameters[name], parameter)
 
 
 @pytest.mark.parametrize("masked", [True, False])
@@ -222,7 +146,7 @@ async def test_the_importance_ratio_is_one_on_the_samplers_own_weights(job, tiny
 
     def largest_gap(rows):
         scores = backend.score(rows).items()
-        return max(abs(logprobs.numpy() - row.behaviour_logprobs).max() for row, logprobs in scores)
+        return max(abs(logprobs - row.behaviour_logprobs).max() for row, logprobs in scores)
 
     assert largest_gap(rows) < 1e-4
     assert largest_gap([replace(row, temperature=1.0) for row in rows]) > 0.1
@@ -230,12 +154,12 @@ async def test_the_importance_ratio_is_one_on_the_samplers_own_weights(job, tiny
 
 async def test_bfloat16_computes_close_to_the_sampler_and_keeps_float32_masters(job, tiny):
     groups = await sampled_groups(tiny.folder("llama"), dtype=torch.bfloat16)
-    policy, backend = trainer(tiny.folder("llama"), job.load(), torch.bfloat16)
+    shard, backend = trainer(tiny.folder("llama"), job.load(), torch.bfloat16)
     step = Step(backend, job.load(), groups)
     step.prepare()
 
     assert 1e-4 < step.finish(1e-3).logprob_gap < 0.1
-    assert {parameter.dtype for parameter in policy.parameters.values()} == {torch.float32}
+    assert {parameter.dtype for parameter in shard.parameters.values()} == {torch.float32}
     assert {tensor.dtype for tensor in backend.manifest().tensors} == {"bfloat16"}
 
 
@@ -249,22 +173,20 @@ async def test_a_checkpoint_continues_exactly_and_a_non_finite_gradient_leaves_n
         spoil()
         return step.finish(1e-2)
 
-    policy, backend = trainer(tiny.folder("llama"), config)
+    shard, backend = trainer(tiny.folder("llama"), config)
     take_step(backend)
     checkpoints = Checkpoints(job.run_dir, backend, config.trainer)
     checkpoints.save(1)
-    spoiled = take_step(
-        backend, lambda: policy.parameters["model.norm.weight"].grad.fill_(math.nan)
-    )
+    spoiled = take_step(backend, lambda: shard.parameters["model.norm.weight"].grad.fill_(math.nan))
     take_step(backend)
 
-    restored_policy, restored = trainer(tiny.folder("llama"), config)
+    restored_shard, restored = trainer(tiny.folder("llama"), config)
     Checkpoints(job.run_dir, restored, config.trainer).load()
     take_step(restored)
 
     assert (spoiled.skipped_updates, spoiled.grad_norm) == (1, None)
-    for name, parameter in policy.parameters.items():
-        assert torch.equal(restored_policy.parameters[name], parameter)
+    for name, parameter in shard.parameters.items():
+        assert torch.equal(restored_shard.parameters[name], parameter)
     checkpoints.save(2)
     assert [path.name for path in job.run_dir.iterdir()] == ["step-2"]
 

@@ -2,11 +2,13 @@
 
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NoReturn, Protocol
 
 from rollmesh.generation.settings import Sampling
 from rollmesh.generation.supports import Ids
+from rollmesh.tasks import Watched
 from rollmesh.v1 import generation_pb2, weights_pb2
+from rollmesh.weights.block import Block
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +25,12 @@ class Chunk:
 
 
 class Engine(Protocol):
+    # The weights that it samples with. The digest is empty while it serves nothing.
+    serving: Watched[generation_pb2.WeightsId]
+
+    async def run(self) -> NoReturn:
+        """Requests and updates make progress while this runs."""
+
     @property
     def digest(self) -> str:
         """The digest of the weights that it holds."""
@@ -36,9 +44,11 @@ class Engine(Protocol):
         """
 
     async def load_weights(
-        self, weights: generation_pb2.WeightsId, manifest: weights_pb2.Manifest, data: memoryview
+        self, weights: generation_pb2.WeightsId, manifest: weights_pb2.Manifest, block: Block
     ) -> None:
-        """Swap between two decode steps: the whole version, or nothing and a ValueError.
+        """Swap between two decode steps: the whole version, or nothing.
+
+        Raises `WrongModel` for tensors that are not exactly the model's.
 
         Requests in flight go on. No later request uses a cache made before the swap.
         """

@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from rollmesh.telemetry.metrics import SECONDS_BUCKETS, PhaseClock
 
 
-class Stage(StrEnum):
+class GroupStage(StrEnum):
     # Until the worker has weights that are new enough.
     WEIGHTS = "weights"
     # Until the engine has sampled its first token.
@@ -47,11 +47,11 @@ class WorkerMetrics:
             "Time in which the engine had work, and had none",
             ("idle", "sampling"),
         )
-        self._groups = dict.fromkeys(Stage, 0)
+        self._groups = dict.fromkeys(GroupStage, 0)
         groups = Gauge(
             "rollmesh_worker_groups", "Groups in the worker, by stage", ["stage"], registry=registry
         )
-        for stage in Stage:
+        for stage in GroupStage:
             groups.labels(stage).set_function(partial(self._groups.__getitem__, stage))
 
     def synced(self, transport: str, size: int, seconds: float) -> None:
@@ -59,11 +59,11 @@ class WorkerMetrics:
         self._sync_seconds.labels(transport).observe(seconds)
 
     @contextmanager
-    def tracking_a_group(self) -> Iterator[Callable[[Stage], None]]:
+    def tracking_a_group(self) -> Iterator[Callable[[GroupStage], None]]:
         """Yields the function that moves the group on."""
-        current: Stage | None = None
+        current: GroupStage | None = None
 
-        def enter(stage: Stage | None) -> None:
+        def enter(stage: GroupStage | None) -> None:
             nonlocal current
             if stage == current:
                 return
@@ -72,7 +72,7 @@ class WorkerMetrics:
             if stage:
                 self._groups[stage] += 1
             current = stage
-            is_busy = self._groups[Stage.QUEUED] or self._groups[Stage.SAMPLING]
+            is_busy = self._groups[GroupStage.QUEUED] or self._groups[GroupStage.SAMPLING]
             self._clock.enter("sampling" if is_busy else "idle")
 
         try:

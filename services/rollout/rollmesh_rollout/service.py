@@ -22,13 +22,21 @@ from rollmesh.rpc.server import Server
 from rollmesh.rpc.watch import follow_run
 from rollmesh.tasks import Watched, race
 from rollmesh.telemetry.logs import fields
-from rollmesh.v1 import rollout_pb2, router_pb2, staleness_pb2
+from rollmesh.v1 import rollout_pb2, router_pb2, staleness_pb2, weights_pb2, weights_pb2_grpc
 from rollmesh.v1.rollout_pb2_grpc import add_RolloutServiceServicer_to_server
-from rollmesh.weights.transports import GrpcTransport, SharedMemoryTransport, Transport
+from rollmesh.v1.weights_pb2_grpc import add_WeightsServiceServicer_to_server
+from rollmesh_rollout.engine import Engine
 from rollmesh_rollout.follower import WeightFollower
 from rollmesh_rollout.metrics import WorkerMetrics
 from rollmesh_rollout.servicer import RolloutServicer
+from rollmesh_rollout.stage import RelayServicer, Stage
 from rollmesh_rollout.torch_engine.engine import TorchEngine
+from rollmesh_rollout.transports import (
+    AlreadyStaged,
+    GrpcTransport,
+    SharedMemoryTransport,
+    Transport,
+)
 from rollmesh_rollout.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -64,11 +72,18 @@ async def serve(
         status = await call(ledger.GetStatus, staleness_pb2.GetStatusRequest(run_id=run_id or ""))
         run, run_id = Watched(status.run), status.run.run_id
         holder = weights_stub(trainer_channel)
-        transports: list[Transport] = [GrpcTransport(holder)]
-        if config.rollout.weight_transport == "auto":
-            transports.insert(0, SharedMemoryTransport())
-        metrics = WorkerMetrics(server.registry)
-        follower = WeightFollower(engine, run, holder, transports, metrics)
+        stage, metrics = Stage(engine, config.weights), WorkerMetrics(server.registry)
+        relays = config.weights.relay and config.weights.transport != "broadcast"
+        follower = WeightFollower(
+            engine,
+            run,
+            holder,
+            _transports(server, engine, stage, holder, run),
+            metrics,
+            relay_address=server.address if relays else "",
+        )
+        relay = RelayServicer(stage, run, server.registry)
+        add_WeightsServiceServicer_to_server(relay, server.grpc)
 
         async with Client(
             trainer=trainer, run_id=run_id, patience_s=PATIENCE_S, credentials=server.credentials
@@ -77,7 +92,6 @@ async def serve(
                 address=server.address,
                 run_id=run_id,
                 engine=engine,
-                serving=follower.serving,
                 tokenizer=tokenizer,
                 rewards=rewards,
                 listed_rewards=_listed_rewards(config),
@@ -93,8 +107,11 @@ async def serve(
                 await race(_stay_registered(worker, router_channel), server.stopping.wait())
                 await _drain(server, servicer, config.rollout.drain_s)
 
-            async with server.serving(rollout_pb2.DESCRIPTOR):
+            async with server.serving(
+                rollout_pb2.DESCRIPTOR, weights_pb2.DESCRIPTOR, is_healthy=False
+            ):
                 await race(
+                    _report_health(server, engine),
                     engine.run(),
                     follow_run(ledger, run, peer),
                     follower.follow(),
@@ -112,7 +129,42 @@ async def _drain(server: Server, servicer: RolloutServicer, patience_s: float) -
         log.warning("rollout.drain_s is over, and %d groups move on", servicer.in_flight.value)
 
 
-def _load_engine(config: RunConfig, tokenizer: Tokenizer, index: int) -> TorchEngine:
+async def _report_health(server: Server, engine: Engine) -> NoReturn:
+    """A worker whose engine is starting or has failed is out of the fleet meanwhile."""
+    while True:
+        await engine.serving.until(lambda weights: weights.digest)
+        await server.report_health(is_serving=True)
+        await engine.serving.until(lambda weights: not weights.digest)
+        await server.report_health(is_serving=False)
+
+
+def _transports(
+    server: Server,
+    engine: Engine,
+    stage: Stage,
+    trainer: weights_pb2_grpc.WeightsServiceAsyncStub,
+    run: Watched[staleness_pb2.RunState],
+) -> list[Transport]:
+    """In the order in which they are tried."""
+    if stage.settings.transport == "broadcast":
+        from rollmesh_rollout.sglang import engine as sglang
+        from rollmesh_rollout.sglang.senders import TrainerSender
+        from rollmesh_rollout.sglang.setup import BroadcastTransport
+
+        assert isinstance(engine, sglang.SglangEngine)
+        return [
+            BroadcastTransport(engine, TrainerSender(trainer, run.value.run_id, server.address))
+        ]
+    nearby = [SharedMemoryTransport(stage)] if stage.settings.transport == "auto" else []
+    network = GrpcTransport(stage, trainer, server.connect, lambda its: its == run.value.weights)
+    return [AlreadyStaged(stage), *nearby, network]
+
+
+def _load_engine(config: RunConfig, tokenizer: Tokenizer, index: int) -> Engine:
+    if config.rollout.engine == "sglang":
+        from rollmesh_rollout.sglang.setup import make_engine
+
+        return make_engine(config, tokenizer, index)
     device = pick_device(config.rollout.gpus, index)
     dtype = compute_dtype(config.model.dtype, device)
     policy = Policy(load_model(config.model.source, dtype, device))
@@ -135,7 +187,7 @@ async def _stay_registered(worker: Worker, channel: Channel) -> NoReturn:
     """A late worker catches up before it gets traffic."""
     router = router_stub(channel)
     while True:
-        weights = await worker.serving.until(lambda weights: weights.digest)
+        weights = await worker.engine.serving.until(lambda weights: weights.digest)
         request = router_pb2.RegisterRequest(
             run_id=worker.run_id, address=worker.address, version=weights.version
         )

@@ -18,13 +18,12 @@ from rollmesh.rewards.pool import RewardPool
 from rollmesh.rewards.sample import RewardSample
 from rollmesh.rpc.retry import call
 from rollmesh.runs.lines import finish_reason_name
-from rollmesh.tasks import Watched
 from rollmesh.telemetry.logs import fields, follow_request
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh.v1 import staleness_pb2, staleness_pb2_grpc
 from rollmesh_rollout.drafts import Draft
 from rollmesh_rollout.engine import Engine
-from rollmesh_rollout.metrics import Stage, WorkerMetrics
+from rollmesh_rollout.metrics import GroupStage, WorkerMetrics
 from rollmesh_rollout.order import Order, read_order
 
 log = logging.getLogger(__name__)
@@ -41,7 +40,6 @@ class Worker:
     address: str
     run_id: str
     engine: Engine
-    serving: Watched[pb.WeightsId]
     tokenizer: Tokenizer
     rewards: RewardPool
     listed_rewards: Collection[tuple[str, str]]
@@ -68,12 +66,14 @@ class Worker:
             slot, floor = token.slot, token.floor
 
         with self.metrics.tracking_a_group() as enter:
-            enter(Stage.WEIGHTS)
+            enter(GroupStage.WEIGHTS)
             if pinned is not None:
                 await self._await_pinned(pinned)
-            await self.serving.until(lambda weights: weights.digest and weights.version >= floor)
+            await self.engine.serving.until(
+                lambda weights: weights.digest and weights.version >= floor
+            )
 
-            enter(Stage.QUEUED)
+            enter(GroupStage.QUEUED)
             timing = pb.GroupTiming(worker=self.address, started=time.time())
             drafts = [Draft(self.tokenizer) for _ in range(order.sampling.group_size)]
             generation = self.engine.generate(
@@ -81,7 +81,7 @@ class Worker:
             )
             async with aclosing(generation):
                 async for chunks in generation:
-                    enter(Stage.SAMPLING)
+                    enter(GroupStage.SAMPLING)
                     self.metrics.tokens.inc(sum(len(chunk.token_ids) for chunk in chunks))
                     deltas = []
                     for chunk in chunks:
@@ -93,7 +93,7 @@ class Worker:
                     if deltas:
                         yield pb.GenerateStreamResponse(deltas=deltas)
 
-            enter(Stage.SCORING)
+            enter(GroupStage.SCORING)
             timing.sampled = time.time()
             group = await asyncio.to_thread(_assemble, request, order, drafts, slot)
             await self._score(group, order)
@@ -101,7 +101,7 @@ class Worker:
             group.timing.CopyFrom(timing)
             _summarize(group, result)
             if order.is_training and not request.return_group:
-                enter(Stage.SUBMITTING)
+                enter(GroupStage.SUBMITTING)
                 result.outcome = await self.trainer.submit(request.capacity_token, group)
             else:
                 result.group.CopyFrom(group)
@@ -113,14 +113,14 @@ class Worker:
 
     async def _await_pinned(self, pinned: pb.WeightsId) -> None:
         """Wait while this worker lags behind the pinned weights."""
-        while (serving := self.serving.value) != pinned:
+        while (serving := self.engine.serving.value) != pinned:
             status = staleness_pb2.GetStatusRequest(run_id=self.run_id)
             published = (await call(self.staleness.GetStatus, status)).run.weights
             if not pinned.digest or pinned.version > published.version:
                 raise InvalidArgument("pinned_weights must name a published version and its digest")
             if published != pinned:
                 raise _superseded(pinned, published)
-            await self.serving.other_than(serving)
+            await self.engine.serving.other_than(serving)
 
     async def _score(self, group: pb.Group, order: Order) -> None:
         if order.reward is None:

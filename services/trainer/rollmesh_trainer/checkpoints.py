@@ -4,8 +4,6 @@ import json
 import time
 from pathlib import Path
 
-from safetensors import SafetensorError
-
 from rollmesh.config.schema import TrainerSection
 from rollmesh.errors import RunError, first_line
 from rollmesh.files import folder_written_atomically, remove_folder
@@ -32,9 +30,9 @@ class Checkpoints:
         try:
             record = json.loads((folder / _RECORD).read_bytes())
             formats.require_format(folder, record["format"], formats.CHECKPOINT)
-            self._backend.load_checkpoint(folder)
-        except (OSError, ValueError, KeyError, SafetensorError) as error:
+        except (OSError, ValueError, KeyError) as error:
             raise RunError(f"cannot load the checkpoint {folder}: {first_line(error)}") from error
+        self._backend.load_checkpoint(folder)
 
     def is_due(self, version: int, journal_bytes: int) -> bool:
         return (

@@ -8,8 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from safetensors import SafetensorError
-
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import RunError
@@ -60,7 +58,7 @@ class TrainingLoop:
         self._logbook = reporter.logbook
         self._checkpoints = Checkpoints(folder.checkpoints, backend, config.trainer)
         self._thread = ThreadPoolExecutor(1, "trainer")
-        self.shelf = Shelf(backend)
+        self.shelf = Shelf(backend, config.weights)
         # The version of the backend's weights.
         self._version = self._checkpoints.version
         self._non_finite_steps = 0
@@ -238,7 +236,4 @@ class TrainingLoop:
         await asyncio.to_thread(write_atomically, self._folder.ledger_copy, *pieces)
 
     async def _compute(self, work: Callable[[], T]) -> T:
-        try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, work)
-        except SafetensorError as error:
-            raise RunError(f"cannot write in {self._folder.root}: {error}") from error
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work)

@@ -1,9 +1,12 @@
 """Samples as the arrays that a training backend takes. Nothing is tokenized here."""
 
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from itertools import islice
+from typing import Any, Self
 
 import numpy as np
+import safetensors.numpy
 from numpy.typing import NDArray
 
 from rollmesh.generation.supports import Ids, Supports
@@ -24,6 +27,11 @@ class Row:
     support_ids: Ids | None
     support_sizes: Ints | None
     temperature: float
+    advantage: float = 0.0
+    # What each of its tokens counts in the update's loss.
+    loss_share: float = 0.0
+    # The trainer's log-probabilities from before this step. None in the step's first update.
+    proximal_logprobs: NDArray[np.float32] | None = None
 
     @classmethod
     def of(cls, group: pb.Group, sample: pb.Sample, *, replay_mask: bool) -> Self:
@@ -41,3 +49,30 @@ class Row:
             support_sizes=supports.sizes[sampled] if supports else None,
             temperature=sample.temperature,
         )
+
+
+def encode_batches(batches: Sequence[Sequence[Row]]) -> bytes:
+    """For another rank. A field is None in all of the rows or in none."""
+    rows = [row for batch in batches for row in batch]
+    arrays = {"batch_sizes": np.array([len(batch) for batch in batches], np.int64)}
+    for field in fields(Row) if rows else ():
+        values = [vars(row)[field.name] for row in rows]
+        if isinstance(values[0], np.ndarray):
+            arrays[field.name] = np.concatenate(values)
+            arrays[f"{field.name}/ends"] = np.cumsum([len(value) for value in values])
+        elif values[0] is not None:
+            arrays[field.name] = np.array(values, np.float64)
+    return safetensors.numpy.save(arrays)
+
+
+def decode_batches(data: bytes) -> list[list[Row]]:
+    arrays = safetensors.numpy.load(data)
+    count = int(arrays["batch_sizes"].sum())
+
+    def column(name: str) -> Any:
+        if (ends := arrays.get(f"{name}/ends")) is not None:
+            return np.split(arrays[name], ends[:-1])
+        return arrays[name].tolist() if name in arrays else [None] * count
+
+    rows = map(Row, *(column(field.name) for field in fields(Row)))
+    return [list(islice(rows, size)) for size in arrays["batch_sizes"].tolist()]

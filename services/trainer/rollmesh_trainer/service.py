@@ -1,4 +1,4 @@
-"""Puts the trainer together."""
+"""Puts the trainer together. Rank 0 is the service, and the other ranks only compute."""
 
 import asyncio
 import logging
@@ -10,67 +10,125 @@ from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
 from rollmesh.files import exclusive_lock
-from rollmesh.policy.loading import compute_dtype, load_model, pick_device
-from rollmesh.policy.policy import Policy
+from rollmesh.policy.loading import compute_dtype
 from rollmesh.rpc.server import Server
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.record import RunRecord, previous_record, write_record
 from rollmesh.tasks import race
-from rollmesh.v1 import trainer_pb2, weights_pb2
+from rollmesh.v1 import staleness_pb2, trainer_pb2, weights_pb2
 from rollmesh.v1.trainer_pb2_grpc import add_TrainerServiceServicer_to_server
 from rollmesh.v1.weights_pb2_grpc import add_WeightsServiceServicer_to_server
+from rollmesh_trainer.architectures import check_layout
+from rollmesh_trainer.backend import Backend
+from rollmesh_trainer.fsdp_shard import FsdpShard
 from rollmesh_trainer.intake import Intake
 from rollmesh_trainer.journal import Journal
 from rollmesh_trainer.ledger_link import LedgerLink
 from rollmesh_trainer.loop import TrainingLoop
 from rollmesh_trainer.metrics import TrainerMetrics
+from rollmesh_trainer.placement import Placement
+from rollmesh_trainer.ranks import Ranks
 from rollmesh_trainer.reporter import Reporter
-from rollmesh_trainer.shelf import WeightsServicer
-from rollmesh_trainer.torch_backend import TorchBackend
+from rollmesh_trainer.shard import Shard
 from rollmesh_trainer.trackers import open_trackers
+from rollmesh_trainer.weights_servicer import WeightsServicer
 
 log = logging.getLogger(__name__)
 
+_STOP_POLL_S = 0.25
+
 
 async def serve(
-    server: Server, config: RunConfig, folder: RunFolder, *, staleness: str, run_id: str | None
-) -> None:
+    server: Server,
+    config: RunConfig,
+    folder: RunFolder,
+    placement: Placement,
+    *,
+    staleness: str,
+    run_id: str | None,
+) -> bool:
+    """Returns whether the run is finished."""
     with exclusive_lock(folder.trainer_lock, f"another trainer is using {folder.root}"):
         previous = previous_record(folder, config)
         if previous and run_id not in (None, previous.run_id):
             raise InputError(f"{folder.root} belongs to the run {previous.run_id}, not to {run_id}")
         tokenizer = Tokenizer(config.model.source)
-        backend = _load_backend(config)
-
-        async with server.connect(staleness) as channel:
-            ledger = await LedgerLink.take_over(channel, previous.run_id if previous else run_id)
-            data_digest = previous.data_digest if previous else None
-            record = RunRecord(run_id=ledger.run_id, config=config, data_digest=data_digest)
-            write_record(folder.record, record)
-            version = ledger.run.value.weights.version
-
-            with open_trackers(config, folder, ledger.run_id, version) as trackers:
-                journal = Journal(folder.journal)
-                intake = Intake(config, tokenizer, ledger, journal, folder)
-                reporter = Reporter(folder, ledger, TrainerMetrics(server.registry), trackers)
-                loop = TrainingLoop(
-                    config, backend, tokenizer, ledger, journal, folder, reporter, server.stopping
+        check_layout(config, tokenizer.model_config)
+        backend = load_backend(config, Ranks(placement, config.trainer))
+        is_finished = False
+        try:
+            async with server.connect(staleness) as channel:
+                ledger = await LedgerLink.take_over(
+                    channel, previous.run_id if previous else run_id
                 )
-                add_TrainerServiceServicer_to_server(intake, server.grpc)
-                add_WeightsServiceServicer_to_server(
-                    WeightsServicer(loop.shelf, ledger.run_id), server.grpc
-                )
-                async with server.serving(trainer_pb2.DESCRIPTOR, weights_pb2.DESCRIPTOR):
-                    await race(loop.run(), ledger.follow(server.address), _raise(intake.disk_error))
+                data_digest = previous.data_digest if previous else None
+                record = RunRecord(run_id=ledger.run_id, config=config, data_digest=data_digest)
+                write_record(folder.record, record)
+                await _train(server, config, folder, tokenizer, backend, ledger)
+                is_finished = ledger.run.value.phase == staleness_pb2.RUN_PHASE_FINISHED
+        finally:
+            backend.dismiss(is_finished=is_finished)
+        return is_finished
 
 
-def _load_backend(config: RunConfig) -> TorchBackend:
-    device = pick_device(config.trainer.gpus)
-    dtype = compute_dtype(config.model.dtype, device)
-    policy = Policy(load_model(config.model.source, torch.float32, device))
-    log.info("training in %s on %s, with %d threads", dtype, device, torch.get_num_threads())
-    return TorchBackend(policy, config.optimizer, dtype, config.trainer.micro_batch_tokens)
+def load_backend(config: RunConfig, ranks: Ranks) -> Backend:
+    dtype = compute_dtype(config.model.dtype, ranks.device)
+    shard: Shard
+    if config.trainer.backend == "megatron":
+        from rollmesh_trainer.megatron.shard import MegatronShard
+
+        shard = MegatronShard(ranks, config, dtype)
+    else:
+        shard = FsdpShard(ranks, config, dtype)
+    log.info(
+        "rank %d of %d trains in %s on %s, with %d threads",
+        *(ranks.rank, ranks.size, dtype, ranks.device, torch.get_num_threads()),
+    )
+    return Backend(shard, ranks, config, dtype)
+
+
+async def _train(
+    server: Server,
+    config: RunConfig,
+    folder: RunFolder,
+    tokenizer: Tokenizer,
+    backend: Backend,
+    ledger: LedgerLink,
+) -> None:
+    version = ledger.run.value.weights.version
+    with open_trackers(config, folder, ledger.run_id, version) as trackers:
+        journal = Journal(folder.journal)
+        intake = Intake(config, tokenizer, ledger, journal, folder)
+        reporter = Reporter(folder, ledger, TrainerMetrics(server.registry), trackers)
+        loop = TrainingLoop(
+            config, backend, tokenizer, ledger, journal, folder, reporter, server.stopping
+        )
+        weights = WeightsServicer(
+            loop.shelf,
+            ledger.run_id,
+            config.weights,
+            server.registry,
+            device=backend.ranks.device,
+            model_type=tokenizer.model_config.model_type,
+        )
+        add_TrainerServiceServicer_to_server(intake, server.grpc)
+        add_WeightsServiceServicer_to_server(weights, server.grpc)
+        async with server.serving(trainer_pb2.DESCRIPTOR, weights_pb2.DESCRIPTOR):
+            await race(
+                loop.run(),
+                ledger.follow(server.address),
+                _raise(intake.disk_error),
+                _stop_when_a_rank_asks(backend.ranks, server),
+            )
 
 
 async def _raise(error: asyncio.Future[OSError]) -> NoReturn:
     raise await error
+
+
+async def _stop_when_a_rank_asks(ranks: Ranks, server: Server) -> NoReturn:
+    """So a node that is pre-empted gets its checkpoint, whichever node it is."""
+    while True:
+        await asyncio.sleep(_STOP_POLL_S)
+        if ranks.wants_to_stop.is_set():
+            server.stopping.set()

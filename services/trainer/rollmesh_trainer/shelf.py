@@ -1,75 +1,74 @@
-"""The exported weights, and the WeightsService that serves them."""
+"""The exported weights."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 
-from rollmesh.errors import NotFound, require_run
-from rollmesh.rpc.retry import chunks
-from rollmesh.rpc.server import Context
+from rollmesh.config.resolve import ResolvedWeights
+from rollmesh.errors import NotFound
 from rollmesh.v1 import weights_pb2 as pb
 from rollmesh.v1.generation_pb2 import WeightsId
-from rollmesh.v1.weights_pb2_grpc import WeightsServiceServicer
-from rollmesh.weights.manifest import fill_digests, manifest_digest, total_bytes
-from rollmesh.weights.memory import SharedBlock
+from rollmesh.weights.block import Block
+from rollmesh.weights.delta import make_delta
+from rollmesh.weights.manifest import manifest_digest, total_bytes
+from rollmesh.weights.serving import Holding
 from rollmesh_trainer.backend import Backend
+
+# The workers that fetch from the trainer, and from each worker.
+_FAN_OUT = 2
 
 
 @dataclass(eq=False)
-class _Place:
-    block: SharedBlock
-    manifest: pb.Manifest
-    # None while the block is empty or being written.
-    weights: WeightsId | None = None
+class Export(Holding):
+    # The workers that relay this version, each with its place in the tree.
+    relays: dict[str, int] = field(default_factory=dict)
+    making_delta: asyncio.Task[None] | None = None
+
+    def source_for(self, worker: str) -> str:
+        """Workers form a tree in the order in which they ask. Empty stands for the trainer."""
+        parent = self.relays.setdefault(worker, len(self.relays)) // _FAN_OUT - 1
+        return list(self.relays)[parent] if parent >= 0 else ""
 
 
 class Shelf:
-    """Two places, so that version v is still served while v + 1 is written."""
+    """Two blocks, so that version v is still served while v + 1 is written."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, settings: ResolvedWeights) -> None:
         self._backend = backend
-        size = total_bytes(backend.manifest())
-        self._places = [_Place(SharedBlock(size), backend.manifest()) for _ in range(2)]
+        self._settings = settings
+        self.layout = backend.manifest()
+        self.blocks = [Block(total_bytes(self.layout), settings) for _ in range(2)]
+        self._exports: list[Export] = []
 
     async def export(
-        self, version: int, compute: Callable[[Callable[[], None]], Awaitable[None]]
+        self, version: int, compute: Callable[[Callable[[], pb.Manifest]], Awaitable[pb.Manifest]]
     ) -> WeightsId:
         """Replace the older of the two with the backend's weights."""
-        self._places.reverse()
-        place = self._places[0]
-        place.weights = None
+        self.blocks.reverse()
+        if len(self._exports) == len(self.blocks):
+            self._exports.pop().is_revoked = True
+        manifest = await compute(lambda: self._backend.write_weights(self.blocks[0]))
+        self._exports.insert(0, Export(self.blocks[0], manifest, manifest_digest(manifest)))
+        return WeightsId(version=version, digest=self._exports[0].digest)
 
-        def write() -> None:
-            self._backend.write_weights(place.block.data)
-            fill_digests(place.manifest, place.block.data)
-
-        await compute(write)
-        place.weights = WeightsId(version=version, digest=manifest_digest(place.manifest))
-        return place.weights
-
-    def find(self, weights: WeightsId) -> _Place:
-        for place in self._places:
-            if place.weights is not None and place.weights == weights:
-                return place
+    def find(self, weights: WeightsId) -> Export:
+        if export := self.with_digest(weights.digest):
+            return export
         raise NotFound(f"the trainer does not hold version {weights.version} with that digest")
 
+    def with_digest(self, digest: str) -> Export | None:
+        return next((export for export in self._exports if export.digest == digest), None)
 
-class WeightsServicer(WeightsServiceServicer):
-    def __init__(self, shelf: Shelf, run_id: str) -> None:
-        self._shelf = shelf
-        self._run_id = run_id
+    async def prepare_delta(self, export: Export, base_digest: str) -> None:
+        """It is made once, and only if a worker asks, since those on this host never do."""
+        base = self.with_digest(base_digest)
 
-    async def GetManifest(
-        self, request: pb.GetManifestRequest, context: Context
-    ) -> pb.GetManifestResponse:
-        require_run(request.run_id, self._run_id)
-        place = self._shelf.find(request.weights)
-        return pb.GetManifestResponse(manifest=place.manifest, shared_memory=place.block.handle)
+        async def make(base: Export) -> None:
+            blocks = export.block, base.block
+            delta = await asyncio.to_thread(make_delta, *blocks, base_digest, self._settings)
+            if not (export.is_revoked or base.is_revoked):
+                export.delta = delta
 
-    async def FetchWeights(
-        self, request: pb.FetchWeightsRequest, context: Context
-    ) -> AsyncIterator[pb.FetchWeightsResponse]:
-        require_run(request.run_id, self._run_id)
-        for chunk in chunks(self._shelf.find(request.weights).block.data):
-            # Raises if the block has been given to a later version since the last chunk.
-            self._shelf.find(request.weights)
-            yield pb.FetchWeightsResponse(chunk=chunk)
+        if base and self._settings.delta:
+            export.making_delta = export.making_delta or asyncio.create_task(make(base))
+            await asyncio.shield(export.making_delta)

@@ -3,24 +3,17 @@
 import math
 import statistics
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh_trainer.advantages import group_advantages
 from rollmesh_trainer.backend import Backend
-from rollmesh_trainer.loss import decoupled_ppo
+from rollmesh_trainer.loss import Tally
 from rollmesh_trainer.rows import Row
-from rollmesh_trainer.scoring import Scores, per_token
-
-
-class StepAbandoned(Exception):
-    pass
 
 
 @dataclass(frozen=True)
@@ -47,43 +40,39 @@ class Step:
         self.groups = groups
         self.abandon = threading.Event()
         self.advantages: list[list[float | None]] = []
+        # Those after the first.
         self._updates: list[list[Row]] = []
-        self._advantage: dict[Row, float] = {}
-        self._loss_share: dict[Row, float] = {}
-        self._proximal: dict[Row, Tensor] = {}
-        self._loss = 0.0
-        self._entropies: list[Tensor] = []
-        self._log_ratios: list[Tensor] = []
+        self._tally = Tally()
 
     def prepare(self) -> None:
         self.advantages = [group_advantages(group) for group in self.groups]
         count = self._config.algorithm.updates_per_step
         shares = np.array_split(np.arange(len(self.groups)), count)
-        self._updates = [self._plan_update(share.tolist()) for share in shares]
+        first, *later = (self._plan_update(share.tolist()) for share in shares)
         # The first update starts from the proximal policy, so it needs no pass of its own.
-        self._proximal = self._backend.score([row for rows in self._updates[1:] for row in rows])
-        self._backend.accumulate(self._updates[0], self._objective)
+        proximal = self._backend.score([row for rows in later for row in rows])
+        self._updates = [
+            [replace(row, proximal_logprobs=proximal[row]) for row in rows] for rows in later
+        ]
+        self._tally = self._backend.accumulate(first, self.abandon)
 
     def finish(self, learning_rate: float) -> StepFigures:
-        norms = [self._backend.apply(learning_rate)]
-        for rows in self._updates[1:]:
-            self._backend.accumulate(rows, self._objective)
+        norms, tally = [self._backend.apply(learning_rate)], self._tally
+        for rows in self._updates:
+            tally += self._backend.accumulate(rows)
             norms.append(self._backend.apply(learning_rate))
 
-        log_ratios = torch.cat(self._log_ratios) if self._log_ratios else None
-
-        def over_tokens(figure: Callable[[Tensor], Tensor]) -> float | None:
-            return None if log_ratios is None else _finite(float(figure(log_ratios)))
+        def per_token(total: float) -> float | None:
+            return _finite(total / tally.tokens) if tally.tokens else None
 
         return StepFigures(
-            loss=_finite(self._loss / len(norms)),
+            loss=_finite(tally.loss / len(norms)),
             grad_norm=_finite(statistics.fmean(norms)),
-            entropy=over_tokens(lambda _: torch.cat(self._entropies).mean()),
-            logprob_gap=over_tokens(lambda ratios: ratios.abs().mean()),
-            logprob_gap_max=over_tokens(lambda ratios: ratios.abs().max()),
-            # Both policies are normalised on one support, so this estimator (k3) has no bias.
-            behaviour_kl=over_tokens(lambda ratios: (ratios.double().expm1() - ratios).mean()),
-            trained_tokens=0 if log_ratios is None else len(log_ratios),
+            entropy=per_token(tally.entropy),
+            logprob_gap=per_token(tally.gap),
+            logprob_gap_max=_finite(tally.largest_gap) if tally.tokens else None,
+            behaviour_kl=per_token(tally.behaviour_kl),
+            trained_tokens=tally.tokens,
             skipped_updates=sum(not math.isfinite(norm) for norm in norms),
         )
 
@@ -93,43 +82,26 @@ class Step:
         counted, computed = [], []
         for index in group_indices:
             group, advantages = self.groups[index], self.advantages[index]
-            rows = {
-                Row.of(group, sample, replay_mask=replay_mask): advantage
+            rows = [
+                replace(Row.of(group, sample, replay_mask=replay_mask), advantage=advantage)
                 for sample, advantage in zip(group.samples, advantages, strict=True)
                 if advantage is not None
-            }
-            self._advantage |= rows
-            counted += list(rows)
-            if any(rows.values()) or not self._config.trainer.skip_flat_groups:
-                computed += list(rows)
+            ]
+            counted += rows
+            if any(row.advantage for row in rows) or not self._config.trainer.skip_flat_groups:
+                computed += rows
 
         token_count = sum(len(row.targets) for row in counted)
-        for row in computed:
+
+        def loss_share(row: Row) -> float:
             denominators = {
                 "token": token_count,
                 "sequence": len(counted) * len(row.targets),
                 "constant": len(counted) * self._config.sampling.max_new_tokens,
             }
-            self._loss_share[row] = 1 / denominators[self._config.algorithm.loss_normalization]
-        return computed
+            return 1 / denominators[self._config.algorithm.loss_normalization]
 
-    def _objective(self, rows: Sequence[Row], scores: Scores) -> Tensor:
-        if self.abandon.is_set():
-            raise StepAbandoned
-        logprobs, device = scores.logprobs, scores.logprobs.device
-        behaviour = torch.from_numpy(np.concatenate([row.behaviour_logprobs for row in rows]))
-        behaviour = behaviour.to(device)
-        proximal = logprobs.detach()
-        if rows[0] in self._proximal:
-            proximal = torch.cat([self._proximal[row] for row in rows])
-        advantages = per_token([self._advantage[row] for row in rows], rows, device)
-        losses = decoupled_ppo(logprobs, proximal, behaviour, advantages, self._config.algorithm)
-        loss = (losses * per_token([self._loss_share[row] for row in rows], rows, device)).sum()
-
-        self._loss += float(loss.detach())
-        self._entropies.append(scores.entropies.detach())
-        self._log_ratios.append(proximal - behaviour)
-        return loss
+        return [replace(row, loss_share=loss_share(row)) for row in computed]
 
 
 def _finite(number: float) -> float | None:

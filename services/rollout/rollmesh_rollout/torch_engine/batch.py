@@ -3,25 +3,18 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
 
 import numpy as np
 
 from rollmesh.generation.settings import Sampling
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh_rollout.engine import Chunk
+from rollmesh_rollout.stopping import Vocabulary, finish_reason
 from rollmesh_rollout.torch_engine.decoder import Decoder
 from rollmesh_rollout.torch_engine.sampler import RowToSample, sample
 
 # More would delay the rows that are decoding, for little gain in speed.
 _PREFILL_TOKENS = 2048
-_STOP_MARGIN_TOKENS = 8
-
-
-class Vocabulary(Protocol):
-    end_token_ids: frozenset[int]
-
-    def decode(self, ids: Sequence[int]) -> str: ...
 
 
 @dataclass(eq=False)
@@ -83,7 +76,7 @@ class Batch:
             for row, (branch, draws) in enumerate(zip(self._branches, all_draws, strict=True)):
                 supports = () if draws.support is None else (draws.support,)
                 for child, logprob in _fork(branch, row, draws.tokens, draws.logprobs):
-                    reason = self._finish_reason(child)
+                    reason = finish_reason(child.answer, child.job.sampling, self._vocabulary)
                     chunks.setdefault(branch.job, []).extend(
                         Chunk(index, child.answer[-1:], (logprob,), supports, weights, reason)
                         for index in child.samples
@@ -119,20 +112,6 @@ class Batch:
         prompt_tokens = copies * max(len(job.prompt) for job in jobs)
         has_room = answer_tokens + prompt_tokens <= self._max_cached_tokens
         return samples <= self._max_samples and has_room
-
-    def _finish_reason(self, branch: _Branch) -> pb.FinishReason.ValueType:
-        sampling, token = branch.job.sampling, branch.answer[-1]
-        if token in self._vocabulary.end_token_ids or token in sampling.stop_token_ids:
-            return pb.FINISH_REASON_STOP
-        if sampling.stop:
-            # A token has at least one byte, so a new match lies within this many.
-            reach = max(len(stop.encode()) for stop in sampling.stop) + _STOP_MARGIN_TOKENS
-            tail = self._vocabulary.decode(branch.answer[-reach:])
-            if any(stop in tail for stop in sampling.stop):
-                return pb.FINISH_REASON_STOP
-        if len(branch.answer) == sampling.max_new_tokens:
-            return pb.FINISH_REASON_LENGTH
-        return pb.FINISH_REASON_UNSPECIFIED
 
 
 def _row_to_sample(branch: _Branch) -> RowToSample:

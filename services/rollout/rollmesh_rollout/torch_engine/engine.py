@@ -13,10 +13,14 @@ import torch
 from rollmesh.errors import InputError, Internal, first_line
 from rollmesh.generation.settings import Sampling
 from rollmesh.policy.policy import Policy
-from rollmesh.policy.tensors import copy_all, digest_of, views
+from rollmesh.policy.tensors import as_tensor, digest_of, shapes_of
+from rollmesh.tasks import Watched
 from rollmesh.v1 import generation_pb2, weights_pb2
+from rollmesh.weights.block import Block
+from rollmesh.weights.manifest import parts, require_shapes
 from rollmesh_rollout.engine import Chunk
-from rollmesh_rollout.torch_engine.batch import Batch, Job, Vocabulary
+from rollmesh_rollout.stopping import Vocabulary
+from rollmesh_rollout.torch_engine.batch import Batch, Job
 from rollmesh_rollout.torch_engine.decoder import Decoder, PlainDecoder
 from rollmesh_rollout.torch_engine.packed_decoder import PackedDecoder
 
@@ -44,6 +48,7 @@ class TorchEngine:
         self._batch = Batch(_make_decoder(policy), vocabulary, max_samples, capacity)
         digest = digest_of(policy.parameters, policy.model.dtype)
         self._weights = generation_pb2.WeightsId(version=0, digest=digest)
+        self.serving = Watched(generation_pb2.WeightsId())
         self._thread = ThreadPoolExecutor(1, "engine")
         self._has_work = asyncio.Event()
         self._outputs: dict[Job, asyncio.Queue[list[Chunk] | Internal]] = {}
@@ -53,7 +58,6 @@ class TorchEngine:
         return self._weights.digest
 
     async def run(self) -> NoReturn:
-        """Requests make progress while this runs."""
         while True:
             if self._batch.is_idle:
                 self._has_work.clear()
@@ -84,19 +88,26 @@ class TorchEngine:
             del self._outputs[job]
 
     async def load_weights(
-        self, weights: generation_pb2.WeightsId, manifest: weights_pb2.Manifest, data: memoryview
+        self, weights: generation_pb2.WeightsId, manifest: weights_pb2.Manifest, block: Block
     ) -> None:
+        parameters = self._policy.parameters
+        require_shapes(manifest, shapes_of(parameters))
+
+        @torch.no_grad()
         def swap() -> None:
-            copy_all(views(manifest, data), into=self._policy.parameters)
+            for info, data in parts(manifest, block):
+                parameters[info.name].copy_(as_tensor(info, data))
             self._weights = weights
 
         await self._on_thread(swap)
+        self.serving.set(weights)
 
     async def rename_weights(self, weights: generation_pb2.WeightsId) -> None:
         def rename() -> None:
             self._weights = weights
 
         await self._on_thread(rename)
+        self.serving.set(weights)
 
     @torch.inference_mode()
     def _step(self) -> dict[Job, list[Chunk] | Internal]:

@@ -1,0 +1,101 @@
+"""The bytes of one version, in a file without a name, which the kernel frees however we die.
+
+Up to a bucket the file is memory. A larger one is on the disk and only the part in use is mapped,
+so a process stays small whatever the model's size. Other processes of this host can read either.
+"""
+
+import mmap
+import os
+import secrets
+import sys
+import tempfile
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from rollmesh.config.resolve import ResolvedWeights
+from rollmesh.errors import RunError
+from rollmesh.limits import MIB
+from rollmesh.v1 import weights_pb2 as pb
+
+_WINDOW_BYTES = 32 * MIB
+
+
+class Block:
+    def __init__(self, size: int, settings: ResolvedWeights) -> None:
+        self.size = size
+        self.handle: pb.SharedMemory | None = None
+        self._is_on_disk = size > settings.bucket_bytes or sys.platform != "linux"
+        nonce = secrets.token_hex(16)
+        if self._is_on_disk:
+            descriptor = scratch_file(settings, _name(nonce), size)
+        else:
+            descriptor = os.memfd_create(_name(nonce))
+        weakref.finalize(self, os.close, descriptor)
+        os.ftruncate(descriptor, size)
+        if sys.platform == "linux":
+            self.handle = pb.SharedMemory(pid=os.getpid(), fd=descriptor, nonce=nonce)
+        self._map = mmap.mmap(descriptor, size)
+
+    @contextmanager
+    def part(self, region: slice) -> Iterator[memoryview]:
+        try:
+            yield memoryview(self._map)[region]
+        finally:
+            if self._is_on_disk:
+                # The file keeps the bytes; they just stop counting as this process's memory.
+                start = region.start - region.start % mmap.PAGESIZE
+                self._map.madvise(mmap.MADV_DONTNEED, start, region.stop - start)
+
+    def spans(self, length: int) -> list[slice]:
+        starts = range(0, self.size, length)
+        return [slice(start, min(start + length, self.size)) for start in starts]
+
+    def copy_from(self, handle: pb.SharedMemory) -> None:
+        path = locate(handle)
+        with path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size != self.size:
+                raise OSError(f"{path} is not the size of its manifest")
+            # Mapping is several times faster than read().
+            flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+            for span in self.spans(_WINDOW_BYTES):
+                length = span.stop - span.start
+                with (
+                    mmap.mmap(
+                        file.fileno(), length, flags, mmap.PROT_READ, offset=span.start
+                    ) as at,
+                    self.part(span) as target,
+                ):
+                    np.frombuffer(target, np.uint8)[:] = np.frombuffer(at, np.uint8)
+
+
+def locate(handle: pb.SharedMemory) -> Path:
+    """Raises OSError when the block is on another host, in another container or gone."""
+    path = Path(f"/proc/{handle.pid}/fd/{handle.fd}")
+    # The handle came over the network, so it may name nothing but one of these blocks.
+    if Path(os.readlink(path)).name.removeprefix("memfd:") != f"{_name(handle.nonce)} (deleted)":
+        raise FileNotFoundError(f"{path} is not the block that was offered")
+    return path
+
+
+def scratch_file(settings: ResolvedWeights, name: str, size: int = 0) -> int:
+    folder = Path(settings.scratch_path or tempfile.gettempdir())
+    try:
+        descriptor = os.open(folder / name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        (folder / name).unlink()
+        if size and sys.platform == "linux":
+            # A full disk is then an error here, and not SIGBUS at some later write.
+            os.posix_fallocate(descriptor, 0, size)
+    except OSError as error:
+        raise RunError(
+            f"cannot keep {size / 1e9:.1f} GB of weights in {folder}: {error.strerror}; "
+            "set weights.scratch_dir"
+        ) from None
+    return descriptor
+
+
+def _name(nonce: str) -> str:
+    return f"rollmesh-weights-{nonce}"

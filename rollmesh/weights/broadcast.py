@@ -1,0 +1,103 @@
+"""The sending end of a torch.distributed broadcast to the ranks of one SGLang server."""
+
+import math
+import socket
+import uuid
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rollmesh.limits import MIB
+from rollmesh.policy.stored_names import stored_parts
+from rollmesh.policy.tensors import as_tensor
+from rollmesh.v1 import weights_pb2 as pb
+from rollmesh.weights.block import Block
+from rollmesh.weights.manifest import regions
+
+# The engine needs room for one round beside its cache.
+_MAX_ROUND_BYTES = 256 * MIB
+_TIMEOUT = timedelta(seconds=120)
+
+
+def plan_rounds(manifest: pb.Manifest, bucket_bytes: int) -> list[range]:
+    """Runs of tensors, each within a bucket unless it is one tensor."""
+    firsts, size = [], math.inf
+    for index, (_, region) in enumerate(regions(manifest)):
+        size += region.stop - region.start
+        if size > min(bucket_bytes, _MAX_ROUND_BYTES):
+            firsts.append(index)
+            size = region.stop - region.start
+    return [
+        range(*bounds) for bounds in zip(firsts, [*firsts[1:], len(manifest.tensors)], strict=True)
+    ]
+
+
+def describe_round(model_type: str, infos: Sequence[pb.TensorInfo]) -> dict[str, list[Any]]:
+    """What the engine is told to expect: the tensors as a checkpoint would hold them."""
+    parts = [(p, info) for info in infos for p in stored_parts(model_type, info.name, info.shape)]
+    return {
+        "names": [part.name for part, _ in parts],
+        "dtypes": [info.dtype for _, info in parts],
+        "shapes": [list(part.shape) for part, _ in parts],
+    }
+
+
+class Broadcaster:
+    """A group apart from the process's own. The sender is its rank 0. Its methods block."""
+
+    def __init__(self, host: str, receivers: int, device: torch.device, model_type: str) -> None:
+        self._host = host.strip("[]")
+        self._size = 1 + receivers
+        self._device = device
+        self._model_type = model_type
+        self._group: Any = None
+        # A store that made its own socket would listen on every interface.
+        family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
+        listener = socket.create_server((self._host, 0), family=family)
+        self.invitation = pb.BroadcastInvitation(
+            group=uuid.uuid4().hex,
+            host=self._host,
+            port=listener.getsockname()[1],
+            backend="nccl" if device.type == "cuda" else "gloo",
+        )
+        self._store = dist.TCPStore(
+            self._host,
+            self.invitation.port,
+            self._size,
+            is_master=True,
+            timeout=_TIMEOUT,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+
+    def connect(self) -> None:
+        """Returns once every receiver has joined."""
+        # The prefixes that SGLang and torch put before the receivers' keys.
+        store: dist.Store = self._store
+        name = self.invitation.group
+        for prefix in (name, f"{name}/", f"{self._device.type}/"):
+            store = dist.PrefixStore(prefix, store)
+        kind: Any = dist.ProcessGroupNCCL if self._device.type == "cuda" else dist.ProcessGroupGloo
+        if self._device.type == "cuda":
+            options = kind.Options()
+        else:
+            options = kind._Options()
+            options._devices = [kind.create_device(hostname=self._host)]
+        options._timeout = _TIMEOUT
+        self._group = kind(store, 0, self._size, options)
+
+    def send(self, manifest: pb.Manifest, block: Block, indices: range) -> int:
+        """One round. Returns its bytes."""
+        size = 0
+        for info, region in list(regions(manifest))[indices.start : indices.stop]:
+            with block.part(region) as data:
+                tensor = as_tensor(info, data).to(self._device)
+                for part in stored_parts(self._model_type, info.name, info.shape):
+                    self._group.broadcast(part.of(tensor), 0).wait()
+                size += len(data)
+        if self._device.type == "cuda":
+            torch.cuda.current_stream(self._device).synchronize()
+        return size

@@ -1,0 +1,1 @@
+"""The `sglang` engine: an SGLang server, driven over HTTP."""

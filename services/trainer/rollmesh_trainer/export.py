@@ -1,0 +1,77 @@
+"""Writes the model for `from_pretrained`."""
+
+import json
+import math
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from transformers import AutoConfig, GenerationConfig
+
+from rollmesh.config.resolve import RunConfig
+from rollmesh.policy.stored_names import stored_parts
+from rollmesh_trainer.gathering import Gatherer
+from rollmesh_trainer.piece_files import in_buckets
+from rollmesh_trainer.ranks import Ranks
+from rollmesh_trainer.shard import Shard
+
+_DTYPE = torch.float32
+
+
+def export_model(shard: Shard, ranks: Ranks, config: RunConfig, folder: Path) -> None:
+    """All ranks call it. Rank 0 writes, and holds one bucket at a time."""
+    doing = f"write the model in {folder.parent}"
+    if shard.whole_model is not None:
+        with ranks.sharing_file_errors(doing):
+            _make_savable(shard.whole_model.generation_config)
+            shard.whole_model.save_pretrained(folder, max_shard_size=config.weights.bucket_bytes)
+        return
+
+    description = AutoConfig.from_pretrained(config.model.source, trust_remote_code=False)
+    gatherer = Gatherer(ranks, shard.pieces("weights"))
+    sizes = {name: math.prod(shape) * _DTYPE.itemsize for name, shape in shard.shapes.items()}
+    buckets = list(in_buckets(sorted(sizes.items()), config.weights.bucket_bytes))
+    files: dict[str, str] = {}
+
+    def write_bucket(names: list[str], file: str, tensors: dict[str, torch.Tensor]) -> None:
+        for name in names:
+            whole = None if ranks.rank else torch.empty(shard.shapes[name], dtype=_DTYPE)
+            gatherer.gather(name, _DTYPE, whole)
+            if whole is not None:
+                parts = stored_parts(description.model_type, name, whole.shape)
+                tensors |= {part.name: part.of(whole) for part in parts}
+        with ranks.sharing_file_errors(doing):
+            if not ranks.rank:
+                save_file(tensors, folder / file, {"format": "pt"})
+                files.update(dict.fromkeys(tensors, file))
+
+    for number, names in enumerate(buckets, start=1):
+        file = f"model-{number:05d}-of-{len(buckets):05d}.safetensors"
+        write_bucket(names, file, dict(shard.constants) if number == 1 else {})
+
+    with ranks.sharing_file_errors(doing):
+        if not ranks.rank:
+            index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
+            (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+            description.dtype = _DTYPE
+            description.save_pretrained(folder)
+            if generation := _generation_config(config.model.source):
+                _make_savable(generation).save_pretrained(folder)
+
+
+def _generation_config(source: str) -> Any:
+    # The file is optional.
+    with suppress(OSError):
+        return GenerationConfig.from_pretrained(source)
+    return None
+
+
+def _make_savable(generation: Any) -> Any:
+    """Sampling defaults that contradict each other must not cost a run its model."""
+    try:
+        generation.validate(strict=True)
+    except ValueError:
+        generation.do_sample = True
+    return generation

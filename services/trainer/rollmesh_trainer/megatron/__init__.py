@@ -1,0 +1,1 @@
+"""The `megatron` back end, on Megatron-Core."""

@@ -1,0 +1,37 @@
+"""The output layer, with its vocabulary split over the tensor-parallel ranks."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from torch import Tensor
+from torch.nn.functional import linear
+
+
+@dataclass(frozen=True)
+class SplitHead:
+    """Each rank fills the columns that it owns, and their sum gives all ranks all logits."""
+
+    weight: Tensor
+    # The column that each row of `weight` makes, in rising order.
+    owned: Tensor
+    width: int
+
+    @classmethod
+    def of(cls, weight: Tensor, vocabulary: int) -> Self:
+        first = parallel_state.get_tensor_model_parallel_rank() * len(weight)
+        # The rows past the vocabulary are padding.
+        owned = torch.arange(vocabulary, device=weight.device)[first : first + len(weight)]
+        return cls(weight[: len(owned)], owned, vocabulary)
+
+    def __call__(self, features: Tensor) -> Tensor:
+        own = linear(tensor_parallel.copy_to_tensor_model_parallel_region(features), self.weight)
+        spread = own.new_zeros(len(own), self.width).index_copy(1, self.owned, own)
+        logits: Tensor = tensor_parallel.reduce_from_tensor_model_parallel_region(spread)
+        return logits.float()
+
+    def restricted(self, columns: Tensor) -> "SplitHead":
+        places = torch.isin(columns, self.owned).nonzero()[:, 0]
+        rows = torch.searchsorted(self.owned, columns[places])
+        return SplitHead(self.weight.index_select(0, rows), places, len(columns))

@@ -1,0 +1,61 @@
+"""A rank's share of the model, as rectangles of the Hugging Face tensors.
+
+Every layout reduces to these, so loading, checkpoints and export are the same code for all.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Piece:
+    """`values` is a view of the rank's memory, and lies at (row, column) of `name` as a matrix."""
+
+    name: str
+    row: int
+    column: int
+    values: Tensor
+    # Another rank has the same values, and answers for them.
+    is_replica: bool = False
+
+
+@dataclass(frozen=True)
+class Band:
+    """Some consecutive rows of a rank's parameter, and where they lie in a whole tensor."""
+
+    name: str
+    rows: int
+    row: int = 0
+    column: int = 0
+
+
+def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
+    """The last dimension gives the columns. A vector is one column."""
+    return (math.prod(shape[:-1]), shape[-1]) if len(shape) > 1 else (math.prod(shape), 1)
+
+
+def as_matrix(tensor: Tensor) -> Tensor:
+    return tensor.detach().view(matrix_shape(tensor.shape))
+
+
+def cut(
+    bands: Sequence[Band], width: int, flat: Tensor, start: int, *, is_replica: bool
+) -> Iterator[Piece]:
+    """The pieces in `flat`, which has a parameter's elements from `start` on.
+
+    A distributed optimizer cuts a parameter anywhere, so the first and last row may be partial.
+    """
+    band_start, end = 0, start + len(flat)
+    for band in bands:
+        at, stop = max(start, band_start), min(end, band_start + band.rows * width)
+        while at < stop:
+            row, column = divmod(at - band_start, width)
+            rows = 1 if column else max(1, (stop - at) // width)
+            columns = min(width - column, stop - at)
+            values = flat[at - start :][: rows * columns].view(rows, columns)
+            yield Piece(band.name, band.row + row, band.column + column, values, is_replica)
+            at += rows * columns
+        band_start += band.rows * width

@@ -1,0 +1,136 @@
+"""What is particular to SGLang: its process, its failures, and its names for experts."""
+
+import asyncio
+import signal
+from contextlib import aclosing
+
+import psutil
+import pytest
+
+from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.errors import InputError, Internal, InvalidArgument, Unavailable
+from rollmesh_rollout.sglang.setup import make_engine
+from tests.support.engines import Rig, greedy_reference, running, running_sglang, sampling
+from tests.support.models import END, VOCABULARY, reference_logits
+from tests.support.tools import sglang_settings
+
+PROMPT = [5, 17, 99, 3, 41]
+ENDLESS = sampling(group_size=4, max_new_tokens=500, logit_bias={END: -100.0})
+
+
+def server_processes():
+    family = psutil.Process().children(recursive=True)
+    alive = [process for process in family if process.status() != psutil.STATUS_ZOMBIE]
+    return [process for process in alive if "sglang" in " ".join(process.cmdline())]
+
+
+def scheduler():
+    (process,) = [p for p in server_processes() if "scheduler" in " ".join(p.cmdline())]
+    return process
+
+
+def api_of(rig):
+    return rig.engine._life.value.api
+
+
+async def assert_serves(rig, model):
+    (sample,) = await rig.generate(PROMPT, sampling(temperature=0))
+    assert sample.token_ids == greedy_reference(model, PROMPT, 12)
+
+
+async def test_a_server_that_hangs_or_dies_in_an_update_is_replaced_and_serves_no_mixture(
+    job, tiny
+):
+    old, new = (tiny.reference("llama", seed) for seed in (0, 1))
+    async with running_sglang(job, "rollout.engine_timeout_s=8", "weights.bucket_mb=0.03") as rig:
+        await rig.load(old, version=0)
+        first = server_processes()
+        listeners = [c for p in first for c in p.net_connections() if c.status == "LISTEN"]
+        assert {connection.laddr.ip for connection in listeners} == {"127.0.0.1"}
+
+        # What would kill it is refused, and what it refuses itself is the caller's mistake.
+        with pytest.raises(InvalidArgument, match="outside the model's vocabulary"):
+            await rig.generate([VOCABULARY], sampling())
+        with pytest.raises(InvalidArgument, match="presence_penalty"):
+            await rig.generate(PROMPT, sampling(presence_penalty=50.0))
+
+        # A cancelled request stops being computed.
+        async with aclosing(rig.engine.generate(PROMPT, range(4), ENDLESS, False)) as stream:
+            while not any(chunk.sample for chunk in await anext(stream)):
+                pass
+        await asyncio.sleep(0.5)
+        # SGLang refuses this while any request runs.
+        async with api_of(rig)._http.post(f"{api_of(rig).url}/flush_cache") as reply:
+            assert reply.status == 200
+
+        # Its port still answers.
+        scheduler().send_signal(signal.SIGSTOP)
+        with pytest.raises(Unavailable, match="engine_timeout_s"):
+            await rig.generate(PROMPT, ENDLESS)
+        await rig.engine.serving.until(lambda weights: not weights.digest)
+        await rig.load(old, version=0)
+        await assert_serves(rig, old)
+        assert not set(first) & set(server_processes())
+
+        # It dies after some tensors of the new version are in.
+        api, rounds = api_of(rig), []
+        post = api.post
+
+        async def die_in_the_second_round(path, **body):
+            rounds.append(path)
+            if rounds.count("update_weights_from_distributed") == 2:
+                scheduler().kill()
+            await post(path, **body)
+
+        api.post = die_in_the_second_round
+        poison = asyncio.create_task(rig.generate(PROMPT, ENDLESS))
+        with pytest.raises(Unavailable, match="during the update"):
+            await rig.load(new, version=1)
+        assert not rig.engine.digest
+        with pytest.raises(Internal, match="again under this request"):
+            await poison
+        await rig.load(new, version=1)
+        await assert_serves(rig, new)
+    assert not server_processes()
+
+
+async def test_every_expert_is_updated_also_from_a_second_worker_that_attaches(
+    job, tiny, monkeypatch
+):
+    kind = "qwen3_moe"
+    model = f"model.name={tiny.folder(kind)}"
+
+    async def assert_matches(rig, seed):
+        reference = tiny.reference(kind, seed)
+        await rig.load(reference, version=seed)
+        (sample,) = await rig.generate(PROMPT, sampling(max_new_tokens=40))
+        logprobs = reference_logits(reference, PROMPT, sample.token_ids).log_softmax(-1)
+        expected = logprobs[range(len(logprobs)), list(sample.token_ids)]
+        assert sample.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+    def attached(url, key):
+        monkeypatch.setenv("ROLLMESH_ENGINE_KEY", key)
+        config = job.load(model, "rollout.engine=sglang", f"rollout.engine_url={url}")
+        tokenizer = Tokenizer(config.model.source)
+        return Rig(make_engine(config, tokenizer, 0), tokenizer)
+
+    async with running_sglang(job, model) as owner:
+        await assert_matches(owner, seed=1)
+        api = api_of(owner)
+        with pytest.raises(InputError, match="ROLLMESH_ENGINE_KEY"):
+            await attached(api.url, "wrong").engine.run()
+        key = api._http.headers["Authorization"].removeprefix("Bearer ")
+        assert not any(key in " ".join(process.cmdline()) for process in server_processes())
+        # As a worker leaves it that dies in the middle of an update.
+        await api.post("pause_generation", mode="abort")
+        await api.post("begin_weight_update")
+        async with running(attached(api.url, key)) as guest:
+            await assert_matches(guest, seed=2)
+        with pytest.raises(Unavailable, match="changed its weights"):
+            await owner.generate(PROMPT, sampling())
+
+
+async def test_a_flag_that_sglang_refuses_is_named(job):
+    config = job.load(*sglang_settings(), "rollout.engine_args=--no-such-flag")
+    with pytest.raises(InputError, match=r"did not start.*--no-such-flag"):
+        await make_engine(config, Tokenizer(config.model.source), 0).run()

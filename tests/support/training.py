@@ -1,0 +1,89 @@
+"""Batches to train on, and a naive padded implementation of the loss on plain transformers."""
+
+import torch
+
+from rollmesh.v1 import Group
+from rollmesh_trainer.backend import Backend
+from rollmesh_trainer.fsdp_shard import FsdpShard
+from rollmesh_trainer.placement import Placement
+from rollmesh_trainer.ranks import Ranks
+from tests.support.engines import running_engine, sampling, supports_of
+
+PROMPTS = [[7, 8, 9, 10, 11, 12], [7, 8, 30], list(range(40, 190)), [7, 8, 9, 10, 11, 12]]
+# Groups of 5, 3 and 1 usable samples, and a flat one.
+REWARDS = [[1, 0, 0.5, 2, 0], [1, None, 0, 1, None], [None, 3, None, None, None], [1] * 5]
+
+
+async def sampled_groups(folder, masked=True, length=40, dtype=torch.float32):
+    truncation = {"top_k": 40, "top_p": 0.9} if masked else {}
+    groups = []
+    async with running_engine(folder, dtype=dtype) as rig:
+        for seed, (prompt, rewards) in enumerate(zip(PROMPTS, REWARDS, strict=True)):
+            settings = sampling(
+                group_size=5,
+                temperature=0.6 + 0.1 * seed,
+                max_new_tokens=length,
+                stop_token_ids=tuple(range(8)),
+                **truncation,
+            )
+            samples = await rig.generate(prompt, settings, seed, record=masked)
+            for sample, reward in zip(samples, rewards, strict=True):
+                if reward is not None:
+                    sample.reward = reward
+            groups.append(Group(prompt_token_ids=prompt, samples=samples))
+    return groups
+
+
+def trainer(folder, config, dtype=torch.float32):
+    """A trainer of one rank, and its shard."""
+    model = config.model.model_copy(update={"source": str(folder)})
+    config = config.model_copy(update={"model": model})
+    ranks = Ranks(Placement(), config.trainer)
+    shard = FsdpShard(ranks, config, dtype)
+    return shard, Backend(shard, ranks, config, dtype)
+
+
+def naive_terms(model, groups):
+    """For each scored sample: its log-probabilities, its behaviour's, and its advantage."""
+    entries = []
+    for group in groups:
+        scored = [sample for sample in group.samples if sample.HasField("reward")]
+        rewards = torch.tensor([sample.reward for sample in scored], dtype=torch.float64)
+        deviation = rewards.std() if len(scored) > 1 else 0
+        advantages = ((rewards - rewards.mean()) / (deviation + 1e-6)).tolist()
+        entries += [
+            (list(group.prompt_token_ids), *pair) for pair in zip(scored, advantages, strict=True)
+        ]
+
+    rows = [torch.tensor(prompt + list(sample.token_ids)) for prompt, sample, _ in entries]
+    ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+    mask = torch.nn.utils.rnn.pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
+    all_logits = model(input_ids=ids, attention_mask=mask).logits
+
+    terms = []
+    for logits, (prompt, sample, advantage) in zip(all_logits, entries, strict=True):
+        logits = logits[len(prompt) - 1 :][: len(sample.token_ids)] / sample.temperature
+        if sample.HasField("supports"):
+            outside = torch.ones_like(logits, dtype=torch.bool)
+            for place, support in enumerate(supports_of(sample)):
+                outside[place, support] = False
+            logits = logits.masked_fill(outside, -torch.inf)
+        logprobs = logits.log_softmax(-1)[range(len(logits)), list(sample.token_ids)]
+        sampled = torch.tensor([*sample.loss_mask])
+        terms.append((logprobs[sampled], torch.tensor([*sample.logprobs])[sampled], advantage))
+    return terms
+
+
+def naive_loss(terms, proximal=None, low=0.2, high=0.2, cap=2.0, normalization="token"):
+    sums = []
+    for index, (logprobs, behaviour, advantage) in enumerate(terms):
+        before = logprobs.detach() if proximal is None else proximal[index]
+        ratio = (logprobs - before).exp()
+        gain = torch.min(ratio * advantage, ratio.clamp(1 - low, 1 + high) * advantage)
+        sums.append(-((before - behaviour).exp().clamp(max=cap) * gain).sum())
+    sums, lengths = torch.stack(sums), torch.tensor([len(term[0]) for term in terms])
+    return {
+        "token": sums.sum() / lengths.sum(),
+        "sequence": (sums / lengths).mean(),
+        "constant": sums.mean() / 8,
+    }[normalization]
