@@ -10,7 +10,7 @@ demo: .venv/.train
 	$(BIN)/rollmesh demo
 
 test: .venv/.dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=2
 
 lint: .venv/.dev protos-check
 	$(BIN)/ruff check .

@@ -1,9 +1,13 @@
 # docker compose -f docker-compose.yml -f docker-compose.gpu.yml up
 #
 # Each of the two takes the first GPU that it is given. All rollout replicas share theirs.
+# The workers' image has SGLang and the trainer's has Megatron-Core, for a config that asks for them.
 
 services:
   trainer:
+    build:
+      args:
+        EXTRAS: megatron
     shm_size: 8gb
     deploy:
       resources:
@@ -14,6 +18,9 @@ services:
               capabilities: [gpu]
 
   rollout:
+    build:
+      args:
+        BASE: ${ROLLMESH_SGLANG_IMAGE:-lmsysorg/sglang:v1.0.1}
     shm_size: 8gb
     deploy:
       resources:

@@ -15,8 +15,8 @@ from rollmesh.v1.staleness_pb2 import GetStatusResponse
 from rollmesh_cli.terminal import duration, printable
 
 _QUIET_S = 60
-_RECENT_STEPS = 9
-_STEPS_TO_SETTLE = 3
+_RECENT_STEPS = 16
+_STEPS_TO_SETTLE = 2
 
 
 class LiveProgress:
@@ -36,7 +36,7 @@ class LiveProgress:
             disable=not self._console.is_terminal,
         )
         self._task = self._bar.add_task("starting", total=self._steps, completed=first_version)
-        self.version = first_version
+        self.version = self._first_version = first_version
         self._evaluations_shown = len(read_lines(folder.evals))
         self._step_seconds: deque[float] = deque(maxlen=_RECENT_STEPS)
         self._last_line_at = time.monotonic()
@@ -87,10 +87,10 @@ class LiveProgress:
             (self._show_evaluation if "name" in line else self._show_step)(line)
 
     def _show_step(self, line: Line) -> None:
-        self._step_seconds.append(line["step_seconds"])
-        # The first steps wait for an evaluation and for the pipeline to fill.
-        is_settled = len(self._step_seconds) >= _STEPS_TO_SETTLE
-        left = is_settled * statistics.median(self._step_seconds) * (self._steps - line["step"])
+        # The first steps wait for an evaluation, and for the pipeline to fill.
+        if line["step"] > self._first_version + _STEPS_TO_SETTLE:
+            self._step_seconds.append(line["step_seconds"])
+        left = statistics.fmean(self._step_seconds or [0]) * (self._steps - line["step"])
         self.tell(
             f"step {line['step']:>{len(str(self._steps))}}/{self._steps}"
             f"  reward {_figure(line['reward'])}  length {line['response_length']:4.1f}"

@@ -1,12 +1,20 @@
 # Targets: `slim` for the staleness service, the router and the driver; `train` for the trainer and
 # the workers; and `job`, which adds the requirements.txt of the build context named `project`.
+#
+# With BASE set to SGLang's own image, `train` and `job` make a worker that has SGLang too.
 
-FROM python:3.11-slim AS base
-RUN useradd --uid 1000 --no-create-home --home-dir /tmp rollmesh \
+ARG BASE=python:3.11-slim
+
+FROM ${BASE} AS base
+# rollmesh gets an environment of its own, and `base-python` leads back to that of the base image.
+RUN useradd --non-unique --uid 1000 --no-create-home --home-dir /tmp rollmesh \
  && install -d -o 1000 -g 1000 /cache \
- && python -m venv /opt/rollmesh
+ && python3 -m venv /opt/rollmesh \
+ && printf '#!/bin/sh\nexec %s "$@"\n' "$(command -v python3)" > /opt/rollmesh/bin/base-python \
+ && chmod +x /opt/rollmesh/bin/base-python
 # HOME and USER also serve a user id that has no entry in /etc/passwd.
 ENV PATH=/opt/rollmesh/bin:$PATH HF_HOME=/cache HOME=/tmp USER=rollmesh \
+    ROLLMESH_ENGINE_PYTHON=/opt/rollmesh/bin/base-python \
     PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PYTHONUNBUFFERED=1
 COPY constraints.txt deploy/docker/entrypoint.sh deploy/docker/prepare.sh /opt/rollmesh/
 ENTRYPOINT ["sh", "/opt/rollmesh/entrypoint.sh"]
@@ -25,7 +33,8 @@ FROM base AS train
 ARG TORCH_INDEX=
 RUN pip install -c /opt/rollmesh/constraints.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
 COPY --from=wheel /wheels /wheels/
-RUN pip install -c /opt/rollmesh/constraints.txt "$(echo /wheels/*.whl)[train]"
+ARG EXTRAS=train
+RUN pip install -c /opt/rollmesh/constraints.txt "$(echo /wheels/*.whl)[$EXTRAS]"
 USER 1000:1000
 
 FROM train AS job

@@ -43,10 +43,10 @@ class Sender:
         )
 
     async def stream(
-        self, holding: Holding, base_digest: str
+        self, holding: Holding, request: pb.FetchWeightsRequest
     ) -> AsyncGenerator[pb.FetchWeightsResponse, None]:
         delta, size = holding.delta, 0
-        if delta is not None and delta.base_digest == base_digest:
+        if delta is not None and delta.base_digest == request.base_digest:
             pieces = _delta_pieces(delta)
         else:
             pieces = _whole_pieces(holding)
@@ -57,7 +57,11 @@ class Sender:
                     self.sent_bytes.inc(piece.ByteSize())
                     yield piece
         finally:
-            log.info("sent weights", extra=fields(digest=holding.digest, bytes=size))
+            log_sent(request.weights.version, size)
+
+
+def log_sent(version: int, size: int) -> None:
+    log.info("sent weights", extra=fields(version=version, bytes=size))
 
 
 async def _delta_pieces(delta: Delta) -> AsyncGenerator[pb.FetchWeightsResponse, None]:

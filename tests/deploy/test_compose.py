@@ -57,6 +57,8 @@ def test_the_gpu_file_gives_devices_to_the_trainer_and_the_workers():
         if "deploy" in spec
     }
     assert devices == {"trainer": ["0"], "rollout": ["1"]}
+    assert "sglang" in services["rollout"]["build"]["args"]["BASE"]
+    assert services["trainer"]["build"]["args"]["EXTRAS"] == "megatron"
 
 
 def panel_queries():

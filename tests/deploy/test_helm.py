@@ -53,7 +53,11 @@ class Release:
         """Whether the network policies let a pod of this namespace reach a port."""
 
         def selects(selector, labels):
-            return selector is not None and selector["matchLabels"].items() <= labels.items()
+            if selector is None or not selector["matchLabels"].items() <= labels.items():
+                return False
+            return all(
+                labels.get(e["key"]) in e["values"] for e in selector.get("matchExpressions", [])
+            )
 
         def opens(entry):
             return entry["port"] <= port <= entry.get("endPort", entry["port"])
@@ -177,6 +181,18 @@ def test_the_network_policies_let_in_the_mesh_and_its_clients_alone():
     assert not release.admits(other_run, "router", 50051)
 
 
+def test_sglang_has_its_own_image_and_a_broadcast_its_own_ports(job):
+    sglang = ["rollout.engine=sglang", "rollout.gpus=2", "trainer.nodes=2"]
+    release = Release(*sglang, "rollout.broadcast=true")
+    assert [name for name, c in release.containers.items() if "sglang" in c["image"]] == ["rollout"]
+    configs = {name: job.load(*release.options(name)["sets"]) for name in release.pods}
+    assert {config.weights.transport for config in configs.values()} == {"broadcast"}
+    assert (configs["rollout"].rollout.tensor_parallel, configs["trainer"].trainer.ranks) == (2, 2)
+    worker = release.pods["rollout"]["metadata"]["labels"]
+    assert release.admits(worker, "trainer", 40000)
+    assert not Release(*sglang).admits(worker, "trainer", 40000)
+
+
 def test_without_the_driver_nothing_holds_a_version():
     release = Release("driver.enabled=false", "podMonitor.enabled=true")
     assert "driver" not in release.pods and not release.options("staleness")["holds"]
@@ -188,6 +204,7 @@ def test_without_the_driver_nothing_holds_a_version():
     ("assignment", "words"),
     [
         ("rollout.replica=2", "replica"),
+        ("rollout.gpus=2", "need rollout.engine=sglang"),
         ("trainer.nodes=0", "nodes"),
         ("project.files.a=b", "config.toml"),
     ],

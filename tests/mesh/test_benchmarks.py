@@ -31,3 +31,19 @@ def test_step_time_runs_trl_and_every_variant_on_the_same_work(benchmark):
 def test_demo_seeds_fails_for_a_model_that_cannot_learn_the_task(benchmark):
     output = benchmark("demo_seeds", "--seeds", "0", status=1)
     assert "0% at step 3" in output and "0 of 1 seeds learned" in output
+
+
+def test_weight_sync_measures_a_delta_against_the_whole(benchmark):
+    output = benchmark("weight_sync", "--only", "delta")
+    whole, delta = (line.split("|")[1:-1] for line in output.splitlines()[2:])
+    assert (whole[4].strip(), whole[5].strip()) == ("100.0%", "1.00")
+    assert 0 < float(delta[4].strip(" %")) < 10
+
+
+def test_rank_memory_reports_each_kind_of_work(benchmark):
+    (row,) = [
+        line
+        for line in benchmark("rank_memory", "--layouts", "fsdp").splitlines()
+        if "| fsdp" in line
+    ]
+    assert [int(size) >= 0 for size in row.split("|")[2:-1]] == [True] * 7

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.jobs import settings, wait_until, write_rows
 from tests.support.models import END
+from tests.support.tools import sglang_settings
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 METRICS = """step reward reward_trained reward_std reward/opposite loss grad_norm lr kl entropy
@@ -148,10 +149,17 @@ def test_sampling_and_evaluation_keys_reach_the_engine(job):
     assert evaluated == [("aaa", 0)] * 12
 
 
-@pytest.mark.parametrize("workers", [1, 2, 4])
-async def test_groups_in_flight_reach_the_whole_budget_with_any_number_of_workers(job, workers):
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    ("workers", "engine", "ranks"),
+    [(1, "torch", 1), (2, "torch", 2), (4, "torch", 1), (1, "sglang", 2), (2, "sglang", 1)],
+)
+async def test_groups_in_flight_reach_the_whole_budget_with_any_workers_engines_and_ranks(
+    job, workers, engine, ranks
+):
     launcher = job.start(
         "train",
+        *settings(f"trainer.ranks={ranks}", *(sglang_settings() if engine == "sglang" else ())),
         *group_reward("gated", folder=str(job.folder)),
         *settings(f"rollout.workers={workers}", "run.groups_per_step=4", "staleness.lookahead=2"),
         # A worker with room for one group at a time queues the rest.
@@ -159,6 +167,7 @@ async def test_groups_in_flight_reach_the_whole_budget_with_any_number_of_worker
             "reward.max_concurrent=12", "rollout.max_batch_samples=4", "reward.timeout_s=200"
         ),
         *("--unset", "eval"),
+        seconds=400,
     )
     wait_until(lambda: len([*job.folder.glob("entered-*")]) >= 12)
     await asyncio.sleep(1)

@@ -71,7 +71,7 @@ class Builder:
         pattern = rf"^FROM (\S+) AS {spec['target']}\n(.*?)(?=^FROM |\Z)"
         parent, body = re.search(pattern, text, re.M | re.S).groups()
         root = self._folder / spec["target"]
-        if parent.startswith("python:"):
+        if parent == "${BASE}":
             image = Image.bare(root)
         else:
             image = self.build(spec | {"target": parent})

@@ -123,10 +123,12 @@ class Job:
     def train(self, *arguments, status=0):
         return self.command("train", self.config, *arguments, status=status)
 
-    def start(self, command, *arguments):
+    def start(self, command, *arguments, seconds=150):
         """Returns once the mesh can serve."""
         process = self.spawn(command, self.config, *arguments)
-        wait_until(lambda: (self.run_dir / "mesh.json").exists() or process.poll() is not None)
+        wait_until(
+            lambda: (self.run_dir / "mesh.json").exists() or process.poll() is not None, seconds
+        )
         assert process.poll() is None, process.communicate()
         return process
 

@@ -65,7 +65,7 @@ def test_training_refuses_sampling_that_it_cannot_replay(job, setting, words):
         ("staleness.lookahead=9", r"lookahead \(9\) may not exceed"),
         ("algorithm.updates_per_step=3", "may not exceed run.groups_per_step"),
         ("rollout.engine=other", "rollout.engine must be 'torch'"),
-        ("rollout.gpus=[0,1]", "more GPUs than rollout.workers"),
+        ("rollout.gpus=[0,1]", "lists 2 GPUs, but 1 rollout.workers use 1 each"),
         ("model.name=./nowhere", "there is no folder"),
         ("eval.heldout.every=0", "eval.heldout.every must be greater"),
         ("eval.heldout.name=../x", "must match pattern"),

@@ -3,6 +3,8 @@ images:
   slim: rollmesh-slim:0.1.0
   # The target `train`, or `job` if the rewards need packages.
   train: rollmesh-train:0.1.0
+  # The same, built on SGLang's image. For the workers, when rollout.engine is sglang.
+  sglang: rollmesh-sglang:0.1.0
   pullPolicy: IfNotPresent
   pullSecrets: []
 
@@ -51,7 +53,12 @@ driver:
 rollout:
   # null leaves the number to `kubectl scale` or an autoscaler.
   replicas: 1
+  # torch or sglang. It overrides the config's.
+  engine: torch
+  # For each worker. SGLang splits the model over them.
   gpus: 1
+  # The trainer broadcasts weights straight into SGLang, over NCCL.
+  broadcast: false
   drainSeconds: 60
   resources:
     requests: { cpu: "2", memory: 4Gi }

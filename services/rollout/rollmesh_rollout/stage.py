@@ -78,7 +78,7 @@ class RelayServicer(WeightsServiceServicer):
                 )
         if holding.value is None or holding.value.digest != wanted.digest:
             raise NotFound(f"this worker does not hold version {wanted.version} with that digest")
-        async with aclosing(self._sender.stream(holding.value, request.base_digest)) as pieces:
+        async with aclosing(self._sender.stream(holding.value, request)) as pieces:
             async for piece in pieces:
                 yield piece
 

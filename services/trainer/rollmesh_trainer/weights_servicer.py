@@ -23,7 +23,7 @@ from rollmesh.tasks import on_own_thread
 from rollmesh.v1 import weights_pb2 as pb
 from rollmesh.v1.weights_pb2_grpc import WeightsServiceServicer
 from rollmesh.weights.broadcast import Broadcaster
-from rollmesh.weights.serving import Sender
+from rollmesh.weights.serving import Sender, log_sent
 from rollmesh_trainer.shelf import Shelf
 
 _MAX_RECEIVERS = 1024
@@ -65,7 +65,7 @@ class WeightsServicer(WeightsServiceServicer):
         require_run(request.run_id, self._run_id)
         export = self._shelf.find(request.weights)
         await self._shelf.prepare_delta(export, request.base_digest)
-        async with aclosing(self._sender.stream(export, request.base_digest)) as pieces:
+        async with aclosing(self._sender.stream(export, request)) as pieces:
             async for piece in pieces:
                 yield piece
 
@@ -110,6 +110,7 @@ class WeightsServicer(WeightsServiceServicer):
         except RuntimeError as error:
             raise Unavailable(f"the broadcast failed: {first_line(error)}") from error
         self._sender.sent_bytes.inc(size)
+        log_sent(request.weights.version, size)
         if export is None or export.is_revoked:
             raise Aborted(f"a later version has replaced version {request.weights.version}")
         return pb.BroadcastResponse()

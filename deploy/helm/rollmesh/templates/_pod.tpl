@@ -46,7 +46,8 @@ spec:
   {{- end }}
   containers:
     - name: {{ .service }}
-      image: {{ $hasTorch | ternary $values.images.train $values.images.slim | quote }}
+      {{- $hasSglang := and (eq .service "rollout") (eq $values.rollout.engine "sglang") }}
+      image: {{ get $values.images ($hasSglang | ternary "sglang" ($hasTorch | ternary "train" "slim")) | quote }}
       imagePullPolicy: {{ $values.images.pullPolicy }}
       workingDir: /project
       command: {{ .command | default (list "rollmesh") | toJson }}
@@ -59,6 +60,10 @@ spec:
         - --health=0.0.0.0:50050
         {{- range list "staleness" "router" "trainer" }}
         - --{{ . }}={{ $name }}-{{ . }}:{{ include "rollmesh.port" . }}
+        {{- end }}
+        - --set=rollout.engine={{ $values.rollout.engine }}
+        {{- if $values.rollout.broadcast }}
+        - --set=weights.transport=broadcast
         {{- end }}
         {{- range .args }}
         - {{ . | quote }}

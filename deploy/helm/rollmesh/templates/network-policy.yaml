@@ -22,15 +22,21 @@ spec:
     {{- end }}
 ---
 # torch.distributed picks ports of its own, and authenticates nobody.
+{{- $ranks := dict "key" "app.kubernetes.io/component" "operator" "In" "values" (list "trainer") }}
+{{- if .Values.rollout.broadcast }}
+{{- $_ := set $ranks "values" (list "trainer" "rollout") }}
+{{- end }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
-metadata: {{- include "rollmesh.metadata" (list . "trainer") | nindent 2 }}
+metadata: {{- include "rollmesh.metadata" (list . "ranks") | nindent 2 }}
 spec:
   podSelector:
-    matchLabels: {{- include "rollmesh.labels" (list . "trainer") | nindent 6 }}
+    matchLabels: {{- include "rollmesh.meshLabels" . | nindent 6 }}
+    matchExpressions: [{{ toJson $ranks }}]
   policyTypes: [Ingress]
   ingress:
     - from:
         - podSelector:
-            matchLabels: {{- include "rollmesh.labels" (list . "trainer") | nindent 14 }}
+            matchLabels: {{- include "rollmesh.meshLabels" . | nindent 14 }}
+            matchExpressions: [{{ toJson $ranks }}]
 {{- end }}
