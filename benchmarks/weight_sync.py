@@ -3,6 +3,10 @@
 Every step is a real AdamW step at a learning rate of 1e-6, on a small batch in which no group is
 flat. A worker's time runs from asking for a version until its engine serves it. The first two
 versions are left out, since a delta needs a base.
+
+A model that was saved in bfloat16 has every weight as far from the next value as can be, which would
+make the first deltas too small. So the master weights start spread over their rounding interval, as
+they are in a long run.
 """
 
 import argparse
@@ -30,7 +34,8 @@ VARIANTS = {
     "sglang-broadcast": [*SGLANG, "weights.transport=broadcast"],
 }
 WORK = [
-    "run.steps=5",
+    "run.steps=4",
+    "data={path='train.jsonl',chat_template=false}",
     "run.groups_per_step=1",
     "sampling={group_size=2,max_new_tokens=2,top_k=64,temperature=3}",
     "reward={function='rank.py:score',mode='group'}",
@@ -71,6 +76,19 @@ def measure(sets: list[str]) -> Result:
         worker_bytes=max(load["bytes"] for load in loads),
         trainer_bytes=sum(line["bytes"] for line in sent) / len(versions),
     )
+
+
+def spread_master_weights(job: Path, sets: list[str]) -> Path:
+    write_files(job, demo_files())
+    source = load_config(job / "config.toml", sets).model.source
+    model = load_model(source, torch.float32, torch.device("cpu"))
+    torch.manual_seed(0)
+    for parameter in model.parameters():
+        low_bits = torch.randint(2**16, parameter.shape, dtype=torch.int32)
+        parameter.data.view(torch.int32).bitwise_or_(low_bits)
+    model.save_pretrained(job / "model")
+    Tokenizer(source).save(job / "model")
+    return job / "model"
 
 
 def main() -> None:

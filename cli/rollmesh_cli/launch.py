@@ -11,6 +11,7 @@ from typing import NoReturn
 import grpc
 
 from rollmesh.client import Client
+from rollmesh.config.layout import check_gpu_sharing
 from rollmesh.config.resolve import RunConfig
 from rollmesh.config.resume import require_resumable
 from rollmesh.data.dataset import RunData
@@ -23,7 +24,7 @@ from rollmesh.runs.lines import read_lines
 from rollmesh.runs.record import RunRecord, previous_record, read_record, write_record
 from rollmesh.tasks import race
 from rollmesh_cli.check import check_job, describe_rows
-from rollmesh_cli.process_setup import require_backend, require_torch
+from rollmesh_cli.process_setup import has_gpus, require_backend, require_torch
 from rollmesh_cli.progress import LiveProgress
 from rollmesh_cli.supervisor import Supervisor
 from rollmesh_cli.terminal import duration
@@ -44,6 +45,7 @@ def launch(config: RunConfig, run_dir: Path, *, resume: bool, with_driver: bool)
     require_torch()
     require_backend(config)
     require_one_node(config.trainer)
+    check_gpu_sharing(config, config.trainer.ranks, has_gpus=has_gpus())
     require_engine(config)
     if with_driver:
         require_reward(config)

@@ -1,5 +1,6 @@
 """What a process decides before it imports its heavy libraries."""
 
+import glob
 import importlib.machinery
 import logging
 import os
@@ -18,6 +19,12 @@ def keep_torch_out() -> None:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     # Python reads None as "this module cannot be imported".
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+
+
+def has_gpus() -> bool:
+    """A guess, for a process that does not import torch."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return bool(glob.glob("/dev/nvidia[0-9]*")) and not is_hidden
 
 
 def require_torch() -> None:

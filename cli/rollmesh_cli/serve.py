@@ -159,6 +159,10 @@ class _Service:
         require_torch()
         if service == "trainer":
             require_backend(config)
+            if config.weights.transport == "broadcast":
+                # SGLang's defaults. Both ends of an NCCL group must agree on them.
+                os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")
+                os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
         limit_threads(service, config, local_ranks, shares_cores=self.options.share_cores)
         adopt_transformers_logs()
 

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import InputError
+from rollmesh.processes import die_with_parent
 from rollmesh.rpc.credentials import Credentials
 from rollmesh.rpc.server import Server
 from rollmesh.tasks import on_own_thread
@@ -39,18 +40,24 @@ def local_ranks(config: RunConfig) -> Iterator[Placement]:
         return
     require_one_node(config.trainer)
     # Ranks of one machine meet through a file, and talk on loopback.
-    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    if config.weights.transport != "broadcast":
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     with tempfile.TemporaryDirectory(prefix="rollmesh-ranks-") as folder:
         first = Placement(0, size, 0, size, Path(folder, "store").as_uri())
         followers = [_start(replace(first, rank=rank, local_rank=rank)) for rank in range(1, size)]
         try:
             yield first
         finally:
-            deadline = time.monotonic() + _PARTING_S
             for follower in followers:
                 assert follower.stdin is not None
                 follower.stdin.close()
-                follower.wait(deadline - time.monotonic())
+            deadline = time.monotonic() + _PARTING_S
+            for follower in followers:
+                try:
+                    follower.wait(deadline - time.monotonic())
+                except subprocess.TimeoutExpired:
+                    follower.kill()
 
 
 def _start(placement: Placement) -> subprocess.Popen[bytes]:
@@ -76,6 +83,7 @@ async def follow(
 ) -> int:
     """Returns the exit status. The first rank of each node answers that node's probes."""
     if MEETING_POINT_VARIABLE in os.environ:
+        die_with_parent()
         threading.Thread(target=_end_with_rank_0, daemon=True).start()
     from rollmesh_trainer.ranks import Ranks
     from rollmesh_trainer.service import load_backend

@@ -2,7 +2,7 @@
 
 from urllib.parse import urlsplit
 
-from rollmesh.config.schema import RolloutSection, TrainerSection, WeightsSection
+from rollmesh.config.schema import Config, RolloutSection, TrainerSection, WeightsSection
 from rollmesh.errors import InputError
 
 _OF_OWN_SERVER = ("gpus", "tensor_parallel", "engine_args", "engine_python")
@@ -46,6 +46,26 @@ def check_rollout(rollout: RolloutSection, weights: WeightsSection) -> None:
         )
     if gpus % each:
         raise InputError(f"rollout.gpus must list a multiple of rollout.tensor_parallel, {each}")
+
+
+def check_gpu_sharing(config: Config, ranks: int, *, has_gpus: bool) -> None:
+    """For a mesh on one machine. An SGLang server takes most of its GPU's memory."""
+    rollout, each = config.rollout, config.rollout.tensor_parallel
+    if rollout.engine != "sglang" or rollout.engine_url:
+        return
+
+    def used(listed: tuple[int, ...] | None, count: int) -> set[int]:
+        return set(range(count * has_gpus) if listed is None else listed)
+
+    engines, trainer = used(rollout.gpus, each), used(config.trainer.gpus, ranks)
+    if engines & trainer and config.weights.transport == "broadcast":
+        raise InputError("a broadcast needs rollout.gpus and trainer.gpus that do not overlap")
+    is_limited = any(word.startswith("--mem-fraction-static") for word in rollout.engine_args)
+    if not is_limited and (engines & trainer or 0 < len(engines) < rollout.workers * each):
+        raise InputError(
+            "an SGLang server would share its GPU: give each its own with rollout.gpus and "
+            "trainer.gpus, or limit it with --mem-fraction-static in rollout.engine_args"
+        )
 
 
 def count_ranks(trainer: TrainerSection) -> int:

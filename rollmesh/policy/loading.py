@@ -22,8 +22,14 @@ def pick_device(gpus: tuple[int, ...] | None, index: int = 0) -> torch.device:
     if max(gpus) >= available:
         raise InputError(f"the config has gpus = {list(gpus)}, but torch finds {available} GPUs")
     device = torch.device("cuda", gpus[index % len(gpus)])
-    torch.cuda.set_device(device)
+    use_device(device)
     return device
+
+
+def use_device(device: torch.device) -> None:
+    """CUDA's current device belongs to a thread, so each thread that computes must call this."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
 
 
 def compute_dtype(setting: str, device: torch.device) -> torch.dtype:

@@ -4,7 +4,6 @@ It imports nothing heavy, so a process that is killed is replaced in a moment.
 """
 
 import asyncio
-import ctypes
 import inspect
 import json
 import os
@@ -19,13 +18,11 @@ from pathlib import Path
 from typing import Any
 
 from rollmesh.errors import InputError
+from rollmesh.processes import adopt_orphans, die_with_parent
 from rollmesh.rewards.loading import describe_failure, load_function, require_fitting_call
 from rollmesh.rewards.results import read_group_result, read_result
 from rollmesh.rewards.sample import RewardSample
 from rollmesh.rewards.sources import PinnedSources
-
-_PR_SET_PDEATHSIG = 1
-_PR_SET_CHILD_SUBREAPER = 36
 
 
 def main() -> None:
@@ -81,10 +78,8 @@ async def _awaited(result: Awaitable[Any]) -> Any:
 def _die_with(parent: int) -> None:
     """A reward stuck in a loop never sees its pipe close, so the kernel has to end it."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        # What a reward leaves running then stays below this process, and is killed with it.
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    die_with_parent()
+    adopt_orphans()
     if os.getppid() != parent:
         sys.exit("the parent process has gone")
 

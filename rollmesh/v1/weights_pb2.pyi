@@ -248,7 +248,7 @@ class BroadcastInvitation(google.protobuf.message.Message):
     PORT_FIELD_NUMBER: builtins.int
     BACKEND_FIELD_NUMBER: builtins.int
     group: builtins.str
-    """The group's name."""
+    """The group's id. To torch.distributed, its name is "rollmesh"."""
     host: builtins.str
     """The host of its TCPStore."""
     port: builtins.int
@@ -302,7 +302,7 @@ class BroadcastRequest(google.protobuf.message.Message):
     run_id: builtins.str
     """The run."""
     group: builtins.str
-    """The group's name."""
+    """The group's id."""
     start: builtins.int
     """The first tensor's index in the manifest."""
     end: builtins.int

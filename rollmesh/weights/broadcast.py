@@ -1,9 +1,11 @@
 """The sending end of a torch.distributed broadcast to the ranks of one SGLang server."""
 
 import math
+import os
 import socket
 import uuid
 from collections.abc import Sequence
+from contextlib import nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -11,12 +13,17 @@ import torch
 import torch.distributed as dist
 
 from rollmesh.limits import MIB
+from rollmesh.policy.loading import use_device
 from rollmesh.policy.stored_names import stored_parts
 from rollmesh.policy.tensors import as_tensor
 from rollmesh.v1 import weights_pb2 as pb
 from rollmesh.weights.block import Block
 from rollmesh.weights.manifest import regions
 
+# Always the same, so that a new worker can close the group that an earlier one left.
+GROUP_NAME = "rollmesh"
+
+_BLOCKING_WAIT = "TORCH_NCCL_BLOCKING_WAIT"
 # The engine needs room for one round beside its cache.
 _MAX_ROUND_BYTES = 256 * MIB
 _TIMEOUT = timedelta(seconds=120)
@@ -54,6 +61,7 @@ class Broadcaster:
         self._device = device
         self._model_type = model_type
         self._group: Any = None
+        self._stream: Any = None
         # A store that made its own socket would listen on every interface.
         family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
         listener = socket.create_server((self._host, 0), family=family)
@@ -77,27 +85,45 @@ class Broadcaster:
         """Returns once every receiver has joined."""
         # The prefixes that SGLang and torch put before the receivers' keys.
         store: dist.Store = self._store
-        name = self.invitation.group
-        for prefix in (name, f"{name}/", f"{self._device.type}/"):
+        for prefix in (GROUP_NAME, f"{GROUP_NAME}/", f"{self._device.type}/"):
             store = dist.PrefixStore(prefix, store)
-        kind: Any = dist.ProcessGroupNCCL if self._device.type == "cuda" else dist.ProcessGroupGloo
         if self._device.type == "cuda":
-            options = kind.Options()
-        else:
-            options = kind._Options()
-            options._devices = [kind.create_device(hostname=self._host)]
-        options._timeout = _TIMEOUT
-        self._group = kind(store, 0, self._size, options)
+            use_device(self._device)
+            # Training's stream must not wait for a slow engine.
+            self._stream = torch.cuda.Stream(self._device)
+            self._group = _nccl_group(store, self._size)
+            return
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        options._devices, options._timeout = [gloo.create_device(hostname=self._host)], _TIMEOUT
+        self._group = gloo(store, 0, self._size, options)
 
     def send(self, manifest: pb.Manifest, block: Block, indices: range) -> int:
         """One round. Returns its bytes."""
+        use_device(self._device)
         size = 0
         for info, region in list(regions(manifest))[indices.start : indices.stop]:
-            with block.part(region) as data:
+            with block.part(region) as data, self._stream or nullcontext():
                 tensor = as_tensor(info, data).to(self._device)
                 for part in stored_parts(self._model_type, info.name, info.shape):
                     self._group.broadcast(part.of(tensor), 0).wait()
                 size += len(data)
-        if self._device.type == "cuda":
-            torch.cuda.current_stream(self._device).synchronize()
         return size
+
+    def close(self) -> None:
+        """gloo's sockets close with the object, but NCCL's kernels would wait for ever."""
+        if self._group is not None and self._device.type == "cuda":
+            self._group.abort()
+
+
+def _nccl_group(store: dist.Store, size: int) -> Any:
+    """Its timeouts raise in `wait`. By default they would abort the whole trainer."""
+    nccl: Any = dist.ProcessGroupNCCL
+    options = nccl.Options()
+    options._timeout = _TIMEOUT
+    before = os.environ.get(_BLOCKING_WAIT, "0")
+    os.environ[_BLOCKING_WAIT] = "1"
+    try:
+        return nccl(store, 0, size, options)
+    finally:
+        os.environ[_BLOCKING_WAIT] = before

@@ -3,6 +3,7 @@
 import pytest
 import transformers as tf
 
+from rollmesh.config.layout import check_gpu_sharing
 from rollmesh.errors import InputError
 from rollmesh_trainer.architectures import check_layout
 from tests.support.jobs import settings
@@ -69,6 +70,21 @@ def test_megatron_refuses_what_it_would_get_wrong(job, kind, changes, key, words
     model.update(changes)
     with pytest.raises(InputError, match=words):
         check_layout(config, model)
+
+
+def test_sglang_shares_a_gpu_only_when_it_is_limited(job):
+    def check(*assignments, has_gpus=True):
+        check_gpu_sharing(job.load(SGLANG, *assignments), 1, has_gpus=has_gpus)
+
+    limited = "rollout.engine_args=--mem-fraction-static=0.3"
+    check(has_gpus=False)
+    check("rollout.gpus=[1]")
+    check(limited)
+    for crowded in ([], ["rollout.gpus=[1]", "rollout.workers=2"]):
+        with pytest.raises(InputError, match="would share its GPU"):
+            check(*crowded)
+    with pytest.raises(InputError, match="do not overlap"):
+        check(limited, "weights.transport=broadcast")
 
 
 def test_check_accepts_the_examples_and_train_says_what_they_need(job):

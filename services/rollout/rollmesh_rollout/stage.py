@@ -70,11 +70,16 @@ class RelayServicer(WeightsServiceServicer):
     ) -> AsyncIterator[pb.FetchWeightsResponse]:
         require_run(request.run_id, self._run.value.run_id)
         wanted, holding = request.weights, self._stage.holding
+
+        def is_replaced(run: staleness_pb2.RunState) -> bool:
+            """By a later version, or by a replay of this one."""
+            return run.weights.version >= wanted.version and run.weights != wanted
+
         with suppress(TimeoutError):
             async with asyncio.timeout(_WAIT_FOR_VERSION_S):
                 await race(
                     holding.until(lambda _: self._stage.digest == wanted.digest),
-                    self._run.until(lambda run: run.weights.version > wanted.version),
+                    self._run.until(is_replaced),
                 )
         if holding.value is None or holding.value.digest != wanted.digest:
             raise NotFound(f"this worker does not hold version {wanted.version} with that digest")

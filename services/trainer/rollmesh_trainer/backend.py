@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import RunError
+from rollmesh.policy.loading import use_device
 from rollmesh.policy.tensors import as_tensor, describe
 from rollmesh.v1 import weights_pb2
 from rollmesh.weights.block import Block
@@ -180,6 +181,7 @@ class Backend:
 
     @contextmanager
     def _together(self, operation: str, argument: object = None) -> Iterator[None]:
+        use_device(self.ranks.device)
         with self._lock:
             if not self.ranks.rank:
                 self.ranks.spread([operation, argument])

@@ -1,11 +1,12 @@
 """The exported weights."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from rollmesh.config.resolve import ResolvedWeights
-from rollmesh.errors import NotFound
+from rollmesh.errors import NotFound, RunError
 from rollmesh.v1 import weights_pb2 as pb
 from rollmesh.v1.generation_pb2 import WeightsId
 from rollmesh.weights.block import Block
@@ -13,6 +14,8 @@ from rollmesh.weights.delta import make_delta
 from rollmesh.weights.manifest import manifest_digest, total_bytes
 from rollmesh.weights.serving import Holding
 from rollmesh_trainer.backend import Backend
+
+log = logging.getLogger(__name__)
 
 # The workers that fetch from the trainer, and from each worker.
 _FAN_OUT = 2
@@ -65,7 +68,13 @@ class Shelf:
 
         async def make(base: Export) -> None:
             blocks = export.block, base.block
-            delta = await asyncio.to_thread(make_delta, *blocks, base_digest, self._settings)
+            try:
+                delta = await asyncio.to_thread(make_delta, *blocks, base_digest, self._settings)
+            except (OSError, RunError) as error:
+                log.warning(
+                    "workers get the whole version, for want of room for a delta: %s", error
+                )
+                return
             if not (export.is_revoked or base.is_revoked):
                 export.delta = delta
 

@@ -46,6 +46,7 @@ class WeightsServicer(WeightsServiceServicer):
         self._sender = Sender(registry)
         self._device = device
         self._model_type = model_type
+        self._sending = asyncio.Lock()
         self._groups: dict[str, Broadcaster] = {}
 
     async def GetManifest(
@@ -91,6 +92,7 @@ class WeightsServicer(WeightsServiceServicer):
             await asyncio.Event().wait()
         finally:
             del self._groups[group.invitation.group]
+            group.close()
 
     async def Broadcast(
         self, request: pb.BroadcastRequest, context: Context
@@ -106,7 +108,9 @@ class WeightsServicer(WeightsServiceServicer):
         block = export.block if export else self._shelf.blocks[0]
         indices = range(request.start, request.end)
         try:
-            size = await on_own_thread(lambda: group.send(layout, block, indices))
+            # NCCL can deadlock when several communicators use one GPU at once.
+            async with self._sending:
+                size = await on_own_thread(lambda: group.send(layout, block, indices))
         except RuntimeError as error:
             raise Unavailable(f"the broadcast failed: {first_line(error)}") from error
         self._sender.sent_bytes.inc(size)

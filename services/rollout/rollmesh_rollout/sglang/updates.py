@@ -10,7 +10,7 @@ from rollmesh.errors import InputError
 from rollmesh.policy.stored_names import stored_parts, weight_files
 from rollmesh.tasks import all_of
 from rollmesh.v1 import generation_pb2, weights_pb2
-from rollmesh.weights.broadcast import describe_round, plan_rounds
+from rollmesh.weights.broadcast import GROUP_NAME, describe_round, plan_rounds
 from rollmesh_rollout.sglang.api import Api, ServerFailed
 from rollmesh_rollout.sglang.senders import Sender
 
@@ -28,25 +28,22 @@ class Updater:
         self._model_type = model_type
         self._bucket_bytes = bucket_bytes
         self._sender: Sender | None = None
-        self._group = ""
 
     async def join(self, sender: Sender) -> None:
         """It leaves the weights as they are, so requests may still run."""
         if sender is self._sender and sender.is_connected:
             return
         self._sender = None
-        if self._group:
-            with suppress(ServerFailed):
-                await self._api.post("destroy_weights_update_group", group_name=self._group)
+        with suppress(ServerFailed):
+            await self._api.post("destroy_weights_update_group", group_name=GROUP_NAME)
         invitation = await sender.invite(self._api.url, self._ranks)
-        self._group = invitation.group
         joining = self._api.post(
             "init_weights_update_group",
             master_address=invitation.host,
             master_port=invitation.port,
             rank_offset=1,
             world_size=1 + self._ranks,
-            group_name=invitation.group,
+            group_name=GROUP_NAME,
             backend=invitation.backend,
         )
         await all_of(joining, sender.connect())
@@ -64,7 +61,7 @@ class Updater:
             receiving = self._api.post(
                 "update_weights_from_distributed",
                 **describe_round(self._model_type, manifest.tensors[indices.start : indices.stop]),
-                group_name=self._group,
+                group_name=GROUP_NAME,
                 weight_version=weights.digest,
                 flush_cache=indices is rounds[-1],
             )

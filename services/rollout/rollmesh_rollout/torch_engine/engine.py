@@ -12,6 +12,7 @@ import torch
 
 from rollmesh.errors import InputError, Internal, first_line
 from rollmesh.generation.settings import Sampling
+from rollmesh.policy.loading import use_device
 from rollmesh.policy.policy import Policy
 from rollmesh.policy.tensors import as_tensor, digest_of, shapes_of
 from rollmesh.tasks import Watched
@@ -49,7 +50,7 @@ class TorchEngine:
         digest = digest_of(policy.parameters, policy.model.dtype)
         self._weights = generation_pb2.WeightsId(version=0, digest=digest)
         self.serving = Watched(generation_pb2.WeightsId())
-        self._thread = ThreadPoolExecutor(1, "engine")
+        self._thread = ThreadPoolExecutor(1, "engine", use_device, (policy.device,))
         self._has_work = asyncio.Event()
         self._outputs: dict[Job, asyncio.Queue[list[Chunk] | Internal]] = {}
 

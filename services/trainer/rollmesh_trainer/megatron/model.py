@@ -9,6 +9,7 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import finalize_model_grads
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor
 
@@ -104,6 +105,8 @@ def _block_spec(config: Any, attention: type) -> Any:
         layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(**options)
         final_norm = TENorm
     else:
+        # The router reads this name, which exists only where Transformer Engine does.
+        vars(moe_utils).setdefault("te_general_gemm", None)
         layer = gpt_layer_specs.get_gpt_layer_local_spec(**options, normalization="RMSNorm")
         layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = _Norm
         if config.qk_layernorm:
