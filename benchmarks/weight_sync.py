@@ -4,9 +4,9 @@ Every step is a real AdamW step at a learning rate of 1e-6, on a small batch in 
 flat. A worker's time runs from asking for a version until its engine serves it. The first two
 versions are left out, since a delta needs a base.
 
-A model that was saved in bfloat16 has every weight as far from the next value as can be, which would
-make the first deltas too small. So the master weights start spread over their rounding interval, as
-they are in a long run.
+A model that was saved in bfloat16 has every weight as far from the next value as can be, which
+would make the first deltas too small. So the master weights start spread over their rounding
+interval, as they are in a long run.
 """
 
 import argparse
@@ -15,7 +15,12 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from benchmarks.harness import ROLLMESH, add_set_flag, run_measured, set_flags
+from rollmesh.config.load import load_config
+from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.policy.loading import load_model
 from rollmesh.runs.lines import read_lines
 from rollmesh_cli.starter import demo_files, write_files
 
@@ -97,20 +102,21 @@ def main() -> None:
     add_set_flag(parser)
     args = parser.parse_args()
 
-    print(
-        "| Transport | Seconds | Against gRPC | MB to a worker | Share | Copies from the trainer |"
-    )
+    print("| Transport | Seconds | Against gRPC | MB a worker | Share | Trainer's copies |")
     print("|---|---|---|---|---|---|")
-    whole = None
-    for name in dict.fromkeys(["grpc", *args.only]):
-        result = measure([*VARIANTS[name], *args.sets])
-        whole = whole or result
-        print(
-            f"| {name} | {result.seconds:.2f} | {result.seconds / whole.seconds:.2f}x | "
-            f"{result.worker_bytes / 1e6:.1f} | {result.worker_bytes / whole.worker_bytes:.1%} | "
-            f"{result.trainer_bytes / whole.worker_bytes:.2f} |",
-            flush=True,
-        )
+    with tempfile.TemporaryDirectory() as job:
+        sets = [*args.sets, f"model.name={spread_master_weights(Path(job), args.sets)}"]
+        whole = None
+        for name in dict.fromkeys(["grpc", *args.only]):
+            result = measure([*VARIANTS[name], *sets])
+            whole = whole or result
+            size, whole_size = result.worker_bytes, whole.worker_bytes
+            print(
+                f"| {name} | {result.seconds:.2f} | {result.seconds / whole.seconds:.2f}x | "
+                f"{size / 1e6:.1f} | {size / whole_size:.1%} | "
+                f"{result.trainer_bytes / whole_size:.2f} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

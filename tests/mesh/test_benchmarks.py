@@ -1,5 +1,6 @@
 """A tiny version of each benchmark. No time is asserted here."""
 
+import re
 import sys
 from pathlib import Path
 
@@ -35,7 +36,7 @@ def test_demo_seeds_fails_for_a_model_that_cannot_learn_the_task(benchmark):
 
 def test_weight_sync_measures_a_delta_against_the_whole(benchmark):
     output = benchmark("weight_sync", "--only", "delta")
-    whole, delta = (line.split("|")[1:-1] for line in output.splitlines()[2:])
+    whole, delta = (line.split("|")[1:-1] for line in re.findall(r"^\| .*", output, re.M)[1:])
     assert (whole[4].strip(), whole[5].strip()) == ("100.0%", "1.00")
     assert 0 < float(delta[4].strip(" %")) < 10
 
