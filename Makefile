@@ -10,7 +10,7 @@ demo: .venv/.train
 	$(BIN)/rollmesh demo
 
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses=2
+	$(BIN)/pytest --numprocesses=2 --durations=15
 
 lint: .venv/.dev protos-check
 	$(BIN)/ruff check .

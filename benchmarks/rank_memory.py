@@ -76,7 +76,14 @@ def main() -> None:
     for layout in args.layouts:
         with tempfile.TemporaryDirectory() as job:
             write_files(Path(job), demo_files())
-            command = [sys.executable, "-m", "benchmarks.rank_memory", *sys.argv[1:], "--be"]
+            command = [
+                sys.executable,
+                "-Wignore",
+                "-m",
+                "benchmarks.rank_memory",
+                *sys.argv[1:],
+                "--be",
+            ]
             ranks = [subprocess.Popen([*command, str(rank), job, layout]) for rank in range(RANKS)]
             if {rank.wait() for rank in ranks} != {0}:
                 sys.exit(f"a rank of {layout} failed")

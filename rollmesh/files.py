@@ -1,14 +1,19 @@
 """Writes that a crash leaves either whole or absent."""
 
 import fcntl
+import itertools
+import logging
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from rollmesh.errors import InputError
+
+log = logging.getLogger(__name__)
 
 PARTIAL = ".partial"
 
@@ -64,7 +69,7 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def exclusive_lock(path: Path, when_taken: str) -> Iterator[None]:
+def exclusive_lock(path: Path, when_taken: str, patience_s: float = 0) -> Iterator[None]:
     """The kernel releases it however its holder dies."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -72,8 +77,15 @@ def exclusive_lock(path: Path, when_taken: str) -> Iterator[None]:
     except OSError as error:
         raise InputError(f"cannot write in {path.parent}: {error.strerror}") from None
     with file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(when_taken) from None
+        deadline = time.monotonic() + patience_s
+        for attempt in itertools.count():
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if time.monotonic() >= deadline:
+                    raise InputError(when_taken) from None
+            if attempt % 60 == 0:
+                log.warning("%s; waiting for it to stop", when_taken)
+            time.sleep(1)
         yield

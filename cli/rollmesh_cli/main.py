@@ -228,12 +228,15 @@ def status(
             metavar="TARGET", help="A run's folder, or its router's or staleness service's address."
         ),
     ],
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="For an address: the job's [security].")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Show a live run's version, capacity tokens and workers, and what it waits for."""
     from rollmesh_cli.status import show_status
 
-    show_status(target, as_json=as_json)
+    show_status(target, _load_job(config, None, None) if config else None, as_json=as_json)
 
 
 @app.command()

@@ -7,6 +7,7 @@ from pathlib import Path
 import grpc
 from google.protobuf.json_format import MessageToDict
 
+from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import InputError, RunError
 from rollmesh.rpc.addresses import is_address
 from rollmesh.rpc.channels import Channel, router_stub, staleness_stub
@@ -18,13 +19,15 @@ from rollmesh.runs.record import open_run
 from rollmesh.v1 import staleness_pb2 as pb
 from rollmesh.v1.router_pb2 import DescribeRunRequest, DescribeRunResponse
 from rollmesh_cli.terminal import print_facts
+from rollmesh_staleness.model import Run
+from rollmesh_staleness.store import read_copy
 
 _TIMEOUT_S = 10
 
 
-def show_status(target: str, *, as_json: bool) -> None:
+def show_status(target: str, config: RunConfig | None, *, as_json: bool) -> None:
     if is_address(target) and not Path(target).exists():
-        run = asyncio.run(_describe(target, Credentials.load()))
+        run = asyncio.run(_describe(target, Credentials.load(config)))
     else:
         run = _describe_folder(RunFolder(Path(target)))
     if as_json:
@@ -40,8 +43,10 @@ def _describe_folder(folder: RunFolder) -> DescribeRunResponse:
     record = open_run(folder)
     steps, logged = record.config.run.steps, len(read_lines(folder.metrics))
     if not folder.mesh.exists():
-        if logged >= steps and folder.final.exists():
-            return _finished(record.run_id, steps, folder)
+        if folder.ledger_copy.exists():
+            last, is_held = read_copy(folder.ledger_copy)
+            if last.version == logged and (last.failure or (logged == steps and not is_held)):
+                return _ended(last, steps, folder)
         raise RunError(
             f"no mesh is serving in {folder.root}, which has {logged} of {steps} steps: the run is "
             "starting or has stopped. For a run in containers, give the router's address"
@@ -57,10 +62,14 @@ def _describe_folder(folder: RunFolder) -> DescribeRunResponse:
     return run
 
 
-def _finished(run_id: str, steps: int, folder: RunFolder) -> DescribeRunResponse:
-    run = DescribeRunResponse()
-    run.status.run.MergeFrom(pb.RunState(run_id=run_id, phase=pb.RUN_PHASE_FINISHED, steps=steps))
-    run.status.run.weights.version = steps
+def _ended(last: Run, steps: int, folder: RunFolder) -> DescribeRunResponse:
+    run, phase = (
+        DescribeRunResponse(),
+        pb.RUN_PHASE_FAILED if last.failure else pb.RUN_PHASE_FINISHED,
+    )
+    state = pb.RunState(run_id=last.run_id, phase=phase, failure=last.failure, steps=steps)
+    run.status.run.MergeFrom(state)
+    run.status.run.weights.version = last.version
     for name, line in {line["name"]: line for line in read_lines(folder.evals)}.items():
         evaluation = run.status.evaluations.add(
             name=name, reward=line["reward"], sample_count=line["sample_count"]
@@ -89,7 +98,8 @@ async def _describe(address: str, credentials: Credentials) -> DescribeRunRespon
                 raise InputError(f"{address} is neither a router nor a staleness service") from None
             is_ours = error.code() == grpc.StatusCode.UNAUTHENTICATED
             kind = InputError if is_ours else RunError
-            raise kind(f"no status from {address}: {error.details()}") from None
+            hint = "" if is_ours or credentials.tls_ca else " (if it has TLS, add --config)"
+            raise kind(f"no status from {address}: {error.details()}{hint}") from None
 
 
 def _facts(described: DescribeRunResponse) -> list[tuple[str, str]]:

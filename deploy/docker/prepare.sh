@@ -6,6 +6,10 @@ if [ ! -f /project/config.toml ]; then
   exit 2
 fi
 mkdir -p /project/run/ledger
-chown -R -h "${1%%:*}:$(stat -c %g /project)" /project/run
-find /project/run -type d -exec chmod g+rwxs {} +
-chown -R -h "$1" /cache
+# A folder that is theirs already may be in use, with files that come and go.
+owned() { [ "$(stat -c %u "$2")" = "${1%%:*}" ]; }
+if ! owned "$1" /project/run || ! owned "$1" /project/run/ledger; then
+  chown -R -h "${1%%:*}:$(stat -c %g /project)" /project/run
+  find /project/run -type d -exec chmod g+rwxs {} +
+fi
+owned "$1" /cache || chown -R -h "$1" /cache

@@ -14,6 +14,9 @@ tests:
       - { series: 'rollmesh_published_version{mesh="sick"}', values: 0+1x9 9x50 }
       - { series: 'rollmesh_published_version{mesh="well"}', values: 0x19 1x19 2x20 }
       - { series: 'rollmesh_published_version{mesh="done"}', values: 9x60 }
+      - { series: 'rollmesh_run_phase{mesh="evicted",phase="running"}', values: 1x9 stale }
+      - { series: 'rollmesh_published_version{mesh="evicted"}', values: 0+1x9 stale }
+      - { series: 'rollmesh_run_phase{mesh="removed",phase="running"}', values: 1x5 0x3 stale }
       - { series: 'up{mesh="gone",job="staleness"}', values: 1x9 0x50 }
       - { series: 'up{mesh="well",job="staleness"}', values: 1x9 0x2 1x47 }
     alert_rule_test:
@@ -25,6 +28,8 @@ tests:
             exp_annotations: &stalled
               summary: No step has been published for about 30 minutes.
               runbook_url: docs/runbook.md#stalled
+          - exp_labels: { mesh: evicted, severity: critical }
+            exp_annotations: *stalled
           - exp_labels: { mesh: gone, severity: critical }
             exp_annotations: *stalled
 

@@ -5,6 +5,7 @@ groups:
       - record: mesh:rollmesh_running:last
         expr: max by (mesh) (last_over_time(rollmesh_run_phase{phase="running"}[10m])) == 1
 
+      # The last branch is for a pod that is gone, and so is no target at all.
       - alert: RollmeshStalled
         expr: |
           (
@@ -12,6 +13,11 @@ groups:
             and on (mesh) mesh:rollmesh_running:last
           )
           or max by (mesh) (up{job="staleness"}) == 0
+          or (
+            max by (mesh) (last_over_time(mesh:rollmesh_running:last[1h]))
+            unless on (mesh) last_over_time(rollmesh_run_phase{phase="running"}[1h]) == 0
+            unless on (mesh) rollmesh_published_version
+          )
         for: 25m
         labels: { severity: critical }
         annotations:

@@ -19,6 +19,7 @@ CALL_TIMEOUT_S = 60.0
 BULK_TIMEOUT_S = 600.0
 # Long enough for a trainer to load a large model again.
 PATIENCE_S = 900.0
+PATIENCE_WHEN_STOPPING_S = 10.0
 RETRY_PAUSE_S = 0.25
 
 # None of these says whether the server acted, so only idempotent calls may be retried.

@@ -107,4 +107,6 @@ def _bind(server: grpc.aio.Server, listen: str, tls: grpc.ServerCredentials | No
     try:
         return server.add_secure_port(listen, tls) if tls else server.add_insecure_port(listen)
     except RuntimeError:
-        raise InputError(f"cannot listen on {listen}; is the port in use?") from None
+        raise InputError(
+            f"cannot listen on {listen}: the port is in use, or the host is not this one"
+        ) from None

@@ -19,11 +19,18 @@ def encode_lines(lines: Iterable[Line]) -> bytes:
 
 def read_lines(path: Path, skip: int = 0) -> list[Line]:
     """The whole lines of a file, which may be absent or still being written."""
-    *whole, _unfinished = path.read_bytes().split(b"\n") if path.exists() else [b""]
+    try:
+        *whole, _unfinished = path.read_bytes().split(b"\n")
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
     lines = []
     for number, text in enumerate(whole[skip:], start=skip + 1):
         try:
             lines.append(json.loads(text))
+            if not (isinstance(lines[-1], dict) and lines[-1]):
+                raise ValueError("it is not an object with keys")
         except ValueError as error:
             raise InputError(f"{path}, line {number}: damaged: {error}") from None
     return lines

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 
+from rollmesh.errors import InputError, first_line
 from rollmesh.files import write_atomically
 from rollmesh.runs.folder import RunFolder
 
@@ -25,5 +26,8 @@ def read_addresses(folder: RunFolder) -> tuple[str, dict[str, str]]:
     """The run's id, and the address of each service by its name."""
     if not folder.mesh.exists():
         raise FileNotFoundError(f"no mesh is serving in {folder.root}: it has no mesh.json")
-    mesh = json.loads(folder.mesh.read_bytes())
-    return mesh["run_id"], {service["name"]: service["address"] for service in mesh["services"]}
+    try:
+        mesh = json.loads(folder.mesh.read_bytes())
+        return mesh["run_id"], {entry["name"]: entry["address"] for entry in mesh["services"]}
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"cannot read {folder.mesh}: {first_line(error)}") from None

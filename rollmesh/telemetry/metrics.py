@@ -68,6 +68,6 @@ def export(registry: CollectorRegistry, listen: str) -> str:
     host, port = split_address(listen)
     try:
         server, _ = start_http_server(port, host.strip("[]"), registry)
-    except OSError as error:
-        raise InputError(f"cannot serve metrics on {listen}: {error.strerror}") from None
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"cannot serve metrics on {listen}: {error}") from None
     return f"{host}:{server.server_port}"

@@ -167,6 +167,7 @@ def test_a_changed_job_gets_a_new_name_and_scaling_does_not():
         return Release(*assignments).workloads["trainer"]["metadata"]["name"]
 
     assert trainer() == trainer("rollout.replicas=9") != trainer("project.set={run.steps=9}")
+    assert trainer() != trainer("attempt=2")
 
 
 def test_the_network_policies_let_in_the_mesh_and_its_clients_alone():
@@ -183,6 +184,7 @@ def test_the_network_policies_let_in_the_mesh_and_its_clients_alone():
 
 def test_sglang_has_its_own_image_and_a_broadcast_its_own_ports(job):
     sglang = ["rollout.engine=sglang", "rollout.gpus=2", "trainer.nodes=2"]
+    sglang.append("project.set={trainer.backend=megatron,trainer.pipeline_parallel=2}")
     release = Release(*sglang, "rollout.broadcast=true")
     assert [name for name, c in release.containers.items() if "sglang" in c["image"]] == ["rollout"]
     configs = {name: job.load(*release.options(name)["sets"]) for name in release.pods}

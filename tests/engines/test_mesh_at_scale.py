@@ -77,7 +77,8 @@ def test_two_nodes_under_torchrun_checkpoint_for_either_and_resume_as_one_megatr
     slow_down_the_reward(job)
     staleness, router, trainer, meeting, second = job.free_addresses(5)
     peers = ["--staleness", staleness, "--router", router, "--trainer", trainer]
-    job_flags = settings("run.steps=12", "staleness.max_staleness=0")
+    job_flags = settings("run.steps=12", "staleness.max_staleness=0", "rollout.drain_s=2")
+    job_flags += settings("staleness.lease_s=5")
     flags = ["--config", job.config, *job_flags, *peers]
     listens = {"staleness": staleness, "router": router, "rollout": "127.0.0.1:0"}
     services = [job.spawn("serve", name, *flags, "--listen", at) for name, at in listens.items()]
@@ -100,9 +101,10 @@ def test_two_nodes_under_torchrun_checkpoint_for_either_and_resume_as_one_megatr
     (checkpoint,) = job.run_dir.glob("checkpoints/*")
     assert checkpoint.name == f"step-{len(job.metrics())}" != "step-12"
     assert len([*checkpoint.glob("weights-*")]) == 2
-    for process in (driver, *services):
+    # Each stops in good time, although its peers are stopping too.
+    for process in (*services, driver):
         process.terminate()
-        process.wait(30)
+    assert {process.wait(40) for process in (*services, driver)} == {143}
 
     (job.folder / "hurry").touch()
     job.train("--resume", *job_flags, *settings("trainer.backend=megatron"))

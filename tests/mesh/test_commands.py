@@ -96,3 +96,17 @@ def test_five_services_started_by_hand_in_any_order_train_to_the_end(job):
     assert [line["step"] for line in job.evals()] == [0, 2, 4]
     assert job.trained_slots() == list(range(8))
     wait_until(lambda: not job.processes(), seconds=5)
+
+
+def test_a_trainer_that_is_stopped_with_the_ledger_does_not_wait_for_it(job):
+    (ledger,) = job.free_addresses(1)
+    staleness = job.spawn("serve", "staleness", "--config", job.config, "--listen", ledger)
+    trainer = job.spawn("serve", "trainer", "--config", job.config, "--staleness", ledger)
+    wait_until((job.run_dir / "metrics.jsonl").exists)
+    assert "a rollout worker, as none is ready" in wait_until(
+        lambda: "to load" not in (status := job.command("status", ledger)) and status
+    )
+    staleness.terminate()
+    staleness.wait()
+    trainer.terminate()
+    assert trainer.wait(40) == 143

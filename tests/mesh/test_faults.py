@@ -153,6 +153,7 @@ def test_a_finished_run_is_extended_only_on_request_and_only_as_the_same_job(job
 def test_a_run_that_cannot_make_progress_stops_with_the_cause(job, changes, cause):
     output = job.train(*settings("staleness.max_fruitless_groups=10", *changes), status=1)
     assert cause in output.splitlines()[-1]
+    assert cause in job.command("status", job.run_dir).partition(", failed: ")[2]
     assert not job.processes()
 
 

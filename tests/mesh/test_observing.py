@@ -210,7 +210,7 @@ def test_groups_that_outlast_the_drain_move_on_and_cost_no_attempt(job):
     launcher = start_and_park(job, "rollout.drain_s=1", "staleness.max_attempts=1")
     os.kill(job.services()["rollout-0"]["pid"], signal.SIGTERM)
     ledger = job.services()["staleness"]["address"]
-    wait_until(lambda: "a rollout worker, as none is connected" in job.command("status", ledger))
+    wait_until(lambda: "a rollout worker, as none is ready" in job.command("status", ledger))
     (job.folder / "open").touch()
     job.finish(launcher)
     assert "rollout.drain_s is over, and 4 groups move on" in str(job.log("rollout-0"))

@@ -14,6 +14,7 @@ from rollmesh.config.load import load_config
 from rollmesh.v1 import Group
 from rollmesh.weights.block import Block
 from rollmesh.weights.manifest import manifest_digest, total_bytes
+from rollmesh_trainer import pieces
 from rollmesh_trainer.placement import Placement
 from rollmesh_trainer.ranks import Ranks
 from rollmesh_trainer.service import load_backend
@@ -64,6 +65,8 @@ def lead(backend, config, case, folder):
 
 
 def main():
+    # So that even a tiny tensor is read and gathered in several slices.
+    pieces._SLICE_ELEMENTS = 2000
     path, ranks = Path(sys.argv[1]), None
     for case in json.loads(path.with_name("cases.json").read_text()):
         config = load_config(path, [*case["sets"], f"trainer.ranks={os.environ['WORLD_SIZE']}"])

@@ -21,8 +21,11 @@ function figure(value) {
 }
 
 function duration(seconds) {
-  if (seconds < 120) return `${figure(seconds)} s`;
-  return seconds < 7200 ? `${figure(seconds / 60)} min` : `${figure(seconds / 3600)} h`;
+  if (seconds < 60) return `${figure(seconds)} s`;
+  const inHours = seconds >= 3600;
+  const count = Math.round(inHours ? seconds / 60 : seconds);
+  const [large, small] = inHours ? ["h", "min"] : ["min", "s"];
+  return `${Math.floor(count / 60)} ${large}${count % 60 ? ` ${count % 60} ${small}` : ""}`;
 }
 
 const least = (values) => values.reduce((a, b) => Math.min(a, b), Infinity);

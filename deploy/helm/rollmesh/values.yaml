@@ -18,6 +18,9 @@ project:
   # Assignments as for --set, such as run.steps=800.
   set: []
 
+# Raise it to start all pods anew, as after mending a run that has failed.
+attempt: 1
+
 # For every service, such as HF_TOKEN or WANDB_API_KEY.
 env: []
 envFrom: []

@@ -1,6 +1,8 @@
 """Puts the driver together. Its server offers health checking and reflection only."""
 
 import asyncio
+import logging
+import time
 
 from rollmesh.client import Client
 from rollmesh.config.resolve import RunConfig
@@ -8,7 +10,7 @@ from rollmesh.data.dataset import load_run_data
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError, RunError
 from rollmesh.rpc.channels import staleness_stub
-from rollmesh.rpc.retry import PATIENCE_S
+from rollmesh.rpc.retry import PATIENCE_S, PATIENCE_WHEN_STOPPING_S
 from rollmesh.rpc.server import Server
 from rollmesh.rpc.watch import follow_run, is_over
 from rollmesh.tasks import Watched, race
@@ -18,7 +20,10 @@ from rollmesh_driver.metrics import DriverMetrics
 from rollmesh_driver.requests import Requests
 from rollmesh_driver.training import TrainingLoop
 
+log = logging.getLogger(__name__)
+
 _FLEET_POLL_S = 0.1
+_REMINDER_S = 60
 
 
 def require_reward(config: RunConfig) -> None:
@@ -56,27 +61,39 @@ async def serve(
         server.connect(trainer) as trainer_channel,
         server.serving(),
     ):
-        # Leases taken while the workers still load would spend their time for nothing.
-        await race(_first_worker(client), server.stopping.wait())
-        if server.stopping.is_set():
-            return
-        requests = Requests(config, data, await client.run_id())
-        run = Watched((await client.status()).run)
-        metrics = DriverMetrics(server.registry)
-        evaluator = Evaluator(
-            config, client, requests, staleness_channel, trainer_channel, run, metrics
-        )
-        peer = staleness_pb2.Peer(role=staleness_pb2.ROLE_DRIVER, address=server.address)
-        await race(
-            TrainingLoop(client, requests, config.staleness, metrics).run(server.stopping),
-            evaluator.serve_holds(),
-            follow_run(staleness_stub(staleness_channel), run, peer),
-        )
-        ending = (await client.status()).run
-        if ending.phase == staleness_pb2.RUN_PHASE_FAILED:
-            raise RunError(ending.failure)
+
+        async def drive(run: Watched[staleness_pb2.RunState]) -> None:
+            # Leases taken while the workers still load would spend their time for nothing.
+            await race(_first_worker(client), server.stopping.wait())
+            requests = Requests(config, data, run.value.run_id)
+            metrics = DriverMetrics(server.registry)
+            evaluator = Evaluator(
+                config, client, requests, staleness_channel, trainer_channel, run, metrics
+            )
+            training = TrainingLoop(client, requests, config.staleness, metrics)
+            await race(training.run(server.stopping), evaluator.serve_holds())
+
+        async def drive_to_the_end() -> None:
+            run = Watched((await client.status()).run)
+            peer = staleness_pb2.Peer(role=staleness_pb2.ROLE_DRIVER, address=server.address)
+            await race(drive(run), follow_run(staleness_stub(staleness_channel), run, peer))
+            ending = (await client.status()).run
+            if ending.phase == staleness_pb2.RUN_PHASE_FAILED:
+                raise RunError(ending.failure)
+
+        await race(drive_to_the_end(), _out_of_patience(server))
+
+
+async def _out_of_patience(server: Server) -> None:
+    """The peers may have been stopped with us. Leases that are not returned just expire."""
+    await server.stopping.wait()
+    await asyncio.sleep(PATIENCE_WHEN_STOPPING_S)
 
 
 async def _first_worker(client: Client) -> None:
+    reminded = time.monotonic()
     while not (await client.workers() or is_over((await client.status()).run)):
         await asyncio.sleep(_FLEET_POLL_S)
+        if time.monotonic() - reminded > _REMINDER_S:
+            log.warning("no rollout worker has registered with the router yet")
+            reminded = time.monotonic()

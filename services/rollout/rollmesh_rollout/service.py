@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import math
+from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
 import torch
@@ -102,6 +103,7 @@ async def serve(
             servicer = RolloutServicer(worker)
             add_RolloutServiceServicer_to_server(servicer, server.grpc)
             peer = staleness_pb2.Peer(role=staleness_pb2.ROLE_ROLLOUT, address=server.address)
+            run_as_peer = Watched(run.value)
 
             async def serve_until_drained() -> None:
                 await race(_stay_registered(worker, router_channel), server.stopping.wait())
@@ -111,9 +113,9 @@ async def serve(
                 rollout_pb2.DESCRIPTOR, weights_pb2.DESCRIPTOR, is_healthy=False
             ):
                 await race(
-                    _report_health(server, engine),
+                    _report_health(server, engine, lambda: follow_run(ledger, run_as_peer, peer)),
                     engine.run(),
-                    follow_run(ledger, run, peer),
+                    follow_run(ledger, run, staleness_pb2.Peer()),
                     follower.follow(),
                     serve_until_drained(),
                 )
@@ -129,12 +131,14 @@ async def _drain(server: Server, servicer: RolloutServicer, patience_s: float) -
         log.warning("rollout.drain_s is over, and %d groups move on", servicer.in_flight.value)
 
 
-async def _report_health(server: Server, engine: Engine) -> NoReturn:
+async def _report_health(
+    server: Server, engine: Engine, be_listed_in_status: Callable[[], Awaitable[NoReturn]]
+) -> NoReturn:
     """A worker whose engine is starting or has failed is out of the fleet meanwhile."""
     while True:
         await engine.serving.until(lambda weights: weights.digest)
         await server.report_health(is_serving=True)
-        await engine.serving.until(lambda weights: not weights.digest)
+        await race(engine.serving.until(lambda weights: not weights.digest), be_listed_in_status())
         await server.report_health(is_serving=False)
 
 

@@ -42,7 +42,7 @@ def waiting_for(ledger: Ledger, peers: Collection[pb.Peer]) -> tuple[Wait | None
     if not ledger.holds and (counts[State.CLAIMED] or ledger.next_batch()):
         return Wait.TRAINER, f"the trainer to take step {run.version + 1}"
     if pb.ROLE_ROLLOUT not in roles:
-        return Wait.WORKERS_ABSENT, "a rollout worker, as none is connected"
+        return Wait.WORKERS_ABSENT, "a rollout worker, as none is ready"
     if ledger.holds:
         evaluation = f"the evaluation {', '.join(ledger.holds)} at step {run.version}"
         if pb.ROLE_DRIVER not in roles:

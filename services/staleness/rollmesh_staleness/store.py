@@ -145,6 +145,18 @@ class LedgerStore:
         self._db.execute(f"REPLACE INTO {table} VALUES ({', '.join('?' * len(values))})", values)
 
 
+def read_copy(path: Path) -> tuple[Run, bool]:
+    """The run in a copy of a ledger, and whether an evaluation holds it."""
+    try:
+        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?immutable=1", uri=True)) as db:
+            (found,) = db.execute("PRAGMA user_version").fetchone()
+            formats.require_format(path, found, formats.LEDGER)
+            run = Run(*db.execute("SELECT * FROM run").fetchone()[1:])
+            return run, bool(db.execute("SELECT * FROM holds").fetchone())
+    except sqlite3.Error as error:
+        raise InputError(f"cannot read {path}: {error}") from None
+
+
 def _values(record: Run | Token | Evaluation) -> list[object]:
     return [getattr(record, column.name) for column in fields(record)]
 

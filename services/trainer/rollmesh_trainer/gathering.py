@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rollmesh_trainer.pieces import Piece, as_matrix
+from rollmesh_trainer.pieces import Piece, as_matrix, in_slices
 from rollmesh_trainer.ranks import Ranks
 
 
@@ -16,7 +16,7 @@ class Gatherer:
     def __init__(self, ranks: Ranks, pieces: list[Piece]) -> None:
         self._ranks = ranks
         self._own = defaultdict(list)
-        for piece in pieces:
+        for piece in in_slices(pieces):
             if not piece.is_replica:
                 self._own[piece.name].append(piece)
         places = [

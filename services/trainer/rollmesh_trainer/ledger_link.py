@@ -2,11 +2,27 @@
 
 from __future__ import annotations
 
+import asyncio
+import time
 import uuid
+from collections.abc import Awaitable, Callable
 from typing import NoReturn, Self
 
+import grpc
+
+from rollmesh.errors import Unavailable
 from rollmesh.rpc.channels import Channel, staleness_stub
-from rollmesh.rpc.retry import BULK_TIMEOUT_S, call, persistently
+from rollmesh.rpc.retry import (
+    BULK_TIMEOUT_S,
+    CALL_TIMEOUT_S,
+    PATIENCE_S,
+    PATIENCE_WHEN_STOPPING_S,
+    TRANSIENT,
+    Reply,
+    Request,
+    call,
+    persistently,
+)
 from rollmesh.rpc.watch import follow_run
 from rollmesh.tasks import Watched
 from rollmesh.v1 import generation_pb2, staleness_pb2_grpc
@@ -15,37 +31,45 @@ from rollmesh.v1 import staleness_pb2 as pb
 _CLAIM_WAIT_S = 10.0
 
 
+class LedgerGone(Unavailable):
+    """The trainer is stopping, and should not wait for a service that was stopped with it."""
+
+
 class LedgerLink:
     def __init__(
-        self, stub: staleness_pb2_grpc.StalenessServiceAsyncStub, start: pb.TakeEpochResponse
+        self,
+        stub: staleness_pb2_grpc.StalenessServiceAsyncStub,
+        start: pb.TakeEpochResponse,
+        stopping: asyncio.Event,
     ) -> None:
+        self._stopping = stopping
         self._stub = stub
         self._epoch = start.epoch
         self.run_id = start.run.run_id
         self.run = Watched(start.run)
 
     @classmethod
-    async def take_over(cls, channel: Channel, run_id: str | None) -> Self:
+    async def take_over(cls, channel: Channel, run_id: str | None, stopping: asyncio.Event) -> Self:
         """From here on, the ledger refuses any older trainer."""
         stub = staleness_stub(channel)
         status = await call(stub.GetStatus, pb.GetStatusRequest(run_id=run_id or ""))
         request = pb.TakeEpochRequest(run_id=status.run.run_id, request_id=uuid.uuid4().hex)
-        return cls(stub, await call(stub.TakeEpoch, request))
+        return cls(stub, await call(stub.TakeEpoch, request), stopping)
 
     async def follow(self, address: str) -> NoReturn:
         await follow_run(self._stub, self.run, pb.Peer(role=pb.ROLE_TRAINER, address=address))
 
     async def current_state(self) -> pb.RunState:
         """`run` can lag behind it."""
-        return (await call(self._stub.GetStatus, pb.GetStatusRequest(run_id=self.run_id))).run
+        return (await self._call(self._stub.GetStatus, pb.GetStatusRequest(run_id=self.run_id))).run
 
     async def check(self, token_id: str) -> pb.CheckTokenResponse:
         request = pb.CheckTokenRequest(run_id=self.run_id, capacity_token=token_id)
-        return await call(self._stub.CheckToken, request)
+        return await self._call(self._stub.CheckToken, request)
 
     async def commit(self, token_id: str) -> pb.CapacityToken:
         request = pb.CommitRequest(run_id=self.run_id, epoch=self._epoch, capacity_token=token_id)
-        return (await call(self._stub.Commit, request)).token
+        return (await self._call(self._stub.Commit, request)).token
 
     async def filter(self, token_id: str, cause: str) -> pb.CapacityToken:
         request = pb.ReleaseRequest(
@@ -54,27 +78,27 @@ class LedgerLink:
             reason=pb.RELEASE_REASON_FILTERED,
             detail=cause,
         )
-        return (await call(self._stub.Release, request)).token
+        return (await self._call(self._stub.Release, request)).token
 
     async def claim(self, version: int) -> pb.ClaimBatchResponse:
         request = pb.ClaimBatchRequest(
             run_id=self.run_id, epoch=self._epoch, version=version, wait_s=_CLAIM_WAIT_S
         )
         while True:
-            batch = await call(self._stub.ClaimBatch, request)
+            batch = await self._call(self._stub.ClaimBatch, request)
             if batch.tokens:
                 return batch
 
     async def publish(self, weights: generation_pb2.WeightsId) -> None:
         request = pb.PublishRequest(run_id=self.run_id, epoch=self._epoch, weights=weights)
-        await call(self._stub.Publish, request)
+        await self._call(self._stub.Publish, request)
 
     async def fail(self, cause: str) -> None:
-        await call(self._stub.FailRun, pb.FailRunRequest(run_id=self.run_id, cause=cause))
+        await self._call(self._stub.FailRun, pb.FailRunRequest(run_id=self.run_id, cause=cause))
 
     async def evaluations(self) -> list[pb.Evaluation]:
         request = pb.ListEvaluationsRequest(run_id=self.run_id)
-        return list((await call(self._stub.ListEvaluations, request)).evaluations)
+        return list((await self._call(self._stub.ListEvaluations, request)).evaluations)
 
     async def copy(self) -> list[bytes]:
         async def attempt() -> list[bytes]:
@@ -83,4 +107,20 @@ class LedgerLink:
                 part.chunk async for part in self._stub.CopyLedger(request, timeout=BULK_TIMEOUT_S)
             ]
 
-        return await persistently(attempt)
+        return await self._persistently(attempt)
+
+    async def _call(
+        self, method: grpc.aio.UnaryUnaryMultiCallable[Request, Reply], request: Request
+    ) -> Reply:
+        return await self._persistently(lambda: method(request, timeout=CALL_TIMEOUT_S))
+
+    async def _persistently(self, attempt: Callable[[], Awaitable[Reply]]) -> Reply:
+        deadline = time.monotonic() + PATIENCE_S
+        while True:
+            try:
+                return await persistently(attempt, PATIENCE_WHEN_STOPPING_S)
+            except grpc.aio.AioRpcError as error:
+                if error.code() not in TRANSIENT or time.monotonic() > deadline:
+                    raise
+                if self._stopping.is_set():
+                    raise LedgerGone("the staleness service has stopped too") from error

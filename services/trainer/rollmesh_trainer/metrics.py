@@ -29,7 +29,7 @@ _KL_AGAINST = {"behaviour_kl": "sampler", "kl": "reference"}
 # A reward function chooses its components' names, and may never stop making new ones.
 _MAX_COMPONENTS = 32
 _MAX_COMPONENT_CHARACTERS = 64
-_AGE_BUCKETS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 32)
+_AGE_BUCKETS = (*range(17), 24, 32, 64)
 
 
 class Phase(StrEnum):

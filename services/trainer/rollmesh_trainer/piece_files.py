@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 from rollmesh.errors import InputError
 from rollmesh.policy.stored_names import stored_parts, weight_files
-from rollmesh_trainer.pieces import Piece, matrix_shape
+from rollmesh_trainer.pieces import Piece, in_slices, matrix_shape
 
 T = TypeVar("T")
 
@@ -62,7 +62,7 @@ class PieceFiles:
 
     @torch.no_grad()
     def fill(self, pieces: Iterable[Piece]) -> None:
-        for piece in pieces:
+        for piece in in_slices(pieces):
             filled = sum(_copy_overlap(entry, piece) for entry in self._stored.get(piece.name, ()))
             if filled != piece.values.numel():
                 raise ValueError(f"a part of {piece.name} is missing, or is there twice")

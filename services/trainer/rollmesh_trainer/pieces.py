@@ -4,10 +4,12 @@ Every layout reduces to these, so loading, checkpoints and export are the same c
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from torch import Tensor
+
+_SLICE_ELEMENTS = 2**22
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,14 @@ class Band:
 def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
     """The last dimension gives the columns. A vector is one column."""
     return (math.prod(shape[:-1]), shape[-1]) if len(shape) > 1 else (math.prod(shape), 1)
+
+
+def in_slices(pieces: Iterable[Piece]) -> Iterator[Piece]:
+    """The same values in small pieces, so that a copy on the way never holds a large tensor."""
+    for piece in pieces:
+        rows = max(1, _SLICE_ELEMENTS // piece.values.shape[1])
+        for start in range(0, len(piece.values), rows):
+            yield replace(piece, row=piece.row + start, values=piece.values[start : start + rows])
 
 
 def as_matrix(tensor: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
 from rollmesh.files import exclusive_lock
 from rollmesh.policy.loading import compute_dtype
+from rollmesh.rpc.retry import PATIENCE_S
 from rollmesh.rpc.server import Server
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.record import RunRecord, previous_record, write_record
@@ -23,7 +24,7 @@ from rollmesh_trainer.backend import Backend
 from rollmesh_trainer.fsdp_shard import FsdpShard
 from rollmesh_trainer.intake import Intake
 from rollmesh_trainer.journal import Journal
-from rollmesh_trainer.ledger_link import LedgerLink
+from rollmesh_trainer.ledger_link import LedgerGone, LedgerLink
 from rollmesh_trainer.loop import TrainingLoop
 from rollmesh_trainer.metrics import TrainerMetrics
 from rollmesh_trainer.placement import Placement
@@ -48,7 +49,9 @@ async def serve(
     run_id: str | None,
 ) -> bool:
     """Returns whether the run is finished."""
-    with exclusive_lock(folder.trainer_lock, f"another trainer is using {folder.root}"):
+    # The trainer that this one replaces may still be writing its checkpoint.
+    taken = f"another trainer is using {folder.root}"
+    with exclusive_lock(folder.trainer_lock, taken, patience_s=PATIENCE_S):
         previous = previous_record(folder, config)
         if previous and run_id not in (None, previous.run_id):
             raise InputError(f"{folder.root} belongs to the run {previous.run_id}, not to {run_id}")
@@ -59,13 +62,15 @@ async def serve(
         try:
             async with server.connect(staleness) as channel:
                 ledger = await LedgerLink.take_over(
-                    channel, previous.run_id if previous else run_id
+                    channel, previous.run_id if previous else run_id, server.stopping
                 )
                 data_digest = previous.data_digest if previous else None
                 record = RunRecord(run_id=ledger.run_id, config=config, data_digest=data_digest)
                 write_record(folder.record, record)
                 await _train(server, config, folder, tokenizer, backend, ledger)
                 is_finished = ledger.run.value.phase == staleness_pb2.RUN_PHASE_FINISHED
+        except LedgerGone as gone:
+            log.warning("%s; the checkpoint and the journal have every published step", gone)
         finally:
             backend.dismiss(is_finished=is_finished)
         return is_finished

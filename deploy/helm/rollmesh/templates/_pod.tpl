@@ -11,6 +11,7 @@ graceSeconds and subdomain.
 metadata:
   labels: {{- include "rollmesh.labels" (list .root .service) | nindent 4 }}
   annotations:
+    rollmesh/attempt: {{ $values.attempt | toString | quote }}
     checksum/project: {{ toJson $values.project.files | sha256sum }}
 spec:
   automountServiceAccountToken: false
@@ -61,7 +62,13 @@ spec:
         {{- range list "staleness" "router" "trainer" }}
         - --{{ . }}={{ $name }}-{{ . }}:{{ include "rollmesh.port" . }}
         {{- end }}
+        {{- /* Every service validates the whole config, so each is told the whole layout. */}}
+        - --unset=trainer.gpus
+        - --set=trainer.ranks={{ mul $values.trainer.nodes (max 1 $values.trainer.gpus) }}
+        - --unset=rollout.gpus
+        - --unset=rollout.workers
         - --set=rollout.engine={{ $values.rollout.engine }}
+        - --set=rollout.tensor_parallel={{ max 1 $values.rollout.gpus }}
         {{- if $values.rollout.broadcast }}
         - --set=weights.transport=broadcast
         {{- end }}

@@ -1,10 +1,6 @@
 {{- $drain := int .Values.rollout.drainSeconds }}
 {{- $args := list (printf "--set=rollout.drain_s=%d" $drain) }}
-{{- /* A pod is one worker, whatever the config says for a local run. */}}
-{{- $args = concat $args (list "--unset=rollout.workers" "--unset=rollout.gpus") }}
-{{- if eq .Values.rollout.engine "sglang" }}
-{{- $args = append $args (printf "--set=rollout.tensor_parallel=%d" (max 1 .Values.rollout.gpus)) }}
-{{- else if or .Values.rollout.broadcast (gt (int .Values.rollout.gpus) 1) }}
+{{- if and (ne .Values.rollout.engine "sglang") (or .Values.rollout.broadcast (gt (int .Values.rollout.gpus) 1)) }}
 {{- fail "rollout.broadcast, and several rollout.gpus, need rollout.engine=sglang" }}
 {{- end -}}
 apiVersion: apps/v1

@@ -2,7 +2,7 @@
 {{- $nodes := int .Values.trainer.nodes }}
 {{- $perNode := max 1 .Values.trainer.gpus }}
 {{- $ranks := mul $nodes $perNode }}
-{{- $args := list "--run-dir=/state" "--unset=trainer.gpus" (printf "--set=trainer.ranks=%d" $ranks) }}
+{{- $args := list "--run-dir=/state" }}
 {{- $pod := dict "root" . "service" "trainer" "args" $args "graceSeconds" (int .Values.trainer.checkpointSeconds) }}
 {{- if gt $ranks 1 }}
 {{- $job := dict "fieldRef" (dict "fieldPath" "metadata.labels['batch.kubernetes.io/job-name']") }}
