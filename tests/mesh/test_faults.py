@@ -157,6 +157,21 @@ def test_a_run_that_cannot_make_progress_stops_with_the_cause(job, changes, caus
     assert not job.processes()
 
 
+def test_a_group_that_never_returns_is_named_tried_again_and_abandoned(job):
+    launcher = job.start(
+        "train",
+        *settings("reward.function=rewards.py:slow_on_label", GROUP, "reward.timeout_s=600"),
+        *settings("reward.kwargs={label='1',seconds=600}", "data.shuffle=false"),
+        *settings("staleness.group_timeout_s=6", "staleness.max_attempts=2"),
+        *settings("staleness.lease_s=4", "staleness.max_staleness=1"),
+    )
+    wait_until(lambda: "a straggler, slot 1" in job.command("status", job.run_dir))
+    job.finish(launcher)
+    story = [line["message"] for line in job.log("staleness") if line.get("slot") == 1]
+    assert story.count("leased") == 2 and "slot 1 is abandoned" in story
+    assert job.trained_slots() == [0, *range(2, 9)]
+
+
 def test_a_job_that_never_trained_can_be_mended_and_silent_rewards_draw_warnings(job):
     broken = settings("reward.function=rewards.py:broken", "staleness.max_fruitless_groups=4")
     job.train(*broken, status=1)

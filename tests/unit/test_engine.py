@@ -155,6 +155,17 @@ async def test_a_weight_update_after_seven_tokens_leaves_five_more_and_no_end_to
     assert later.token_ids == greedy_reference(new_model, PROMPT, 12, suppress_tokens=[END])
 
 
+async def test_an_update_reaches_fused_experts(tiny):
+    new_model = tiny.reference("moe", seed=1)
+    async with running_engine(tiny.folder("moe")) as rig:
+        await rig.load(new_model, version=1)
+        (sample,) = await rig.generate(PROMPT, sampling())
+
+    logprobs = reference_logits(new_model, PROMPT, sample.token_ids).log_softmax(-1)
+    expected = logprobs[range(len(logprobs)), list(sample.token_ids)]
+    assert sample.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
 async def test_the_text_keeps_a_special_tag_but_not_the_end_token(tiny):
     async with running_engine(tiny.folder("llama")) as rig:
         bias = {TAG: 100.0, END: 70.0}
