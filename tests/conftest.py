@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -7,6 +8,7 @@ from tests.support.jobs import Job
 from tests.support.models import TinyModels
 
 torch.set_num_threads(1)
+gc.freeze()
 # The tests start hundreds of processes, and each would compile its imports again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 

@@ -13,6 +13,7 @@ import typer
 
 from rollmesh.errors import InputError, RunError
 from rollmesh.runs.folder import RunFolder
+from rollmesh_cli.garbage import collect_rarely
 from rollmesh_cli.terminal import printable
 
 if TYPE_CHECKING:
@@ -321,6 +322,7 @@ def _launch(
 
 
 def main() -> None:
+    collect_rarely()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A model can write what the terminal's encoding lacks.

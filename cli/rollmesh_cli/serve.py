@@ -22,6 +22,7 @@ from rollmesh.tasks import cancel
 from rollmesh.telemetry import metrics
 from rollmesh.telemetry.logs import fields
 from rollmesh_cli.cores import limit_threads
+from rollmesh_cli.garbage import collect_as_usual
 from rollmesh_cli.lifeline import Lifeline
 from rollmesh_cli.process_setup import (
     adopt_transformers_logs,
@@ -96,7 +97,7 @@ class _Service:
             lifeline.report(**addresses)
 
         signals: list[int] = []
-        handling = asyncio.create_task(_handle_signals_once_serving(server, signals))
+        handling = asyncio.create_task(_settle_in_once_serving(server, signals))
         try:
             await self._serve(server, placement, signals)
         except grpc.aio.AioRpcError as error:
@@ -167,7 +168,7 @@ class _Service:
         adopt_transformers_logs()
 
 
-async def _handle_signals_once_serving(server: Server, heard: list[int]) -> None:
+async def _settle_in_once_serving(server: Server, heard: list[int]) -> None:
     loop = asyncio.get_running_loop()
 
     def wind_up(number: int) -> None:
@@ -181,6 +182,7 @@ async def _handle_signals_once_serving(server: Server, heard: list[int]) -> None
     await server.started.wait()
     for number in _SIGNALS:
         loop.add_signal_handler(number, wind_up, number)
+    collect_as_usual()
 
 
 async def _own_host(router: str) -> str:

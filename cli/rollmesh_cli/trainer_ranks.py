@@ -21,6 +21,7 @@ from rollmesh.rpc.credentials import Credentials
 from rollmesh.rpc.server import Server
 from rollmesh.tasks import on_own_thread
 from rollmesh.telemetry import metrics
+from rollmesh_cli.garbage import collect_as_usual
 from rollmesh_cli.serve_options import ServeOptions
 from rollmesh_trainer.placement import MEETING_POINT_VARIABLE, Placement, require_one_node
 
@@ -93,6 +94,7 @@ async def follow(
     except InputError:
         time.sleep(_REPORT_S)
         raise
+    collect_as_usual()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, backend.ranks.wants_to_stop.set)
     if placement.local_rank:

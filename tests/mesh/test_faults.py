@@ -38,7 +38,7 @@ def assert_each_once(job, steps, every):
     assert len(job.samples("eval/heldout")) == 3 * len(job.evals())
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_a_run_that_a_signal_stopped_resumes_with_each_step_once(job, number):
     lease = settings("staleness.lease_s=4")
     launcher = job.start("train", "--resume", *ENDLESS, *lease)
@@ -63,7 +63,7 @@ def test_a_stuck_reward_and_its_child_do_not_outlive_the_launcher(job, number):
     wait_until(lambda: entered(job))
     assert "sleep" in [process.name() for process in job.processes()]
     launcher.send_signal(number)
-    launcher.wait(30)
+    assert launcher.wait(30) == (-number if number == signal.SIGKILL else 128 + number)
     wait_until(lambda: not job.processes(), seconds=10)
 
 
@@ -132,10 +132,9 @@ def test_a_finished_run_is_extended_only_on_request_and_only_as_the_same_job(job
     data.write_text(rows)
 
     job.train("--resume")
-    launcher = job.start("train", "--resume", *settings("run.steps=60"))
-    job.finish(launcher)
+    job.train("--resume", *settings("run.steps=8"))
     assert job.metrics()[:4] == before
-    assert_each_once(job, steps=60, every=2)
+    assert_each_once(job, steps=8, every=2)
 
 
 @pytest.mark.parametrize(

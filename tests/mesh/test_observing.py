@@ -136,7 +136,9 @@ def test_the_workers_metrics_count_tokens_weights_and_reward_failures(parked, ti
     assert metrics["rollmesh_reward_calls_total", "parking.py:fails", "error"] == 3 * 2
     syncs = metrics["rollmesh_weight_sync_duration_seconds_count", "grpc"]
     model_bytes = 4 * tiny.reference("llama").num_parameters()
-    assert syncs and metrics["rollmesh_weight_sync_bytes_total", "grpc"] == syncs * model_bytes
+    # Each message has a few bytes of framing.
+    fetched = metrics["rollmesh_weight_sync_bytes_total", "grpc"]
+    assert syncs * model_bytes < fetched <= syncs * (model_bytes + 8)
     idle = "rollmesh_worker_seconds_total", "idle"
     assert scrape(parked, "rollout-0")[idle] > metrics[idle]
     assert scrape(parked, "router")["rollmesh_workers"] == 1

@@ -1,6 +1,7 @@
 """Starts an SGLang server. SGLang's own interpreter runs this file, and that has no rollmesh."""
 
 import ctypes
+import gc
 import os
 import runpy
 import signal
@@ -11,6 +12,8 @@ _PR_SET_PDEATHSIG = 1
 
 # Outside the guard: each process that SGLang spawns imports this file, and needs the shims too.
 if os.environ.get("ROLLMESH_SGLANG_ON_CPU"):
+    # Its imports are most of its start on a CPU, and collecting garbage is a third of those.
+    gc.set_threshold(100_000)
     runpy.run_path(str(Path(__file__).with_name("cpu_shims.py")))["install"]()
 
 if __name__ == "__main__":

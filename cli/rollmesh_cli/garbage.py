@@ -1,0 +1,20 @@
+"""Importing torch and transformers makes millions of objects that last. Searching them for cycles
+again and again takes a third of a service's start and exit.
+"""
+
+import atexit
+import gc
+
+_USUAL_THRESHOLD = gc.get_threshold()
+
+
+def collect_rarely() -> None:
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+
+
+def collect_as_usual() -> None:
+    """Once loading is over, since from then on a cycle may hold a large tensor."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(*_USUAL_THRESHOLD)
