@@ -71,8 +71,9 @@ class MegatronShard:
             # Without expert parallelism Megatron takes experts for dense weights, and would not
             # add up the gradients that they get on different tensor-parallel ranks.
             vars(parameter)["allreduce"] = ".experts." not in name
-            # Nothing is loaded into the padding of the vocabulary, which must still be finite.
-            parameter.data = torch.zeros_like(parameter, dtype=dtype, device=ranks.device)
+            # Zeros that take no memory, since Megatron is about to copy them into its own buffer.
+            # The padding of the vocabulary keeps them.
+            parameter.data = torch.zeros((), dtype=dtype, device=ranks.device).expand_as(parameter)
         self._places = {
             parameter: place(name, tuple(parameter.shape), self._model, self._architecture)
             for name, parameter in self._model.named_parameters()
