@@ -5,8 +5,9 @@ from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel
 
+from rollmesh.config.fields import Paths, Text
 from rollmesh.config.keys import table_of, unknown_key
-from rollmesh.config.schema import Config, Paths, Text
+from rollmesh.config.schema import Config
 from rollmesh.errors import InputError
 
 _OPTIONAL_TEXTS = ((str, type(None)), (Text, type(None)))

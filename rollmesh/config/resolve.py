@@ -3,15 +3,12 @@
 import os
 from pathlib import Path
 
+from rollmesh.config.fields import Count, Natural, Paths, Ranks
 from rollmesh.config.layout import check_rollout, count_ranks
+from rollmesh.config.reward_keys import NO_REWARD
 from rollmesh.config.schema import (
-    NO_REWARD,
     Config,
-    Count,
     ModelSection,
-    Natural,
-    Paths,
-    Ranks,
     SamplingSection,
     StalenessSection,
     TrainerSection,

@@ -1,30 +1,16 @@
 """The keys of a config file. docs/config.md describes each."""
 
 import shlex
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from rollmesh.generation.settings import (
-    Frozen,
-    GroupSize,
-    OnError,
-    Retries,
-    Reward,
-    Sampling,
-    Seconds,
-    Temperature,
-)
-
-Count = Annotated[int, Field(ge=1, lt=2**31)]
-Natural = Annotated[int, Field(ge=0, lt=2**31)]
-Ranks = Annotated[int, Field(ge=1, le=2**16)]
-Text = Annotated[str, Field(min_length=1)]
-Paths = Text | Annotated[tuple[Text, ...], Field(min_length=1)]
+from rollmesh.config.data_keys import DataSection
+from rollmesh.config.fields import Count, Natural, Paths, Ranks, Text
+from rollmesh.config.reward_keys import EvalRewardSection, RewardSection
+from rollmesh.generation.settings import Frozen, GroupSize, Sampling, Seconds, Temperature
 
 Tracker = Literal["tensorboard", "wandb"]
-
-NO_REWARD = "none"
 
 
 def _listed(value: object) -> object:
@@ -58,40 +44,9 @@ class ModelSection(Frozen):
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
 
 
-class RowFormat(Frozen):
-    """The way that rows are read, which evaluations take from `[data]`."""
-
-    prompt_key: Text = "prompt"
-    label_key: str = "label"
-    system_prompt: str | None = None
-    chat_template: bool = True
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    max_prompt_tokens: Count | None = None
-    on_overlong: Literal["drop", "error"] = "drop"
-
-
-class DataSection(RowFormat):
-    path: Paths
-    shuffle: bool = True
-
-
 class SamplingSection(Sampling):
     group_size: GroupSize = 8
     temperature: Temperature = 1.0
-
-
-class EvalRewardSection(Reward):
-    mode: Literal["per_sample", "group"] = "per_sample"
-    style: Literal["native"] = "native"
-    kwargs: dict[str, Any] = Field(default_factory=dict)
-    key: str = "score"
-    timeout_s: Seconds = 30.0
-    retries: Retries = 2
-    on_error: OnError = "unscored"
-
-
-class RewardSection(EvalRewardSection):
-    max_concurrent: int = Field(default=4, ge=1, le=1024)
 
 
 class StalenessSection(Frozen):

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import xxhash
 
+from rollmesh.config.data_keys import DataSection, RowFormat
+from rollmesh.config.fields import Paths
 from rollmesh.config.resolve import RunConfig
-from rollmesh.config.schema import DataSection, Paths, RowFormat
 from rollmesh.data.rows import Messages, Row, read_rows
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError, InvalidArgument

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rollmesh.config.schema import RowFormat
+from rollmesh.config.data_keys import RowFormat
 from rollmesh.data.text import read_text
 from rollmesh.errors import InputError
 from rollmesh.jsontext import parse_json

@@ -454,6 +454,7 @@ class GenerateRequest(google.protobuf.message.Message):
     PINNED_WEIGHTS_FIELD_NUMBER: builtins.int
     RETURN_GROUP_FIELD_NUMBER: builtins.int
     LOG_ID_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
     purpose: global___Purpose.ValueType
     """Required."""
     label_json: builtins.str
@@ -472,6 +473,8 @@ class GenerateRequest(google.protobuf.message.Message):
     """Evaluation only: the `group` of this request's log lines. That of a training request is the
     first 12 characters of its capacity token.
     """
+    source: builtins.str
+    """The data source that the prompt is from, for metrics per source. May be empty."""
     @property
     def prompt(self) -> global___Prompt:
         """Required."""
@@ -508,9 +511,10 @@ class GenerateRequest(google.protobuf.message.Message):
         pinned_weights: global___WeightsId | None = ...,
         return_group: builtins.bool = ...,
         log_id: builtins.str = ...,
+        source: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_group_size", b"_group_size", "group_size", b"group_size", "mask", b"mask", "pinned_weights", b"pinned_weights", "prompt", b"prompt", "reward", b"reward", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_group_size", b"_group_size", "capacity_token", b"capacity_token", "group_size", b"group_size", "label_json", b"label_json", "log_id", b"log_id", "mask", b"mask", "metadata_json", b"metadata_json", "pinned_weights", b"pinned_weights", "prompt", b"prompt", "purpose", b"purpose", "return_group", b"return_group", "reward", b"reward", "run_id", b"run_id", "sampling", b"sampling"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_group_size", b"_group_size", "capacity_token", b"capacity_token", "group_size", b"group_size", "label_json", b"label_json", "log_id", b"log_id", "mask", b"mask", "metadata_json", b"metadata_json", "pinned_weights", b"pinned_weights", "prompt", b"prompt", "purpose", b"purpose", "return_group", b"return_group", "reward", b"reward", "run_id", b"run_id", "sampling", b"sampling", "source", b"source"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_group_size", b"_group_size"]) -> typing.Literal["group_size"] | None: ...
 
 global___GenerateRequest = GenerateRequest
@@ -629,6 +633,7 @@ class Sample(google.protobuf.message.Message):
     EPISODE_FIELD_NUMBER: builtins.int
     PROMPT_TOKEN_IDS_FIELD_NUMBER: builtins.int
     ROUTED_EXPERTS_FIELD_NUMBER: builtins.int
+    TEACHER_LOGPROBS_FIELD_NUMBER: builtins.int
     text: builtins.str
     """The same for people, without the model's end token."""
     reward: builtins.float
@@ -677,6 +682,12 @@ class Sample(google.protobuf.message.Message):
     def routed_experts(self) -> global___RoutedExperts:
         """See RoutedExperts."""
 
+    @property
+    def teacher_logprobs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """For each token, a remote teacher's log-probability. The trainer fills it in before it
+        journals the group, and refuses a sample that comes with it.
+        """
+
     def __init__(
         self,
         *,
@@ -694,9 +705,10 @@ class Sample(google.protobuf.message.Message):
         episode: builtins.int | None = ...,
         prompt_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         routed_experts: global___RoutedExperts | None = ...,
+        teacher_logprobs: collections.abc.Iterable[builtins.float] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_episode", b"_episode", "_reward", b"_reward", "episode", b"episode", "reward", b"reward", "routed_experts", b"routed_experts", "supports", b"supports"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_episode", b"_episode", "_reward", b"_reward", "components", b"components", "episode", b"episode", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "loss_mask", b"loss_mask", "prompt_token_ids", b"prompt_token_ids", "reward", b"reward", "reward_error", b"reward_error", "routed_experts", b"routed_experts", "supports", b"supports", "temperature", b"temperature", "text", b"text", "token_ids", b"token_ids", "version_spans", b"version_spans"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_episode", b"_episode", "_reward", b"_reward", "components", b"components", "episode", b"episode", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "loss_mask", b"loss_mask", "prompt_token_ids", b"prompt_token_ids", "reward", b"reward", "reward_error", b"reward_error", "routed_experts", b"routed_experts", "supports", b"supports", "teacher_logprobs", b"teacher_logprobs", "temperature", b"temperature", "text", b"text", "token_ids", b"token_ids", "version_spans", b"version_spans"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_episode", b"_episode"]) -> typing.Literal["episode"] | None: ...
     @typing.overload
@@ -751,6 +763,7 @@ class Group(google.protobuf.message.Message):
     MASK_FIELD_NUMBER: builtins.int
     REWARD_FIELD_NUMBER: builtins.int
     TIMING_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
     prompt_json: builtins.str
     """The prompt for people, in JSON. See `Prompt.source_json`."""
     label_json: builtins.str
@@ -761,6 +774,8 @@ class Group(google.protobuf.message.Message):
     """The request's purpose."""
     slot: builtins.int
     """The slot of the capacity token. Absent in an evaluation."""
+    source: builtins.str
+    """The request's source."""
     @property
     def samples(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Sample]:
         """The answers."""
@@ -799,9 +814,10 @@ class Group(google.protobuf.message.Message):
         mask: global___MaskSettings | None = ...,
         reward: global___RewardSettings | None = ...,
         timing: global___GroupTiming | None = ...,
+        source: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_slot", b"_slot", "mask", b"mask", "reward", b"reward", "sampling", b"sampling", "slot", b"slot", "timing", b"timing"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_slot", b"_slot", "label_json", b"label_json", "mask", b"mask", "metadata_json", b"metadata_json", "prompt_json", b"prompt_json", "prompt_token_ids", b"prompt_token_ids", "purpose", b"purpose", "reward", b"reward", "samples", b"samples", "sampling", b"sampling", "slot", b"slot", "timing", b"timing"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_slot", b"_slot", "label_json", b"label_json", "mask", b"mask", "metadata_json", b"metadata_json", "prompt_json", b"prompt_json", "prompt_token_ids", b"prompt_token_ids", "purpose", b"purpose", "reward", b"reward", "samples", b"samples", "sampling", b"sampling", "slot", b"slot", "source", b"source", "timing", b"timing"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_slot", b"_slot"]) -> typing.Literal["slot"] | None: ...
 
 global___Group = Group

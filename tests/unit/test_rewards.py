@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from rollmesh import RewardSample
-from rollmesh.config.schema import RewardSection
+from rollmesh.config.reward_keys import RewardSection
 from rollmesh.errors import InputError, Internal
 from rollmesh.rewards.builtin import exact_match, token_f1
 from rollmesh.rewards.pool import RewardPool

@@ -159,6 +159,7 @@ def _assemble(
         sampling=request.sampling,
         mask=request.mask,
         reward=request.reward,
+        source=request.source,
     )
 
 
