@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterator, Sequence
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -30,6 +30,13 @@ def table_of(annotation: Any) -> type[BaseModel] | None:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return annotation
     return next(filter(None, map(table_of, get_args(annotation))), None)
+
+
+def is_table_list(annotation: Any) -> bool:
+    """Whether a field holds tables that keys call by name, as `[[eval]]` does."""
+    if get_origin(annotation) is tuple:
+        return table_of(annotation) is not None
+    return any(map(is_table_list, get_args(annotation)))
 
 
 def unknown_key(path: Sequence[str], table: type[BaseModel]) -> str:
@@ -62,8 +69,9 @@ def explain(error: ValidationError, raw: dict[str, Any]) -> str:
         if inner := table_of(table.model_fields[path[-1]].annotation):
             key += "." + next(name for name, f in inner.model_fields.items() if f.is_required())
         return f"{key} is required"
-    if path == ["eval"]:
-        return "each evaluation is a table of its own: write [[eval]], in double brackets"
+    field = table.model_fields.get(path[-1])
+    if field and is_table_list(field.annotation) and problem["type"] == "tuple_type":
+        return f"each entry of {key} is a table of its own: write [[{key}]], in double brackets"
     reason = problem["msg"]
     for theirs, ours in _WORDING.items():
         reason = reason.replace(theirs, ours)
@@ -75,13 +83,15 @@ def _locate(problem: ErrorDetails, raw: dict[str, Any]) -> tuple[list[str], type
     path: list[str] = []
     table: type[BaseModel] = Config
     inner: type[BaseModel] | None = Config
+    given: Any = raw
     for part in problem["loc"]:
         if inner is None:
             break
         if isinstance(part, int):
-            entry = raw["eval"][part]
-            path.append(str(entry.get("name", part + 1) if isinstance(entry, dict) else part + 1))
+            given = given[part] if isinstance(given, list) else None
+            path.append(str(given.get("name", part + 1) if isinstance(given, dict) else part + 1))
             continue
+        given = given.get(part) if isinstance(given, dict) else None
         path.append(part)
         table = inner
         field = table.model_fields.get(part)
@@ -91,5 +101,5 @@ def _locate(problem: ErrorDetails, raw: dict[str, Any]) -> tuple[list[str], type
 
 def _sections() -> Iterator[tuple[str, Sequence[str]]]:
     for name, field in Config.model_fields.items():
-        if name != "eval" and (table := table_of(field.annotation)):
+        if not is_table_list(field.annotation) and (table := table_of(field.annotation)):
             yield name, list(table.model_fields)

@@ -1,16 +1,12 @@
 """`--set section.key=value` and `--unset section.key`."""
 
 import tomllib
-from typing import Any, get_args, get_origin
+from types import UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
 
-from pydantic import BaseModel
-
-from rollmesh.config.fields import Paths, Text
-from rollmesh.config.keys import table_of, unknown_key
+from rollmesh.config.keys import is_table_list, table_of, unknown_key
 from rollmesh.config.schema import Config
 from rollmesh.errors import InputError
-
-_OPTIONAL_TEXTS = ((str, type(None)), (Text, type(None)))
 
 
 def apply_set(raw: dict[str, Any], assignment: str) -> None:
@@ -20,8 +16,8 @@ def apply_set(raw: dict[str, Any], assignment: str) -> None:
             raise InputError("write it as section.key=value")
         path = key.strip().split(".")
         annotation = _annotation(path)
-        if path[0] == "eval" and len(path) == 2:
-            raise InputError("write an evaluation's key as eval.NAME.key")
+        if _names_an_entry(path):
+            raise InputError(f"write an entry's key as {'.'.join(path[:-1])}.NAME.key")
         _parent(raw, path)[path[-1]] = _parse_value(text, annotation)
     except InputError as error:
         # The value stays out of the message, since it may be a secret under a mistaken key.
@@ -31,21 +27,26 @@ def apply_set(raw: dict[str, Any], assignment: str) -> None:
 def apply_unset(raw: dict[str, Any], key: str) -> None:
     path = key.strip().split(".")
     try:
-        if path[0] == "eval" and len(path) > 1:
-            evaluation = _find_evaluation(raw, path[1])
-            if evaluation is None:
-                raise InputError(f"there is no evaluation named {path[1]!r}")
-            if len(path) == 2:
-                raw["eval"].remove(evaluation)
-                return
-        table: Any = evaluation if path[0] == "eval" and len(path) > 1 else raw
-        for name in path[0 if table is raw else 2 : -1]:
-            table = table.get(name) if isinstance(table, dict) else None
-        if isinstance(table, dict) and path[-1] in table:
-            del table[path[-1]]
-        else:
+        holder: Any = None
+        value: Any = raw
+        for depth, name in enumerate(path):
+            holder = value
+            if isinstance(holder, dict) and name in holder:
+                value = holder[name]
+            elif _names_an_entry(path[: depth + 1]):
+                value = _find_entry(holder, path[: depth + 1])
+                if value is None:
+                    kind = "evaluation" if path[0] == "eval" else "entry"
+                    raise InputError(f"there is no {kind} named {name!r}")
+            else:
+                value = None
+        if value is None:
             # A key that is absent already is fine; a misspelt one is not.
             _annotation(path)
+        elif isinstance(holder, list):
+            holder.remove(value)
+        else:
+            del holder[path[-1]]
     except InputError as error:
         raise InputError(f"--unset {key}: {error}") from None
 
@@ -54,40 +55,48 @@ def _annotation(path: list[str]) -> Any:
     """The type that the schema gives a key."""
     annotation: Any = Config
     for depth, name in enumerate(path):
-        if path[0] == "eval" and depth == 1:
-            continue
-        table: type[BaseModel] | None = table_of(annotation)
+        table = table_of(annotation)
         if table is None:
-            if get_origin(annotation) is dict:
+            if dict in _kinds(annotation) or annotation is Any:
                 return Any
             raise InputError(f"{'.'.join(path[:depth])} is not a table")
-        if name not in table.model_fields:
+        if is_table_list(annotation):
+            annotation = table
+        elif name in table.model_fields:
+            annotation = table.model_fields[name].annotation
+        else:
             raise InputError(unknown_key(path[: depth + 1], table))
-        annotation = table.model_fields[name].annotation
     return annotation
+
+
+def _names_an_entry(path: list[str]) -> bool:
+    """Whether the last part is the NAME in a key such as eval.NAME."""
+    return is_table_list(_annotation(path[:-1]))
 
 
 def _parent(raw: dict[str, Any], path: list[str]) -> dict[str, Any]:
     """The table that holds a key, made if it is absent."""
-    table, names = raw, path[:-1]
-    if path[0] == "eval" and names:
-        evaluation = _find_evaluation(raw, path[1])
-        if evaluation is None:
-            evaluation = {"name": path[1]}
-            raw.setdefault("eval", []).append(evaluation)
-        table, names = evaluation, names[2:]
-    for name in names:
-        table = table.setdefault(name, {})
-        if not isinstance(table, dict):
+    table: Any = raw
+    for depth, name in enumerate(path[:-1], start=1):
+        if _names_an_entry(path[:depth]):
+            entries, table = table, _find_entry(table, path[:depth])
+            if table is None:
+                entries.append(table := {"name": name})
+        elif _names_an_entry(path[: depth + 1]):
+            table = table.setdefault(name, [])
+        elif not isinstance(table := table.setdefault(name, {}), dict):
             raise InputError(f"{name} is not a table")
-    return table
+    parent: dict[str, Any] = table
+    return parent
 
 
-def _find_evaluation(raw: dict[str, Any], name: str) -> dict[str, Any] | None:
-    evaluations = raw.get("eval", [])
-    if not isinstance(evaluations, list) or not all(isinstance(e, dict) for e in evaluations):
-        raise InputError("the config's evaluations are not [[eval]] tables")
-    return next((entry for entry in evaluations if entry.get("name") == name), None)
+def _find_entry(entries: Any, path: list[str]) -> dict[str, Any] | None:
+    if entries is None:
+        return None
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        key = ".".join(path[:-1])
+        raise InputError(f"the config's {key} is not a list of [[{key}]] tables")
+    return next((entry for entry in entries if entry.get("name") == path[-1]), None)
 
 
 def _parse_value(text: str, annotation: Any) -> Any:
@@ -96,7 +105,17 @@ def _parse_value(text: str, annotation: Any) -> Any:
         (value,) = tomllib.loads(f"value = {text}").values()
     except (ValueError, RecursionError):
         return text
-    if annotation == Paths and isinstance(value, list):
+    kinds = _kinds(annotation)
+    if isinstance(value, str) or (tuple in kinds and isinstance(value, list)):
         return value
-    takes_text = annotation in (str, Paths) or get_args(annotation) in _OPTIONAL_TEXTS
-    return text if takes_text and not isinstance(value, str) else value
+    return text if kinds - {tuple, type(None)} == {str} else value
+
+
+def _kinds(annotation: Any) -> set[Any]:
+    """The plain types that an annotation admits."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        return _kinds(arguments[0])
+    if origin in (Union, UnionType):
+        return set().union(*map(_kinds, arguments))
+    return {origin or annotation}
