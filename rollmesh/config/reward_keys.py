@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from rollmesh.generation.settings import OnError, Retries, Reward, Seconds
+from rollmesh.generation.settings import OnError, Retries, Reward, RewardPart, Seconds
 
 NO_REWARD = "none"
 
@@ -14,6 +14,8 @@ class EvalRewardSection(Reward):
     style: Literal["native"] = "native"
     kwargs: dict[str, Any] = Field(default_factory=dict)
     key: str = "score"
+    headers_env: dict[str, str] = Field(default_factory=dict)
+    parts: tuple[RewardPart, ...] = ()
     timeout_s: Seconds = 30.0
     retries: Retries = 2
     on_error: OnError = "unscored"

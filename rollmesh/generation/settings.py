@@ -8,6 +8,7 @@ from rollmesh import limits
 from rollmesh.errors import InvalidArgument
 
 MIN_TEMPERATURE = 1e-4
+MAX_REWARD_PARTS = 64
 
 GroupSize = Annotated[int, Field(ge=1, le=limits.MAX_GROUP_SIZE)]
 Temperature = Annotated[float, Field(ge=0, le=100)]
@@ -17,6 +18,8 @@ StopString = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_CHARA
 Seconds = Annotated[float, Field(gt=0, le=1e7)]
 Retries = Annotated[int, Field(ge=0, le=100)]
 OnError = Literal["unscored", "zero", "fail"]
+RewardMode = Literal["per_sample", "group"]
+RewardStyle = Literal["native", "trl", "verl", "slime", "areal"]
 
 
 class Frozen(BaseModel):
@@ -119,13 +122,31 @@ class Sampling(Frozen):
         return self
 
 
-class Reward(Frozen):
-    """How a group is scored."""
+class RewardCall(Frozen):
+    """One function or URL, and the way that it is called."""
 
-    function: str = Field(min_length=1)
-    mode: Literal["per_sample", "group"]
+    function: str
+    mode: RewardMode
+    style: RewardStyle
     kwargs: dict[str, Any]
     key: str
+    # Each header's environment variable. The values are read at the call, and never stored.
+    headers_env: dict[str, str]
+
+
+class RewardPart(RewardCall):
+    name: str = Field(min_length=1, max_length=64)
+    weight: float = Field(ge=-1e6, le=1e6)
+
+
+class Reward(RewardCall):
+    """How a group is scored: by `function`, or by the weighted sum of `parts`."""
+
+    parts: tuple[RewardPart, ...] = Field(max_length=MAX_REWARD_PARTS)
     timeout_s: Seconds | None
     retries: Retries
     on_error: OnError
+
+    @property
+    def calls(self) -> tuple[RewardCall, ...]:
+        return self.parts or (self,)

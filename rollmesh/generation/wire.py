@@ -85,6 +85,9 @@ def reward_from_proto(message: pb.RewardSettings) -> Reward | None:
         "key": message.key if message.HasField("key") else "score",
         "timeout_s": message.timeout_s if message.HasField("timeout_s") else None,
         "retries": message.retries,
+        "style": "native",
+        "headers_env": {},
+        "parts": (),
         "on_error": _ERROR_POLICY_NAMES.get(message.on_error),
     }
     return _validated(Reward, values, "reward")

@@ -50,6 +50,7 @@ def sample_lines(group: pb.Group, **columns: Any) -> list[Line]:
             "token_ids": list(sample.token_ids),
             "reward": sample.reward if sample.HasField("reward") else None,
             "components": dict(sorted(sample.components.items())),
+            "reward_notes": dict(sorted(sample.reward_notes.items())),
             "reward_error": sample.reward_error or None,
             "finish_reason": finish_reason_name(sample.finish_reason),
             "min_version": min(span.version for span in sample.version_spans),

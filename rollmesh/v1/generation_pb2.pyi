@@ -95,6 +95,42 @@ REWARD_MODE_GROUP: RewardMode.ValueType  # 3
 """Once, with all the samples of the group."""
 global___RewardMode = RewardMode
 
+class _RewardStyle:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _RewardStyleEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_RewardStyle.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    REWARD_STYLE_UNSPECIFIED: _RewardStyle.ValueType  # 0
+    """The same as NATIVE."""
+    REWARD_STYLE_NATIVE: _RewardStyle.ValueType  # 1
+    """`score(sample)`, or `score(samples)` for a group."""
+    REWARD_STYLE_TRL: _RewardStyle.ValueType  # 2
+    """TRL's: `f(prompts=, completions=, ...)` and every column, as lists."""
+    REWARD_STYLE_VERL: _RewardStyle.ValueType  # 3
+    """verl's: `compute_score(data_source=, solution_str=, ground_truth=, extra_info=)`."""
+    REWARD_STYLE_SLIME: _RewardStyle.ValueType  # 4
+    """slime's: `f(args, sample)`, or its POST for a URL."""
+    REWARD_STYLE_AREAL: _RewardStyle.ValueType  # 5
+    """AReaL's: `f(prompt, completions, prompt_ids, completion_ids)` and every column."""
+
+class RewardStyle(_RewardStyle, metaclass=_RewardStyleEnumTypeWrapper):
+    """Whose convention a reward function is written in: its arguments, and how its text is decoded."""
+
+REWARD_STYLE_UNSPECIFIED: RewardStyle.ValueType  # 0
+"""The same as NATIVE."""
+REWARD_STYLE_NATIVE: RewardStyle.ValueType  # 1
+"""`score(sample)`, or `score(samples)` for a group."""
+REWARD_STYLE_TRL: RewardStyle.ValueType  # 2
+"""TRL's: `f(prompts=, completions=, ...)` and every column, as lists."""
+REWARD_STYLE_VERL: RewardStyle.ValueType  # 3
+"""verl's: `compute_score(data_source=, solution_str=, ground_truth=, extra_info=)`."""
+REWARD_STYLE_SLIME: RewardStyle.ValueType  # 4
+"""slime's: `f(args, sample)`, or its POST for a URL."""
+REWARD_STYLE_AREAL: RewardStyle.ValueType  # 5
+"""AReaL's: `f(prompt, completions, prompt_ids, completion_ids)` and every column."""
+global___RewardStyle = RewardStyle
+
 class _RewardErrorPolicy:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -106,7 +142,7 @@ class _RewardErrorPolicyEnumTypeWrapper(google.protobuf.internal.enum_type_wrapp
     REWARD_ERROR_POLICY_UNSCORED: _RewardErrorPolicy.ValueType  # 1
     """The sample has no reward, and `reward_error` says why."""
     REWARD_ERROR_POLICY_ZERO: _RewardErrorPolicy.ValueType  # 2
-    """The sample's reward is 0, and `reward_error` says why."""
+    """The call counts as 0, and `reward_error` says why."""
     REWARD_ERROR_POLICY_FAIL: _RewardErrorPolicy.ValueType  # 3
     """The request fails with INTERNAL."""
 
@@ -118,7 +154,7 @@ REWARD_ERROR_POLICY_UNSPECIFIED: RewardErrorPolicy.ValueType  # 0
 REWARD_ERROR_POLICY_UNSCORED: RewardErrorPolicy.ValueType  # 1
 """The sample has no reward, and `reward_error` says why."""
 REWARD_ERROR_POLICY_ZERO: RewardErrorPolicy.ValueType  # 2
-"""The sample's reward is 0, and `reward_error` says why."""
+"""The call counts as 0, and `reward_error` says why."""
 REWARD_ERROR_POLICY_FAIL: RewardErrorPolicy.ValueType  # 3
 """The request fails with INTERNAL."""
 global___RewardErrorPolicy = RewardErrorPolicy
@@ -387,10 +423,97 @@ class MaskSettings(google.protobuf.message.Message):
 global___MaskSettings = MaskSettings
 
 @typing.final
+class RewardPart(google.protobuf.message.Message):
+    """One term of a reward that is a weighted sum. It takes nothing from the RewardSettings around
+    it but `timeout_s`, `retries` and `on_error`.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class HeadersEnvEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    NAME_FIELD_NUMBER: builtins.int
+    WEIGHT_FIELD_NUMBER: builtins.int
+    FUNCTION_FIELD_NUMBER: builtins.int
+    MODE_FIELD_NUMBER: builtins.int
+    STYLE_FIELD_NUMBER: builtins.int
+    KWARGS_JSON_FIELD_NUMBER: builtins.int
+    KEY_FIELD_NUMBER: builtins.int
+    HEADERS_ENV_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """Required. The component under which its score is logged."""
+    weight: builtins.float
+    """Required. What its score is multiplied by."""
+    function: builtins.str
+    """Required. This field and the rest mean what they do in RewardSettings."""
+    mode: global___RewardMode.ValueType
+    """Required: PER_SAMPLE or GROUP."""
+    style: global___RewardStyle.ValueType
+    """See RewardSettings."""
+    kwargs_json: builtins.str
+    """See RewardSettings."""
+    key: builtins.str
+    """See RewardSettings."""
+    @property
+    def headers_env(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """See RewardSettings."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        weight: builtins.float | None = ...,
+        function: builtins.str = ...,
+        mode: global___RewardMode.ValueType = ...,
+        style: global___RewardStyle.ValueType = ...,
+        kwargs_json: builtins.str = ...,
+        key: builtins.str | None = ...,
+        headers_env: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_key", b"_key", "_weight", b"_weight", "key", b"key", "weight", b"weight"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_key", b"_key", "_weight", b"_weight", "function", b"function", "headers_env", b"headers_env", "key", b"key", "kwargs_json", b"kwargs_json", "mode", b"mode", "name", b"name", "style", b"style", "weight", b"weight"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_key", b"_key"]) -> typing.Literal["key"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_weight", b"_weight"]) -> typing.Literal["weight"] | None: ...
+
+global___RewardPart = RewardPart
+
+@typing.final
 class RewardSettings(google.protobuf.message.Message):
     """How samples are scored."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class HeadersEnvEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
     FUNCTION_FIELD_NUMBER: builtins.int
     MODE_FIELD_NUMBER: builtins.int
@@ -399,14 +522,19 @@ class RewardSettings(google.protobuf.message.Message):
     TIMEOUT_S_FIELD_NUMBER: builtins.int
     RETRIES_FIELD_NUMBER: builtins.int
     ON_ERROR_FIELD_NUMBER: builtins.int
+    STYLE_FIELD_NUMBER: builtins.int
+    HEADERS_ENV_FIELD_NUMBER: builtins.int
+    PARTS_FIELD_NUMBER: builtins.int
     function: builtins.str
-    """A built-in, or a function that the worker's operator listed, spelt as they spelt it.
-    Required unless the mode is NONE.
+    """A built-in, or a function or URL that the worker's operator listed, spelt as they spelt it.
+    Required unless the mode is NONE or there are parts.
     """
     mode: global___RewardMode.ValueType
     """Required."""
     kwargs_json: builtins.str
-    """A JSON object of keyword arguments for the function. May be empty."""
+    """A JSON object of keyword arguments for the function. May be empty. A URL in it must be one
+    that the operator listed for this function.
+    """
     key: builtins.str
     """The entry of a returned dict that holds the reward. Absent: "score"."""
     timeout_s: builtins.float
@@ -415,6 +543,18 @@ class RewardSettings(google.protobuf.message.Message):
     """How many more times a failed call is made."""
     on_error: global___RewardErrorPolicy.ValueType
     """What follows when the last call fails too."""
+    style: global___RewardStyle.ValueType
+    """The convention of the function. It must be one that the operator listed it with."""
+    @property
+    def headers_env(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """For a URL or the judge: each HTTP header, and the worker's environment variable that holds
+        its value. Each pair must be one that the operator listed for that URL.
+        """
+
+    @property
+    def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RewardPart]:
+        """In place of `function`: the reward is the weighted sum of these."""
+
     def __init__(
         self,
         *,
@@ -425,9 +565,12 @@ class RewardSettings(google.protobuf.message.Message):
         timeout_s: builtins.float | None = ...,
         retries: builtins.int = ...,
         on_error: global___RewardErrorPolicy.ValueType = ...,
+        style: global___RewardStyle.ValueType = ...,
+        headers_env: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        parts: collections.abc.Iterable[global___RewardPart] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_key", b"_key", "_timeout_s", b"_timeout_s", "key", b"key", "timeout_s", b"timeout_s"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_key", b"_key", "_timeout_s", b"_timeout_s", "function", b"function", "key", b"key", "kwargs_json", b"kwargs_json", "mode", b"mode", "on_error", b"on_error", "retries", b"retries", "timeout_s", b"timeout_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_key", b"_key", "_timeout_s", b"_timeout_s", "function", b"function", "headers_env", b"headers_env", "key", b"key", "kwargs_json", b"kwargs_json", "mode", b"mode", "on_error", b"on_error", "parts", b"parts", "retries", b"retries", "style", b"style", "timeout_s", b"timeout_s"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_key", b"_key"]) -> typing.Literal["key"] | None: ...
     @typing.overload
@@ -455,6 +598,8 @@ class GenerateRequest(google.protobuf.message.Message):
     RETURN_GROUP_FIELD_NUMBER: builtins.int
     LOG_ID_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
+    PROMPT_COLUMN_FIELD_NUMBER: builtins.int
+    LABEL_COLUMN_FIELD_NUMBER: builtins.int
     purpose: global___Purpose.ValueType
     """Required."""
     label_json: builtins.str
@@ -475,6 +620,12 @@ class GenerateRequest(google.protobuf.message.Message):
     """
     source: builtins.str
     """The data source that the prompt is from, for metrics per source. May be empty."""
+    prompt_column: builtins.str
+    """The name of the prompt's column, for rewards that take columns by name. Empty: "prompt"."""
+    label_column: builtins.str
+    """The name of the label's column. Empty: "label". Where the label lies inside a column, that
+    column is in the metadata.
+    """
     @property
     def prompt(self) -> global___Prompt:
         """Required."""
@@ -512,9 +663,11 @@ class GenerateRequest(google.protobuf.message.Message):
         return_group: builtins.bool = ...,
         log_id: builtins.str = ...,
         source: builtins.str = ...,
+        prompt_column: builtins.str = ...,
+        label_column: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_group_size", b"_group_size", "group_size", b"group_size", "mask", b"mask", "pinned_weights", b"pinned_weights", "prompt", b"prompt", "reward", b"reward", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_group_size", b"_group_size", "capacity_token", b"capacity_token", "group_size", b"group_size", "label_json", b"label_json", "log_id", b"log_id", "mask", b"mask", "metadata_json", b"metadata_json", "pinned_weights", b"pinned_weights", "prompt", b"prompt", "purpose", b"purpose", "return_group", b"return_group", "reward", b"reward", "run_id", b"run_id", "sampling", b"sampling", "source", b"source"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_group_size", b"_group_size", "capacity_token", b"capacity_token", "group_size", b"group_size", "label_column", b"label_column", "label_json", b"label_json", "log_id", b"log_id", "mask", b"mask", "metadata_json", b"metadata_json", "pinned_weights", b"pinned_weights", "prompt", b"prompt", "prompt_column", b"prompt_column", "purpose", b"purpose", "return_group", b"return_group", "reward", b"reward", "run_id", b"run_id", "sampling", b"sampling", "source", b"source"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_group_size", b"_group_size"]) -> typing.Literal["group_size"] | None: ...
 
 global___GenerateRequest = GenerateRequest
@@ -619,6 +772,22 @@ class Sample(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class RewardNotesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     TOKEN_IDS_FIELD_NUMBER: builtins.int
     TEXT_FIELD_NUMBER: builtins.int
     REWARD_FIELD_NUMBER: builtins.int
@@ -634,6 +803,7 @@ class Sample(google.protobuf.message.Message):
     PROMPT_TOKEN_IDS_FIELD_NUMBER: builtins.int
     ROUTED_EXPERTS_FIELD_NUMBER: builtins.int
     TEACHER_LOGPROBS_FIELD_NUMBER: builtins.int
+    REWARD_NOTES_FIELD_NUMBER: builtins.int
     text: builtins.str
     """The same for people, without the model's end token."""
     reward: builtins.float
@@ -688,6 +858,10 @@ class Sample(google.protobuf.message.Message):
         journals the group, and refuses a sample that comes with it.
         """
 
+    @property
+    def reward_notes(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The texts that the reward function returned beside its numbers."""
+
     def __init__(
         self,
         *,
@@ -706,9 +880,10 @@ class Sample(google.protobuf.message.Message):
         prompt_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         routed_experts: global___RoutedExperts | None = ...,
         teacher_logprobs: collections.abc.Iterable[builtins.float] | None = ...,
+        reward_notes: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_episode", b"_episode", "_reward", b"_reward", "episode", b"episode", "reward", b"reward", "routed_experts", b"routed_experts", "supports", b"supports"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_episode", b"_episode", "_reward", b"_reward", "components", b"components", "episode", b"episode", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "loss_mask", b"loss_mask", "prompt_token_ids", b"prompt_token_ids", "reward", b"reward", "reward_error", b"reward_error", "routed_experts", b"routed_experts", "supports", b"supports", "teacher_logprobs", b"teacher_logprobs", "temperature", b"temperature", "text", b"text", "token_ids", b"token_ids", "version_spans", b"version_spans"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_episode", b"_episode", "_reward", b"_reward", "components", b"components", "episode", b"episode", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "loss_mask", b"loss_mask", "prompt_token_ids", b"prompt_token_ids", "reward", b"reward", "reward_error", b"reward_error", "reward_notes", b"reward_notes", "routed_experts", b"routed_experts", "supports", b"supports", "teacher_logprobs", b"teacher_logprobs", "temperature", b"temperature", "text", b"text", "token_ids", b"token_ids", "version_spans", b"version_spans"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_episode", b"_episode"]) -> typing.Literal["episode"] | None: ...
     @typing.overload

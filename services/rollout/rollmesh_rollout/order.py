@@ -1,7 +1,6 @@
 """A `GenerateRequest`, checked and read. Nothing here comes from the worker's own config."""
 
 import secrets
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +17,7 @@ from rollmesh.generation.wire import (
     sampling_from_proto,
 )
 from rollmesh.jsontext import json_field, json_object_field
+from rollmesh.rewards.listing import ListedRewards
 from rollmesh.v1 import generation_pb2 as pb
 
 # No token is this long on average. The bound keeps a huge prompt away from the tokenizer.
@@ -52,9 +52,8 @@ class Order:
 
 
 def read_order(
-    request: pb.GenerateRequest, tokenizer: Tokenizer, listed_rewards: Collection[tuple[str, str]]
+    request: pb.GenerateRequest, tokenizer: Tokenizer, listed_rewards: ListedRewards
 ) -> Order:
-    """`listed_rewards` holds each (function, mode) that the worker may run."""
     if request.purpose not in (pb.PURPOSE_TRAIN, pb.PURPOSE_EVAL):
         raise InvalidArgument("purpose is required: PURPOSE_TRAIN or PURPOSE_EVAL")
     is_training = request.purpose == pb.PURPOSE_TRAIN
@@ -71,7 +70,7 @@ def read_order(
     sampling.require_bounded(records_supports=record_supports)
     sampling.require_in_vocabulary(tokenizer.vocabulary_size)
     if reward:
-        _check_listed(reward, listed_rewards)
+        listed_rewards.require(reward)
 
     return Order(
         is_training=is_training,
@@ -97,17 +96,6 @@ def _check_training_fields(request: pb.GenerateRequest, reward: Reward | None) -
             "reward.mode is REWARD_MODE_NONE, so nothing would score this training group; "
             "set return_group to score it yourself"
         )
-
-
-def _check_listed(reward: Reward, listed: Collection[tuple[str, str]]) -> None:
-    if (reward.function, reward.mode) in listed:
-        return
-    if any(function == reward.function for function, _ in listed):
-        raise InvalidArgument(f"reward.mode: {reward.function} cannot be called as {reward.mode}")
-    names = ", ".join(sorted({function for function, _ in listed}))
-    raise InvalidArgument(
-        f"reward.function {reward.function[:200]!r} is not one that this worker loaded: {names}"
-    )
 
 
 def _read_prompt(prompt: pb.Prompt, tokenizer: Tokenizer, max_new_tokens: int) -> Prompt:

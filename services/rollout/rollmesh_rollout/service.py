@@ -15,7 +15,7 @@ from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.policy.loading import compute_dtype, load_model, pick_device
 from rollmesh.policy.policy import Policy
-from rollmesh.rewards.builtin import BUILT_INS
+from rollmesh.rewards.listing import ListedRewards
 from rollmesh.rewards.pool import RewardPool
 from rollmesh.rpc.channels import Channel, router_stub, staleness_stub, weights_stub
 from rollmesh.rpc.retry import PATIENCE_S, call
@@ -28,6 +28,7 @@ from rollmesh.v1.rollout_pb2_grpc import add_RolloutServiceServicer_to_server
 from rollmesh.v1.weights_pb2_grpc import add_WeightsServiceServicer_to_server
 from rollmesh_rollout.engine import Engine
 from rollmesh_rollout.follower import WeightFollower
+from rollmesh_rollout.grader import Grader
 from rollmesh_rollout.metrics import WorkerMetrics
 from rollmesh_rollout.servicer import RolloutServicer
 from rollmesh_rollout.stage import RelayServicer, Stage
@@ -66,6 +67,7 @@ async def serve(
         server.connect(trainer) as trainer_channel,
     ):
         await rewards.check(config.rewards)
+        listed = ListedRewards(config.rewards.values())
         tokenizer = Tokenizer(config.model.source)
         engine = _load_engine(config, tokenizer, index)
 
@@ -94,8 +96,7 @@ async def serve(
                 run_id=run_id,
                 engine=engine,
                 tokenizer=tokenizer,
-                rewards=rewards,
-                listed_rewards=_listed_rewards(config),
+                grader=Grader(rewards, listed, tokenizer, run),
                 staleness=ledger,
                 trainer=submitter,
                 metrics=metrics,
@@ -177,14 +178,6 @@ def _load_engine(config: RunConfig, tokenizer: Tokenizer, index: int) -> Engine:
     return TorchEngine(
         policy, tokenizer, config.rollout.max_batch_samples, engines_on_device=sharing
     )
-
-
-def _listed_rewards(config: RunConfig) -> set[tuple[str, str]]:
-    own = {reward.function for reward in config.rewards.values()} - BUILT_INS.keys()
-    return {
-        *((name, "per_sample") for name in BUILT_INS),
-        *((name, mode) for name in own for mode in ("per_sample", "group")),
-    }
 
 
 async def _stay_registered(worker: Worker, channel: Channel) -> NoReturn:

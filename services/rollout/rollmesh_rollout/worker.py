@@ -6,7 +6,7 @@ import asyncio
 import logging
 import statistics
 import time
-from collections.abc import AsyncGenerator, Collection
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
 
@@ -14,15 +14,13 @@ from rollmesh.client import Client
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import Aborted, FailedPrecondition, InvalidArgument, require_run
 from rollmesh.jsontext import to_json
-from rollmesh.rewards.pool import RewardPool
-from rollmesh.rewards.sample import RewardSample
 from rollmesh.rpc.retry import call
-from rollmesh.runs.lines import finish_reason_name
 from rollmesh.telemetry.logs import fields, follow_request
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh.v1 import staleness_pb2, staleness_pb2_grpc
 from rollmesh_rollout.drafts import Draft
 from rollmesh_rollout.engine import Engine
+from rollmesh_rollout.grader import Grader
 from rollmesh_rollout.metrics import GroupStage, WorkerMetrics
 from rollmesh_rollout.order import Order, read_order
 
@@ -41,8 +39,7 @@ class Worker:
     run_id: str
     engine: Engine
     tokenizer: Tokenizer
-    rewards: RewardPool
-    listed_rewards: Collection[tuple[str, str]]
+    grader: Grader
     staleness: staleness_pb2_grpc.StalenessServiceAsyncStub
     trainer: Client
     metrics: WorkerMetrics
@@ -52,7 +49,7 @@ class Worker:
     ) -> AsyncGenerator[pb.GenerateStreamResponse, None]:
         """The last event has the result."""
         follow_request(request)
-        order = await asyncio.to_thread(read_order, request, self.tokenizer, self.listed_rewards)
+        order = await asyncio.to_thread(read_order, request, self.tokenizer, self.grader.listed)
         require_run(request.run_id or self.run_id, self.run_id)
         result = pb.GenerateResponse(worker=self.address)
         pinned = request.pinned_weights if request.HasField("pinned_weights") else None
@@ -96,7 +93,7 @@ class Worker:
             enter(GroupStage.SCORING)
             timing.sampled = time.time()
             group = await asyncio.to_thread(_assemble, request, order, drafts, slot)
-            await self._score(group, order)
+            await self.grader.score(request, order, group)
             timing.scored = time.time()
             group.timing.CopyFrom(timing)
             _summarize(group, result)
@@ -121,28 +118,6 @@ class Worker:
             if published != pinned:
                 raise _superseded(pinned, published)
             await self.engine.serving.other_than(serving)
-
-    async def _score(self, group: pb.Group, order: Order) -> None:
-        if order.reward is None:
-            return
-        samples = [
-            RewardSample(
-                prompt=order.prompt.source,
-                response=sample.text,
-                messages=[*order.prompt.messages, {"role": "assistant", "content": sample.text}],
-                label=order.label,
-                metadata=order.metadata,
-                token_ids=list(sample.token_ids),
-                finish_reason=finish_reason_name(sample.finish_reason),
-            )
-            for sample in group.samples
-        ]
-        scores = await self.rewards.score(order.reward, samples)
-        for sample, score in zip(group.samples, scores, strict=True):
-            if score.reward is not None:
-                sample.reward = score.reward
-            sample.components.update(score.components)
-            sample.reward_error = score.error
 
 
 def _assemble(
