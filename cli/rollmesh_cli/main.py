@@ -281,6 +281,17 @@ def report(run_dir: RunFolderPath) -> None:
 
 
 @app.command()
+def audit(
+    run_dir: RunFolderPath,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Check the ledger against what was trained. Exit 1 if anything is lost, doubled or too old."""
+    from rollmesh_cli.audit import show_audit
+
+    raise typer.Exit(show_audit(RunFolder(run_dir), as_json=as_json))
+
+
+@app.command()
 def protos(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
     """Write the .proto files, for clients in other languages."""
     from rollmesh_cli.protos import write_protos

@@ -1,7 +1,7 @@
 """The JSON-lines files of a run."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,6 +10,8 @@ from rollmesh.jsontext import json_field, json_object_field
 from rollmesh.v1 import generation_pb2 as pb
 
 Line = dict[str, Any]
+# Keys that every line must have, and the type of each.
+Columns = Mapping[str, type]
 
 
 def encode_lines(lines: Iterable[Line]) -> bytes:
@@ -17,7 +19,7 @@ def encode_lines(lines: Iterable[Line]) -> bytes:
     return "".join(json.dumps(line, allow_nan=False) + "\n" for line in lines).encode()
 
 
-def read_lines(path: Path, skip: int = 0) -> list[Line]:
+def read_lines(path: Path, skip: int = 0, columns: Columns | None = None) -> list[Line]:
     """The whole lines of a file, which may be absent or still being written."""
     try:
         *whole, _unfinished = path.read_bytes().split(b"\n")
@@ -31,6 +33,9 @@ def read_lines(path: Path, skip: int = 0) -> list[Line]:
             lines.append(json.loads(text))
             if not (isinstance(lines[-1], dict) and lines[-1]):
                 raise ValueError("it is not an object with keys")
+            for key, kind in (columns or {}).items():
+                if not isinstance(lines[-1].get(key), kind):
+                    raise ValueError(f"it has no valid {key}")
         except ValueError as error:
             raise InputError(f"{path}, line {number}: damaged: {error}") from None
     return lines

@@ -2,7 +2,7 @@
 
 import sqlite3
 import tempfile
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -37,23 +37,40 @@ COMMIT;
 """
 
 
+class DamagedLedger(InputError):
+    def __init__(self, path: Path | str, cause: object) -> None:
+        super().__init__(f"the ledger {path} is damaged: {cause}")
+
+
 class LedgerStore:
     """The tables' columns are the fields of the classes in `model`, in order."""
 
-    def __init__(self, path: Path | str) -> None:
+    def __init__(self, path: Path | str, shown_as: Path | None = None) -> None:
         self._path = path
+        name = shown_as or Path(path)
         try:
             # It is opened on one thread and then used on another, but never on both at once.
             self._db = sqlite3.connect(path, check_same_thread=False)
-            (found,) = self._db.execute("PRAGMA user_version").fetchone()
-            if found:
-                formats.require_format(Path(path), found, formats.LEDGER)
-            self._db.execute("PRAGMA journal_mode = WAL")
-            self._db.execute("PRAGMA synchronous = FULL")
-            if not found:
-                self._db.executescript(_SCHEMA)
-        except sqlite3.Error as error:
-            raise InputError(f"cannot open the ledger {path}: {error}") from None
+            with ExitStack() as unless_ready:
+                unless_ready.callback(self._db.close)
+                self._prepare(name)
+                unless_ready.pop_all()
+        except (sqlite3.Error, UnicodeError) as error:
+            if isinstance(error, sqlite3.OperationalError) and not _is_of_content(error):
+                raise InputError(f"cannot open the ledger {name}: {error}") from None
+            raise DamagedLedger(name, error) from None
+
+    def _prepare(self, name: Path) -> None:
+        (found,) = self._db.execute("PRAGMA user_version").fetchone()
+        if found:
+            formats.require_format(name, found, formats.LEDGER)
+        (verdict,) = self._db.execute("PRAGMA quick_check(1)").fetchone()
+        if verdict != "ok":
+            raise DamagedLedger(name, verdict.splitlines()[-1])
+        self._db.execute("PRAGMA journal_mode = WAL")
+        self._db.execute("PRAGMA synchronous = FULL")
+        if not found:
+            self._db.executescript(_SCHEMA)
 
     @property
     def revision(self) -> int:
@@ -95,6 +112,15 @@ class LedgerStore:
 
     def outstanding_tokens(self) -> list[Token]:
         return self._tokens("state IN (?, ?, ?)", State.LEASED, State.COMMITTED, State.CLAIMED)
+
+    def all_tokens(self) -> list[Token]:
+        return self._tokens("TRUE")
+
+    def slots_to_retry(self) -> list[int]:
+        return [slot for (slot,) in self._db.execute("SELECT slot FROM slots_to_retry")]
+
+    def abandoned_slots(self) -> list[int]:
+        return [slot for (slot,) in self._db.execute("SELECT slot FROM abandoned_slots")]
 
     def retry_slot(self, slot: int, failures: int) -> None:
         self._replace("slots_to_retry", [slot, failures])
@@ -157,6 +183,11 @@ def read_copy(path: Path) -> tuple[Run, bool]:
         raise InputError(f"cannot read {path}: {error}") from None
 
 
+def _is_of_content(error: sqlite3.Error) -> bool:
+    """Whether the file is at fault, and not the disk, a permission or a lock."""
+    return error.sqlite_errorcode == sqlite3.SQLITE_ERROR
+
+
 def _values(record: Run | Token | Evaluation) -> list[object]:
     return [getattr(record, column.name) for column in fields(record)]
 
@@ -164,5 +195,8 @@ def _values(record: Run | Token | Evaluation) -> list[object]:
 def _token(*row: Any) -> Token:
     *grant, state, reason, detail, step = row
     token_id, request_id, slot, failures, floor, deadline = grant
-    outcome = State(state), Reason(reason) if reason else None, detail, step
+    try:
+        outcome = State(state), Reason(reason) if reason else None, detail, step
+    except ValueError as error:
+        raise sqlite3.DataError(error) from None
     return Token(token_id, request_id, slot, failures, floor, deadline, *outcome)

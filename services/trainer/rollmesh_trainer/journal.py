@@ -37,27 +37,34 @@ class Journal:
 
     def write(self, token_id: str, serialized_group: bytes) -> None:
         header = _HEADER.pack(_MAGIC, formats.JOURNAL, xxhash.xxh3_64_intdigest(serialized_group))
-        write_atomically(self._path(token_id), header, serialized_group)
+        write_atomically(entry_path(self._folder, token_id), header, serialized_group)
         self._sizes[token_id] = len(header) + len(serialized_group)
 
     def read(self, token_id: str) -> pb.Group:
-        path = self._path(token_id)
-        if not path.exists():
-            raise RunError(f"{path} is missing, although the ledger has its group as committed")
-        with path.open("rb") as file:
-            header, serialized_group = file.read(_HEADER.size), file.read()
-        if len(header) == _HEADER.size and header.startswith(_MAGIC):
-            _, version, checksum = _HEADER.unpack(header)
-            formats.require_format(path, version, formats.JOURNAL)
-            if xxhash.xxh3_64_intdigest(serialized_group) == checksum:
-                return pb.Group.FromString(serialized_group)
-        raise RunError(f"{path} is damaged")
+        return read_entry(entry_path(self._folder, token_id))
 
     def remove(self, token_id: str) -> None:
-        self._path(token_id).unlink(missing_ok=True)
+        entry_path(self._folder, token_id).unlink(missing_ok=True)
         del self._sizes[token_id]
 
-    def _path(self, token_id: str) -> Path:
-        if not token_id.isalnum():
-            raise ValueError(f"{token_id!r} is not the id of a capacity token")
-        return self._folder / f"{token_id}{_SUFFIX}"
+
+def entry_path(folder: Path, token_id: str) -> Path:
+    if not token_id.isalnum():
+        raise ValueError(f"{token_id!r} is not the id of a capacity token")
+    return folder / f"{token_id}{_SUFFIX}"
+
+
+def read_entry(path: Path) -> pb.Group:
+    try:
+        with path.open("rb") as file:
+            header, serialized_group = file.read(_HEADER.size), file.read()
+    except FileNotFoundError:
+        raise RunError(
+            f"{path} is missing, although the ledger has its group as committed"
+        ) from None
+    if len(header) == _HEADER.size and header.startswith(_MAGIC):
+        _, version, checksum = _HEADER.unpack(header)
+        formats.require_format(path, version, formats.JOURNAL)
+        if xxhash.xxh3_64_intdigest(serialized_group) == checksum:
+            return pb.Group.FromString(serialized_group)
+    raise RunError(f"{path} is damaged")

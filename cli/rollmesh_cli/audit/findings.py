@@ -1,0 +1,39 @@
+"""What an audit reports."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Kind(StrEnum):
+    # A published step, a committed group, or the log of a step, sample or evaluation.
+    LOST = "lost"
+    # Trained or logged more often than the ledger says.
+    DOUBLED = "doubled"
+    TOO_OLD = "too_old"
+    # A slot that was passed over without a recorded reason.
+    SKIPPED = "skipped"
+    # A file that cannot be read, or that contradicts itself.
+    DAMAGED = "damaged"
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: Kind
+    text: str
+
+
+@dataclass(frozen=True)
+class Audit:
+    # The ledger or its copy. None if the run died before it had either.
+    ledger: str | None
+    steps: int
+    groups: int
+    samples: int
+    evaluations: int
+    # How many slots met each fate.
+    slots: dict[str, int]
+    findings: list[Finding]
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {kind.value: sum(each.kind is kind for each in self.findings) for kind in Kind}
