@@ -1,14 +1,15 @@
 """The Python client. The driver and the workers use it too."""
 
-import asyncio
+import time
 import uuid
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
+from rollmesh.generation.groups import serialized_chunks
 from rollmesh.rpc import channels
 from rollmesh.rpc.credentials import Credentials
-from rollmesh.rpc.retry import BULK_TIMEOUT_S, call, chunks, persistently
+from rollmesh.rpc.retry import BULK_TIMEOUT_S, Reply, call, is_overload, persistently
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.mesh_file import read_addresses
 from rollmesh.runs.record import read_record
@@ -19,9 +20,9 @@ class Client:
     """An asyncio client of one run. Make it inside the event loop, and use it with `async with`.
 
     Each address is host:port, and is needed only by the methods that call that service. Failures
-    raise `grpc.aio.AioRpcError`. Every method but the two that generate retries for up to
-    `patience_s` while its service is unreachable. Without `credentials`, the ROLLMESH_*
-    environment variables give them.
+    raise `grpc.aio.AioRpcError`. For up to `patience_s`, every method backs off while its service
+    is overloaded, and all but the two that generate retry while it is unreachable. Without
+    `credentials`, the ROLLMESH_* environment variables give them.
     """
 
     def __init__(
@@ -88,17 +89,25 @@ class Client:
     ) -> generation_pb2.GenerateResponse:
         """Sample and score one group. The request is sent as it is."""
         router = channels.router_stub(self._channel("router"))
-        return await router.Generate(request, timeout=timeout_s)
+        return await self._backing_off(
+            lambda left_s: router.Generate(request, timeout=left_s), timeout_s
+        )
 
     async def generate_stream(
         self, request: generation_pb2.GenerateRequest, *, timeout_s: float | None = None
     ) -> AsyncGenerator[generation_pb2.GenerateStreamResponse, None]:
         """Like `generate`, with tokens as they are sampled. Closing the stream stops the work."""
         router = channels.router_stub(self._channel("router"))
-        events = router.GenerateStream(request, timeout=timeout_s)
+
+        async def start(left_s: float | None) -> tuple[Any, Any]:
+            events = router.GenerateStream(request, timeout=left_s)
+            return events, await events.read()
+
+        events, event = await self._backing_off(start, timeout_s)
         try:
-            async for event in events:
+            while event:
                 yield event
+                event = await events.read()
         finally:
             events.cancel()
 
@@ -134,12 +143,11 @@ class Client:
         """Send the trainer a scored group that was generated under this capacity token."""
         run_id = await self.run_id()
         trainer = channels.trainer_stub(self._channel("trainer"))
-        data = await asyncio.to_thread(group.SerializeToString)
 
         async def attempt() -> trainer_pb2.SubmitResponse:
             pieces = (
                 trainer_pb2.SubmitRequest(run_id=run_id, capacity_token=capacity_token, chunk=chunk)
-                for chunk in chunks(data)
+                for chunk in serialized_chunks(group)
             )
             return await trainer.Submit(pieces, timeout=BULK_TIMEOUT_S)
 
@@ -156,6 +164,17 @@ class Client:
         router = channels.router_stub(self._channel("router"))
         reply = await call(router.ListWorkers, router_pb2.ListWorkersRequest(), self._patience_s)
         return list(reply.workers)
+
+    async def _backing_off(
+        self, attempt: Callable[[float | None], Awaitable[Reply]], timeout_s: float | None
+    ) -> Reply:
+        """`attempt` gets the seconds that are left. Waiting takes at most half of them."""
+        if timeout_s is None:
+            return await persistently(lambda: attempt(None), self._patience_s, is_overload)
+        deadline, patience_s = time.monotonic() + timeout_s, min(self._patience_s, timeout_s / 2)
+        return await persistently(
+            lambda: attempt(deadline - time.monotonic()), patience_s, is_overload
+        )
 
     def _channel(self, service: str) -> channels.Channel:
         if service not in self._channels:

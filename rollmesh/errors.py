@@ -37,6 +37,10 @@ class Unavailable(Refusal):
     pass
 
 
+class Overloaded(Refusal):
+    """The same call may succeed later."""
+
+
 class Internal(Refusal):
     pass
 

@@ -2,15 +2,21 @@
 
 import json
 import math
+import re
 from typing import Any
 
 from rollmesh.errors import InvalidArgument
-from rollmesh.limits import MAX_JSON_DEPTH
+from rollmesh.limits import MAX_JSON_DEPTH, MAX_JSON_VALUES
+
+# The closing quote is optional, so that a search never starts again inside a string.
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 
-def parse_json(text: str | bytes) -> Any:
+def parse_json(text: str | bytes, max_depth: int = MAX_JSON_DEPTH) -> Any:
     """Parse a value that can be written again as standard JSON in UTF-8, or raise ValueError."""
-    too_deep = ValueError(f"it nests more than {MAX_JSON_DEPTH} levels deep")
+    too_deep = ValueError(f"it nests more than {max_depth} levels deep")
+    if len(text) > MAX_JSON_VALUES:
+        _require_few_values(text if isinstance(text, str) else text.decode(errors="replace"))
     try:
         value = json.loads(text)
     except RecursionError:
@@ -19,7 +25,7 @@ def parse_json(text: str | bytes) -> Any:
         raise ValueError(f"{error.msg.removesuffix(' at')} at column {error.colno}") from None
 
     level = [value]
-    for _ in range(MAX_JSON_DEPTH + 1):
+    for _ in range(max_depth + 1):
         below: list[Any] = []
         for item in level:
             if isinstance(item, dict):
@@ -34,6 +40,16 @@ def parse_json(text: str | bytes) -> Any:
             return value
         level = below
     raise too_deep
+
+
+def _require_few_values(text: str) -> None:
+    """Before parsing, which takes 30 times the memory of such a text, and holds the GIL."""
+
+    def has_too_many(part: str) -> bool:
+        return sum(map(part.count, ",[{")) > MAX_JSON_VALUES
+
+    if has_too_many(text) and has_too_many(_STRING.sub("", text, MAX_JSON_VALUES)):
+        raise ValueError(f"it has more than {MAX_JSON_VALUES} values")
 
 
 def _require_unicode(text: str) -> None:

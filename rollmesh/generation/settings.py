@@ -8,10 +8,11 @@ from rollmesh import limits
 from rollmesh.errors import InvalidArgument
 
 MIN_TEMPERATURE = 1e-4
+MAX_TEMPERATURE = 100
 MAX_REWARD_PARTS = 64
 
 GroupSize = Annotated[int, Field(ge=1, le=limits.MAX_GROUP_SIZE)]
-Temperature = Annotated[float, Field(ge=0, le=100)]
+Temperature = Annotated[float, Field(ge=0, le=MAX_TEMPERATURE)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 LogitShift = Annotated[float, Field(ge=-100, le=100)]
 StopString = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_CHARACTERS)]
@@ -40,7 +41,9 @@ class Sampling(Frozen):
     repetition_penalty: float = Field(default=1.0, ge=0.01, le=100)
     presence_penalty: LogitShift = 0.0
     frequency_penalty: LogitShift = 0.0
-    logit_bias: dict[TokenId, LogitShift] = Field(default_factory=dict)
+    logit_bias: dict[TokenId, LogitShift] = Field(
+        default_factory=dict, max_length=limits.LONG_LISTS["logit_bias"]
+    )
 
     @field_validator("temperature")
     @classmethod

@@ -1,6 +1,5 @@
 """The supports of a sample's tokens, as two flat arrays."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -22,11 +21,6 @@ class Supports:
     offsets: Ids
 
     @classmethod
-    def of(cls, supports: Sequence[Ids]) -> Self:
-        offsets = np.cumsum([0, *map(len, supports)], dtype=np.int32)
-        return cls(np.concatenate(supports), offsets)
-
-    @classmethod
     def from_proto(cls, message: pb.Supports) -> Self:
         ids, offsets = message.ids, message.offsets
         if len(ids) % WIRE_TYPE.itemsize or len(offsets) % WIRE_TYPE.itemsize or not offsets:
@@ -36,12 +30,6 @@ class Supports:
         if ends != [0, len(supports.ids)] or (supports.sizes < 0).any():
             raise InvalidArgument("supports.offsets must rise from 0 to the number of ids")
         return supports
-
-    def to_proto(self) -> pb.Supports:
-        return pb.Supports(
-            ids=self.ids.astype(WIRE_TYPE, copy=False).tobytes(),
-            offsets=self.offsets.astype(WIRE_TYPE, copy=False).tobytes(),
-        )
 
     @property
     def sizes(self) -> NDArray[np.int64]:

@@ -1,14 +1,18 @@
 """Addresses of the form host:port."""
 
 import ipaddress
+import re
 import socket
+
+_HOST = re.compile(r"[\w.-]{1,253}|\[[0-9A-Fa-f:.]+(%[\w.-]+)?\]", re.ASCII)
+# gRPC would read these as the scheme of a URI.
+_SCHEMES = ("unix", "unix-abstract", "vsock", "dns", "ipv4", "ipv6", "xds")
 
 
 def is_address(text: str) -> bool:
     host, _, port = text.rpartition(":")
-    plain_host = ":" not in host or (host.startswith("[") and host.endswith("]"))
     valid_port = port.isascii() and port.isdigit() and len(port) <= 5 and int(port) < 2**16
-    return bool(host) and plain_host and "/" not in host and host != "unix" and valid_port
+    return bool(_HOST.fullmatch(host)) and host.lower() not in _SCHEMES and valid_port
 
 
 def split_address(address: str) -> tuple[str, int]:

@@ -1,19 +1,23 @@
-"""What every call passes: the bearer token's check, the mapping of errors, and its metrics."""
+"""What every call passes: the bearer token, the limits, the mapping of errors, and metrics."""
 
 import asyncio
 import hmac
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, nullcontext, suppress
 from typing import Any
 from urllib.parse import quote
 
 import grpc
+from google.protobuf import descriptor_pool, message_factory
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from rollmesh import errors
+from rollmesh import errors, limits
+from rollmesh.rpc.admission import Quota
 from rollmesh.rpc.credentials import BEARER_TOKEN_VARIABLE, Credentials, authorization
+from rollmesh.rpc.parsing import SMALL_BYTES, parse
+from rollmesh.rpc.retry import PUSHBACK, is_overload
 from rollmesh.telemetry.metrics import SECONDS_BUCKETS
 
 log = logging.getLogger(__name__)
@@ -24,19 +28,24 @@ _OURS = "/rollmesh.v1."
 _HEALTH = "/grpc.health.v1.Health/"
 # Details travel as metadata, and too much of it turns any reply into RESOURCE_EXHAUSTED.
 _MAX_DETAILS_BYTES = 2048
+_DRAIN_S = 5
 _CODES = {
     errors.InvalidArgument: grpc.StatusCode.INVALID_ARGUMENT,
     errors.NotFound: grpc.StatusCode.NOT_FOUND,
     errors.FailedPrecondition: grpc.StatusCode.FAILED_PRECONDITION,
     errors.Aborted: grpc.StatusCode.ABORTED,
     errors.Unavailable: grpc.StatusCode.UNAVAILABLE,
+    errors.Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.Internal: grpc.StatusCode.INTERNAL,
 }
+# These carry training, whose total no server may lower, so their servicers do the counting.
+_SELF_LIMITED = ("/Generate", "/GenerateStream")
 
 
 class Gate(grpc.aio.ServerInterceptor):
     def __init__(self, credentials: Credentials, registry: CollectorRegistry) -> None:
         self._authorization = authorization(credentials)
+        self._open = Quota(limits.MAX_CALLS_PER_RPC, "open calls of one RPC")
         self._calls = Counter(
             "rollmesh_rpc_calls",
             "Calls that this server has finished, by status code",
@@ -66,24 +75,38 @@ class Gate(grpc.aio.ServerInterceptor):
         if not is_ours:
             return handler
 
-        async def reply(request: Any, context: _Context) -> Any:
-            async with self._guarded(method, context):
-                return await (handler.unary_unary or handler.stream_unary)(request, context)
+        # gRPC would answer bytes that do not parse with UNKNOWN, and log a traceback.
+        handler = handler._replace(request_deserializer=None)
+        kind = _request_type(path)
 
-        async def stream(request: Any, context: _Context) -> None:
+        async def reply(data: bytes, context: _Context) -> Any:
+            async with self._guarded(method, context):
+                return await handler.unary_unary(await _parsed(kind, data), context)
+
+        async def collect(pieces: AsyncIterator[bytes], context: _Context) -> Any:
+            async with self._guarded(method, context):
+                remaining = aiter(pieces)
+                try:
+                    return await handler.stream_unary(_parsed_stream(kind, remaining), context)
+                except errors.Refusal:
+                    await _drain(remaining)
+                    raise
+
+        async def stream(data: bytes, context: _Context) -> None:
             # Writing from here closes the generator as soon as the caller is gone.
             async with (
                 self._guarded(method, context),
-                aclosing(handler.unary_stream(request, context)) as replies,
+                aclosing(handler.unary_stream(await _parsed(kind, data), context)) as replies,
             ):
                 async for message in replies:
-                    await context.write(message)
+                    async with _unless_stalled():
+                        await context.write(message)
 
         if handler.unary_stream:
             return handler._replace(unary_stream=stream)
-        return handler._replace(
-            **{"stream_unary" if handler.stream_unary else "unary_unary": reply}
-        )
+        if handler.stream_unary:
+            return handler._replace(stream_unary=collect)
+        return handler._replace(unary_unary=reply)
 
     def _admits(self, metadata: Any) -> bool:
         if self._authorization is None:
@@ -94,12 +117,16 @@ class Gate(grpc.aio.ServerInterceptor):
     @asynccontextmanager
     async def _guarded(self, method: str, context: _Context) -> AsyncIterator[None]:
         started, code, details = time.monotonic(), grpc.StatusCode.OK, ""
+        is_overloaded = False
         try:
-            yield
+            with nullcontext() if method.endswith(_SELF_LIMITED) else self._open.hold(key=method):
+                yield
         except errors.Refusal as refusal:
-            code, details = _CODES[type(refusal)], str(refusal)
+            code = next(code for kind, code in _CODES.items() if isinstance(refusal, kind))
+            details, is_overloaded = str(refusal), isinstance(refusal, errors.Overloaded)
         except grpc.aio.AioRpcError as upstream:
             code, details = upstream.code(), upstream.details() or ""
+            is_overloaded = is_overload(upstream)
         except (grpc.aio.BaseError, asyncio.CancelledError):
             is_late = context.time_remaining() == 0
             code = grpc.StatusCode.DEADLINE_EXCEEDED if is_late else grpc.StatusCode.CANCELLED
@@ -111,7 +138,44 @@ class Gate(grpc.aio.ServerInterceptor):
             self._calls.labels(method, code.name).inc()
             self._seconds.labels(method).observe(time.monotonic() - started)
         if code != grpc.StatusCode.OK:
-            await context.abort(code, _trimmed(details))
+            await context.abort(code, _trimmed(details), (PUSHBACK,) if is_overloaded else ())
+
+
+def _request_type(path: str) -> Any:
+    method = descriptor_pool.Default().FindMethodByName(path[1:].replace("/", "."))
+    return message_factory.GetMessageClass(method.input_type)
+
+
+async def _parsed(kind: Any, data: bytes) -> Any:
+    if len(data) <= SMALL_BYTES:
+        return parse(kind, data)
+    return await asyncio.to_thread(parse, kind, data)
+
+
+async def _parsed_stream(kind: Any, pieces: AsyncIterator[bytes]) -> AsyncIterator[Any]:
+    while True:
+        async with _unless_stalled():
+            data = await anext(pieces, None)
+        if data is None:
+            return
+        yield await _parsed(kind, data)
+
+
+async def _drain(pieces: AsyncIterator[bytes]) -> None:
+    """A grpc.aio caller who is still writing would see INTERNAL in place of the refusal."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_DRAIN_S):
+            async for _ in pieces:
+                pass
+
+
+@asynccontextmanager
+async def _unless_stalled() -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(limits.MAX_STALL_S):
+            yield
+    except TimeoutError:
+        raise errors.Unavailable(f"the stream stood still for {limits.MAX_STALL_S} s") from None
 
 
 async def _turn_away(requests: Any, context: Any) -> None:

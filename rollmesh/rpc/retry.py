@@ -1,7 +1,9 @@
-"""Calls that wait out a peer's restart."""
+"""Calls that wait out a peer's restart, or its overload."""
 
 import asyncio
 import logging
+import random
+import re
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeVar
@@ -29,23 +31,55 @@ TRANSIENT = frozenset(
 )
 
 
+# The trailer that marks an overload. gRPC gives an oversized message the same status code, and no
+# retry cures that.
+PUSHBACK = ("grpc-retry-pushback-ms", str(int(RETRY_PAUSE_S * 1000)))
+_LONGEST_PAUSE_S = 5.0
+_CUT_WHILE_WRITING = re.compile('Internal error from Core|Failed "execute_batch"')
+
+
+def is_away(error: grpc.aio.AioRpcError) -> bool:
+    # grpc.aio reports INTERNAL when a stream breaks while it is writing a request.
+    is_cut = error.code() == grpc.StatusCode.INTERNAL and _CUT_WHILE_WRITING.match(
+        error.details() or ""
+    )
+    return error.code() in TRANSIENT or bool(is_cut)
+
+
+def is_overload(error: grpc.aio.AioRpcError) -> bool:
+    trailers = error.trailing_metadata() or ()
+    is_exhausted = error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+    return is_exhausted and any(key == PUSHBACK[0] for key, _ in trailers)
+
+
+def is_transient(error: grpc.aio.AioRpcError) -> bool:
+    return is_away(error) or is_overload(error)
+
+
 async def persistently(
-    attempt: Callable[[], Awaitable[Reply]], patience_s: float = PATIENCE_S
+    attempt: Callable[[], Awaitable[Reply]],
+    patience_s: float = PATIENCE_S,
+    retry_if: Callable[[grpc.aio.AioRpcError], bool] = is_transient,
 ) -> Reply:
-    """Repeat an idempotent call until the peer answers, or has been away for `patience_s`."""
-    first_failure = None
+    """Repeat an idempotent call until the peer takes it, or has not for `patience_s`."""
+    deadline, back_off_s = None, RETRY_PAUSE_S
     while True:
         try:
             return await attempt()
         except grpc.aio.AioRpcError as error:
-            if error.code() not in TRANSIENT:
+            if not retry_if(error):
                 raise
-            if first_failure is None:
-                first_failure = time.monotonic()
+            if deadline is None:
+                deadline = time.monotonic() + patience_s
                 log.info("retrying after %s", describe(error))
-            if time.monotonic() - first_failure >= patience_s:
+            if time.monotonic() >= deadline:
                 raise
-        await asyncio.sleep(RETRY_PAUSE_S)
+            pause_s = RETRY_PAUSE_S
+            if is_overload(error):
+                # At random, or all who were turned away together would come back together.
+                pause_s = back_off_s * random.uniform(1, 2)
+                back_off_s = min(2 * back_off_s, _LONGEST_PAUSE_S / 2)
+        await asyncio.sleep(min(pause_s, deadline - time.monotonic()))
 
 
 async def call(

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import grpc
 
-from rollmesh.rpc.retry import RETRY_PAUSE_S, TRANSIENT, call, describe
+from rollmesh.rpc.retry import RETRY_PAUSE_S, call, describe, is_transient
 from rollmesh.tasks import Watched
 from rollmesh.v1 import staleness_pb2 as pb
 from rollmesh.v1 import staleness_pb2_grpc
@@ -29,7 +29,7 @@ async def follow_run(
             async for reply in staleness.WatchVersion(request):
                 state.set(reply.run)
         except grpc.aio.AioRpcError as error:
-            if error.code() not in TRANSIENT:
+            if not is_transient(error):
                 raise
             log.info("lost the staleness service: %s", describe(error))
         await asyncio.sleep(RETRY_PAUSE_S)

@@ -10,6 +10,8 @@ from rollmesh.weights.block import Block
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2}
 _ALIGNMENT = 64
+# Far above any model, and within what a file and a mapping can have.
+_MAX_BYTES = 2**46
 
 
 class CorruptWeights(Exception):
@@ -23,13 +25,19 @@ class WrongModel(Exception):
 def regions(manifest: pb.Manifest) -> Iterator[tuple[pb.TensorInfo, slice]]:
     start = 0
     for tensor in manifest.tensors:
+        if tensor.dtype not in ITEM_BYTES or min(tensor.shape, default=0) < 0:
+            raise CorruptWeights(f"{tensor.name} has an unknown dtype or a negative dimension")
         size = math.prod(tensor.shape) * ITEM_BYTES[tensor.dtype]
+        if start + size > _MAX_BYTES:
+            raise CorruptWeights(f"the manifest is too large for any model at {tensor.name}")
         yield tensor, slice(start, start + size)
         start += size + -size % _ALIGNMENT
 
 
 def total_bytes(manifest: pb.Manifest) -> int:
-    end: int = max(region.stop for _, region in regions(manifest))
+    end: int = max((region.stop for _, region in regions(manifest)), default=0)
+    if not end:
+        raise CorruptWeights("the manifest is empty")
     return end + -end % _ALIGNMENT
 
 

@@ -9,7 +9,7 @@ import grpc
 
 from rollmesh.client import Client
 from rollmesh.config.resolve import ResolvedStaleness
-from rollmesh.rpc.retry import describe, persistently
+from rollmesh.rpc.retry import describe, is_away, is_overload, persistently
 from rollmesh.rpc.watch import is_over
 from rollmesh.tasks import all_of, cancel, race
 from rollmesh.telemetry.logs import fields, follow_group
@@ -76,8 +76,15 @@ class TrainingLoop:
         log.info("requested", extra=fields(slot=token.slot, row=row.place))
         limit_s, started = self._staleness.group_timeout_s, time.monotonic()
         try:
-            await persistently(lambda: self._client.generate(request, timeout_s=limit_s), limit_s)
+            await persistently(
+                lambda: self._client.generate(request, timeout_s=limit_s), limit_s, is_away
+            )
         except grpc.aio.AioRpcError as error:
+            if is_overload(error):
+                # The client has backed off in vain. Unlike an expiry, this costs no attempt.
+                log.warning("slot %d is put off: %s", token.slot, describe(error))
+                await self._client.release(token.id, pb.RELEASE_REASON_RETURNED, describe(error))
+                return
             log.warning("slot %d (%s) failed: %s", token.slot, row.place, describe(error))
             detail = f"{error.details()} (the prompt is in {row.place})"
             await self._client.release(token.id, pb.RELEASE_REASON_FAILED, detail)

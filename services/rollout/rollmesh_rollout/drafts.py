@@ -1,17 +1,24 @@
 """Samples while they are being generated."""
 
+from array import array
+
+import numpy as np
+
 from rollmesh.data.tokenizer import Tokenizer
-from rollmesh.generation.supports import Ids, Supports
+from rollmesh.generation.supports import WIRE_TYPE
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh_rollout.engine import Chunk
 
 
 class Draft:
+    """It keeps flat arrays: an object for each token would take several times the memory."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._token_ids: list[int] = []
-        self._logprobs: list[float] = []
-        self._supports: list[Ids] = []
+        self._token_ids = array("i")
+        self._logprobs = array("f")
+        self._support_ids = bytearray()
+        self._support_offsets = array("i", [0])
         self._spans: list[pb.VersionSpan] = []
         self._finish_reason = pb.FINISH_REASON_UNSPECIFIED
         # For streaming: the text sent so far, and where its last piece began and ended.
@@ -24,9 +31,11 @@ class Draft:
             self._spans.append(
                 pb.VersionSpan(version=chunk.weights.version, start=len(self._token_ids))
             )
-        self._token_ids += chunk.token_ids
-        self._logprobs += chunk.logprobs
-        self._supports += chunk.supports
+        self._token_ids.extend(chunk.token_ids)
+        self._logprobs.extend(chunk.logprobs)
+        for support in chunk.supports:
+            self._support_ids += support.astype(WIRE_TYPE, copy=False).tobytes()
+            self._support_offsets.append(len(self._support_ids) // WIRE_TYPE.itemsize)
         self._spans[-1].end = len(self._token_ids)
         self._finish_reason = chunk.finish_reason
 
@@ -41,16 +50,21 @@ class Draft:
         )
 
     def to_sample(self, temperature: float) -> pb.Sample:
-        return pb.Sample(
+        """Call it once: it gives up the supports, so that a long group is never held twice."""
+        sample = pb.Sample(
             token_ids=self._token_ids,
             text=self._tokenizer.decode_response(self._token_ids),
             finish_reason=self._finish_reason,
             loss_mask=[True] * len(self._token_ids),
             logprobs=self._logprobs,
             version_spans=self._spans,
-            supports=Supports.of(self._supports).to_proto() if self._supports else None,
             temperature=temperature,
         )
+        if self._support_ids:
+            sample.supports.ids = bytes(self._support_ids)
+            sample.supports.offsets = np.asarray(self._support_offsets, WIRE_TYPE).tobytes()
+            self._support_ids.clear()
+        return sample
 
     def _new_text(self) -> str:
         if self._finish_reason:

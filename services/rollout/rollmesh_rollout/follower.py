@@ -11,7 +11,7 @@ from typing import NoReturn
 import grpc
 
 from rollmesh.errors import InputError, Unavailable
-from rollmesh.rpc.retry import CALL_TIMEOUT_S, RETRY_PAUSE_S, TRANSIENT, describe
+from rollmesh.rpc.retry import CALL_TIMEOUT_S, RETRY_PAUSE_S, describe, is_transient
 from rollmesh.tasks import Watched, race
 from rollmesh.telemetry.logs import fields
 from rollmesh.v1 import generation_pb2, staleness_pb2, weights_pb2, weights_pb2_grpc
@@ -22,7 +22,7 @@ from rollmesh_rollout.transports import Offer, Transport
 
 log = logging.getLogger(__name__)
 
-_WORTH_A_RETRY = (*TRANSIENT, grpc.StatusCode.NOT_FOUND, grpc.StatusCode.ABORTED)
+_WORTH_A_RETRY = (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.ABORTED)
 
 
 class WeightFollower:
@@ -66,7 +66,7 @@ class WeightFollower:
             except (CorruptWeights, Unavailable) as error:
                 problem = str(error)
             except grpc.aio.AioRpcError as error:
-                if error.code() not in _WORTH_A_RETRY:
+                if not (is_transient(error) or error.code() in _WORTH_A_RETRY):
                     raise
                 problem = describe(error)
             if problem != last_problem:

@@ -9,6 +9,7 @@ import xxhash
 from rollmesh.data.rows import Messages
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InvalidArgument
+from rollmesh.generation.groups import context_of, require_repeatable
 from rollmesh.generation.settings import Reward, Sampling
 from rollmesh.generation.wire import (
     mask_from_proto,
@@ -16,7 +17,7 @@ from rollmesh.generation.wire import (
     reward_from_proto,
     sampling_from_proto,
 )
-from rollmesh.jsontext import json_field, json_object_field
+from rollmesh.jsontext import json_field, json_object_field, to_json
 from rollmesh.rewards.listing import ListedRewards
 from rollmesh.v1 import generation_pb2 as pb
 
@@ -72,9 +73,13 @@ def read_order(
     if reward:
         listed_rewards.require(reward)
 
+    prompt = _read_prompt(request.prompt, tokenizer, sampling.max_new_tokens)
+    texts = to_json(prompt.source), request.label_json, request.metadata_json
+    require_repeatable(sampling.group_size, len(prompt.token_ids), *texts)
+
     return Order(
         is_training=is_training,
-        prompt=_read_prompt(request.prompt, tokenizer, sampling.max_new_tokens),
+        prompt=prompt,
         label=json_field(request.label_json, "label_json"),
         metadata=json_object_field(request.metadata_json, "metadata_json"),
         sampling=sampling,
@@ -107,13 +112,13 @@ def _read_prompt(prompt: pb.Prompt, tokenizer: Tokenizer, max_new_tokens: int) -
     messages = [message_from_proto(message) for message in prompt.messages]
     text = tokenizer.render(messages, variables) if messages else prompt.text
 
-    context = tokenizer.context_length
-    if context is not None and len(text) > context * _MAX_CHARACTERS_PER_TOKEN:
+    context = context_of(tokenizer.context_length)
+    if len(text) > context * _MAX_CHARACTERS_PER_TOKEN:
         raise InvalidArgument(f"prompt is far longer than the model's {context} tokens")
     ids = list(prompt.token_ids) or tokenizer.encode(text)
     if not ids or min(ids) < 0 or max(ids) >= tokenizer.vocabulary_size:
         raise InvalidArgument(f"prompt needs ids from 0 to {tokenizer.vocabulary_size - 1}")
-    if context is not None and len(ids) + max_new_tokens > context:
+    if len(ids) + max_new_tokens > context:
         raise InvalidArgument(
             f"prompt has {len(ids)} tokens and sampling.max_new_tokens is {max_new_tokens}, "
             f"but the model's context holds {context}"
@@ -121,8 +126,9 @@ def _read_prompt(prompt: pb.Prompt, tokenizer: Tokenizer, max_new_tokens: int) -
 
     text = text or tokenizer.decode(ids)
     source = json_field(prompt.source_json, "prompt.source_json")
+    if source is None:
+        # A message's `extra_json` lies deeper here, and the trainer holds the whole to the limits.
+        source = json_field(to_json(messages), "prompt.messages") if messages else text
     return Prompt(
-        token_ids=ids,
-        messages=messages or [{"role": "user", "content": text}],
-        source=(messages or text) if source is None else source,
+        token_ids=ids, messages=messages or [{"role": "user", "content": text}], source=source
     )

@@ -1,9 +1,12 @@
 """RolloutService."""
 
+import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing
+from contextlib import aclosing, asynccontextmanager
 
+from rollmesh import limits
 from rollmesh.errors import Unavailable
+from rollmesh.rpc.admission import Admission, is_training, sample_count
 from rollmesh.rpc.server import Context
 from rollmesh.tasks import Watched
 from rollmesh.v1 import generation_pb2 as pb
@@ -16,6 +19,9 @@ class RolloutServicer(RolloutServiceServicer):
         self._worker = worker
         self._is_draining = False
         self.in_flight = Watched(0)
+        self._admission = Admission("this worker", limits.MAX_WORKER_EVALUATIONS)
+        self._evaluation_samples = Watched(0)
+        self._next_evaluation = asyncio.Lock()
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         (last,) = [event async for event in self._generate(request, stream_tokens=False)]
@@ -38,10 +44,28 @@ class RolloutServicer(RolloutServiceServicer):
             raise Unavailable("the worker is draining")
         self.in_flight.set(self.in_flight.value + 1)
         try:
-            async with aclosing(
-                self._worker.generate(request, stream_tokens=stream_tokens)
-            ) as events:
-                async for event in events:
-                    yield event
+            with self._admission.admit(request):
+                async with (
+                    self._turn(request),
+                    aclosing(self._worker.generate(request, stream_tokens=stream_tokens)) as events,
+                ):
+                    async for event in events:
+                        yield event
         finally:
             self.in_flight.set(self.in_flight.value - 1)
+
+    @asynccontextmanager
+    async def _turn(self, request: pb.GenerateRequest) -> AsyncIterator[None]:
+        """Evaluations queue here, so that the queues of the engine and the rewards stay short."""
+        if is_training(request):
+            yield
+            return
+        running, samples = self._evaluation_samples, sample_count(request)
+        room = max(limits.MAX_RUNNING_EVALUATION_SAMPLES - samples, 0)
+        async with self._next_evaluation:
+            await running.until(lambda count: count <= room)
+            running.set(running.value + samples)
+        try:
+            yield
+        finally:
+            running.set(running.value - samples)

@@ -8,12 +8,14 @@ import statistics
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rollmesh.client import Client
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import Aborted, FailedPrecondition, InvalidArgument, require_run
 from rollmesh.jsontext import to_json
+from rollmesh.limits import MAX_CALLS_PER_RPC
+from rollmesh.rpc.admission import Quota
 from rollmesh.rpc.retry import call
 from rollmesh.telemetry.logs import fields, follow_request
 from rollmesh.v1 import generation_pb2 as pb
@@ -43,22 +45,24 @@ class Worker:
     staleness: staleness_pb2_grpc.StalenessServiceAsyncStub
     trainer: Client
     metrics: WorkerMetrics
+    _unchecked: Quota = field(
+        default_factory=lambda: Quota(MAX_CALLS_PER_RPC, "requests that await their check")
+    )
 
     async def generate(
         self, request: pb.GenerateRequest, *, stream_tokens: bool
     ) -> AsyncGenerator[pb.GenerateStreamResponse, None]:
         """The last event has the result."""
         follow_request(request)
-        order = await asyncio.to_thread(read_order, request, self.tokenizer, self.grader.listed)
-        require_run(request.run_id or self.run_id, self.run_id)
-        result = pb.GenerateResponse(worker=self.address)
+        order, token = await self._check(request)
+        last = pb.GenerateStreamResponse(result=pb.GenerateResponse(worker=self.address))
+        result = last.result
         pinned = request.pinned_weights if request.HasField("pinned_weights") else None
         slot, floor = None, 0
-        if order.is_training:
-            token = await self._check_token(request.capacity_token)
+        if token is not None:
             if token.state != staleness_pb2.TOKEN_STATE_LEASED:
                 result.outcome = _earlier_outcome(token, request.return_group)
-                yield pb.GenerateStreamResponse(result=result)
+                yield last
                 return
             slot, floor = token.slot, token.floor
 
@@ -102,11 +106,21 @@ class Worker:
                 result.outcome = await self.trainer.submit(request.capacity_token, group)
             else:
                 result.group.CopyFrom(group)
-        yield pb.GenerateStreamResponse(result=result)
+        yield last
 
-    async def _check_token(self, token_id: str) -> staleness_pb2.CapacityToken:
-        request = staleness_pb2.CheckTokenRequest(run_id=self.run_id, capacity_token=token_id)
-        return (await call(self.staleness.CheckToken, request)).token
+    async def _check(
+        self, request: pb.GenerateRequest
+    ) -> tuple[Order, staleness_pb2.CapacityToken | None]:
+        """Past this, the staleness service's budget bounds the training requests."""
+        with self._unchecked.hold():
+            order = await asyncio.to_thread(read_order, request, self.tokenizer, self.grader.listed)
+            require_run(request.run_id or self.run_id, self.run_id)
+            if not order.is_training:
+                return order, None
+            check = staleness_pb2.CheckTokenRequest(
+                run_id=self.run_id, capacity_token=request.capacity_token
+            )
+            return order, (await call(self.staleness.CheckToken, check)).token
 
     async def _await_pinned(self, pinned: pb.WeightsId) -> None:
         """Wait while this worker lags behind the pinned weights."""

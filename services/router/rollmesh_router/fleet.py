@@ -8,7 +8,8 @@ from contextlib import asynccontextmanager
 import grpc
 from grpc_health.v1 import health_pb2
 
-from rollmesh.errors import Unavailable
+from rollmesh import limits
+from rollmesh.errors import Overloaded, Unavailable
 from rollmesh.rpc.channels import Channel, health_stub, rollout_stub
 from rollmesh.rpc.retry import describe
 from rollmesh.tasks import Watched, cancel
@@ -37,6 +38,8 @@ class Fleet:
 
     def register(self, address: str, version: int) -> None:
         if address not in self._members:
+            if len(self._members) >= limits.MAX_WORKERS:
+                raise Overloaded(f"overloaded: the limit is {limits.MAX_WORKERS} workers")
             self._members[address] = Member(address, self._connect(address))
             monitor = asyncio.create_task(self._monitor(self._members[address]))
             self._monitors.add(monitor)

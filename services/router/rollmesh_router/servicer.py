@@ -6,13 +6,15 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 
 import grpc
 
+from rollmesh import limits
 from rollmesh.errors import FailedPrecondition, InvalidArgument, Unavailable, require_run
-from rollmesh.limits import MAX_GROUP_SIZE
 from rollmesh.rpc.addresses import is_address
-from rollmesh.rpc.retry import RETRY_PAUSE_S, TRANSIENT, describe
+from rollmesh.rpc.admission import Admission, sample_count
+from rollmesh.rpc.retry import RETRY_PAUSE_S, TRANSIENT, describe, is_overload
 from rollmesh.rpc.server import Context
 from rollmesh.telemetry.logs import fields, follow_request
 from rollmesh.v1 import router_pb2 as pb
@@ -30,6 +32,14 @@ _STATUS_TIMEOUT_S = 5
 _WORKER_LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
 
+@dataclass
+class _Tries:
+    """The workers that one request has been to."""
+
+    lost: list[str] = field(default_factory=list)
+    overloaded: set[str] = field(default_factory=set)
+
+
 class RouterServicer(RouterServiceServicer):
     def __init__(
         self,
@@ -42,34 +52,41 @@ class RouterServicer(RouterServiceServicer):
         self._ledger = ledger
         self._metrics = metrics
         self._run_id = run_id
+        self._admission = Admission("the router", limits.MAX_ROUTER_EVALUATIONS)
 
     async def Generate(self, request: GenerateRequest, context: Context) -> GenerateResponse:
-        tried: list[str] = []
-        while True:
-            try:
-                async with self._assign(request, tried) as worker:
-                    # Cancelling this await cancels the call.
-                    return await worker.stub.Generate(request, timeout=context.time_remaining())
-            except grpc.aio.AioRpcError as error:
-                await self._prepare_retry(error, worker.address, tried)
+        tries = _Tries()
+        with self._admission.admit(request):
+            while True:
+                try:
+                    async with self._assign(request, tries) as worker:
+                        # Cancelling this await cancels the call.
+                        return await worker.stub.Generate(request, timeout=context.time_remaining())
+                except grpc.aio.AioRpcError as error:
+                    await self._prepare_retry(error, worker.address, tries)
 
     async def GenerateStream(
         self, request: GenerateRequest, context: Context
     ) -> AsyncIterator[GenerateStreamResponse]:
-        tried: list[str] = []
-        while True:
-            try:
-                async with self._assign(request, tried) as worker:
-                    events = worker.stub.GenerateStream(request, timeout=context.time_remaining())
-                    try:
-                        async for event in events:
-                            yield event
-                        return
-                    finally:
-                        events.cancel()
-            except grpc.aio.AioRpcError as error:
-                await self._prepare_retry(error, worker.address, tried)
-            yield GenerateStreamResponse(restarted=True)
+        tries = _Tries()
+        with self._admission.admit(request):
+            while True:
+                has_sent = False
+                try:
+                    async with self._assign(request, tries) as worker:
+                        left_s = context.time_remaining()
+                        events = worker.stub.GenerateStream(request, timeout=left_s)
+                        try:
+                            async for event in events:
+                                has_sent = True
+                                yield event
+                            return
+                        finally:
+                            events.cancel()
+                except grpc.aio.AioRpcError as error:
+                    await self._prepare_retry(error, worker.address, tries)
+                    if has_sent or not is_overload(error):
+                        yield GenerateStreamResponse(restarted=True)
 
     async def Register(self, request: pb.RegisterRequest, context: Context) -> pb.RegisterResponse:
         require_run(request.run_id, self._run_id or request.run_id)
@@ -112,24 +129,30 @@ class RouterServicer(RouterServiceServicer):
         ]
 
     @asynccontextmanager
-    async def _assign(self, request: GenerateRequest, tried: list[str]) -> AsyncIterator[Member]:
+    async def _assign(self, request: GenerateRequest, tries: _Tries) -> AsyncIterator[Member]:
         follow_request(request)
-        # An absurd size is the worker's to refuse, and must not skew the balance meanwhile.
-        load = min(max(request.group_size, 1), MAX_GROUP_SIZE)
-        async with self._fleet.assign(load, tried) as worker:
+        tried = {*tries.lost, *tries.overloaded}
+        async with self._fleet.assign(sample_count(request), tried) as worker:
             log.info("routed", extra=fields(worker=worker.address))
             yield worker
 
     async def _prepare_retry(
-        self, error: grpc.aio.AioRpcError, address: str, tried: list[str]
+        self, error: grpc.aio.AioRpcError, address: str, tries: _Tries
     ) -> None:
         """Raise, unless the request should start again."""
+        if is_overload(error):
+            tries.overloaded.add(address)
+            untried = {worker.address for worker in self._fleet.healthy.value}
+            untried -= {*tries.lost, *tries.overloaded}
+            # The least loaded come first, so after a few the others are full too.
+            if untried and len(tries.overloaded) < _MAX_TRIES:
+                return
         if error.code() not in _WORKER_LOST:
             raise error
         log.warning("lost a request on worker %s: %s", address, describe(error))
         self._metrics.lost.inc()
-        tried.append(address)
-        if len(tried) == _MAX_TRIES:
-            raise Unavailable(f"lost the request on {', '.join(tried)}: {error.details()}")
+        tries.lost.append(address)
+        if len(tries.lost) == _MAX_TRIES:
+            raise Unavailable(f"lost the request on {', '.join(tries.lost)}: {error.details()}")
         # By then the fleet has heard of a worker that died.
         await asyncio.sleep(RETRY_PAUSE_S)

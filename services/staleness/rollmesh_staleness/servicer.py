@@ -1,10 +1,11 @@
 """StalenessService: checks each request, and hands it to the ledger."""
 
 import asyncio
-import math
 from collections.abc import AsyncIterator
 
+from rollmesh import limits
 from rollmesh.errors import InvalidArgument, Unavailable, require_run
+from rollmesh.rpc.admission import Quota
 from rollmesh.rpc.retry import chunks
 from rollmesh.rpc.server import Context
 from rollmesh.rpc.watch import is_over
@@ -18,7 +19,6 @@ from rollmesh_staleness.runner import LedgerRunner
 from rollmesh_staleness.store import LedgerStore
 
 _MAX_WAIT_S = 10.0
-_MAX_ID_CHARACTERS = 256
 _MAX_DETAIL_CHARACTERS = 2000
 _REASONS = {
     pb.RELEASE_REASON_FILTERED: Reason.FILTERED,
@@ -33,6 +33,7 @@ class StalenessServicer(StalenessServiceServicer):
         self._store = store
         self._stopping = stopping
         self._run_id = runner.run.value.run_id
+        self._copies = Quota(limits.MAX_LEDGER_COPIES, "copies of the ledger at once")
         # Replaced and never changed, since the ledger's thread reads it.
         self.peers: tuple[pb.Peer, ...] = ()
 
@@ -81,7 +82,9 @@ class StalenessServicer(StalenessServiceServicer):
         self, request: pb.WatchVersionRequest, context: Context
     ) -> AsyncIterator[pb.WatchVersionResponse]:
         require_run(request.run_id or self._run_id, self._run_id)
-        peer = pb.Peer(role=request.peer.role, address=request.peer.address[:_MAX_ID_CHARACTERS])
+        peer = pb.Peer(role=request.peer.role, address=request.peer.address)
+        if peer.role not in pb.Role.values():
+            raise InvalidArgument(f"peer.role {peer.role} is not a Role")
         if peer.role:
             self.peers = (*self.peers, peer)
         try:
@@ -105,9 +108,8 @@ class StalenessServicer(StalenessServiceServicer):
         require_run(request.run_id, self._run_id)
         given = request.evaluation
         counts = given.unscored_count, given.reward_errors
-        if not (
-            math.isfinite(given.reward) and 0 <= min(counts) <= max(counts) <= given.sample_count
-        ):
+        is_usable = abs(given.reward) <= limits.MAX_REWARD
+        if not (is_usable and 0 <= min(counts) <= max(counts) <= given.sample_count):
             raise InvalidArgument("evaluation needs a finite reward, and counts that fit")
         evaluation = Evaluation(
             name=given.name,
@@ -178,15 +180,14 @@ class StalenessServicer(StalenessServiceServicer):
         self, request: pb.CopyLedgerRequest, context: Context
     ) -> AsyncIterator[pb.CopyLedgerResponse]:
         require_run(request.run_id, self._run_id)
-        for chunk in chunks(await asyncio.to_thread(self._store.committed_copy)):
-            yield pb.CopyLedgerResponse(chunk=chunk)
+        with self._copies.hold():
+            for chunk in chunks(await asyncio.to_thread(self._store.committed_copy)):
+                yield pb.CopyLedgerResponse(chunk=chunk)
 
 
 def _require_id(text: str, field: str) -> None:
-    if not 0 < len(text) <= _MAX_ID_CHARACTERS:
-        raise InvalidArgument(
-            f"{field} is required, and has at most {_MAX_ID_CHARACTERS} characters"
-        )
+    if not text:
+        raise InvalidArgument(f"{field} is required")
 
 
 def _wait(seconds: float) -> float:

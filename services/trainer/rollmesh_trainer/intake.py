@@ -1,19 +1,19 @@
 """TrainerService: takes groups into the journal, and evaluation samples into the folder."""
 
 import asyncio
-import json
+import io
 import logging
 import weakref
 from collections.abc import AsyncIterator
-from typing import TypeAlias, TypeVar
-
-from google.protobuf.message import DecodeError
+from typing import TypeAlias
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
-from rollmesh.errors import FailedPrecondition, InvalidArgument, Unavailable, require_run
+from rollmesh.errors import FailedPrecondition, InvalidArgument, Unavailable
 from rollmesh.files import write_atomically
-from rollmesh.limits import MAX_GROUP_BYTES, MIB
+from rollmesh.jsontext import parse_json
+from rollmesh.limits import MAX_JSON_DEPTH
+from rollmesh.rpc.parsing import parse
 from rollmesh.rpc.server import Context
 from rollmesh.runs.folder import RunFolder
 from rollmesh.telemetry.logs import fields, follow_group
@@ -25,13 +25,12 @@ from rollmesh_trainer.advantages import episode_rewards, is_flat
 from rollmesh_trainer.journal import Journal
 from rollmesh_trainer.ledger_link import LedgerLink
 from rollmesh_trainer.logbook import Logbook
+from rollmesh_trainer.receiving import Receiver
 
 log = logging.getLogger(__name__)
 
-Piece = TypeVar("Piece", pb.SubmitRequest, pb.RecordEvaluationRequest)
 Outcome: TypeAlias = generation_pb2.SubmitOutcome.ValueType
 
-_MAX_CHUNK_BYTES = 2 * MIB
 _ENDED = (staleness_pb2.TOKEN_STATE_RELEASED, staleness_pb2.TOKEN_STATE_EXPIRED)
 
 
@@ -50,6 +49,8 @@ class Intake(TrainerServiceServicer):
         self._journal = journal
         self._folder = folder
         self._logbook = Logbook(folder)
+        self._groups = Receiver(ledger.run_id, "groups")
+        self._evaluations = Receiver(ledger.run_id, "evaluations")
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         # The first error of the disk. The trainer stops on it.
         self.disk_error: asyncio.Future[OSError] = asyncio.get_running_loop().create_future()
@@ -57,49 +58,32 @@ class Intake(TrainerServiceServicer):
     async def Submit(
         self, request_iterator: AsyncIterator[pb.SubmitRequest], context: Context
     ) -> pb.SubmitResponse:
-        first, data = await self._receive(request_iterator)
-        if not first.capacity_token:
-            raise InvalidArgument("capacity_token is required")
-        follow_group(first.capacity_token)
-        group = await asyncio.to_thread(self._read_group, data)
-        # A caller that goes away must not leave a journal entry and its commit half done.
-        outcome = await asyncio.shield(self._admit(first.capacity_token, group, data))
+        async with self._groups.receive(request_iterator) as (first, data):
+            if not first.capacity_token:
+                raise InvalidArgument("capacity_token is required")
+            follow_group(first.capacity_token)
+            group = await asyncio.to_thread(self._read_group, data)
+            # A caller that goes away must not leave a journal entry and its commit half done.
+            outcome = await asyncio.shield(self._admit(first.capacity_token, group, data))
         return pb.SubmitResponse(outcome=outcome)
 
     async def RecordEvaluation(
         self, request_iterator: AsyncIterator[pb.RecordEvaluationRequest], context: Context
     ) -> pb.RecordEvaluationResponse:
-        first, data = await self._receive(request_iterator)
-        await asyncio.to_thread(_check_lines, data)
-        run = await self._ledger.current_state()
-        # Only a name from the ledger, and so from the config, ever becomes a path.
-        if first.version == run.weights.version and first.name in run.holds:
-            path = self._folder.evaluation_samples(first.name, first.version)
-            try:
-                await asyncio.to_thread(write_atomically, path, data)
-            except OSError as error:
-                raise self._disk_failed(error) from error
+        async with self._evaluations.receive(request_iterator) as (first, data):
+            await asyncio.to_thread(_check_lines, data)
+            run = await self._ledger.current_state()
+            # Only a name from the ledger, and so from the config, ever becomes a path.
+            if first.version == run.weights.version and first.name in run.holds:
+                path = self._folder.evaluation_samples(first.name, first.version)
+                try:
+                    await asyncio.to_thread(write_atomically, path, data)
+                except OSError as error:
+                    raise self._disk_failed(error) from error
         return pb.RecordEvaluationResponse()
 
-    async def _receive(self, pieces: AsyncIterator[Piece]) -> tuple[Piece, bytes]:
-        first, parts, size = None, [], 0
-        async for piece in pieces:
-            if first is None:
-                first = piece
-                require_run(first.run_id, self._ledger.run_id)
-            parts.append(piece.chunk)
-            size += len(parts[-1])
-            if len(parts[-1]) > _MAX_CHUNK_BYTES or size > MAX_GROUP_BYTES:
-                raise InvalidArgument("a chunk has at most 2 MiB, and a stream at most 1 GiB")
-        if first is None:
-            raise InvalidArgument("the stream is empty")
-        return first, b"".join(parts)
-
     def _read_group(self, data: bytes) -> generation_pb2.Group:
-        try:
-            group = generation_pb2.Group.FromString(data)
-        except DecodeError:
-            raise InvalidArgument("the chunks are not a serialized Group") from None
+        group = parse(generation_pb2.Group, data)
         validation.check_settings(group, self._config)
         tokenizer = self._tokenizer
         validation.check_content(group, tokenizer.vocabulary_size, tokenizer.context_length)
@@ -152,8 +136,10 @@ def _outcome(token: staleness_pb2.CapacityToken, when_committed: Outcome) -> Out
 
 def _check_lines(data: bytes) -> None:
     try:
-        for line in data.splitlines():
-            if not isinstance(json.loads(line), dict):
-                raise ValueError("it is not an object")
-    except (ValueError, RecursionError) as error:
+        for line in io.BytesIO(data):
+            # A label lies one level deeper in its line than it does alone.
+            sample = parse_json(line.decode(), MAX_JSON_DEPTH + 1)
+            if not (isinstance(sample, dict) and sample):
+                raise ValueError("it is not an object with keys")
+    except ValueError as error:
         raise InvalidArgument(f"a line of the samples is not a JSON object: {error}") from None

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from rollmesh.config.resolve import ResolvedWeights
 from rollmesh.errors import NotFound, RunError
+from rollmesh.limits import MAX_WORKERS
 from rollmesh.v1 import weights_pb2 as pb
 from rollmesh.v1.generation_pb2 import WeightsId
 from rollmesh.weights.block import Block
@@ -29,6 +30,8 @@ class Export(Holding):
 
     def source_for(self, worker: str) -> str:
         """Workers form a tree in the order in which they ask. Empty stands for the trainer."""
+        if worker not in self.relays and len(self.relays) >= MAX_WORKERS:
+            return ""
         parent = self.relays.setdefault(worker, len(self.relays)) // _FAN_OUT - 1
         return list(self.relays)[parent] if parent >= 0 else ""
 

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import InvalidArgument
-from rollmesh.generation.settings import MIN_TEMPERATURE
+from rollmesh.generation.groups import context_of, require_repeatable
+from rollmesh.generation.settings import MAX_TEMPERATURE, MIN_TEMPERATURE
 from rollmesh.generation.supports import Supports
 from rollmesh.generation.wire import (
     mask_to_proto,
@@ -16,7 +17,7 @@ from rollmesh.generation.wire import (
     sampling_from_proto,
 )
 from rollmesh.jsontext import json_field, json_object_field
-from rollmesh.limits import MAX_GROUP_SIZE
+from rollmesh.limits import MAX_ENTRIES, MAX_GROUP_SIZE, MAX_REWARD, MIN_LOGPROB
 from rollmesh.rewards.results import is_usable
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh.v1.staleness_pb2 import CapacityToken
@@ -25,6 +26,8 @@ from rollmesh_trainer.advantages import episodes
 # Rounding can push the log-probability of a certain token just past 0.
 _MAX_LOGPROB = 1e-3
 _END_OF_TIME = 1e11
+# Supports are checked a block at a time, since the check takes ten times their memory.
+_BLOCK_IDS = 2**17
 
 
 def check_settings(group: pb.Group, config: RunConfig) -> None:
@@ -49,6 +52,10 @@ def check_settings(group: pb.Group, config: RunConfig) -> None:
 
 
 def check_content(group: pb.Group, vocabulary_size: int, context_length: int | None) -> None:
+    texts = group.prompt_json, group.label_json, group.metadata_json
+    require_repeatable(len(group.samples), len(group.prompt_token_ids), *texts)
+    if len({name for sample in group.samples for name in sample.components}) > MAX_ENTRIES:
+        raise InvalidArgument(f"the components of a group have at most {MAX_ENTRIES} names")
     json_field(group.prompt_json, "prompt_json")
     json_field(group.label_json, "label_json")
     json_object_field(group.metadata_json, "metadata_json")
@@ -60,7 +67,7 @@ def check_content(group: pb.Group, vocabulary_size: int, context_length: int | N
     rewards: dict[object, float | None] = {}
     for index, (episode, sample) in enumerate(zip(episodes(group), group.samples, strict=True)):
         try:
-            _check_sample(group, sample, vocabulary_size, context_length)
+            _check_sample(group, sample, vocabulary_size, context_of(context_length))
             reward = sample.reward if sample.HasField("reward") else None
             if rewards.setdefault(episode, reward) != reward:
                 raise InvalidArgument("the rows of one episode must have one reward")
@@ -85,7 +92,7 @@ def version_range(group: pb.Group) -> tuple[int, int]:
 
 
 def _check_sample(
-    group: pb.Group, sample: pb.Sample, vocabulary_size: int, context_length: int | None
+    group: pb.Group, sample: pb.Sample, vocabulary_size: int, context_length: int
 ) -> None:
     prompt = np.array(sample.prompt_token_ids or group.prompt_token_ids, np.int64)
     tokens = np.array(sample.token_ids, np.int64)
@@ -94,16 +101,20 @@ def _check_sample(
         raise InvalidArgument("token_ids, loss_mask and logprobs differ in length")
     if not (len(prompt) and sampled.any()):
         raise InvalidArgument("it needs a prompt, and at least one sampled token")
-    if context_length is not None and len(prompt) + len(tokens) > context_length:
+    if len(prompt) + len(tokens) > context_length:
         raise InvalidArgument(f"it is longer than the model's {context_length} tokens")
     _check_ids(np.concatenate([prompt, tokens]), vocabulary_size)
     logprobs = np.array(sample.logprobs)
-    if not (np.isfinite(logprobs) & (logprobs <= _MAX_LOGPROB)).all():
-        raise InvalidArgument("logprobs must be finite, and not above 0")
-    if not MIN_TEMPERATURE <= sample.temperature < np.inf:
-        raise InvalidArgument("temperature must be that of the sampler, and above 0")
+    if not ((logprobs >= MIN_LOGPROB) & (logprobs <= _MAX_LOGPROB)).all():
+        raise InvalidArgument(f"logprobs must be finite, from {MIN_LOGPROB} to 0")
+    if not MIN_TEMPERATURE <= sample.temperature <= MAX_TEMPERATURE:
+        raise InvalidArgument(
+            f"temperature must be that of the sampler, from {MIN_TEMPERATURE} to {MAX_TEMPERATURE}"
+        )
     if not all(map(is_usable, (sample.reward, *sample.components.values()))):
-        raise InvalidArgument("its reward and components must be finite")
+        raise InvalidArgument(f"its reward and components must be finite, within ±{MAX_REWARD:g}")
+    if sample.teacher_logprobs:
+        raise InvalidArgument("it has teacher_logprobs, which only the trainer fills in")
     if sample.finish_reason not in (pb.FINISH_REASON_STOP, pb.FINISH_REASON_LENGTH):
         raise InvalidArgument("finish_reason is required")
     if sample.HasField("routed_experts"):
@@ -137,11 +148,17 @@ def _check_supports(
     if len(sizes) != len(tokens) or ((sizes > 0) != sampled).any():
         raise InvalidArgument("each sampled token needs a support, and no other may have one")
     _check_ids(supports.ids, vocabulary_size)
-    owners = np.repeat(np.arange(len(tokens)), sizes)
-    if (np.diff(np.sort(owners * vocabulary_size + supports.ids)) == 0).any():
+    block = max(1, _BLOCK_IDS // int(sizes.max()))
+    if sizes.max() > vocabulary_size:
         raise InvalidArgument("a support has an id twice")
-    if (supports.ids == tokens[owners]).sum() != sampled.sum():
-        raise InvalidArgument("a sampled token is outside its support")
+    for start in range(0, len(tokens), block):
+        end = min(start + block, len(tokens))
+        ids = supports.ids[supports.offsets[start] : supports.offsets[end]]
+        owners = np.repeat(np.arange(start, end), sizes[start:end])
+        if (np.diff(np.sort(owners * vocabulary_size + ids)) == 0).any():
+            raise InvalidArgument("a support has an id twice")
+        if (ids == tokens[owners]).sum() != sampled[start:end].sum():
+            raise InvalidArgument("a sampled token is outside its support")
 
 
 def _describe(reward: pb.RewardSettings) -> str:

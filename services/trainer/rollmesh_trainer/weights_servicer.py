@@ -79,7 +79,10 @@ class WeightsServicer(WeightsServiceServicer):
             raise FailedPrecondition('the trainer\'s weights.transport is not "broadcast"')
         if not (1 <= request.receivers <= _MAX_RECEIVERS and is_address(request.worker)):
             raise InvalidArgument(f"receivers is 1 to {_MAX_RECEIVERS}, and worker is host:port")
-        host = await asyncio.to_thread(own_host_towards, request.worker)
+        try:
+            host = await asyncio.to_thread(own_host_towards, request.worker)
+        except (OSError, UnicodeError) as error:
+            raise Unavailable(f"there is no route to the worker: {first_line(error)}") from error
         group = Broadcaster(host, request.receivers, self._device, self._model_type)
         yield pb.OpenBroadcastResponse(invitation=group.invitation)
         try:

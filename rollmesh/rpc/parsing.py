@@ -1,0 +1,95 @@
+"""Bytes from a caller, as a message whose every string and list is within its limit."""
+
+from collections.abc import Sized
+from typing import Any, TypeVar
+
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.message import DecodeError, Message
+
+from rollmesh import limits
+from rollmesh.errors import InvalidArgument
+
+Parsed = TypeVar("Parsed", bound=Message)
+
+# A field has at least two bytes, so a shorter message cannot have too many.
+SMALL_BYTES = 2 * limits.MAX_FIELDS
+
+_VARINT, _DELIMITED = 0, 2
+_FIXED_BYTES = {1: 8, 5: 4}
+_MAX_VARINT_BITS = 70
+
+
+def parse(kind: type[Parsed], data: bytes) -> Parsed:
+    try:
+        if len(data) > SMALL_BYTES:
+            _count_fields(kind.DESCRIPTOR, data)
+        message = kind.FromString(data)
+    except DecodeError:
+        raise InvalidArgument(f"the bytes are not a serialized {kind.DESCRIPTOR.name}") from None
+    require_within_limits(message)
+    return message
+
+
+def require_within_limits(message: Message, prefix: str = "") -> None:
+    for field, value in message.ListFields():
+        path = prefix + field.name
+        items: Any = (value,)
+        if isinstance(value, Sized) and not isinstance(value, str | bytes | Message):
+            items, most = value, limits.LONG_LISTS.get(field.name, limits.MAX_ENTRIES)
+            if len(value) > most:
+                raise InvalidArgument(f"{path} has {len(value)} entries, and the limit is {most}")
+        if field.type == FieldDescriptor.TYPE_STRING:
+            _require_short(items, field.name, path)
+        elif field.message_type and field.message_type.GetOptions().map_entry:
+            for part, texts in (("key", value.keys()), ("value", value.values())):
+                texts = [text for text in texts if isinstance(text, str)]
+                _require_short(texts, f"{field.name}.{part}", f"a {part} of {path}")
+        elif field.message_type:
+            for item in items:
+                require_within_limits(item, f"{path}.")
+
+
+def _require_short(texts: Any, name: str, path: str) -> None:
+    if name in limits.FREE_TEXT or name.endswith("_json"):
+        return
+    longest = max(map(len, texts), default=0)
+    if longest > (most := limits.LONG_STRINGS.get(name, limits.MAX_CHARACTERS)):
+        raise InvalidArgument(f"{path} has {longest} characters, and the limit is {most}")
+
+
+def _count_fields(descriptor: Any, data: bytes) -> None:
+    """Before protobuf allocates for them: it has no such limit, and holds the GIL throughout."""
+    pending, count = [(descriptor, 0, len(data))], 0
+    while pending:
+        inner, place, end = pending.pop()
+        while place < end:
+            count += 1
+            if count > limits.MAX_FIELDS:
+                raise InvalidArgument(
+                    f"the {descriptor.name} has more than {limits.MAX_FIELDS} fields in all"
+                )
+            tag, place = _varint(data, place)
+            number, wire_type = divmod(tag, 8)
+            if wire_type == _VARINT:
+                _, place = _varint(data, place)
+            elif wire_type == _DELIMITED:
+                size, place = _varint(data, place)
+                field = inner.fields_by_number.get(number) if number < 2**29 else None
+                if size and field and field.message_type:
+                    pending.append((field.message_type, place, place + size))
+                place += size
+            elif wire_type in _FIXED_BYTES:
+                place += _FIXED_BYTES[wire_type]
+            else:
+                raise DecodeError
+
+
+def _varint(data: bytes, place: int) -> tuple[int, int]:
+    value = shift = 0
+    while place < len(data) and shift < _MAX_VARINT_BITS:
+        byte, place = data[place], place + 1
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value, place
+        shift += 7
+    raise DecodeError
