@@ -22,7 +22,8 @@ from benchmarks.harness import add_set_flag
 from rollmesh import RewardSample
 from rollmesh.config.load import load_config
 from rollmesh.config.resolve import RunConfig
-from rollmesh.data.rows import read_rows
+from rollmesh.data.dataset import load_run_data
+from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.policy.loading import compute_dtype
 from rollmesh.rewards.builtin import BUILT_INS
 from rollmesh_cli.cores import usable_cores
@@ -63,8 +64,7 @@ def load_dataset(config: RunConfig) -> Dataset:
     return Dataset.from_list(
         [
             {"prompt": [*opening, {"role": "user", "content": row.prompt}], "label": row.label}
-            for path in config.locate(config.data.path)
-            for row in read_rows(path, config.data)
+            for row in load_run_data(config, Tokenizer(config.model.source)).training.rows
         ]
     )
 

@@ -1,8 +1,11 @@
 """Everything that can be found wrong with a job before any weights load."""
 
 import json
+import sys
 import textwrap
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.dataset import Dataset, RunData, load_run_data
@@ -26,11 +29,7 @@ async def check_job(config: RunConfig, *, with_driver: bool) -> RunData | None:
     tokenizer = _check_model(config)
     if not with_driver:
         return None
-    data = load_run_data(config, tokenizer)
-    _check_labels(data.training, config.reward)
-    for section in config.eval:
-        _check_labels(data.evaluations[section.name], section.reward)
-    return data
+    return load_run_data(config, tokenizer, _label_check)
 
 
 def _check_model(config: RunConfig) -> Tokenizer:
@@ -48,27 +47,47 @@ def _check_model(config: RunConfig) -> Tokenizer:
     return tokenizer
 
 
-def _check_labels(dataset: Dataset, reward: Reward) -> None:
-    for row in dataset.rows if reward.function in BUILT_INS else ():
-        try:
-            accepted_answers(row.label)
-        except ValueError as error:
-            raise InputError(f"{row.place}: for {reward.function}, {error}") from None
+def _label_check(reward: Reward) -> Callable[[Any], None] | None:
+    reader = reward.function if reward.function in BUILT_INS else None
+
+    def check(label: Any) -> None:
+        # Every built-in takes any string, and a million rows leave no time to make sure.
+        if type(label) is not str:
+            try:
+                accepted_answers(label)
+            except ValueError as error:
+                raise ValueError(f"for {reader}, {error}") from None
+
+    return check if reader else None
 
 
 def describe_rows(dataset: Dataset) -> str:
-    dropped = dataset.overlong_count
-    return f"{len(dataset.rows)} rows" + (
-        f", {dropped} more dropped as too long" if dropped else ""
-    )
+    return _describe_count(len(dataset.rows), dataset.overlong_count)
+
+
+def _describe_count(kept: int, dropped: int) -> str:
+    return f"{kept} rows" + (f", {dropped} more dropped as too long" if dropped else "")
+
+
+def _describe_sources(dataset: Dataset) -> dict[str, str]:
+    total = sum(source.weight for source in dataset.sources)
+    return {
+        f"source {source.name}": f"{source.weight / total:.1%} of the prompts, from "
+        + _describe_count(len(source.rows), source.overlong_count)
+        for source in dataset.sources
+        if source.name
+    }
 
 
 def print_as_json(config: RunConfig, data: RunData | None) -> None:
-    rows = [
-        {"prompt": row.prompt, "label": row.label, "metadata": row.metadata}
-        for row in (data.training.rows if data else ())
-    ]
-    print(json.dumps({"config": config.model_dump(mode="json"), "rows": rows}))
+    """A row at a time, since there may be millions."""
+    write = sys.stdout.write
+    write(f'{{"config": {json.dumps(config.model_dump(mode="json"))}, "rows": [')
+    for index, row in enumerate(data.training.rows if data else ()):
+        shown = {"prompt": row.prompt, "label": row.label, "metadata": row.metadata}
+        source = {"source": row.origin.source} if row.origin.source else {}
+        write((", " if index else "") + json.dumps(shown | source))
+    write("]}\n")
 
 
 def print_summary(config: RunConfig, data: RunData | None) -> None:
@@ -87,6 +106,7 @@ def print_summary(config: RunConfig, data: RunData | None) -> None:
         else "none read, so this is a job for `rollmesh up`",
     }
     if data:
+        facts |= _describe_sources(data.training)
         facts |= {f"eval {name}": describe_rows(rows) for name, rows in data.evaluations.items()}
     print_facts(list(facts.items()))
     if data:

@@ -75,6 +75,9 @@ def explain(error: ValidationError, raw: dict[str, Any]) -> str:
     reason = problem["msg"]
     for theirs, ours in _WORDING.items():
         reason = reason.replace(theirs, ours)
+    if problem["type"] == "value_error" and f"{key}." in reason:
+        # A check across a table's keys names them itself.
+        return reason
     return f"{key} {reason}; got {problem['input']!r}"
 
 

@@ -25,8 +25,8 @@ MAY_CHANGE = (
     "security",
     "eval",
 )
-# These say where things lie, and a project's folder may move.
-_LOCATIONS = ("base_dir", "model.source", "data.path")
+# These say where things lie, and a project's folder may move. The rows' digest guards them.
+_LOCATIONS = ("base_dir", "model.source", "data.path", "data.folder")
 
 
 def require_resumable(before: RunConfig, now: RunConfig) -> None:
@@ -48,4 +48,10 @@ def _flatten(config: RunConfig) -> dict[str, object]:
             flat |= {f"{section}.{key}": value for key, value in values.items()}
         else:
             flat[section] = values
+    sources = config.data.sources if config.data else ()
+    # The names come first: when they differ, the keys below do too.
+    flat["data.sources"] = [source.name for source in sources]
+    for source in sources:
+        settings = source.model_dump(exclude={"path"})
+        flat |= {f"data.sources.{source.name}.{key}": value for key, value in settings.items()}
     return flat

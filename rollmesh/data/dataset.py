@@ -1,72 +1,57 @@
 """The rows of a run's files, checked against the model and ready to send."""
 
+import os
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
+from typing import Any
 
 import xxhash
 
-from rollmesh.config.data_keys import DataSection, RowFormat
-from rollmesh.config.fields import Paths
+from rollmesh.config.data_keys import DataSection, Selection
 from rollmesh.config.resolve import RunConfig
-from rollmesh.data.rows import Messages, Row, read_rows
+from rollmesh.config.schema import EvalSection
+from rollmesh.data.conventions import wanted_columns
+from rollmesh.data.lengths import LengthLimit
+from rollmesh.data.locations import Location
+from rollmesh.data.prompts import PromptBuilder
+from rollmesh.data.rows import Row, Wanted
+from rollmesh.data.saved_sets import EVALUATION_SPLITS
+from rollmesh.data.store import RowStore
 from rollmesh.data.tokenizer import Tokenizer
-from rollmesh.errors import InputError, InvalidArgument
-from rollmesh.generation.settings import Sampling
-from rollmesh.generation.wire import message_to_proto
-from rollmesh.jsontext import to_json
-from rollmesh.v1 import generation_pb2 as pb
+from rollmesh.errors import InputError
+from rollmesh.generation.settings import Reward, Sampling
 
-# BOS, and the spaces that a tokenizer may put at the start and after special tokens.
-_EXTRA_TOKENS = 8
+_BATCH_ROWS = 512
+_NO_LIMIT = 2**62
+
+# Given a reward, the function that raises ValueError for a label that it cannot use.
+LabelChecks = Callable[[Reward], Callable[[Any], object] | None]
 
 
-class PromptBuilder:
-    """Turns a row into what the model is asked."""
-
-    def __init__(self, row_format: RowFormat, tokenizer: Tokenizer) -> None:
-        self._format = row_format
-        self._tokenizer = tokenizer
-
-    def to_proto(self, row: Row) -> pb.Prompt:
-        prompt, source_json = self._with_system_prompt(row), to_json(row.prompt)
-        if isinstance(prompt, str):
-            return pb.Prompt(text=prompt, source_json=source_json)
-        return pb.Prompt(
-            messages=map(message_to_proto, prompt),
-            template_kwargs_json=to_json(self._format.chat_template_kwargs),
-            source_json=source_json,
-        )
-
-    def render(self, row: Row) -> str:
-        prompt = self._with_system_prompt(row)
-        if isinstance(prompt, str):
-            return prompt
-        try:
-            return self._tokenizer.render(prompt, self._format.chat_template_kwargs)
-        except InvalidArgument as error:
-            raise InputError(f"{row.place}: {error}") from None
-
-    def _with_system_prompt(self, row: Row) -> str | Messages:
-        prompt, system = row.prompt, self._format.system_prompt
-        if isinstance(prompt, str):
-            if not (self._format.chat_template and self._tokenizer.has_chat_template):
-                return f"{system}\n\n{prompt}" if system else prompt
-            prompt = [{"role": "user", "content": prompt}]
-        if system and prompt[0]["role"] != "system":
-            return [{"role": "system", "content": system}, *prompt]
-        return prompt
+@dataclass(frozen=True)
+class Source:
+    # Empty unless it is one of [[data.sources]].
+    name: str
+    weight: float
+    # Its place in the data set's rows.
+    rows: range
+    overlong_count: int
 
 
 @dataclass(frozen=True)
 class Dataset:
-    rows: list[Row]
-    overlong_count: int
+    rows: RowStore
+    sources: tuple[Source, ...]
+
+    @property
+    def overlong_count(self) -> int:
+        return sum(source.overlong_count for source in self.sources)
 
     def digest(self) -> str:
         """Changes when a slot would stand for another row."""
-        digest = xxhash.xxh3_128()
-        for row in self.rows:
-            digest.update(to_json([row.prompt, row.label, row.metadata]).encode())
-        return digest.hexdigest()
+        sizes = [len(source.rows) for source in self.sources]
+        return xxhash.xxh3_128_hexdigest(f"{sizes} {self.rows.digest()}".encode())
 
 
 @dataclass(frozen=True)
@@ -77,55 +62,114 @@ class RunData:
     evaluations: dict[str, Dataset]
 
 
-def load_run_data(config: RunConfig, tokenizer: Tokenizer) -> RunData:
-    section = config.data
-    if section is None:
+def load_run_data(
+    config: RunConfig, tokenizer: Tokenizer, label_checks: LabelChecks = lambda _: None
+) -> RunData:
+    if config.data is None:
         raise InputError("data.path is required; only `rollmesh up` runs without [data]")
-    prompts = PromptBuilder(section, tokenizer)
-
-    def load(paths: Paths, sampling: Sampling, prefix: str) -> Dataset:
-        files = config.locate(paths)
-        names = ", ".join(map(str, files))
-        rows = [row for file in files for row in read_rows(file, section)]
-        if not rows:
-            raise InputError(f"{names}: there are no rows")
-        limit = _prompt_limit(section, sampling, tokenizer, prefix)
-        kept = [row for row in rows if _fits(row, prompts.render(row), limit, section, tokenizer)]
-        if limit and not kept:
-            raise InputError(f"{names}: all {len(rows)} prompts are longer than {limit[1]}")
-        return Dataset(kept, overlong_count=len(rows) - len(kept))
-
-    return RunData(
-        section,
-        prompts,
-        load(section.path, config.sampling, ""),
-        {item.name: load(item.path, item.sampling, f"eval.{item.name}.") for item in config.eval},
-    )
+    loader = Loader(config, config.data, tokenizer, label_checks)
+    training = loader.training()
+    evaluations = {section.name: loader.evaluation(section) for section in config.eval}
+    return RunData(config.data, loader.prompts, training, evaluations)
 
 
-def _prompt_limit(
-    row_format: RowFormat, sampling: Sampling, tokenizer: Tokenizer, prefix: str
-) -> tuple[int, str] | None:
-    """The most tokens in a prompt, and that limit in words."""
-    limits = []
-    if (chosen := row_format.max_prompt_tokens) is not None:
-        limits.append((chosen, f"data.max_prompt_tokens ({chosen})"))
-    if (context := tokenizer.context_length) is not None:
-        room = context - sampling.max_new_tokens
-        key = f"{prefix}sampling.max_new_tokens"
-        limits.append(
-            (room, f"the {max(room, 0)} tokens that {key} leaves of the model's {context}")
-        )
-    return min(limits, default=None)
+class Loader:
+    """Reads each file once, a few hundred rows at a time."""
+
+    def __init__(
+        self,
+        config: RunConfig,
+        section: DataSection,
+        tokenizer: Tokenizer,
+        label_checks: LabelChecks,
+    ) -> None:
+        self.prompts = PromptBuilder(section, tokenizer)
+        self._config = config
+        self._section = section
+        self._tokenizer = tokenizer
+        self._label_checks = label_checks
+        (self._folder,) = config.locate(section.folder)
+        if not os.path.isdir(self._folder):
+            raise InputError(f"data.folder: there is no folder {self._folder}")
+
+    def training(self) -> Dataset:
+        config, section, store = self._config, self._section, RowStore()
+        sources = []
+        for source in section.sources or (None,):
+            table = source or section
+            assert table.path is not None
+            location = Location(self._folder, table.path, table)
+            wanted = wanted_columns(section, source, config.reward, config.reward)
+            name, weight = (source.name, source.weight) if source else ("", 1.0)
+            start = len(store)
+            dropped = self._copy(location, wanted, name, store, config.sampling, config.reward, "")
+            sources.append(Source(name, weight, range(start, len(store)), dropped))
+        return Dataset(store, tuple(sources))
+
+    def evaluation(self, section: EvalSection) -> Dataset:
+        location = Location(self._folder, section.path, Selection(), EVALUATION_SPLITS)
+        wanted = wanted_columns(self._section, None, self._config.reward, section.reward)
+        store, prefix = RowStore(), f"eval.{section.name}."
+        dropped = self._copy(location, wanted, "", store, section.sampling, section.reward, prefix)
+        return Dataset(store, (Source("", 1.0, range(len(store)), dropped),))
+
+    def _copy(
+        self,
+        location: Location,
+        wanted: Wanted,
+        source: str,
+        store: RowStore,
+        sampling: Sampling,
+        reward: Reward,
+        prefix: str,
+    ) -> int:
+        """Adds the rows that fit to `store`, and returns the number of the others."""
+        most_tokens, in_words = self._prompt_limit(sampling, prefix)
+        limit = LengthLimit(most_tokens, self.prompts, self._tokenizer, wanted.tools_key)
+        check_label = self._label_checks(reward)
+        read_count = dropped_count = 0
+        for rows in _batches(location.rows(wanted, source)):
+            read_count += len(rows)
+            if overlong := limit.overlong(rows):
+                if self._section.on_overlong == "error":
+                    index = min(overlong)
+                    raise InputError(
+                        f"{rows[index].place}: the prompt has {overlong[index]} tokens, "
+                        f"more than {in_words}"
+                    )
+                dropped_count += len(overlong)
+                rows = [row for index, row in enumerate(rows) if index not in overlong]
+            if check_label:
+                _check_labels(rows, check_label)
+            store.extend(rows)
+        if not read_count:
+            raise InputError(f"{location}: there are no rows")
+        if dropped_count == read_count:
+            raise InputError(f"{location}: all {read_count} prompts are longer than {in_words}")
+        return dropped_count
+
+    def _prompt_limit(self, sampling: Sampling, prefix: str) -> tuple[int, str]:
+        """The most tokens in a prompt, and that limit in words."""
+        limits = [(_NO_LIMIT, "")]
+        if (chosen := self._section.max_prompt_tokens) is not None:
+            limits.append((chosen, f"data.max_prompt_tokens ({chosen})"))
+        if (context := self._tokenizer.context_length) is not None:
+            room = context - sampling.max_new_tokens
+            key = f"{prefix}sampling.max_new_tokens"
+            limits.append(
+                (room, f"the {max(room, 0)} tokens that {key} leaves of the model's {context}")
+            )
+        return min(limits)
 
 
-def _fits(
-    row: Row, text: str, limit: tuple[int, str] | None, row_format: RowFormat, tokenizer: Tokenizer
-) -> bool:
-    # A token has at least one byte, so most prompts need no tokenizing.
-    if limit is None or len(text.encode()) + _EXTRA_TOKENS <= limit[0]:
-        return True
-    length = len(tokenizer.encode(text))
-    if length > limit[0] and row_format.on_overlong == "error":
-        raise InputError(f"{row.place}: the prompt has {length} tokens, more than {limit[1]}")
-    return length <= limit[0]
+def _batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
+    while batch := list(islice(rows, _BATCH_ROWS)):
+        yield batch
+
+
+def _check_labels(rows: list[Row], check_label: Callable[[Any], object]) -> None:
+    for row in rows:
+        try:
+            check_label(row.label)
+        except ValueError as error:
+            raise InputError(f"{row.place}: {error}") from None

@@ -37,7 +37,12 @@ class Tokenizer:
         # Recurrent models have no such limit.
         self.context_length: int | None = getattr(text_model, "max_position_embeddings", None)
         self.end_token_ids = _end_token_ids(source, text_model, self._tokenizer.eos_token_id)
-        self.has_chat_template = bool(self._tokenizer.chat_template)
+        templates = self._tokenizer.chat_template or ""
+        self.has_chat_template = bool(templates)
+        # Some models have several, such as one more for tools.
+        self.template_source: str = (
+            "".join(templates.values()) if isinstance(templates, dict) else templates
+        )
 
         self._known_ids = frozenset(self._tokenizer.get_vocab().values())
         with_specials = self._tokenizer.encode("a")
@@ -66,6 +71,16 @@ class Tokenizer:
         """A prompt's ids. With a tokenizer that adds BOS, they start with exactly one."""
         ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
         return ids if ids[:1] == self._bos else self._bos + ids
+
+    def lengths(self, texts: Sequence[str]) -> list[int]:
+        """The length of each `encode(text)`, on all cores."""
+        if not texts:
+            return []
+        encoded = self._tokenizer(
+            list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False
+        )
+        bos = self._bos
+        return [len(ids) + (0 if ids[:1] == bos else len(bos)) for ids in encoded["input_ids"]]
 
     def decode(self, ids: Sequence[int]) -> str:
         """Special tokens stay, since a tag may be one. An id past the tokenizer has no text."""

@@ -1,7 +1,18 @@
 """Which row a slot stands for."""
 
+import heapq
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
 import numpy as np
 from numpy.typing import NDArray
+
+from rollmesh.data.dataset import Source
+
+_HALF = Fraction(1, 2)
+# A source's number goes above the bits of any seed, so that no two share an order.
+_SEED_BITS = 64
 
 
 class RowOrder:
@@ -23,3 +34,38 @@ class RowOrder:
             keys = np.random.PCG64([self._seed, data_pass]).random_raw(self._row_count)
             self._pass, self._permutation = data_pass, np.argsort(keys, kind="stable")
         return int(self._permutation[place])
+
+
+class Mixture:
+    """Takes sources in turn by their weights, each in a `RowOrder` of its own."""
+
+    def __init__(self, sources: Sequence[Source], seed: int, *, shuffle: bool) -> None:
+        self._sources = sources
+        # Exact arithmetic, so that every machine breaks a tie in the same way.
+        weights = [Fraction(source.weight) for source in sources]
+        self._shares = [weight / sum(weights) for weight in weights]
+        self._orders = [
+            RowOrder(len(source.rows), seed + (number << _SEED_BITS), shuffle=shuffle)
+            for number, source in enumerate(sources)
+        ]
+
+    def row_of(self, slot: int) -> int:
+        number, turn = self._turn_at(slot)
+        return self._sources[number].rows[self._orders[number].row_of(turn)]
+
+    def _turn_at(self, slot: int) -> tuple[int, int]:
+        """A source's turn k falls due at (k + 1/2) / share, and slots serve turns in that order.
+
+        Returns the source, and how many turns it has had before.
+        """
+        # No more than `slot` turns are due before this time, and only a few more remain.
+        time = max(0, slot - len(self._shares))
+        due = []
+        for number, share in enumerate(self._shares):
+            turn = math.ceil(time * share - _HALF)
+            due.append(((turn + _HALF) / share, number, turn))
+        heapq.heapify(due)
+        for _ in range(slot - sum(turn for _, _, turn in due)):
+            when, number, turn = due[0]
+            heapq.heapreplace(due, (when + 1 / self._shares[number], number, turn + 1))
+        return due[0][1:]

@@ -1,5 +1,7 @@
 """Builds requests that carry all their settings."""
 
+from collections.abc import Sequence
+
 import xxhash
 
 from rollmesh.config.resolve import RunConfig
@@ -10,7 +12,7 @@ from rollmesh.generation.wire import mask_to_proto, reward_to_proto, sampling_to
 from rollmesh.jsontext import to_json
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh.v1.staleness_pb2 import CapacityToken
-from rollmesh_driver.order import RowOrder
+from rollmesh_driver.order import Mixture
 
 
 class Requests:
@@ -18,14 +20,12 @@ class Requests:
         self._config = config
         self._data = data
         self._run_id = run_id
-        self._order = RowOrder(
-            len(data.training.rows), config.run.seed, shuffle=data.section.shuffle
-        )
+        self._order = Mixture(data.training.sources, config.run.seed, shuffle=data.section.shuffle)
 
     def training_row(self, slot: int) -> Row:
         return self._data.training.rows[self._order.row_of(slot)]
 
-    def evaluation_rows(self, section: EvalSection) -> list[Row]:
+    def evaluation_rows(self, section: EvalSection) -> Sequence[Row]:
         return self._data.evaluations[section.name].rows
 
     def for_training(self, token: CapacityToken) -> pb.GenerateRequest:
@@ -61,4 +61,7 @@ class Requests:
         request.prompt.CopyFrom(self._data.prompts.to_proto(row))
         request.label_json = to_json(row.label)
         request.metadata_json = to_json(row.metadata)
+        request.source = row.origin.source
+        request.prompt_column = row.prompt_column
+        request.label_column = row.label_column
         return request

@@ -8,6 +8,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 
 from rollmesh.runs.lines import Line
 from rollmesh.telemetry.metrics import Computed, PhaseClock
+from rollmesh_trainer.source_figures import SourceGauges
 
 # For each of these keys of metrics.jsonl, the metric that shows its last value.
 _FIGURES = {
@@ -55,7 +56,9 @@ class TrainerMetrics:
         )
         self._last_step: Line = {}
         self._components: list[str] = []
+        self._sources = SourceGauges()
         Computed(registry, self._figures)
+        Computed(registry, self._sources.collect)
 
     def record_step(self, line: Line, ages: Iterable[int]) -> None:
         for age in ages:
@@ -68,6 +71,7 @@ class TrainerMetrics:
             if is_new and has_room and len(name) <= _MAX_COMPONENT_CHARACTERS:
                 self._components.append(name)
         self._last_step = line
+        self._sources.record_step(line)
 
     def _figures(self) -> Iterator[Metric]:
         """A figure that the last step did not compute is absent, and not 0."""

@@ -1,0 +1,50 @@
+"""Turns a row into what the model is asked."""
+
+from typing import Any
+
+from rollmesh.config.data_keys import DataSection
+from rollmesh.data.rows import Messages, Row, tools_of
+from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.errors import InputError, InvalidArgument
+from rollmesh.generation.wire import message_to_proto
+from rollmesh.jsontext import to_json
+from rollmesh.v1 import generation_pb2 as pb
+
+
+class PromptBuilder:
+    def __init__(self, section: DataSection, tokenizer: Tokenizer) -> None:
+        self._section = section
+        self.tokenizer = tokenizer
+
+    def to_proto(self, row: Row) -> pb.Prompt:
+        prompt, source_json = self._with_system_prompt(row), to_json(row.prompt)
+        if isinstance(prompt, str):
+            return pb.Prompt(text=prompt, source_json=source_json)
+        return pb.Prompt(
+            messages=map(message_to_proto, prompt),
+            template_kwargs_json=to_json(self._template_kwargs(row)),
+            source_json=source_json,
+        )
+
+    def render(self, row: Row) -> str:
+        prompt = self._with_system_prompt(row)
+        if isinstance(prompt, str):
+            return prompt
+        try:
+            return self.tokenizer.render(prompt, self._template_kwargs(row))
+        except InvalidArgument as error:
+            raise InputError(f"{row.place}: {error}") from None
+
+    def _template_kwargs(self, row: Row) -> dict[str, Any]:
+        tools = tools_of(row, self._section.tools_key)
+        return self._section.chat_template_kwargs | ({"tools": tools} if tools else {})
+
+    def _with_system_prompt(self, row: Row) -> str | Messages:
+        prompt, system = row.prompt, self._section.system_prompt
+        if isinstance(prompt, str):
+            if not (self._section.chat_template and self.tokenizer.has_chat_template):
+                return f"{system}\n\n{prompt}" if system else prompt
+            prompt = [{"role": "user", "content": prompt}]
+        if system and prompt[0]["role"] != "system":
+            return [{"role": "system", "content": system}, *prompt]
+        return prompt
