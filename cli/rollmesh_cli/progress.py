@@ -10,7 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.runs.folder import RunFolder
-from rollmesh.runs.lines import Line, read_lines
+from rollmesh.runs.lines import Line, read_lines, read_lines_from_step
 from rollmesh.v1.staleness_pb2 import GetStatusResponse
 from rollmesh_cli.terminal import duration, printable
 
@@ -37,7 +37,7 @@ class LiveProgress:
         )
         self._task = self._bar.add_task("starting", total=self._steps, completed=first_version)
         self.version = self._first_version = first_version
-        self._evaluations_shown = len(read_lines(folder.evals))
+        self._evaluations_shown = read_lines(folder.evals)
         self._step_seconds: deque[float] = deque(maxlen=_RECENT_STEPS)
         self._last_line_at = time.monotonic()
         self._warned: set[str] = set()
@@ -77,12 +77,14 @@ class LiveProgress:
         """A step is logged before it is published, and counts only after."""
         steps = []
         if published > self.version:
-            logged = read_lines(self._folder.metrics, skip=self.version)
+            logged = read_lines_from_step(self._folder.metrics, self.version + 1)
             steps = [line for line in logged if line["step"] <= published]
             self.version = published
-        evaluations = read_lines(self._folder.evals, skip=self._evaluations_shown)
-        evaluations = [line for line in evaluations if line["step"] <= published]
-        self._evaluations_shown += len(evaluations)
+        # A later evaluation of the same step may come earlier in the file.
+        shown = self._evaluations_shown
+        recent = read_lines_from_step(self._folder.evals, shown[-1]["step"] if shown else 0)
+        self._evaluations_shown = [line for line in recent if line["step"] <= published] or shown
+        evaluations = [line for line in self._evaluations_shown if line not in shown]
         for line in sorted(steps + evaluations, key=lambda line: line["step"]):
             (self._show_evaluation if "name" in line else self._show_step)(line)
 

@@ -1,6 +1,7 @@
 """The JSON-lines files of a run."""
 
 import json
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -10,6 +11,8 @@ from rollmesh.jsontext import json_field, json_object_field
 from rollmesh.v1 import generation_pb2 as pb
 
 Line = dict[str, Any]
+
+_FIRST_TAIL_BYTES = 8192
 # Keys that every line must have, and the type of each.
 Columns = Mapping[str, type]
 
@@ -19,26 +22,51 @@ def encode_lines(lines: Iterable[Line]) -> bytes:
     return "".join(json.dumps(line, allow_nan=False) + "\n" for line in lines).encode()
 
 
-def read_lines(path: Path, skip: int = 0, columns: Columns | None = None) -> list[Line]:
+def read_lines(path: Path) -> list[Line]:
     """The whole lines of a file, which may be absent or still being written."""
+    texts, _ = _whole_lines(path)
+    return [_parse(text, path, f"line {number}") for number, text in enumerate(texts, start=1)]
+
+
+def read_lines_from_step(path: Path, step: int) -> list[Line]:
+    """Of a file in the order of its steps. It reads from the end, so its cost does not grow."""
+    size = _FIRST_TAIL_BYTES
+    while True:
+        texts, is_all = _whole_lines(path, size)
+        lines: list[Line] = []
+        for text in reversed(texts):
+            line = _parse(text, path, f"line {len(lines) + 1} from the end")
+            if line["step"] < step:
+                return lines[::-1]
+            lines.append(line)
+        if is_all:
+            return lines[::-1]
+        size *= 4
+
+
+def _whole_lines(path: Path, last_bytes: int | None = None) -> tuple[list[bytes], bool]:
+    """Also whether they are all that the file has."""
     try:
-        *whole, _unfinished = path.read_bytes().split(b"\n")
+        with path.open("rb") as file:
+            start = os.fstat(file.fileno()).st_size - last_bytes if last_bytes else 0
+            if start > 0:
+                file.seek(start)
+                file.readline()
+            return file.read().split(b"\n")[:-1], start <= 0
     except FileNotFoundError:
-        return []
+        return [], True
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    lines = []
-    for number, text in enumerate(whole[skip:], start=skip + 1):
-        try:
-            lines.append(json.loads(text))
-            if not (isinstance(lines[-1], dict) and lines[-1]):
-                raise ValueError("it is not an object with keys")
-            for key, kind in (columns or {}).items():
-                if not isinstance(lines[-1].get(key), kind):
-                    raise ValueError(f"it has no valid {key}")
-        except ValueError as error:
-            raise InputError(f"{path}, line {number}: damaged: {error}") from None
-    return lines
+
+
+def _parse(text: bytes, path: Path, place: str) -> Line:
+    try:
+        line = json.loads(text)
+        if not (isinstance(line, dict) and line):
+            raise ValueError("it is not an object with keys")
+    except ValueError as error:
+        raise InputError(f"{path}, {place}: damaged: {error}") from None
+    return line
 
 
 def sample_lines(group: pb.Group, **columns: Any) -> list[Line]:
