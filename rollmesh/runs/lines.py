@@ -11,10 +11,10 @@ from rollmesh.jsontext import json_field, json_object_field
 from rollmesh.v1 import generation_pb2 as pb
 
 Line = dict[str, Any]
-
-_FIRST_TAIL_BYTES = 8192
 # Keys that every line must have, and the type of each.
 Columns = Mapping[str, type]
+
+_FIRST_TAIL_BYTES = 8192
 
 
 def encode_lines(lines: Iterable[Line]) -> bytes:
@@ -22,10 +22,10 @@ def encode_lines(lines: Iterable[Line]) -> bytes:
     return "".join(json.dumps(line, allow_nan=False) + "\n" for line in lines).encode()
 
 
-def read_lines(path: Path) -> list[Line]:
+def read_lines(path: Path, columns: Columns | None = None) -> list[Line]:
     """The whole lines of a file, which may be absent or still being written."""
     texts, _ = _whole_lines(path)
-    return [_parse(text, path, f"line {number}") for number, text in enumerate(texts, start=1)]
+    return [_parse(text, path, f"line {n}", columns or {}) for n, text in enumerate(texts, start=1)]
 
 
 def read_lines_from_step(path: Path, step: int) -> list[Line]:
@@ -35,7 +35,7 @@ def read_lines_from_step(path: Path, step: int) -> list[Line]:
         texts, is_all = _whole_lines(path, size)
         lines: list[Line] = []
         for text in reversed(texts):
-            line = _parse(text, path, f"line {len(lines) + 1} from the end")
+            line = _parse(text, path, f"line {len(lines) + 1} from the end", {"step": int})
             if line["step"] < step:
                 return lines[::-1]
             lines.append(line)
@@ -59,11 +59,14 @@ def _whole_lines(path: Path, last_bytes: int | None = None) -> tuple[list[bytes]
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _parse(text: bytes, path: Path, place: str) -> Line:
+def _parse(text: bytes, path: Path, place: str, columns: Columns) -> Line:
     try:
         line = json.loads(text)
         if not (isinstance(line, dict) and line):
             raise ValueError("it is not an object with keys")
+        for key, kind in columns.items():
+            if not isinstance(line.get(key), kind):
+                raise ValueError(f"it has no valid {key}")
     except ValueError as error:
         raise InputError(f"{path}, {place}: damaged: {error}") from None
     return line
@@ -75,6 +78,7 @@ def sample_lines(group: pb.Group, **columns: Any) -> list[Line]:
         "prompt": json_field(group.prompt_json, "prompt_json"),
         "label": json_field(group.label_json, "label_json"),
         "metadata": json_object_field(group.metadata_json, "metadata_json"),
+        **({"source": group.source} if group.source else {}),
     }
     return [
         shared
