@@ -58,6 +58,7 @@ class WeightFollower:
                     await self._engine.rename_weights(run.weights)
                 else:
                     await self._load(run.run_id, run.weights)
+                last_problem = ""
                 continue
             except WrongModel as error:
                 raise InputError(
