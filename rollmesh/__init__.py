@@ -5,13 +5,14 @@ The public API is what `__all__` names here and in `rollmesh.v1`.
 
 from typing import TYPE_CHECKING
 
+from rollmesh.loss_input import LossInput
 from rollmesh.rewards.sample import RewardSample
 
 if TYPE_CHECKING:
     from rollmesh.client import Client
     from rollmesh.rpc.credentials import Credentials
 
-__all__ = ["Client", "Credentials", "RewardSample"]
+__all__ = ["Client", "Credentials", "LossInput", "RewardSample"]
 
 
 def __getattr__(name: str) -> object:

@@ -27,7 +27,7 @@ def check_rollout(rollout: RolloutSection, weights: WeightsSection) -> None:
         if weights.transport == "broadcast":
             raise InputError('weights.transport = "broadcast" needs rollout.engine = "sglang"')
     if rollout.engine_url:
-        _check_url(rollout.engine_url)
+        check_url("rollout.engine_url", rollout.engine_url, "ROLLMESH_ENGINE_KEY")
         for key in (key for key in changed if key in (*_OF_OWN_SERVER, "workers")):
             raise InputError(
                 f"rollout.{key} does not go with rollout.engine_url: that server is set up "
@@ -95,13 +95,11 @@ def count_ranks(trainer: TrainerSection) -> int:
     return ranks
 
 
-def _check_url(url: str) -> None:
+def check_url(key: str, url: str, key_variable: str) -> None:
     try:
         parts = urlsplit(url)
         is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
         is_valid = False
     if not is_valid or "@" in parts.netloc:
-        raise InputError(
-            "rollout.engine_url must be like http://host:30000; its key goes in ROLLMESH_ENGINE_KEY"
-        )
+        raise InputError(f"{key} must be like http://host:30000; its key goes in {key_variable}")

@@ -3,8 +3,16 @@
 import os
 from pathlib import Path
 
+from rollmesh.config.algorithm_keys import (
+    LOSSES,
+    TEACHER_KEY_VARIABLE,
+    AlgorithmSection,
+    TeacherSection,
+    check_algorithm,
+    check_teacher,
+)
 from rollmesh.config.fields import Count, Natural, Paths, Ranks
-from rollmesh.config.layout import check_rollout, count_ranks
+from rollmesh.config.layout import check_rollout, check_url, count_ranks
 from rollmesh.config.reward_keys import NO_REWARD
 from rollmesh.config.schema import (
     Config,
@@ -34,6 +42,18 @@ class ResolvedStaleness(StalenessSection):
     max_fruitless_groups: Count
 
 
+class ResolvedAlgorithm(AlgorithmSection):
+    # Whether a group whose advantages are all 0 has no gradient, and may skip its passes.
+    skips_flat_groups: bool
+    # With a teacher and no reward, a sample needs no score to be trained on.
+    trains_unscored: bool
+
+
+class ResolvedTeacher(TeacherSection):
+    # Like the model's. None for a remote teacher.
+    source: str | None
+
+
 class ResolvedTrainer(TrainerSection):
     ranks: Ranks
 
@@ -50,6 +70,8 @@ class RunConfig(Config):
     model: ResolvedModel
     sampling: ResolvedSampling
     staleness: ResolvedStaleness
+    algorithm: ResolvedAlgorithm
+    teacher: ResolvedTeacher | None
     trainer: ResolvedTrainer
     weights: ResolvedWeights
 
@@ -71,16 +93,17 @@ class RunConfig(Config):
 
 def resolve(config: Config, base_dir: Path) -> RunConfig:
     _check_evaluations(config)
-    if config.algorithm.updates_per_step > config.run.groups_per_step:
-        raise InputError(
-            "algorithm.updates_per_step may not exceed run.groups_per_step: "
-            "each update takes a share of the step's groups"
-        )
+    algorithm = _resolve_algorithm(config)
     check_rollout(config.rollout, config.weights)
     derived = {
         "base_dir": base_dir,
-        "model": _resolve_model(config.model, base_dir),
-        "sampling": _resolve_sampling(config.sampling),
+        "model": dict(config.model)
+        | {"source": _locate_model("model", config.model.name, base_dir)},
+        "algorithm": algorithm,
+        "teacher": _resolve_teacher(config, base_dir),
+        "sampling": _resolve_sampling(
+            config.sampling, needs_baseline=not algorithm.trains_unscored
+        ),
         "staleness": _resolve_staleness(config),
         "trainer": dict(config.trainer) | {"ranks": count_ranks(config.trainer)},
         "weights": _resolve_weights(config.weights, base_dir),
@@ -88,23 +111,48 @@ def resolve(config: Config, base_dir: Path) -> RunConfig:
     return RunConfig.model_validate(dict(config) | derived)
 
 
-def _resolve_model(model: ModelSection, base_dir: Path) -> ResolvedModel:
-    folder = base_dir / os.path.expanduser(model.name)
+def _locate_model(table: str, name: str, base_dir: Path) -> str:
+    folder = base_dir / os.path.expanduser(name)
     if folder.is_dir():
-        return ResolvedModel(**dict(model), source=str(folder.resolve()))
-    if model.name.startswith((".", "/", "~")) or model.name.count("/") > 1:
-        raise InputError(f"model.name: there is no folder {folder}")
-    return ResolvedModel(**dict(model), source=model.name)
+        return str(folder.resolve())
+    if name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise InputError(f"{table}.name: there is no folder {folder}")
+    return name
 
 
-def _resolve_sampling(sampling: SamplingSection) -> ResolvedSampling:
+def _resolve_algorithm(config: Config) -> ResolvedAlgorithm:
+    section = config.algorithm
+    check_algorithm(section, config.sampling, config.run.groups_per_step)
+    has_other_terms = section.kl_loss_coef or section.entropy_coef or config.teacher
+    is_known_to_vanish = section.loss in LOSSES and not has_other_terms
+    trains_unscored = config.teacher is not None and config.reward.function == NO_REWARD
+    if trains_unscored and section.drop_flat_groups:
+        raise InputError("algorithm.drop_flat_groups would drop every group, as there is no reward")
+    return ResolvedAlgorithm(
+        **dict(section),
+        skips_flat_groups=config.trainer.skip_flat_groups and is_known_to_vanish,
+        trains_unscored=trains_unscored,
+    )
+
+
+def _resolve_teacher(config: Config, base_dir: Path) -> ResolvedTeacher | None:
+    if (teacher := config.teacher) is None:
+        return None
+    check_teacher(teacher, config.sampling)
+    if teacher.url:
+        check_url("teacher.url", teacher.url, TEACHER_KEY_VARIABLE)
+    source = _locate_model("teacher", teacher.name, base_dir) if teacher.name else None
+    return ResolvedTeacher(**dict(teacher), source=source)
+
+
+def _resolve_sampling(sampling: SamplingSection, *, needs_baseline: bool) -> ResolvedSampling:
     use_mask = bool(sampling.truncations)
     try:
         sampling.require_replayable(records_supports=use_mask)
         sampling.require_bounded(records_supports=use_mask)
     except InvalidArgument as error:
         raise InputError(str(error)) from None
-    if sampling.group_size < 2:
+    if needs_baseline and sampling.group_size < 2:
         raise InputError(
             "sampling.group_size must be at least 2: a sample's advantage is measured "
             "against the rest of its group"

@@ -19,6 +19,7 @@ MAY_CHANGE = (
     "staleness.group_timeout_s",
     "staleness.max_attempts",
     "staleness.max_fruitless_groups",
+    "teacher.url",
     "rollout",
     "trainer",
     "weights",
@@ -26,15 +27,19 @@ MAY_CHANGE = (
     "eval",
 )
 # These say where things lie, and a project's folder may move. The rows' digest guards them.
-_LOCATIONS = ("base_dir", "model.source", "data.path", "data.folder")
+_LOCATIONS = ("base_dir", "model.source", "data.path", "data.folder", "teacher.source")
+# These follow from other keys, which are the ones to name.
+_DERIVED = ("algorithm.skips_flat_groups", "algorithm.trains_unscored")
 
 
 def require_resumable(before: RunConfig, now: RunConfig) -> None:
     old, new = _flatten(before), _flatten(now)
-    if (before.data is None) != (now.data is None):
-        raise InputError("a resume may neither add nor remove [data]")
+    for table in ("data", "teacher"):
+        if (dict(before)[table] is None) != (dict(now)[table] is None):
+            raise InputError(f"a resume may neither add nor remove [{table}]")
+    exempt = MAY_CHANGE + _LOCATIONS + _DERIVED
     for key, value in new.items():
-        if value != old[key] and {key, key.split(".")[0]}.isdisjoint(MAY_CHANGE + _LOCATIONS):
+        if value != old[key] and {key, key.split(".")[0]}.isdisjoint(exempt):
             raise InputError(
                 f"{key} was {old[key]!r} and is now {value!r}, but it may not change on a "
                 f"resume; start again in another --run-dir. These may: {', '.join(MAY_CHANGE)}"

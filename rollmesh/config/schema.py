@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
+from rollmesh.config.algorithm_keys import AlgorithmSection, TeacherSection
 from rollmesh.config.data_keys import DataSection
 from rollmesh.config.fields import Count, Natural, Paths, Ranks, Text
 from rollmesh.config.reward_keys import EvalRewardSection, RewardSection
@@ -58,17 +59,6 @@ class StalenessSection(Frozen):
     group_timeout_s: Seconds = 3600.0
     max_attempts: Count = 3
     max_fruitless_groups: Count | None = None
-
-
-class AlgorithmSection(Frozen):
-    advantage: Literal["grpo"] = "grpo"
-    loss: Literal["decoupled_ppo"] = "decoupled_ppo"
-    clip_low: float = Field(default=0.2, ge=0, le=1)
-    clip_high: float = Field(default=0.2, ge=0)
-    behaviour_weight_cap: float = Field(default=2.0, gt=0)
-    updates_per_step: Count = 1
-    loss_normalization: Literal["token", "sequence", "constant"] = "token"
-    drop_flat_groups: bool = False
 
 
 class OptimizerSection(Frozen):
@@ -144,6 +134,7 @@ class Config(Frozen):
     reward: RewardSection
     staleness: StalenessSection = StalenessSection()
     algorithm: AlgorithmSection = AlgorithmSection()
+    teacher: TeacherSection | None = None
     optimizer: OptimizerSection = OptimizerSection()
     rollout: RolloutSection = RolloutSection()
     trainer: TrainerSection = TrainerSection()

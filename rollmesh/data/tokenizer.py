@@ -91,6 +91,9 @@ class Tokenizer:
     def decode_response(self, ids: Sequence[int]) -> str:
         return self.decode(ids[:-1] if ids and ids[-1] in self.end_token_ids else ids)
 
+    def pieces(self) -> dict[int, str]:
+        return {token: piece for piece, token in self._tokenizer.get_vocab().items()}
+
     def save(self, folder: Path) -> None:
         self._tokenizer.save_pretrained(folder)
 

@@ -29,6 +29,22 @@ class LinearHead:
 
 
 @dataclass(frozen=True)
+class ScaledHead:
+    """For models that scale their logits, or bend them towards a cap."""
+
+    inner: Head
+    scale: float
+    cap: float | None
+
+    def __call__(self, features: Tensor) -> Tensor:
+        logits = self.inner(features) * self.scale
+        return logits if self.cap is None else (logits / self.cap).tanh() * self.cap
+
+    def restricted(self, columns: Tensor) -> "ScaledHead":
+        return ScaledHead(self.inner.restricted(columns), self.scale, self.cap)
+
+
+@dataclass(frozen=True)
 class IdentityHead:
     """For features that are logits already."""
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from rollmesh.errors import first_line
 from rollmesh.policy import attention
 from rollmesh.policy.attention import Attention, TreeAttention
-from rollmesh.policy.heads import Head, IdentityHead, LinearHead
+from rollmesh.policy.heads import Head, IdentityHead, LinearHead, ScaledHead
 from rollmesh.policy.tree import Ints, PrefixTree
 
 log = logging.getLogger(__name__)
@@ -20,6 +20,7 @@ _PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
 _LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
 _PROBE = [np.array([3, 5, 7, 11, 13, 2]), np.array([3, 5, 12, 6, 4])]
 _PROBE_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+_HEAD_TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 0.01}
 
 
 class Policy:
@@ -32,20 +33,23 @@ class Policy:
         self.cache_bytes_per_token = 0
         obstacle = _known_obstacle(model) or self._try_packing()
         self.packs = obstacle is None
+        self._has_own_head = self.packs or self._head_matches()
         if obstacle:
             self.cache_bytes_per_token = _cache_bytes_at_most(model)
             log.warning("this model runs one sequence at a time, which is slow: %s", obstacle)
 
     @property
     def head(self) -> Head:
-        return self._linear_head() if self.packs else IdentityHead()
+        if self.packs:
+            return self._linear_head()
+        return self._scaled_head() if self._has_own_head else IdentityHead()
 
     def features(self, tree: PrefixTree) -> Tensor:
         """For each node, what `head` turns into the logits of the token after it."""
         if self.packs:
             return self.forward(tree.tokens, tree.positions, TreeAttention(tree, self.device))
         assert tree.is_chain
-        return self._plain_logits(tree.tokens)
+        return (self._plain_features if self._has_own_head else self._plain_logits)(tree.tokens)
 
     def forward(self, tokens: Ints, positions: Ints, attend: Attention) -> Tensor:
         output = self.model.base_model(
@@ -58,10 +62,32 @@ class Policy:
         return hidden
 
     def _plain_logits(self, tokens: Ints) -> Tensor:
-        ids = torch.from_numpy(tokens).to(self.device)[None]
-        output = self.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
-        logits: Tensor = output.logits[0]
+        logits: Tensor = self._plain_pass(self.model, tokens).logits[0]
         return logits
+
+    def _plain_features(self, tokens: Ints) -> Tensor:
+        hidden: Tensor = self._plain_pass(self.model.base_model, tokens)[0][0]
+        return hidden.to(self.model.get_output_embeddings().weight.dtype)
+
+    def _plain_pass(self, module: Any, tokens: Ints) -> Any:
+        ids = torch.from_numpy(tokens).to(self.device)[None]
+        return module(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+
+    def _scaled_head(self) -> ScaledHead:
+        scale = (_fact(self.model, "logit_scale") or 1) / (_fact(self.model, "logits_scaling") or 1)
+        return ScaledHead(self._linear_head(), scale, _fact(self.model, "final_logit_softcapping"))
+
+    @torch.no_grad()
+    def _head_matches(self) -> bool:
+        """Whether logits can be made apart from the model's own pass, and so in chunks."""
+        expected = self._plain_logits(_PROBE[0]).float()
+        try:
+            logits = self._scaled_head()(self._plain_features(_PROBE[0]))
+        except Exception as error:  # noqa: BLE001 - whatever the model's code raises, they cannot
+            log.warning("this model makes all logits of a sequence at once: %s", first_line(error))
+            return False
+        tolerance = _HEAD_TOLERANCE[self.model.dtype] * expected.norm()
+        return logits.shape == expected.shape and bool((logits - expected).norm() <= tolerance)
 
     def _linear_head(self) -> LinearHead:
         layer = self.model.get_output_embeddings()

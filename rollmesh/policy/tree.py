@@ -49,6 +49,10 @@ class PrefixTree:
             ends=np.append(self.ends, added + 1),
         )
 
+    def within(self, vocabulary: int) -> Self:
+        """For a model with a narrower output layer. The ids that it lacks have no text."""
+        return replace(self, tokens=self.tokens.clip(max=vocabulary - 1))
+
     @property
     def is_chain(self) -> bool:
         return bool(self.positions[-1] == len(self) - 1)

@@ -17,7 +17,7 @@ from rollmesh_trainer.piece_files import PieceFiles
 from rollmesh_trainer.pieces import Piece, as_matrix
 from tests.support.jobs import Job
 from tests.support.rank_pool import RATE, run_cases
-from tests.support.training import naive_loss, naive_terms, sampled_groups
+from tests.support.training import naive_kl, naive_loss, naive_terms, sampled_groups
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -69,6 +69,13 @@ GRADIENTS = [
 # Each layout takes one step, from the checkpoint of the one before it.
 RELAY = ["megatron 1", "fsdp 2", "megatron ep2", "megatron tp2", "megatron pp2 ep2", "fsdp 4"]
 SEVERAL = ["fsdp 2", "megatron dp2", "megatron tp2", "megatron pp2"]
+# (model, teacher, layout)
+ANCHORED = [
+    *(("llama", "qwen2", layout) for layout in ("megatron 1", *SEVERAL, "megatron tp2 pp2")),
+    ("llama", "granite", "fsdp 2 recompute"),
+    ("qwen2", "moe", "megatron tp2 recompute"),
+    ("moe", "llama", "megatron ep2"),
+]
 
 
 class Outcomes:
@@ -139,7 +146,17 @@ def outcomes(tmp_path_factory, tiny):
             sets = ["optimizer.max_grad_norm=0.01", "algorithm.updates_per_step=2"]
             outcomes.plan(f"updates {layout}", "llama", layout, ["whole"], *sets)
             outcomes.plan(f"odd {layout}", "llama", layout, ["whole", "spoiled", "flat"])
-            outcomes.plan(f"bf16 {layout}", "llama", layout, ["whole"], "model.dtype=bfloat16")
+            outcomes.plan(
+                f"bf16 {layout}",
+                "llama",
+                layout,
+                ["whole"],
+                "model.dtype=bfloat16",
+                "algorithm.kl_loss_coef=1",
+            )
+        for kind, teacher, layout in ANCHORED:
+            sets = ["algorithm.kl_loss_coef=50", f"teacher.name={tiny.folder(teacher)}"]
+            outcomes.plan(f"anchored {teacher} {layout}", kind, layout, ["whole", "lone"], *sets)
         outcomes.run()
         yield outcomes
 
@@ -182,6 +199,27 @@ def test_the_gradient_is_the_naive_one_and_the_export_is_the_published_model(
     if not layout.endswith(" 1") and "fsdp 1" not in layout:
         writers = {path.name.split("-")[1] for path in outcomes.folder(name).glob("1/weights-*")}
         assert len(writers) == LAYOUTS[layout][0]
+
+
+@pytest.mark.parametrize(("kind", "teacher", "layout"), ANCHORED)
+def test_the_kl_starts_at_zero_and_it_and_distillation_are_naive(
+    outcomes, tiny, kind, teacher, layout
+):
+    name, model = f"anchored {teacher} {layout}", tiny.reference(kind)
+    steps, moment = outcomes.result(name)["figures"], None
+    assert steps[0]["kl"] == 0 and steps[1]["kl"] > 1e-4
+    for number, batch in enumerate(["whole", "lone"], start=1):
+        groups = outcomes.groups(kind, batch)
+        kls = [naive_kl(model, tiny.reference(anchor), groups) for anchor in (kind, teacher)]
+        model.zero_grad()
+        (naive_loss(naive_terms(model, groups)) + 50 * kls[0] + kls[1]).backward()
+        found = [steps[number - 1]["kl"], steps[number - 1]["teacher_kl"]]
+        assert found == pytest.approx([kl.item() for kl in kls], rel=1e-3, abs=1e-6)
+
+        before, moment = moment, outcomes.stored(name, number, "exp_avg", model)
+        gradient = {key: 10 * moment[key] - (9 * before[key] if before else 0) for key in moment}
+        assert_close(gradient, {key: p.grad for key, p in model.named_parameters()}, 1e-3)
+        model.load_state_dict(outcomes.stored(name, number, "weights", model), strict=False)
 
 
 def test_a_checkpoint_resumes_on_another_layout_and_back_end(outcomes, tiny):
@@ -230,4 +268,5 @@ def test_bfloat16_is_close_and_its_master_weights_lose_no_bits(outcomes, tiny, l
     weights = outcomes.stored(name, 1, "weights", model)
     for key, start in model.named_parameters():
         assert (weights[key] - start * (1 - 0.5 * RATE)).abs().max() <= 1.001 * RATE
+    assert outcomes.result(name)["figures"][0]["kl"] == 0
     assert digest_of(weights, torch.bfloat16) == outcomes.result(name)["digest"]

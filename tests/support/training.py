@@ -1,6 +1,7 @@
 """Batches to train on, and a naive padded implementation of the loss on plain transformers."""
 
 import torch
+from torch.distributions import Categorical, kl_divergence
 
 from rollmesh.v1 import Group
 from rollmesh_trainer.backend import Backend
@@ -9,6 +10,7 @@ from rollmesh_trainer.placement import Placement
 from rollmesh_trainer.ranks import Ranks
 from tests.support.engines import running_engine, sampling, supports_of
 
+NO_MASK = {"unset": ["sampling.top_k", "sampling.top_p"]}
 PROMPTS = [[7, 8, 9, 10, 11, 12], [7, 8, 30], list(range(40, 190)), [7, 8, 9, 10, 11, 12]]
 # Groups of 5, 3 and 1 usable samples, and a flat one.
 REWARDS = [[1, 0, 0.5, 2, 0], [1, None, 0, 1, None], [None, 3, None, None, None], [1] * 5]
@@ -43,35 +45,72 @@ def trainer(folder, config, dtype=torch.float32):
     return shard, Backend(shard, ranks, config, dtype)
 
 
-def naive_terms(model, groups):
-    """For each scored sample: its log-probabilities, its behaviour's, and its advantage."""
-    entries = []
-    for group in groups:
-        scored = [sample for sample in group.samples if sample.HasField("reward")]
-        rewards = torch.tensor([sample.reward for sample in scored], dtype=torch.float64)
-        deviation = rewards.std() if len(scored) > 1 else 0
-        advantages = ((rewards - rewards.mean()) / (deviation + 1e-6)).tolist()
-        entries += [
-            (list(group.prompt_token_ids), *pair) for pair in zip(scored, advantages, strict=True)
-        ]
+def assert_same_gradient(shard, model, tolerance=1e-4):
+    scale = max(float(parameter.grad.abs().max()) for parameter in model.parameters())
+    assert scale > 1e-3
+    for name, parameter in model.named_parameters():
+        got = shard.parameters[name].grad
+        torch.testing.assert_close(got, parameter.grad, rtol=0, atol=tolerance * scale, msg=name)
 
-    rows = [torch.tensor(prompt + list(sample.token_ids)) for prompt, sample, _ in entries]
+
+def scored_samples(groups):
+    return [(g, sample) for g in groups for sample in g.samples if sample.HasField("reward")]
+
+
+def naive_logits(model, groups, *, masked):
+    """For each scored sample, the logits of its tokens at its temperature."""
+    entries = scored_samples(groups)
+    rows = [torch.tensor([*g.prompt_token_ids, *sample.token_ids]) for g, sample in entries]
     ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
     mask = torch.nn.utils.rnn.pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
+    ids = ids.clamp(max=model.config.vocab_size - 1)
     all_logits = model(input_ids=ids, attention_mask=mask).logits
 
-    terms = []
-    for logits, (prompt, sample, advantage) in zip(all_logits, entries, strict=True):
-        logits = logits[len(prompt) - 1 :][: len(sample.token_ids)] / sample.temperature
-        if sample.HasField("supports"):
+    for logits, (group, sample) in zip(all_logits, entries, strict=True):
+        logits = logits[len(group.prompt_token_ids) - 1 :][: len(sample.token_ids)]
+        if masked and sample.HasField("supports"):
             outside = torch.ones_like(logits, dtype=torch.bool)
             for place, support in enumerate(supports_of(sample)):
                 outside[place, support] = False
-            logits = logits.masked_fill(outside, -torch.inf)
+            logits = logits.masked_fill(outside, -1e30)
+        yield logits / sample.temperature
+
+
+def naive_terms(model, groups):
+    """For each scored sample: its log-probabilities, its behaviour's, and its advantage."""
+    advantages = []
+    for group in groups:
+        scored = [sample.reward for _, sample in scored_samples([group])]
+        rewards = torch.tensor(scored, dtype=torch.float64)
+        deviation = rewards.std() if len(scored) > 1 else 0
+        advantages += ((rewards - rewards.mean()) / (deviation + 1e-6)).tolist()
+
+    terms = []
+    for logits, (_, sample), advantage in zip(
+        naive_logits(model, groups, masked=True), scored_samples(groups), advantages, strict=True
+    ):
         logprobs = logits.log_softmax(-1)[range(len(logits)), list(sample.token_ids)]
         sampled = torch.tensor([*sample.loss_mask])
         terms.append((logprobs[sampled], torch.tensor([*sample.logprobs])[sampled], advantage))
     return terms
+
+
+def naive_kl(model, anchor, groups):
+    """The mean over tokens, on the whole vocabulary that the two models share."""
+    width = min(model.config.vocab_size, anchor.config.vocab_size)
+    ours, theirs = (
+        torch.cat(list(naive_logits(each, groups, masked=False)))[:, :width]
+        for each in (model, anchor)
+    )
+    return kl_divergence(Categorical(logits=ours), Categorical(logits=theirs.detach())).mean()
+
+
+def naive_entropy(model, groups):
+    return (
+        Categorical(logits=torch.cat(list(naive_logits(model, groups, masked=True))))
+        .entropy()
+        .mean()
+    )
 
 
 def naive_loss(terms, proximal=None, low=0.2, high=0.2, cap=2.0, normalization="token"):

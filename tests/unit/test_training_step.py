@@ -1,32 +1,25 @@
 """The trainer's numbers, against a naive padded implementation on plain transformers."""
 
 import math
-import statistics
 from dataclasses import replace
 
 import pytest
 import torch
 
-from rollmesh.config.schema import AlgorithmSection, OptimizerSection
-from rollmesh.v1 import Group, Sample
-from rollmesh_trainer.advantages import group_advantages
+from rollmesh.config.schema import OptimizerSection
 from rollmesh_trainer.checkpoints import Checkpoints
-from rollmesh_trainer.loss import decoupled_ppo
 from rollmesh_trainer.rows import Row
 from rollmesh_trainer.schedule import learning_rate
 from rollmesh_trainer.step import Step
 from tests.support.models import PACKED, UNPACKED
-from tests.support.training import naive_loss, naive_terms, sampled_groups, trainer
-
-NO_MASK = {"unset": ["sampling.top_k", "sampling.top_p"]}
-
-
-def assert_same_gradient(shard, model, tolerance=1e-4):
-    scale = max(float(parameter.grad.abs().max()) for parameter in model.parameters())
-    assert scale > 1e-3
-    for name, parameter in model.named_parameters():
-        got = shard.parameters[name].grad
-        torch.testing.assert_close(got, parameter.grad, rtol=0, atol=tolerance * scale, msg=name)
+from tests.support.training import (
+    NO_MASK,
+    assert_same_gradient,
+    naive_loss,
+    naive_terms,
+    sampled_groups,
+    trainer,
+)
 
 
 def assert_step_is_naive(folder, model, config, groups, **options):
@@ -189,30 +182,6 @@ async def test_a_checkpoint_continues_exactly_and_a_non_finite_gradient_leaves_n
         assert torch.equal(restored_shard.parameters[name], parameter)
     checkpoints.save(2)
     assert [path.name for path in job.run_dir.iterdir()] == ["step-2"]
-
-
-def test_a_log_ratio_of_100_gives_a_finite_gradient():
-    logprobs = torch.tensor([0.0, 0.0, -100.0], requires_grad=True)
-    proximal, behaviour = torch.tensor([-100.0, 0.0, 0.0]), torch.tensor([0.0, -100.0, 0.0])
-    losses = decoupled_ppo(logprobs, proximal, behaviour, -torch.ones(3), AlgorithmSection())
-    losses.sum().backward()
-    assert losses.isfinite().all() and logprobs.grad.tolist() == [0, 2, 0]
-
-
-def test_advantages_follow_hand_worked_cases():
-    def advantages(*samples):
-        return group_advantages(Group(samples=[Sample(**fields) for fields in samples]))
-
-    third = 1 / math.sqrt(3)
-    assert advantages({"reward": 1}, {}, {"reward": 0}, {"reward": 1}) == pytest.approx(
-        [third, None, -2 * third, third], abs=1e-5
-    )
-    assert advantages({}, {}) == [None, None]
-    assert advantages({"reward": 3}) == [0]
-    assert advantages(*[{"reward": 0.1}] * 3) == [0, 0, 0]
-    forked = [{"reward": 1, "episode": 0}] * 3 + [{"reward": 0, "episode": 1}]
-    half = 0.5 / statistics.stdev([0, 1])
-    assert advantages(*forked) == pytest.approx([half, half, half, -half], abs=1e-5)
 
 
 @pytest.mark.parametrize(

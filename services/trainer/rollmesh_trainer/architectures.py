@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from rollmesh.config.resolve import RunConfig
+from rollmesh.config.resolve import ResolvedTrainer, RunConfig
 from rollmesh.errors import InputError
 
 _MEGATRON_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe", "mixtral")
@@ -57,13 +57,19 @@ class Architecture:
 
 
 def check_layout(config: RunConfig, model_config: Any) -> None:
-    trainer = config.trainer
     heads = model_config.get_text_config().to_dict().get("num_attention_heads", 0)
     _require_split("rollout.tensor_parallel", config.rollout.tensor_parallel, heads, "heads")
+    check_megatron_layout(config.trainer, model_config, may_be_dense=False)
+
+
+def check_megatron_layout(
+    trainer: ResolvedTrainer, model_config: Any, *, may_be_dense: bool
+) -> None:
+    """`may_be_dense`: also with `expert_parallel`, as the teacher of a model with experts may."""
     if trainer.backend != "megatron":
         return
     model = Architecture.of(model_config)
-    if model.experts is None and trainer.expert_parallel > 1:
+    if model.experts is None and trainer.expert_parallel > 1 and not may_be_dense:
         raise InputError(
             f"trainer.expert_parallel needs experts, and a {model.model_type} has none"
         )

@@ -15,19 +15,22 @@ from numpy.typing import NDArray
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import RunError
+from rollmesh.policy.heads import Head
 from rollmesh.policy.loading import use_device
 from rollmesh.policy.tensors import as_tensor, describe
 from rollmesh.v1 import weights_pb2
 from rollmesh.weights.block import Block
 from rollmesh.weights.manifest import parts, tensor_digest
+from rollmesh_trainer.anchors import Role, View
 from rollmesh_trainer.export import export_model
 from rollmesh_trainer.gathering import Gatherer
-from rollmesh_trainer.loss import Tally, policy_loss
 from rollmesh_trainer.micro_batches import MicroBatch, deal
+from rollmesh_trainer.objective import Tally, share_of_loss
+from rollmesh_trainer.own_functions import Functions
 from rollmesh_trainer.piece_files import PieceFiles, write_pieces
 from rollmesh_trainer.ranks import Ranks
 from rollmesh_trainer.rows import Row, decode_batches, encode_batches
-from rollmesh_trainer.scoring import Scores
+from rollmesh_trainer.scoring import score_tokens
 from rollmesh_trainer.shard import KINDS, Shard
 
 _OPTIMIZER_FILE = "optimizer.json"
@@ -45,6 +48,14 @@ class Backend:
         self._shard = shard
         self._config = config
         self._dtype = dtype
+        self.functions = Functions.of(config)
+        # The reference is the starting model, so a resume does not move it.
+        sources: dict[Role, str | None] = {
+            "reference": config.model.source if config.algorithm.kl_loss_coef else None,
+            "teacher": config.teacher.source if config.teacher else None,
+        }
+        self._anchors = {role: shard.load_anchor(at, role) for role, at in sources.items() if at}
+        self._packs = shard.packs and all(anchor.packs for anchor in self._anchors.values())
         self._optimizer_steps = 0
         self._data_ranks: list[int] = ranks.collect(shard.data_rank)
         self._lock = threading.Lock()
@@ -59,7 +70,8 @@ class Backend:
             dealt, batches = self._hand_out(rows)
             found: list[torch.Tensor] = []
 
-            def note(batch: MicroBatch, scores: Scores) -> torch.Tensor:
+            def note(batch: MicroBatch, features: torch.Tensor, head: Head) -> torch.Tensor:
+                scores = score_tokens(batch, View(features, head), {})
                 if self._shard.reports_scores and not batch.is_filler:
                     found.append(scores.logprobs.cpu())
                 return scores.logprobs.sum()
@@ -78,14 +90,22 @@ class Backend:
 
     def accumulate(self, rows: Sequence[Row], abandon: threading.Event | None = None) -> Tally:
         """Set the gradient to that of the rows' loss. No rows give 0."""
-        tally = Tally()
+        tally, config = Tally(), self._config
+        views: dict[str, Iterator[View]] = {}
 
-        def objective(batch: MicroBatch, scores: Scores) -> torch.Tensor:
+        def objective(batch: MicroBatch, features: torch.Tensor, head: Head) -> torch.Tensor:
             nonlocal tally
             # Several ranks could not agree on the moment, so they go on to the end.
             if abandon and abandon.is_set() and self.ranks.size == 1:
                 raise Abandoned
-            loss, its_tally = policy_loss(batch.rows, scores, self._config.algorithm)
+            scores = score_tokens(
+                batch,
+                View(features, head),
+                {name: next(theirs) for name, theirs in views.items()},
+                trains_entropy=bool(config.algorithm.entropy_coef),
+            )
+            with torch.autocast(self.ranks.device.type, enabled=False):
+                loss, its_tally = share_of_loss(batch.rows, scores, self.functions.loss, config)
             if self._shard.reports_scores and not batch.is_filler:
                 tally += its_tally
             return loss
@@ -94,6 +114,8 @@ class Backend:
             _, batches = self._hand_out(rows)
             self._shard.zero_gradient()
             if batches:
+                trees = [batch.tree for batch in batches]
+                views |= {name: anchor.views(trees) for name, anchor in self._anchors.items()}
                 self._shard.run(batches, objective, backward=True)
             return sum((Tally(*each) for each in self.ranks.collect(astuple(tally))), Tally())
 
@@ -195,7 +217,7 @@ class Backend:
         """On rank 0, what each data rank got. And on every rank, its own micro-batches."""
         if self.ranks.rank:
             return [], [MicroBatch(batch) for batch in decode_batches(self.ranks.receive(0))]
-        max_nodes = self._config.trainer.micro_batch_tokens if self._shard.packs else 0
+        max_nodes = self._config.trainer.micro_batch_tokens if self._packs else 0
         dealt = deal(rows, max_nodes, max(self._data_ranks) + 1)
         for data_rank, batches in enumerate(dealt):
             takers = [r for r, its in enumerate(self._data_ranks) if r and its == data_rank]

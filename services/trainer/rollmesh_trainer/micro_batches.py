@@ -3,13 +3,9 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from rollmesh.policy.heads import Head
-from rollmesh.policy.tree import PrefixTree, split_into_trees
+from rollmesh.policy.tree import Ints, PrefixTree, split_into_trees
 from rollmesh_trainer.rows import Row
-from rollmesh_trainer.scoring import Scores, score_tokens
 
 
 class MicroBatch:
@@ -24,11 +20,11 @@ class MicroBatch:
         self.rows = rows or [_filler()]
         self.tree = PrefixTree.of([row.inputs for row in self.rows])
 
-    def score(self, features: Tensor, head: Head) -> Scores:
-        """`features` has a row for each node of the tree."""
+    @property
+    def predictors(self) -> Ints:
+        """For each sampled token, the node whose output predicts it."""
         pairs = zip(self.rows, self.tree.paths, strict=True)
-        nodes = np.concatenate([path[row.predictors] for row, path in pairs])
-        return score_tokens(features, torch.from_numpy(nodes).to(features.device), head, self.rows)
+        return np.concatenate([path[row.predictors] for row, path in pairs])
 
 
 def deal(rows: Sequence[Row], max_nodes: int, data_ranks: int) -> list[list[list[Row]]]:

@@ -27,6 +27,8 @@ class Row:
     support_ids: Ids | None
     support_sizes: Ints | None
     temperature: float
+    # A remote teacher's, and otherwise None.
+    teacher_logprobs: NDArray[np.float32] | None = None
     advantage: float = 0.0
     # What each of its tokens counts in the update's loss.
     loss_share: float = 0.0
@@ -40,6 +42,7 @@ class Row:
         sampled = np.flatnonzero(np.array(sample.loss_mask))
         places = len(prompt) + sampled
         supports = Supports.from_proto(sample.supports) if replay_mask else None
+        teacher = np.array(sample.teacher_logprobs, np.float32)
         return cls(
             inputs=tokens[: places[-1]],
             predictors=places - 1,
@@ -48,6 +51,7 @@ class Row:
             support_ids=supports.ids if supports else None,
             support_sizes=supports.sizes[sampled] if supports else None,
             temperature=sample.temperature,
+            teacher_logprobs=teacher[sampled] if len(teacher) else None,
         )
 
 

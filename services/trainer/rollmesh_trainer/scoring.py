@@ -1,10 +1,11 @@
-"""Log-probabilities of sampled tokens, normalised as the sampler normalised them.
+"""Log-probabilities of sampled tokens, normalised as the sampler normalised them, and exact KLs.
 
 Logits exist for one chunk of tokens at a time, and are made again in the backward pass.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,9 +13,20 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from rollmesh.policy.heads import Head
+from rollmesh_trainer.anchors import View
+from rollmesh_trainer.micro_batches import MicroBatch
 from rollmesh_trainer.rows import Row
 
 _CHUNK_TOKENS = 256
+
+
+class Against(NamedTuple):
+    """The policy beside an anchor, both over the whole vocabulary."""
+
+    # The exact KL from the policy to the anchor.
+    kl: Tensor
+    # The anchor's, of the sampled token.
+    logprobs: Tensor
 
 
 @dataclass(frozen=True)
@@ -23,29 +35,37 @@ class Scores:
 
     logprobs: Tensor
     entropies: Tensor
+    against: dict[str, Against]
 
 
-def score_tokens(features: Tensor, nodes: Tensor, head: Head, rows: Sequence[Row]) -> Scores:
-    """`features[nodes[i]]` predicts the i-th sampled token of the rows."""
-    device = features.device
+def score_tokens(
+    batch: MicroBatch, policy: View, anchors: Mapping[str, View], *, trains_entropy: bool = False
+) -> Scores:
+    rows, device = batch.rows, policy.features.device
+    nodes = torch.from_numpy(batch.predictors).to(device)
     targets = torch.from_numpy(np.concatenate([row.targets for row in rows])).to(device)
     temperatures = per_token([row.temperature for row in rows], rows, device)[:, None]
     chunks = [slice(start, start + _CHUNK_TOKENS) for start in range(0, len(nodes), _CHUNK_TOKENS)]
 
-    distributions: Iterator[tuple[Callable[[Tensor], Tensor], Tensor]]
-    if rows[0].support_ids is None:
-        distributions = ((head, targets[chunk]) for chunk in chunks)
-    else:
-        distributions = _on_supports(head, rows, targets, chunks)
-
-    pieces = [
-        checkpoint(_score_chunk, to_logits, part, columns, temperatures[chunk], use_reentrant=False)
-        for chunk, part, (to_logits, columns) in zip(
-            chunks, features[nodes].split(_CHUNK_TOKENS), distributions, strict=True
+    supports: Iterable[_OnSupports | None] = [None] * len(chunks)
+    if rows[0].support_ids is not None:
+        supports = _on_supports(policy.head, rows, targets, chunks)
+    parts = policy.features[nodes].split(_CHUNK_TOKENS)
+    pieces = []
+    for chunk, part, on_supports in zip(chunks, parts, supports, strict=True):
+        scorer = _ChunkScorer(
+            policy.head,
+            on_supports,
+            list(anchors.values()),
+            nodes[chunk],
+            targets[chunk],
+            temperatures[chunk],
+            trains_entropy,
         )
-    ]
-    logprobs, entropies = (torch.cat(parts) for parts in zip(*pieces, strict=True))
-    return Scores(logprobs, entropies)
+        pieces.append(checkpoint(scorer, part, use_reentrant=False))
+    logprobs, entropies, *rest = (torch.cat(parts) for parts in zip(*pieces, strict=True))
+    against = dict(zip(anchors, map(Against, rest[::2], rest[1::2]), strict=True))
+    return Scores(logprobs, entropies, against)
 
 
 def per_token(values: Sequence[float], rows: Sequence[Row], device: torch.device) -> Tensor:
@@ -54,18 +74,71 @@ def per_token(values: Sequence[float], rows: Sequence[Row], device: torch.device
     return torch.from_numpy(repeated).to(device)
 
 
-def _score_chunk(
-    to_logits: Callable[[Tensor], Tensor], features: Tensor, columns: Tensor, temperatures: Tensor
-) -> tuple[Tensor, Tensor]:
-    logprobs = (to_logits(features) / temperatures).log_softmax(-1)
-    entropies = torch.special.entr(logprobs.detach().exp()).sum(-1)
-    return logprobs.gather(1, columns[:, None])[:, 0], entropies
+@dataclass(frozen=True)
+class _OnSupports:
+    """Makes the logits of a chunk's supports alone."""
+
+    head: Head
+    wanted: Tensor
+    padded: Tensor
+    in_support: Tensor
+    target_columns: Tensor
+
+    def logits(self, features: Tensor) -> Tensor:
+        logits = self.head.restricted(self.wanted)(features).gather(1, self.padded)
+        return logits.masked_fill(~self.in_support, -torch.inf)
+
+
+@dataclass(frozen=True)
+class _ChunkScorer:
+    head: Head
+    on_supports: _OnSupports | None
+    anchors: list[View]
+    nodes: Tensor
+    targets: Tensor
+    temperatures: Tensor
+    trains_entropy: bool
+
+    def __call__(self, features: Tensor) -> list[Tensor]:
+        """The log-probabilities, the entropies, and the fields of `Against` for each anchor."""
+        if self.on_supports is None:
+            logprobs = whole = self._normalised(self.head(features))
+            columns = self.targets
+        else:
+            logprobs = self._normalised(self.on_supports.logits(features))
+            columns = self.on_supports.target_columns
+            if self.anchors:
+                whole = self._normalised(self.head(features))
+        with torch.set_grad_enabled(self.trains_entropy and torch.is_grad_enabled()):
+            # Outside a support, 0 times -inf would be NaN.
+            entropies = -(logprobs.exp() * logprobs.nan_to_num(torch.nan, neginf=0.0)).sum(-1)
+        scores = [_at(logprobs, columns), entropies]
+        for anchor in self.anchors:
+            scores += self._against(whole, anchor)
+        return scores
+
+    def _against(self, policy: Tensor, anchor: View) -> Against:
+        with torch.no_grad():
+            # The ids that only one of two output layers has are padding, and are left out.
+            theirs = self._normalised(
+                anchor.head(anchor.features[self.nodes])[:, : policy.shape[1]]
+            )
+        if (width := theirs.shape[1]) < policy.shape[1]:
+            policy = policy[:, :width].log_softmax(-1)
+        kl = (policy.exp() * (policy - theirs)).sum(-1)
+        return Against(kl, _at(theirs, self.targets.clamp(max=width - 1)))
+
+    def _normalised(self, logits: Tensor) -> Tensor:
+        return (logits / self.temperatures).log_softmax(-1)
+
+
+def _at(logprobs: Tensor, columns: Tensor) -> Tensor:
+    return logprobs.gather(1, columns[:, None])[:, 0]
 
 
 def _on_supports(
     head: Head, rows: Sequence[Row], targets: Tensor, chunks: Sequence[slice]
-) -> Iterator[tuple[Callable[[Tensor], Tensor], Tensor]]:
-    """For each chunk: how to make the logits of its supports alone, and the targets' columns."""
+) -> Iterator[_OnSupports]:
     device = targets.device
     all_ids = np.concatenate([row.support_ids for row in rows if row.support_ids is not None])
     all_sizes = np.concatenate([row.support_sizes for row in rows if row.support_sizes is not None])
@@ -83,16 +156,4 @@ def _on_supports(
         padded = torch.zeros_like(in_support, dtype=torch.long).masked_scatter_(in_support, columns)
         is_target = (chunk_union[padded] == targets[chunk, None]) & in_support
         wanted = torch.searchsorted(union, chunk_union)
-        yield _SupportLogits(union_head, wanted, padded, in_support), is_target.int().argmax(-1)
-
-
-@dataclass(frozen=True)
-class _SupportLogits:
-    head: Head
-    wanted: Tensor
-    padded: Tensor
-    in_support: Tensor
-
-    def __call__(self, features: Tensor) -> Tensor:
-        logits = self.head.restricted(self.wanted)(features).gather(1, self.padded)
-        return logits.masked_fill(~self.in_support, -torch.inf)
+        yield _OnSupports(union_head, wanted, padded, in_support, is_target.int().argmax(-1))

@@ -7,17 +7,18 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor
 
+from rollmesh.policy.heads import Head
+from rollmesh_trainer.anchors import Anchor, Role
 from rollmesh_trainer.micro_batches import MicroBatch
 from rollmesh_trainer.pieces import Piece
 from rollmesh_trainer.ranks import Ranks
-from rollmesh_trainer.scoring import Scores
 
 # The float32 master weights, and AdamW's two moments.
 Kind = Literal["weights", "exp_avg", "exp_avg_sq"]
 KINDS: tuple[Kind, ...] = ("weights", "exp_avg", "exp_avg_sq")
 
-# Takes a micro-batch's scores, and returns its share of the loss.
-Objective = Callable[[MicroBatch, Scores], Tensor]
+# From the features of a micro-batch's nodes and the output layer, to its share of the loss.
+Objective = Callable[[MicroBatch, Tensor, Head], Tensor]
 
 
 class Shard(Protocol):
@@ -34,6 +35,8 @@ class Shard(Protocol):
     # Ranks with the same data rank get the same micro-batches, and one of them reports the scores.
     data_rank: int
     reports_scores: bool
+
+    def load_anchor(self, source: str, role: Role) -> Anchor: ...
 
     def run(self, batches: Sequence[MicroBatch], objective: Objective, *, backward: bool) -> None:
         """With `backward`, add the gradient of the sum over all data ranks.

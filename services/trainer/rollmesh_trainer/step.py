@@ -10,9 +10,9 @@ import numpy as np
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.v1 import generation_pb2 as pb
-from rollmesh_trainer.advantages import group_advantages
+from rollmesh_trainer.advantages import BatchAdvantages, group_advantages, whiten
 from rollmesh_trainer.backend import Backend
-from rollmesh_trainer.loss import Tally
+from rollmesh_trainer.objective import Tally
 from rollmesh_trainer.rows import Row
 
 
@@ -26,6 +26,8 @@ class StepFigures:
     logprob_gap: float | None
     logprob_gap_max: float | None
     behaviour_kl: float | None
+    kl: float | None
+    teacher_kl: float | None
     # The sampled tokens that went through the model: those of skipped groups did not.
     trained_tokens: int
     skipped_updates: int
@@ -39,13 +41,13 @@ class Step:
         self._config = config
         self.groups = groups
         self.abandon = threading.Event()
-        self.advantages: list[list[float | None]] = []
+        self.advantages: BatchAdvantages = []
         # Those after the first.
         self._updates: list[list[Row]] = []
         self._tally = Tally()
 
     def prepare(self) -> None:
-        self.advantages = [group_advantages(group) for group in self.groups]
+        self.advantages = self._find_advantages()
         count = self._config.algorithm.updates_per_step
         shares = np.array_split(np.arange(len(self.groups)), count)
         first, *later = (self._plan_update(share.tolist()) for share in shares)
@@ -72,9 +74,20 @@ class Step:
             logprob_gap=per_token(tally.gap),
             logprob_gap_max=_finite(tally.largest_gap) if tally.tokens else None,
             behaviour_kl=per_token(tally.behaviour_kl),
+            kl=per_token(tally.reference_kl) if self._config.algorithm.kl_loss_coef else None,
+            teacher_kl=per_token(tally.teacher_kl) if self._config.teacher else None,
             trained_tokens=tally.tokens,
             skipped_updates=sum(not math.isfinite(norm) for norm in norms),
         )
+
+    def _find_advantages(self) -> BatchAdvantages:
+        algorithm, function = self._config.algorithm, self._backend.functions.advantage
+        advantages = [group_advantages(group, function) for group in self.groups]
+        if algorithm.advantage == "reinforce_pp":
+            advantages = whiten(self.groups, advantages)
+        if algorithm.trains_unscored:
+            return [[advantage or 0.0 for advantage in of_group] for of_group in advantages]
+        return advantages
 
     def _plan_update(self, group_indices: list[int]) -> list[Row]:
         """The rows to compute. Those of skipped groups still count in the denominator."""
@@ -88,7 +101,7 @@ class Step:
                 if advantage is not None
             ]
             counted += rows
-            if any(row.advantage for row in rows) or not self._config.trainer.skip_flat_groups:
+            if any(row.advantage for row in rows) or not self._config.algorithm.skips_flat_groups:
                 computed += rows
 
         token_count = sum(len(row.targets) for row in counted)

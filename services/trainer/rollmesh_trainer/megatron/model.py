@@ -15,8 +15,10 @@ from torch import Tensor
 
 from rollmesh.config.resolve import ResolvedTrainer
 from rollmesh.policy.attention import TreeAttention
+from rollmesh.policy.heads import Head, LinearHead
 from rollmesh.policy.tree import PrefixTree
 from rollmesh_trainer.architectures import Architecture
+from rollmesh_trainer.megatron.head import SplitHead
 
 
 class TreeModel(GPTModel):  # type: ignore[misc]
@@ -45,14 +47,15 @@ class TreeModel(GPTModel):  # type: ignore[misc]
             post_process=parallel_state.is_pipeline_last_stage(),
         )
         self.attentions = attentions
+        self._vocabulary = architecture.vocabulary
         self._frequencies = frequencies.to(device, torch.float32)
 
-    @property
-    def output_weight(self) -> Tensor:
-        """This rank's rows of the vocabulary."""
+    def head(self) -> Head:
         own = self.output_layer.weight
-        weight: Tensor = self.embedding.word_embeddings.weight if own is None else own
-        return weight
+        weight = self.embedding.word_embeddings.weight if own is None else own
+        if self.config.tensor_model_parallel_size > 1:
+            return SplitHead.of(weight, self._vocabulary)
+        return LinearHead(weight, None)
 
     def forward(self, tree: PrefixTree) -> Tensor:
         device = self._frequencies.device

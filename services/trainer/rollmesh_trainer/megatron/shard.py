@@ -15,15 +15,11 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from rollmesh.config.resolve import RunConfig
-from rollmesh.policy.heads import Head, LinearHead
-from rollmesh.policy.loading import empty_model
-from rollmesh.policy.tensors import shapes_of
-from rollmesh_trainer.architectures import Architecture
-from rollmesh_trainer.megatron.head import SplitHead
+from rollmesh_trainer.anchors import Anchor, Role
+from rollmesh_trainer.megatron.anchor import MegatronAnchor
+from rollmesh_trainer.megatron.loading import Outline
 from rollmesh_trainer.megatron.mapping import place
-from rollmesh_trainer.megatron.model import TreeModel
 from rollmesh_trainer.micro_batches import MicroBatch
-from rollmesh_trainer.piece_files import PieceFiles
 from rollmesh_trainer.pieces import Piece, cut, matrix_shape
 from rollmesh_trainer.ranks import Ranks
 from rollmesh_trainer.shard import Kind, Objective, clip
@@ -55,18 +51,14 @@ class MegatronShard:
             and parallel_state.get_tensor_model_parallel_rank() == 0
         )
         self._ranks = ranks
-        self._is_split = settings.tensor_parallel > 1
+        self._settings = settings
+        self._dtype = dtype
         self._max_grad_norm = config.optimizer.max_grad_norm
 
-        outline = empty_model(config.model.source)
-        self.shapes = shapes_of(dict(outline.named_parameters()))
+        outline = Outline.of(config.model.source)
+        self.shapes = outline.shapes
         self.constants: dict[str, Tensor] = {}
-        self._architecture = Architecture.of(outline.config)
-        files = PieceFiles.of_model(
-            config.model.source, outline.config.model_type, "model", self.shapes
-        )
-        frequencies = outline.model.rotary_emb.inv_freq
-        self._model = TreeModel(self._architecture, settings, frequencies, dtype, ranks.device)
+        self._model = outline.build(settings, dtype, ranks.device)
         for name, parameter in self._model.named_parameters():
             # Without expert parallelism Megatron takes experts for dense weights, and would not
             # add up the gradients that they get on different tensor-parallel ranks.
@@ -75,7 +67,7 @@ class MegatronShard:
             # The padding of the vocabulary keeps them.
             parameter.data = torch.zeros((), dtype=dtype, device=ranks.device).expand_as(parameter)
         self._places = {
-            parameter: place(name, tuple(parameter.shape), self._model, self._architecture)
+            parameter: place(name, tuple(parameter.shape), self._model, outline.architecture)
             for name, parameter in self._model.named_parameters()
         }
 
@@ -85,12 +77,15 @@ class MegatronShard:
         self._replica = DistributedDataParallel(self._model.config, buffers, self._model)
         self._optimizer = _make_optimizer(self._replica, config, dtype, ranks)
         self._parts = [p for p in self._optimizer.chained_optimizers if not p.is_stub_optimizer]
-        files.fill(self.pieces("weights"))
+        outline.files.fill(self.pieces("weights"))
         self._spread_weights()
+
+    def load_anchor(self, source: str, role: Role) -> Anchor:
+        return MegatronAnchor(source, self._settings, self._dtype, self._ranks.device)
 
     def run(self, batches: Sequence[MicroBatch], objective: Objective, *, backward: bool) -> None:
         def loss_of(batch: MicroBatch, output: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
-            loss = objective(batch, batch.score(output[:, 0], self._head()))
+            loss = objective(batch, output[:, 0], self._model.head())
             return loss, torch.zeros((), dtype=torch.int, device=loss.device), {}
 
         def forward(queue: Iterator[MicroBatch], replica: Any) -> tuple[Tensor, Callable[..., Any]]:
@@ -160,12 +155,6 @@ class MegatronShard:
         for part in self._parts:
             part._copy_main_params_to_model_params()
         self._replica.start_param_sync(force_sync=True)
-
-    def _head(self) -> Head:
-        weight = self._model.output_weight
-        if self._is_split:
-            return SplitHead.of(weight, self._architecture.vocabulary)
-        return LinearHead(weight, None)
 
 
 def _state(optimizer: Any, master: Tensor) -> dict[str, Tensor]:

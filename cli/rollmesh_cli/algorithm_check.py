@@ -1,0 +1,49 @@
+"""Checks of a job's own advantage and loss functions, and of its teacher."""
+
+import asyncio
+import sys
+
+from rollmesh.config.algorithm_keys import ADVANTAGES, LOSSES
+from rollmesh.config.resolve import RunConfig
+from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.errors import InputError, Unavailable
+from rollmesh_cli.process_setup import require_torch
+from rollmesh_cli.terminal import printable
+from rollmesh_trainer.teacher_checks import check_local_teacher
+
+
+async def check_algorithm(config: RunConfig, tokenizer: Tokenizer) -> None:
+    check_local_teacher(config, tokenizer)
+    if config.teacher and config.teacher.url:
+        await _check_remote_teacher(config.teacher.url, tokenizer)
+    if config.algorithm.advantage not in ADVANTAGES or config.algorithm.loss not in LOSSES:
+        await _try_own_functions(config)
+
+
+async def _check_remote_teacher(url: str, tokenizer: Tokenizer) -> None:
+    from rollmesh_trainer.remote_teacher import RemoteTeacher
+
+    async with RemoteTeacher(url) as teacher:
+        try:
+            await teacher.require_same_tokenizer(tokenizer)
+        except Unavailable as error:
+            # It may still be starting. The trainer waits for it, and checks again.
+            print(printable(f"warning: {error}"), file=sys.stderr)
+
+
+async def _try_own_functions(config: RunConfig) -> None:
+    """In a process of its own, since this one keeps torch out."""
+    require_torch()
+    trial = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-P", "-m", "rollmesh_trainer.own_functions"),
+        stdin=asyncio.subprocess.PIPE,
+        stdout=asyncio.subprocess.DEVNULL,
+        stderr=asyncio.subprocess.PIPE,
+    )
+    _, errors = await trial.communicate(config.model_dump_json().encode())
+    if trial.returncode:
+        *_, last = [
+            "[algorithm]: its functions crashed",
+            *errors.decode(errors="replace").splitlines(),
+        ]
+        raise InputError(last)
