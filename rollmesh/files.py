@@ -19,16 +19,25 @@ PARTIAL = ".partial"
 
 
 def write_atomically(path: Path, *pieces: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
-    try:
-        with partial.open("wb") as file:
-            file.writelines(pieces)
-        sync(partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    sync(path.parent)
+    make_folder(path.parent)
+    partial = path.with_name(f".{path.name[:64]}.{uuid.uuid4().hex}{PARTIAL}")
+    with _naming(path):
+        try:
+            with partial.open("wb") as file:
+                file.writelines(pieces)
+            sync(partial)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+        sync(path.parent)
+
+
+def append(path: Path, data: bytes) -> None:
+    """A crash may leave a part of `data` at the end of the file, which must exist."""
+    with _naming(path):
+        with path.open("ab") as file:
+            file.write(data)
+        sync(path)
 
 
 @contextmanager
@@ -38,7 +47,8 @@ def folder_written_atomically(path: Path) -> Iterator[Path]:
     replaced = path.with_name(f".{path.name}.old{PARTIAL}")
     for leftover in (partial, replaced):
         remove_folder(leftover)
-    partial.mkdir(parents=True)
+    make_folder(path.parent)
+    partial.mkdir()
     try:
         yield partial
         for entry in (*partial.rglob("*"), partial):
@@ -55,9 +65,40 @@ def folder_written_atomically(path: Path) -> Iterator[Path]:
     remove_folder(replaced)
 
 
+def make_folder(path: Path) -> None:
+    """A file survives a power cut only if the folders above it do."""
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(exist_ok=True)
+        sync(path.parent)
+
+
 def remove_folder(path: Path) -> None:
+    """It loses its name first, so that a half of it is never taken for the whole."""
+    if not path.name.endswith(PARTIAL) and path.exists():
+        doomed = path.with_name(f".{path.name}.removed{PARTIAL}")
+        remove_folder(doomed)
+        path = path.rename(doomed)
     if path.exists():
         shutil.rmtree(path)
+
+
+def remove_unfinished(path: Path) -> None:
+    """What a crash left of writes to this file or folder, or within it. None may be under way."""
+    for leftover in [*path.parent.glob(f".{path.name}*{PARTIAL}"), *path.rglob(f".*{PARTIAL}")]:
+        if leftover.is_dir():
+            shutil.rmtree(leftover)
+        else:
+            leftover.unlink(missing_ok=True)
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    """The error of a full disk does not say which file met it."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
 
 
 def sync(path: Path) -> None:
@@ -72,7 +113,7 @@ def sync(path: Path) -> None:
 def exclusive_lock(path: Path, when_taken: str, patience_s: float = 0) -> Iterator[None]:
     """The kernel releases it however its holder dies."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent)
         file = path.open("a")
     except OSError as error:
         raise InputError(f"cannot write in {path.parent}: {error.strerror}") from None
@@ -85,7 +126,7 @@ def exclusive_lock(path: Path, when_taken: str, patience_s: float = 0) -> Iterat
             except BlockingIOError:
                 if time.monotonic() >= deadline:
                     raise InputError(when_taken) from None
-            if attempt % 60 == 0:
+            if attempt % 600 == 10:
                 log.warning("%s; waiting for it to stop", when_taken)
-            time.sleep(1)
+            time.sleep(0.1)
         yield

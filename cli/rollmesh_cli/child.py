@@ -9,6 +9,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 _ANY_PORT = "127.0.0.1:0"
 _LOG_TAIL_BYTES = 100_000
 # A cluster's scheduler may have set it for us, and it would make the trainer one rank of many.
@@ -43,6 +45,18 @@ class Child:
     @property
     def is_alive(self) -> bool:
         return self._process is not None and self._process.returncode is None
+
+    @property
+    def is_frozen(self) -> bool:
+        """By SIGSTOP. A process that a debugger holds is in another state."""
+        with suppress(psutil.Error):
+            return self.is_alive and psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
+        return False
+
+    def send(self, number: signal.Signals) -> None:
+        if self.is_alive:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
 
     async def start(self) -> None:
         """Returns once the service has bound its port, or has died."""
@@ -82,8 +96,7 @@ class Child:
             return
         try:
             if self.is_alive:
-                with suppress(ProcessLookupError):
-                    os.kill(self.pid, signal.SIGTERM)
+                self.send(signal.SIGTERM)
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._process.wait(), patience_s)
         finally:

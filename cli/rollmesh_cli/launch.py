@@ -3,8 +3,6 @@
 import asyncio
 import signal
 import time
-import uuid
-from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -13,26 +11,25 @@ import grpc
 from rollmesh.client import Client
 from rollmesh.config.layout import check_gpu_sharing
 from rollmesh.config.resolve import RunConfig
-from rollmesh.config.resume import require_resumable
-from rollmesh.data.dataset import RunData
-from rollmesh.errors import InputError, RunError
-from rollmesh.files import exclusive_lock, remove_folder
+from rollmesh.errors import RunError
+from rollmesh.files import exclusive_lock
 from rollmesh.rpc.credentials import Credentials, require_acceptable_certificate
 from rollmesh.rpc.retry import TRANSIENT
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.lines import read_lines
-from rollmesh.runs.record import RunRecord, previous_record, read_record, write_record
+from rollmesh.runs.record import RunRecord
+from rollmesh.runs.samples import numbered_files
 from rollmesh.tasks import race
 from rollmesh_cli.check import check_job, describe_rows
+from rollmesh_cli.claim import claim_folder
 from rollmesh_cli.process_setup import has_gpus, require_backend, require_torch
 from rollmesh_cli.progress import LiveProgress
 from rollmesh_cli.supervisor import Supervisor
 from rollmesh_cli.terminal import duration
 from rollmesh_driver.service import require_reward
 from rollmesh_rollout.sglang.interpreter import require_engine
-from rollmesh_staleness.model import Limits
-from rollmesh_staleness.service import open_ledger
 from rollmesh_trainer.placement import require_one_node
+from rollmesh_trainer.rewind import steps_lost
 
 _POLL_S = 0.25
 # Under `up`, the time that a user's client has to hear that the run is over.
@@ -55,80 +52,28 @@ def launch(config: RunConfig, run_dir: Path, *, resume: bool, with_driver: bool)
     folder = RunFolder(run_dir)
     data = asyncio.run(check_job(config, with_driver=with_driver))
     with exclusive_lock(folder.launcher_lock, f"another rollmesh is running in {run_dir}"):
-        try:
-            record, version = _claim_folder(folder, config, data, resume=resume)
-        except OSError as error:
-            raise RunError(f"cannot write in {run_dir}: {error}") from error
+        digest = data.training.digest() if data else None
+        record, version = claim_folder(folder, config, digest, resume=resume)
         with LiveProgress(config, folder, version) as progress:
             rows = f" on {describe_rows(data.training)}" if data else ""
             resumed = f", from step {version}" if version else ""
             progress.tell(f"Training {config.model.name}{rows}, in {run_dir}{resumed}")
+            if warning := steps_lost(max(numbered_files(folder.samples), default=0), version):
+                progress.tell(f"warning: {warning}")
             for name, dataset in data.evaluations.items() if data else ():
                 if dataset.overlong_count:
                     progress.tell(f"warning: the evaluation {name} has {describe_rows(dataset)}")
-            status = asyncio.run(
-                _Mesh(record, folder, progress, credentials, with_driver=with_driver).run()
-            )
+            mesh = _Mesh(record, folder, progress, credentials, with_driver=with_driver)
+            try:
+                status = asyncio.run(mesh.run())
+            except OSError as error:
+                raise RunError(f"the launcher cannot go on: {error}") from error
     if status:
         steps = len(read_lines(folder.metrics))
         print(f"Stopped after step {steps}. The same command with --resume continues.")
     else:
         print(f"Done in {duration(time.monotonic() - started)}. The model is in {folder.final}")
     return status
-
-
-def _claim_folder(
-    folder: RunFolder, config: RunConfig, data: RunData | None, *, resume: bool
-) -> tuple[RunRecord, int]:
-    """Returns the run's record and its published version. A refusal changes nothing."""
-    with exclusive_lock(folder.trainer_lock, f"a trainer is using {folder.root}"):
-        _discard_false_start(folder, config, resume=resume)
-    if folder.record.exists() and not resume:
-        raise InputError(
-            f"{folder.root} already holds a run; add --resume to continue it, "
-            "or choose another --run-dir"
-        )
-    previous = previous_record(folder, config)
-    if previous is None:
-        for path in filter(Path.exists, folder.outputs()):
-            raise InputError(f"{path} is in the way of a new run; choose another --run-dir")
-    elif not folder.ledger.exists():
-        raise InputError(f"the ledger {folder.ledger} is missing, so this run cannot be resumed")
-
-    digest = previous.data_digest if previous else None
-    if data:
-        digest, before = data.training.digest(), digest
-        if before not in (None, digest):
-            raise InputError("the rows of data.path have changed, which they may not on a resume")
-    run_id = previous.run_id if previous else uuid.uuid4().hex
-    record = RunRecord(run_id=run_id, config=config, data_digest=digest)
-    if previous is None:
-        # Before the ledger, so that a crash between the two leaves a folder that can be resumed.
-        write_record(folder.record, record)
-    limits = Limits.of(config, holds=data is not None)
-    with open_ledger(folder.ledger, limits, run_id, clear_failure=True) as ledger:
-        version = ledger.run.version
-    write_record(folder.record, record)
-    folder.mesh.unlink(missing_ok=True)
-    return record, version
-
-
-def _discard_false_start(folder: RunFolder, config: RunConfig, *, resume: bool) -> None:
-    """A run that never had a group to train has nothing to lose, and must not bar a mended job."""
-    if not folder.record.exists():
-        return
-    record = read_record(folder.record)
-    work = (folder.journal.glob("*"), folder.checkpoints.glob("*"), folder.samples.glob("*.jsonl"))
-    if any(map(any, work)) or read_lines(folder.metrics) or folder.final.exists():
-        return
-    with suppress(InputError):
-        if resume and folder.ledger.exists():
-            require_resumable(record.config, config)
-            return
-    for leftover in (folder.ledger.parent, folder.journal, folder.samples):
-        remove_folder(leftover)
-    for file in (folder.ledger_copy, folder.metrics, folder.evals, folder.timeline, folder.record):
-        file.unlink(missing_ok=True)
 
 
 class _Mesh:
@@ -157,7 +102,7 @@ class _Mesh:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         try:
-            await race(self._run_to_the_end(), self._stop.wait())
+            await race(self._run_to_the_end(), self._stop.wait(), self._supervisor.kill_frozen())
         finally:
             await self._supervisor.stop(self._hurry)
         return 0 if self._is_finished else 128 + self._signal

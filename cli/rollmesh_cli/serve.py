@@ -123,9 +123,9 @@ class _Service:
             from rollmesh_staleness import service as staleness
             from rollmesh_staleness.model import Limits
 
-            limits = Limits.of(config, holds=options.holds)
+            folder, limits = options.folder, Limits.of(config, holds=options.holds)
             with staleness.open_ledger(
-                options.folder.ledger, limits, run_id, clear_failure=options.resume
+                folder.ledger, limits, run_id, clear_failure=options.resume, copy=folder.ledger_copy
             ) as ledger:
                 await staleness.serve(server, ledger)
                 return
@@ -134,8 +134,7 @@ class _Service:
             adopt_transformers_logs()
             from rollmesh_driver import service as driver
 
-            digest = record.data_digest if record else None
-            await driver.serve(server, config, run_id=run_id, data_digest=digest, **peers)
+            await driver.serve(server, config, run_id=run_id, **peers)
             return
 
         if options.service == "rollout":

@@ -2,7 +2,9 @@
 
 import asyncio
 import signal
+import time
 from collections.abc import Callable
+from typing import NoReturn
 
 import grpc
 
@@ -22,6 +24,9 @@ _STOP_S = 10.0
 _CHECKPOINT_S = 900.0
 _CHECKPOINT_WITHOUT_LEDGER_S = 60.0
 _READY_POLL_S = 0.1
+_FROZEN_POLL_S = 1.0
+_FROZEN_WARNING_S = 5.0
+FROZEN_LIMIT_S = 60.0
 
 
 class Supervisor:
@@ -66,6 +71,23 @@ class Supervisor:
         """Returns once the trainer has finished the run."""
         await race(*(self._keep_alive(child) for child in self._children.values()))
 
+    async def kill_frozen(self) -> NoReturn:
+        """A service that stays frozen would hold up the run for good, so it counts as dead."""
+        since: dict[Child, float] = {}
+        warned: set[Child] = set()
+        while True:
+            await asyncio.sleep(_FROZEN_POLL_S)
+            now, children = time.monotonic(), self._children.values()
+            since = {child: since.get(child, now) for child in children if child.is_frozen}
+            warned &= since.keys()
+            for child, frozen_at in since.items():
+                if now - frozen_at >= _FROZEN_WARNING_S and child not in warned:
+                    warned.add(child)
+                    fate = f"it is killed after {FROZEN_LIMIT_S:g} s of that"
+                    self._tell(f"warning: {child.name} is frozen by a signal; {fate}")
+                if now - frozen_at >= FROZEN_LIMIT_S:
+                    child.send(signal.SIGKILL)
+
     async def announce_when_ready(self, client: Client) -> None:
         """A worker registers only after the trainer has published, so a full fleet can serve."""
         while not self.is_ready:
@@ -80,7 +102,7 @@ class Supervisor:
     async def stop(self, hurry: asyncio.Event) -> None:
         """In an order that lets each say goodbye to its peers. `hurry` cuts that short."""
         try:
-            await race(self._stop_in_order(), hurry.wait())
+            await race(self._stop_in_order(), hurry.wait(), self.kill_frozen())
         finally:
             # One failure here must not spare another process.
             outcomes = await asyncio.gather(
@@ -93,6 +115,8 @@ class Supervisor:
 
     async def _stop_in_order(self) -> None:
         children = dict(self._children)
+        for child in children.values():
+            child.send(signal.SIGCONT)
         driver, trainer, staleness = (
             children.pop(n, None) for n in ("driver", "trainer", "staleness")
         )
@@ -114,8 +138,8 @@ class Supervisor:
         child = Child(name, arguments, self._folder.log(name), keeps_port=keeps_port)
         self._children[name] = child
         await child.start()
-        if not child.is_bound:
-            raise self._failure(child, await child.wait(), "could not start")
+        while not child.is_bound:
+            await self._restart(child, await child.wait())
 
     def _peer_flags(self, *peers: str) -> list[str]:
         return [word for peer in peers for word in (f"--{peer}", self.address(peer))]
@@ -128,14 +152,17 @@ class Supervisor:
             if status == 0 and child.name == "driver":
                 # The run is over, and the trainer will say when its folder is complete.
                 await asyncio.Event().wait()
-            deaths = self._deaths[child.name] = self._deaths.get(child.name, 0) + 1
-            if child.last_words or deaths > MAX_RESTARTS:
-                raise self._failure(child, status, f"died {deaths} times without a step in between")
-            self._tell(f"{child.name} {_describe(status)}; starting it again")
-            await asyncio.sleep(_FIRST_RESTART_PAUSE_S * 2 ** (deaths - 1))
-            await child.start()
+            await self._restart(child, status)
             if self.is_ready:
                 self._write_mesh_file()
+
+    async def _restart(self, child: Child, status: int) -> None:
+        deaths = self._deaths[child.name] = self._deaths.get(child.name, 0) + 1
+        if child.last_words or deaths > MAX_RESTARTS:
+            raise self._failure(child, status, f"died {deaths} times without a step in between")
+        self._tell(f"{child.name} {_describe(status)}; starting it again")
+        await asyncio.sleep(_FIRST_RESTART_PAUSE_S * 2 ** (deaths - 1))
+        await child.start()
 
     def _failure(self, child: Child, status: int, what: str) -> Exception:
         if child.last_words:

@@ -6,11 +6,13 @@ import random
 import re
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import grpc
 
+from rollmesh.errors import Unavailable
 from rollmesh.limits import CHUNK_BYTES
+from rollmesh.tasks import race
 
 log = logging.getLogger(__name__)
 
@@ -80,6 +82,22 @@ async def persistently(
                 pause_s = back_off_s * random.uniform(1, 2)
                 back_off_s = min(2 * back_off_s, _LONGEST_PAUSE_S / 2)
         await asyncio.sleep(min(pause_s, deadline - time.monotonic()))
+
+
+class PeersGone(Unavailable):
+    """A service that is stopping should not wait for peers that were stopped with it."""
+
+
+async def briefly_once(stopping: asyncio.Event, work: Awaitable[Reply]) -> Reply:
+    """The result of `work`, which has only a short while left once `stopping` is set."""
+
+    async def give_up() -> NoReturn:
+        await stopping.wait()
+        await asyncio.sleep(PATIENCE_WHEN_STOPPING_S)
+        raise PeersGone("the other services have stopped too")
+
+    reply: Reply = await race(work, give_up())
+    return reply
 
 
 async def call(

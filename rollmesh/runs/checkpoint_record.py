@@ -31,9 +31,6 @@ def verify(checkpoint: Path, version: int) -> None:
         formats.require_format(checkpoint, record["format"], formats.CHECKPOINT)
         if record["version"] != version:
             raise ValueError(f"{_RECORD} gives the version {record['version']}")
-        # The first checkpoints of this format had no checksums.
-        if record.keys() == {"format", "version"}:
-            return
         found = _checksums(checkpoint)
         wrong = [name for name, checksum in record["files"].items() if found.get(name) != checksum]
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:

@@ -12,7 +12,8 @@ CHECKPOINT = 1
 
 def require_format(path: Path, found: object, known: int) -> None:
     if found != known:
+        is_newer = isinstance(found, int) and found > known
         raise InputError(
             f"{path} has format version {found}, and this release of rollmesh reads version "
-            f"{known}; upgrade rollmesh"
+            f"{known}; {'upgrade rollmesh' if is_newer else 'it is damaged'}"
         )

@@ -19,8 +19,6 @@ class RunRecord(Frozen):
     format: int = formats.RUN_FOLDER
     run_id: str
     config: RunConfig
-    # Of the training rows. None until rollmesh's own driver has been started on them.
-    data_digest: str | None
 
 
 def write_record(path: Path, record: RunRecord) -> None:

@@ -6,6 +6,9 @@ from typing import Any
 
 from rollmesh.runs.folder import RunFolder
 
+# What an audit and a resume read from a line of metrics.jsonl.
+METRICS_COLUMNS = {"step": int, "sample_count": int}
+
 
 def numbered_files(folder: Path) -> dict[int, Path]:
     """The files step-N.jsonl or slot-N.jsonl of a folder, by N and in its order."""

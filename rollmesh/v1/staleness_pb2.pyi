@@ -747,6 +747,40 @@ class FailRunResponse(google.protobuf.message.Message):
 global___FailRunResponse = FailRunResponse
 
 @typing.final
+class PinDataRequest(google.protobuf.message.Message):
+    """Names the training rows."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_ID_FIELD_NUMBER: builtins.int
+    DIGEST_FIELD_NUMBER: builtins.int
+    run_id: builtins.str
+    """The run."""
+    digest: builtins.str
+    """Any text that changes when the prompt of a slot does."""
+    def __init__(
+        self,
+        *,
+        run_id: builtins.str = ...,
+        digest: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "run_id", b"run_id"]) -> None: ...
+
+global___PinDataRequest = PinDataRequest
+
+@typing.final
+class PinDataResponse(google.protobuf.message.Message):
+    """Confirms that the rows are the run's."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___PinDataResponse = PinDataResponse
+
+@typing.final
 class TakeEpochRequest(google.protobuf.message.Message):
     """Announces a starting trainer."""
 
@@ -878,6 +912,11 @@ class ClaimBatchResponse(google.protobuf.message.Message):
 
     TOKENS_FIELD_NUMBER: builtins.int
     UNTRAINED_FIELD_NUMBER: builtins.int
+    PLANNED_STEPS_FIELD_NUMBER: builtins.int
+    planned_steps: builtins.int
+    """The run's length when this batch was first claimed. So a step that is replayed after the run
+    has been extended keeps its learning rate.
+    """
     @property
     def tokens(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CapacityToken]:
         """The capacity tokens whose groups are trained, by slot."""
@@ -891,8 +930,9 @@ class ClaimBatchResponse(google.protobuf.message.Message):
         *,
         tokens: collections.abc.Iterable[global___CapacityToken] | None = ...,
         untrained: collections.abc.Iterable[global___CapacityToken] | None = ...,
+        planned_steps: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["tokens", b"tokens", "untrained", b"untrained"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["planned_steps", b"planned_steps", "tokens", b"tokens", "untrained", b"untrained"]) -> None: ...
 
 global___ClaimBatchResponse = ClaimBatchResponse
 

@@ -84,6 +84,11 @@ class StalenessServiceStub(object):
                 request_serializer=rollmesh_dot_v1_dot_staleness__pb2.FailRunRequest.SerializeToString,
                 response_deserializer=rollmesh_dot_v1_dot_staleness__pb2.FailRunResponse.FromString,
                 _registered_method=True)
+        self.PinData = channel.unary_unary(
+                '/rollmesh.v1.StalenessService/PinData',
+                request_serializer=rollmesh_dot_v1_dot_staleness__pb2.PinDataRequest.SerializeToString,
+                response_deserializer=rollmesh_dot_v1_dot_staleness__pb2.PinDataResponse.FromString,
+                _registered_method=True)
         self.TakeEpoch = channel.unary_unary(
                 '/rollmesh.v1.StalenessService/TakeEpoch',
                 request_serializer=rollmesh_dot_v1_dot_staleness__pb2.TakeEpochRequest.SerializeToString,
@@ -203,6 +208,17 @@ class StalenessServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PinData(self, request, context):
+        """Ties the run to the rows that its slots stand for. A driver calls it before it acquires. Safe
+        to retry. Until a group is committed, a later digest replaces an earlier one.
+
+        INVALID_ARGUMENT: `digest` is empty.
+        ABORTED: the run has groups of rows with another digest. Do not retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def TakeEpoch(self, request, context):
         """Gives a starting trainer a new epoch. From then on, calls from older epochs are refused.
         Safe to retry: the same `request_id` returns the same epoch.
@@ -302,6 +318,11 @@ def add_StalenessServiceServicer_to_server(servicer, server):
                     servicer.FailRun,
                     request_deserializer=rollmesh_dot_v1_dot_staleness__pb2.FailRunRequest.FromString,
                     response_serializer=rollmesh_dot_v1_dot_staleness__pb2.FailRunResponse.SerializeToString,
+            ),
+            'PinData': grpc.unary_unary_rpc_method_handler(
+                    servicer.PinData,
+                    request_deserializer=rollmesh_dot_v1_dot_staleness__pb2.PinDataRequest.FromString,
+                    response_serializer=rollmesh_dot_v1_dot_staleness__pb2.PinDataResponse.SerializeToString,
             ),
             'TakeEpoch': grpc.unary_unary_rpc_method_handler(
                     servicer.TakeEpoch,
@@ -577,6 +598,33 @@ class StalenessService(object):
             '/rollmesh.v1.StalenessService/FailRun',
             rollmesh_dot_v1_dot_staleness__pb2.FailRunRequest.SerializeToString,
             rollmesh_dot_v1_dot_staleness__pb2.FailRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PinData(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rollmesh.v1.StalenessService/PinData',
+            rollmesh_dot_v1_dot_staleness__pb2.PinDataRequest.SerializeToString,
+            rollmesh_dot_v1_dot_staleness__pb2.PinDataResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -108,6 +108,17 @@ class StalenessServiceStub:
     INVALID_ARGUMENT: `cause` is empty.
     """
 
+    PinData: grpc.UnaryUnaryMultiCallable[
+        rollmesh.v1.staleness_pb2.PinDataRequest,
+        rollmesh.v1.staleness_pb2.PinDataResponse,
+    ]
+    """Ties the run to the rows that its slots stand for. A driver calls it before it acquires. Safe
+    to retry. Until a group is committed, a later digest replaces an earlier one.
+
+    INVALID_ARGUMENT: `digest` is empty.
+    ABORTED: the run has groups of rows with another digest. Do not retry.
+    """
+
     TakeEpoch: grpc.UnaryUnaryMultiCallable[
         rollmesh.v1.staleness_pb2.TakeEpochRequest,
         rollmesh.v1.staleness_pb2.TakeEpochResponse,
@@ -248,6 +259,17 @@ class StalenessServiceAsyncStub:
     stays finished.
 
     INVALID_ARGUMENT: `cause` is empty.
+    """
+
+    PinData: grpc.aio.UnaryUnaryMultiCallable[
+        rollmesh.v1.staleness_pb2.PinDataRequest,
+        rollmesh.v1.staleness_pb2.PinDataResponse,
+    ]
+    """Ties the run to the rows that its slots stand for. A driver calls it before it acquires. Safe
+    to retry. Until a group is committed, a later digest replaces an earlier one.
+
+    INVALID_ARGUMENT: `digest` is empty.
+    ABORTED: the run has groups of rows with another digest. Do not retry.
     """
 
     TakeEpoch: grpc.aio.UnaryUnaryMultiCallable[
@@ -408,6 +430,19 @@ class StalenessServiceServicer(metaclass=abc.ABCMeta):
         stays finished.
 
         INVALID_ARGUMENT: `cause` is empty.
+        """
+
+    @abc.abstractmethod
+    def PinData(
+        self,
+        request: rollmesh.v1.staleness_pb2.PinDataRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[rollmesh.v1.staleness_pb2.PinDataResponse, collections.abc.Awaitable[rollmesh.v1.staleness_pb2.PinDataResponse]]:
+        """Ties the run to the rows that its slots stand for. A driver calls it before it acquires. Safe
+        to retry. Until a group is committed, a later digest replaces an earlier one.
+
+        INVALID_ARGUMENT: `digest` is empty.
+        ABORTED: the run has groups of rows with another digest. Do not retry.
         """
 
     @abc.abstractmethod

@@ -155,7 +155,7 @@ def test_a_resume_may_change_only_the_listed_keys(job):
 
 def test_the_resolved_config_survives_its_record(job):
     config = job.load("eval.heldout.sampling.logit_bias={5=1.5}", "trainer.gpus=[]")
-    write_record(job.folder / "run.json", RunRecord(run_id="id", config=config, data_digest=None))
+    write_record(job.folder / "run.json", RunRecord(run_id="id", config=config))
     assert read_record(job.folder / "run.json").config == config
 
 

@@ -181,6 +181,7 @@ async def test_a_checkpoint_continues_exactly_and_a_non_finite_gradient_leaves_n
     for name, parameter in shard.parameters.items():
         assert torch.equal(restored_shard.parameters[name], parameter)
     checkpoints.save(2)
+    checkpoints.remove_others()
     assert [path.name for path in job.run_dir.iterdir()] == ["step-2"]
 
 

@@ -10,6 +10,7 @@ from rollmesh_cli.audit.history import History, check_slots, check_steps
 from rollmesh_cli.audit.logs import Logs
 from rollmesh_cli.audit.storage import Storage
 from rollmesh_cli.terminal import print_facts, printable
+from rollmesh_staleness.store import DamagedLedger
 
 _FINDINGS_SHOWN = 20
 
@@ -19,7 +20,10 @@ def audit(folder: RunFolder) -> Audit:
     must be in them, and what is in them must not be ahead of what it holds afterwards.
     """
     record = open_run(folder)
-    before = History.read(folder)
+    try:
+        before = History.read(folder)
+    except DamagedLedger as error:
+        return Audit(None, 0, 0, 0, 0, {}, [Finding(Kind.DAMAGED, str(error))])
     logs, storage = Logs(folder, before), Storage(folder, before)
     after = History.read(folder)
     findings = [
@@ -52,7 +56,7 @@ def show_audit(folder: RunFolder, *, as_json: bool) -> int:
     counts = (f"{count} {kind.replace('_', ' ')}" for kind, count in result.counts.items())
     print_facts(
         [
-            ("ledger", result.ledger or "none yet"),
+            ("ledger", result.ledger or "none"),
             ("checked", f"{result.steps} steps, {result.groups} groups, {result.samples} samples"),
             ("evaluations", str(result.evaluations)),
             ("slots", slots or "none"),

@@ -24,7 +24,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Audit:
-    # The ledger or its copy. None if the run died before it had either.
+    # The ledger or its copy. None if there is neither, or it cannot be read.
     ledger: str | None
     steps: int
     groups: int

@@ -7,13 +7,13 @@ from pathlib import Path
 from rollmesh.errors import InputError
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.lines import Columns, Line, read_lines
-from rollmesh.runs.samples import numbered_files
+from rollmesh.runs.samples import METRICS_COLUMNS, numbered_files
 from rollmesh_cli.audit.findings import Finding, Kind
 from rollmesh_cli.audit.history import TRAINED, History
 from rollmesh_staleness.model import Evaluation, Token
 from rollmesh_staleness.snapshot import snapshot
+from rollmesh_staleness.store import DamagedLedger
 
-_METRICS = {"step": int, "response_tokens": int, "response_length": float}
 _SAMPLE = {"step": int, "slot": int, "min_version": int, "max_version": int}
 
 
@@ -25,10 +25,10 @@ class Logs:
         self._history = history
         self._damage: list[Finding] = []
         # evals.jsonl follows the ledger, but it is never behind the ledger's copy.
-        self._copied = _copied_evaluations(folder)
+        self._copied = self._read_copy()
         self._evaluations = self._read(folder.evals, {"name": str, "step": int})
         self._by_step = {
-            folder.metrics: self._read(folder.metrics, _METRICS),
+            folder.metrics: self._read(folder.metrics, METRICS_COLUMNS),
             folder.timeline: self._read(folder.timeline, {"step": int}),
         }
         self._sample_files = numbered_files(folder.samples)
@@ -60,8 +60,8 @@ class Logs:
             self.sample_count += len(lines)
             findings = list(_check_batch(path, step, self._history.batches.get(step, []), lines))
             yield from findings
-            if step in metrics and metrics[step]["response_length"] and not findings:
-                trained = round(metrics[step]["response_tokens"] / metrics[step]["response_length"])
+            if step in metrics and not findings:
+                trained = metrics[step]["sample_count"]
                 yield from _compare(len(lines), trained, f"{path} has", "samples")
         for slot, path in numbered_files(self._folder.dropped_samples(0).parent).items():
             if TRAINED in self._history.fates.get(slot, ()):
@@ -88,13 +88,23 @@ class Logs:
         """A step is logged before it is published, so one more may be there."""
         lines = (line for lines in self._by_step.values() for line in lines or ())
         last = max((*self._sample_files, *(line["step"] for line in lines)), default=0)
-        for step in range(later.run.version + 1, min(last, later.run.version + 10**6)):
-            yield Finding(Kind.LOST, f"step {step} was published, and the ledger has lost it")
+        if last > later.run.version + 1:
+            text = f"step {last} is logged, and the ledger is only at {later.run.version}"
+            yield Finding(Kind.LOST, text)
         known = {(result.version, result.name) for result in later.evaluations}
         for line in self._evaluations or ():
             if (line["step"], line["name"]) not in known:
                 about = f"the evaluation {line['name']} at step {line['step']}"
                 yield Finding(Kind.LOST, f"{about} is logged, and the ledger has lost it")
+
+    def _read_copy(self) -> set[Evaluation]:
+        try:
+            if self._folder.ledger_copy.exists():
+                with snapshot(self._folder.ledger_copy) as store:
+                    return set(store.evaluations())
+        except DamagedLedger as error:
+            self._damage.append(Finding(Kind.DAMAGED, str(error)))
+        return set()
 
     def _read(self, path: Path, columns: Columns) -> list[Line] | None:
         try:
@@ -130,10 +140,3 @@ def _compare(found: int, expected: int, holder: str, things: str) -> Iterator[Fi
     if found != expected:
         kind = Kind.LOST if found < expected else Kind.DOUBLED
         yield Finding(kind, f"{holder} {found} {things}, and should have {expected}")
-
-
-def _copied_evaluations(folder: RunFolder) -> set[Evaluation]:
-    if not folder.ledger_copy.exists():
-        return set()
-    with snapshot(folder.ledger_copy) as store:
-        return set(store.evaluations())

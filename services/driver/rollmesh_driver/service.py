@@ -3,14 +3,17 @@
 import asyncio
 import logging
 import time
+from contextlib import suppress
+
+import grpc
 
 from rollmesh.client import Client
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.dataset import load_run_data
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError, RunError
-from rollmesh.rpc.channels import staleness_stub
-from rollmesh.rpc.retry import PATIENCE_S, PATIENCE_WHEN_STOPPING_S
+from rollmesh.rpc.channels import Channel, staleness_stub
+from rollmesh.rpc.retry import PATIENCE_S, PeersGone, briefly_once, call
 from rollmesh.rpc.server import Server
 from rollmesh.rpc.watch import follow_run, is_over
 from rollmesh.tasks import Watched, race
@@ -42,12 +45,9 @@ async def serve(
     router: str,
     trainer: str,
     run_id: str | None,
-    data_digest: str | None,
 ) -> None:
     require_reward(config)
     data = load_run_data(config, Tokenizer(config.model.source))
-    if data_digest not in (None, data.training.digest()):
-        raise InputError("the rows of data.path have changed since the run began")
 
     async with (
         Client(
@@ -75,19 +75,26 @@ async def serve(
 
         async def drive_to_the_end() -> None:
             run = Watched((await client.status()).run)
+            await _pin_data(staleness_channel, run.value.run_id, data.training.digest())
             peer = staleness_pb2.Peer(role=staleness_pb2.ROLE_DRIVER, address=server.address)
             await race(drive(run), follow_run(staleness_stub(staleness_channel), run, peer))
             ending = (await client.status()).run
             if ending.phase == staleness_pb2.RUN_PHASE_FAILED:
                 raise RunError(ending.failure)
 
-        await race(drive_to_the_end(), _out_of_patience(server))
+        # Leases that are not returned just expire.
+        with suppress(PeersGone):
+            await briefly_once(server.stopping, drive_to_the_end())
 
 
-async def _out_of_patience(server: Server) -> None:
-    """The peers may have been stopped with us. Leases that are not returned just expire."""
-    await server.stopping.wait()
-    await asyncio.sleep(PATIENCE_WHEN_STOPPING_S)
+async def _pin_data(staleness: Channel, run_id: str, digest: str) -> None:
+    request = staleness_pb2.PinDataRequest(run_id=run_id, digest=digest)
+    try:
+        await call(staleness_stub(staleness).PinData, request)
+    except grpc.aio.AioRpcError as error:
+        if error.code() != grpc.StatusCode.ABORTED:
+            raise
+        raise InputError(error.details()) from None
 
 
 async def _first_worker(client: Client) -> None:

@@ -130,6 +130,24 @@ class Ledger:
                 continue
             self._end(self._outstanding[token_id], State.EXPIRED, None, detail)
 
+    def extend_leases(self, seconds: float) -> None:
+        """For a time in which this service was frozen, and so nobody could renew or commit."""
+        now = self._clock()
+        for lease in self._leases.values():
+            lease.renewed_at = min(now, lease.renewed_at + seconds)
+            lease.granted_at = min(now, lease.granted_at + seconds)
+
+    def return_leases(self, detail: str) -> None:
+        """Their holder is known to be gone, through no fault of their slots."""
+        for token_id in list(self._leases):
+            self.release(token_id, Reason.RETURNED, detail)
+
+    def pin_data(self, digest: str) -> None:
+        has_groups = self.run.batches_claimed or len(self._outstanding) > len(self._leases)
+        if has_groups and self.run.data_digest not in ("", digest):
+            raise Aborted("the rows of data.path have changed, which they may not on a resume")
+        self._update_run(data_digest=digest)
+
     def take_epoch(self, request_id: str) -> int:
         if request_id != self.run.epoch_request_id:
             self._update_run(epoch=self.run.epoch + 1, epoch_request_id=request_id)
@@ -155,6 +173,7 @@ class Ledger:
             for token in batch:
                 self._save(replace(token, state=State.CLAIMED, step=version + 1))
             self._update_run(batches_claimed=version + 1)
+            self.store.save_batch(version + 1, self.limits.steps)
         tokens = self.store.tokens_of_step(version + 1)
         trained = (State.CLAIMED, State.TRAINED)
         return (

@@ -66,6 +66,8 @@ class Run:
     fruitless: int = 0
     fruitless_cause: str = ""
     failure: str = ""
+    # Of the training rows. Empty until a driver pins them.
+    data_digest: str = ""
 
 
 @dataclass(frozen=True)

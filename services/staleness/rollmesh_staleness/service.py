@@ -1,6 +1,7 @@
 """Puts the staleness service together."""
 
 import asyncio
+import sqlite3
 import time
 import uuid
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from typing import NoReturn
 
 from prometheus_client.core import Metric
 
-from rollmesh.errors import InputError
+from rollmesh.errors import InputError, RunError
 from rollmesh.files import exclusive_lock
 from rollmesh.rpc.server import Server
 from rollmesh.tasks import race
@@ -20,27 +21,43 @@ from rollmesh.v1.staleness_pb2_grpc import add_StalenessServiceServicer_to_serve
 from rollmesh_staleness.ledger import Ledger
 from rollmesh_staleness.metrics import read_ledger
 from rollmesh_staleness.model import Limits
+from rollmesh_staleness.restore import restore_if_needed
 from rollmesh_staleness.runner import LedgerRunner
 from rollmesh_staleness.servicer import StalenessServicer
 from rollmesh_staleness.store import LedgerStore
 
 _TICK_S = 0.25
+# A longer time between two ticks means that the process, or its machine, stood still.
+_FROZEN_S = 1.0
 
 
 @contextmanager
 def open_ledger(
-    path: Path, limits: Limits, run_id: str | None, *, clear_failure: bool
+    path: Path,
+    limits: Limits,
+    run_id: str | None,
+    *,
+    clear_failure: bool,
+    copy: Path | None = None,
+    patience_s: float = 0,
 ) -> Iterator[Ledger]:
     """Open or create a ledger. If it refuses the limits, it stays as it was."""
     taken = f"another staleness service is using {path}"
-    with exclusive_lock(path.with_suffix(".lock"), taken), closing(LedgerStore(path)) as store:
-        ledger = Ledger(store, limits, time.monotonic, new_run_id=run_id or uuid.uuid4().hex)
-        if run_id not in (None, ledger.run.run_id):
-            raise InputError(f"{path} belongs to the run {ledger.run.run_id}, not to {run_id}")
-        if clear_failure:
-            ledger.clear_failure()
-        store.commit()
-        yield ledger
+    with exclusive_lock(path.with_suffix(".lock"), taken, patience_s):
+        if copy:
+            restore_if_needed(path, copy)
+        with closing(LedgerStore(path)) as store:
+            try:
+                ledger = Ledger(store, limits, time.monotonic, run_id or uuid.uuid4().hex)
+                if run_id not in (None, ledger.run.run_id):
+                    own = ledger.run.run_id
+                    raise InputError(f"{path} belongs to the run {own}, not to {run_id}")
+                if clear_failure:
+                    ledger.clear_failure()
+                store.commit()
+                yield ledger
+            except sqlite3.Error as error:
+                raise RunError(f"cannot write the ledger {path}: {error}") from error
 
 
 async def serve(server: Server, ledger: Ledger) -> None:
@@ -50,8 +67,13 @@ async def serve(server: Server, ledger: Ledger) -> None:
     # A scrape gets the last reading, so that it never touches the ledger from its own thread.
     reading: list[Metric] = []
     Computed(server.registry, lambda: reading)
+    ticked_at = time.monotonic()
 
     def tick(ledger: Ledger) -> list[Metric]:
+        nonlocal ticked_at
+        gap, ticked_at = time.monotonic() - ticked_at, time.monotonic()
+        if gap > _FROZEN_S:
+            ledger.extend_leases(gap - _TICK_S)
         ledger.expire_leases()
         return list(read_ledger(ledger, servicer.peers))
 

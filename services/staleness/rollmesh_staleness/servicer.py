@@ -137,6 +137,12 @@ class StalenessServicer(StalenessServiceServicer):
         await self._runner.apply(lambda ledger: ledger.fail(request.cause[:_MAX_DETAIL_CHARACTERS]))
         return pb.FailRunResponse()
 
+    async def PinData(self, request: pb.PinDataRequest, context: Context) -> pb.PinDataResponse:
+        require_run(request.run_id, self._run_id)
+        _require_id(request.digest, "digest")
+        await self._runner.apply(lambda ledger: ledger.pin_data(request.digest))
+        return pb.PinDataResponse()
+
     async def TakeEpoch(
         self, request: pb.TakeEpochRequest, context: Context
     ) -> pb.TakeEpochResponse:
@@ -158,13 +164,17 @@ class StalenessServicer(StalenessServiceServicer):
         self, request: pb.ClaimBatchRequest, context: Context
     ) -> pb.ClaimBatchResponse:
         require_run(request.run_id, self._run_id)
-        batch, untrained = await self._runner.apply_until(
-            lambda ledger: ledger.claim_batch(request.epoch, request.version),
-            lambda claim: claim[0],
-            _wait(request.wait_s),
-        )
-        return pb.ClaimBatchResponse(
-            tokens=map(views.token_message, batch), untrained=map(views.token_message, untrained)
+
+        def claim(ledger: Ledger) -> pb.ClaimBatchResponse:
+            batch, untrained = ledger.claim_batch(request.epoch, request.version)
+            return pb.ClaimBatchResponse(
+                tokens=map(views.token_message, batch),
+                untrained=map(views.token_message, untrained),
+                planned_steps=ledger.store.planned_steps(request.version + 1),
+            )
+
+        return await self._runner.apply_until(
+            claim, lambda reply: reply.tokens, _wait(request.wait_s)
         )
 
     async def Publish(self, request: pb.PublishRequest, context: Context) -> pb.PublishResponse:

@@ -7,7 +7,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from rollmesh.errors import InputError
+from rollmesh.errors import InputError, Internal
 from rollmesh.runs import formats
 from rollmesh_staleness.model import Evaluation, Reason, Run, State, Token
 
@@ -17,7 +17,7 @@ CREATE TABLE run (
     only_row INTEGER PRIMARY KEY CHECK (only_row = 1), run_id TEXT, groups_per_step INTEGER,
     max_staleness INTEGER, version INTEGER, digest TEXT, batches_claimed INTEGER,
     next_slot INTEGER, epoch INTEGER, epoch_request_id TEXT, fruitless INTEGER,
-    fruitless_cause TEXT, failure TEXT
+    fruitless_cause TEXT, failure TEXT, data_digest TEXT
 );
 CREATE TABLE tokens (
     id TEXT PRIMARY KEY, request_id TEXT, slot INTEGER, failures INTEGER, floor INTEGER,
@@ -25,6 +25,7 @@ CREATE TABLE tokens (
 );
 CREATE INDEX tokens_by_request ON tokens (request_id);
 CREATE INDEX tokens_by_step ON tokens (step);
+CREATE TABLE batches (step INTEGER PRIMARY KEY, planned_steps INTEGER);
 CREATE TABLE slots_to_retry (slot INTEGER PRIMARY KEY, failures INTEGER);
 CREATE TABLE abandoned_slots (slot INTEGER PRIMARY KEY, reason TEXT);
 CREATE TABLE holds (version INTEGER, name TEXT, PRIMARY KEY (version, name));
@@ -64,7 +65,7 @@ class LedgerStore:
         (found,) = self._db.execute("PRAGMA user_version").fetchone()
         if found:
             formats.require_format(name, found, formats.LEDGER)
-        (verdict,) = self._db.execute("PRAGMA quick_check(1)").fetchone()
+        (verdict,) = self._db.execute("PRAGMA integrity_check(1)").fetchone()
         if verdict != "ok":
             raise DamagedLedger(name, verdict.splitlines()[-1])
         self._db.execute("PRAGMA journal_mode = WAL")
@@ -86,10 +87,16 @@ class LedgerStore:
 
     def committed_copy(self) -> bytes:
         """Safe on any thread: it has a connection of its own."""
-        with tempfile.TemporaryDirectory() as folder, closing(sqlite3.connect(self._path)) as db:
-            copy = Path(folder) / "ledger.sqlite"
-            db.execute("VACUUM INTO ?", [str(copy)])
-            return copy.read_bytes()
+        try:
+            with (
+                tempfile.TemporaryDirectory() as folder,
+                closing(sqlite3.connect(self._path)) as db,
+            ):
+                copy = Path(folder) / "ledger.sqlite"
+                db.execute("VACUUM INTO ?", [str(copy)])
+                return copy.read_bytes()
+        except (sqlite3.Error, OSError) as error:
+            raise Internal(f"cannot copy the ledger in {tempfile.gettempdir()}: {error}") from error
 
     def run(self) -> Run | None:
         row = self._db.execute("SELECT * FROM run").fetchone()
@@ -112,6 +119,14 @@ class LedgerStore:
 
     def outstanding_tokens(self) -> list[Token]:
         return self._tokens("state IN (?, ?, ?)", State.LEASED, State.COMMITTED, State.CLAIMED)
+
+    def save_batch(self, step: int, planned_steps: int) -> None:
+        self._replace("batches", [step, planned_steps])
+
+    def planned_steps(self, step: int) -> int:
+        """The run's length when that step's batch was claimed, or 0 if it is not yet."""
+        row = self._db.execute("SELECT planned_steps FROM batches WHERE step = ?", [step])
+        return int(next(row, [0])[0])
 
     def all_tokens(self) -> list[Token]:
         return self._tokens("TRUE")
@@ -176,11 +191,12 @@ def read_copy(path: Path) -> tuple[Run, bool]:
     try:
         with closing(sqlite3.connect(f"{path.absolute().as_uri()}?immutable=1", uri=True)) as db:
             (found,) = db.execute("PRAGMA user_version").fetchone()
-            formats.require_format(path, found, formats.LEDGER)
+            if found:
+                formats.require_format(path, found, formats.LEDGER)
             run = Run(*db.execute("SELECT * FROM run").fetchone()[1:])
             return run, bool(db.execute("SELECT * FROM holds").fetchone())
-    except sqlite3.Error as error:
-        raise InputError(f"cannot read {path}: {error}") from None
+    except (sqlite3.Error, UnicodeError) as error:
+        raise DamagedLedger(path, error) from None
 
 
 def _is_of_content(error: sqlite3.Error) -> bool:

@@ -1,16 +1,13 @@
 """Checkpoints: weights and optimizer state at a published version."""
 
-import json
 import time
 from pathlib import Path
 
 from rollmesh.config.schema import TrainerSection
-from rollmesh.errors import RunError, first_line
+from rollmesh.errors import RunError
 from rollmesh.files import folder_written_atomically, remove_folder
-from rollmesh.runs import formats
+from rollmesh.runs.checkpoint_record import seal, verify, whole_checkpoints
 from rollmesh_trainer.backend import Backend
-
-_RECORD = "checkpoint.json"
 
 
 class Checkpoints:
@@ -19,20 +16,27 @@ class Checkpoints:
         self._backend = backend
         self._settings = settings
         self._saved_at = time.monotonic()
-        # A folder gets such a name only once it is whole. Version 0 is the model itself.
-        steps = (path.name.removeprefix("step-") for path in folder.glob("step-*"))
-        self.version = max((int(step) for step in steps if step.isdecimal()), default=0)
+        # Version 0 is the model itself.
+        self.version = max(whole_checkpoints(folder), default=0)
+
+    @property
+    def has_others(self) -> bool:
+        return any(version != self.version for version in whole_checkpoints(self._folder))
+
+    def go_back_to(self, published: int) -> None:
+        """A ledger that was restored from its copy may not know of the newest checkpoint."""
+        known = [version for version in whole_checkpoints(self._folder) if version <= published]
+        if self.version and not known:
+            raise RunError(
+                f"the checkpoint is at step {self.version}, but the ledger is at {published}: put "
+                "ledger-copy.sqlite in the --run-dir of the staleness service, and start it again"
+            )
+        self.version = max(known, default=0)
 
     def load(self) -> None:
-        if not self.version:
-            return
-        folder = self._path(self.version)
-        try:
-            record = json.loads((folder / _RECORD).read_bytes())
-            formats.require_format(folder, record["format"], formats.CHECKPOINT)
-        except (OSError, ValueError, KeyError) as error:
-            raise RunError(f"cannot load the checkpoint {folder}: {first_line(error)}") from error
-        self._backend.load_checkpoint(folder)
+        if self.version:
+            verify(self._path(self.version), self.version)
+            self._backend.load_checkpoint(self._path(self.version))
 
     def is_due(self, version: int, journal_bytes: int) -> bool:
         return (
@@ -42,15 +46,15 @@ class Checkpoints:
         )
 
     def save(self, version: int) -> None:
-        """The older ones go only after this one is whole."""
         with folder_written_atomically(self._path(version)) as folder:
             self._backend.save_checkpoint(folder)
-            record = {"format": formats.CHECKPOINT, "version": version}
-            (folder / _RECORD).write_text(json.dumps(record) + "\n")
+            seal(folder, version)
         self.version, self._saved_at = version, time.monotonic()
-        for other in (*self._folder.glob("step-*"), *self._folder.glob(".step-*")):
-            if other != self._path(version):
-                remove_folder(other)
+
+    def remove_others(self) -> None:
+        for version, path in whole_checkpoints(self._folder).items():
+            if version != self.version:
+                remove_folder(path)
 
     def _path(self, version: int) -> Path:
         return self._folder / f"step-{version}"

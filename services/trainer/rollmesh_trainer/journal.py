@@ -6,7 +6,7 @@ from pathlib import Path
 import xxhash
 
 from rollmesh.errors import RunError
-from rollmesh.files import PARTIAL, write_atomically
+from rollmesh.files import make_folder, remove_unfinished, write_atomically
 from rollmesh.runs import formats
 from rollmesh.v1 import generation_pb2 as pb
 
@@ -19,9 +19,8 @@ _SUFFIX = ".group"
 class Journal:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        folder.mkdir(parents=True, exist_ok=True)
-        for unfinished in folder.glob(f".*{PARTIAL}"):
-            unfinished.unlink()
+        make_folder(folder)
+        remove_unfinished(folder)
         self._sizes = {path.stem: path.stat().st_size for path in folder.glob(f"*{_SUFFIX}")}
 
     def __contains__(self, token_id: str) -> bool:
@@ -48,6 +47,14 @@ class Journal:
         del self._sizes[token_id]
 
 
+def is_spent(step: int | None, checkpoint: int) -> bool:
+    """Whether an entry may go, given the step in which its capacity token was claimed or ended.
+
+    None stands for one that the ledger does not know, as after a restore from its copy.
+    """
+    return step is None or 0 < step <= checkpoint
+
+
 def entry_path(folder: Path, token_id: str) -> Path:
     if not token_id.isalnum():
         raise ValueError(f"{token_id!r} is not the id of a capacity token")
@@ -67,4 +74,4 @@ def read_entry(path: Path) -> pb.Group:
         formats.require_format(path, version, formats.JOURNAL)
         if xxhash.xxh3_64_intdigest(serialized_group) == checksum:
             return pb.Group.FromString(serialized_group)
-    raise RunError(f"{path} is damaged")
+    raise RunError(f"the journal entry {path} is damaged, so its group cannot be trained")

@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 import asyncio
-import time
 import uuid
-from collections.abc import Awaitable, Callable
 from typing import NoReturn, Self
 
 import grpc
 
-from rollmesh.errors import Unavailable
+from rollmesh.errors import RunError
 from rollmesh.rpc.channels import Channel, staleness_stub
 from rollmesh.rpc.retry import (
     BULK_TIMEOUT_S,
-    CALL_TIMEOUT_S,
-    PATIENCE_S,
-    PATIENCE_WHEN_STOPPING_S,
-    TRANSIENT,
     Reply,
     Request,
+    briefly_once,
     call,
     persistently,
 )
@@ -29,10 +24,6 @@ from rollmesh.v1 import generation_pb2, staleness_pb2_grpc
 from rollmesh.v1 import staleness_pb2 as pb
 
 _CLAIM_WAIT_S = 10.0
-
-
-class LedgerGone(Unavailable):
-    """The trainer is stopping, and should not wait for a service that was stopped with it."""
 
 
 class LedgerLink:
@@ -52,7 +43,13 @@ class LedgerLink:
     async def take_over(cls, channel: Channel, run_id: str | None, stopping: asyncio.Event) -> Self:
         """From here on, the ledger refuses any older trainer."""
         stub = staleness_stub(channel)
-        status = await call(stub.GetStatus, pb.GetStatusRequest(run_id=run_id or ""))
+        status = await call(stub.GetStatus, pb.GetStatusRequest())
+        if run_id not in (None, status.run.run_id):
+            raise RunError(
+                f"this trainer's run is {run_id}, but the staleness service has the ledger of "
+                f"{status.run.run_id}. If the ledger was lost, put the trainer's "
+                "ledger-copy.sqlite in the --run-dir of that service, and start it again"
+            )
         request = pb.TakeEpochRequest(run_id=status.run.run_id, request_id=uuid.uuid4().hex)
         return cls(stub, await call(stub.TakeEpoch, request), stopping)
 
@@ -66,6 +63,15 @@ class LedgerLink:
     async def check(self, token_id: str) -> pb.CheckTokenResponse:
         request = pb.CheckTokenRequest(run_id=self.run_id, capacity_token=token_id)
         return await self._call(self._stub.CheckToken, request)
+
+    async def step_of(self, token_id: str) -> int | None:
+        """0 until the capacity token is claimed or has ended, and None if it was never granted."""
+        try:
+            return (await self.check(token_id)).token.step
+        except grpc.aio.AioRpcError as error:
+            if error.code() != grpc.StatusCode.NOT_FOUND:
+                raise
+            return None
 
     async def commit(self, token_id: str) -> pb.CapacityToken:
         request = pb.CommitRequest(run_id=self.run_id, epoch=self._epoch, capacity_token=token_id)
@@ -107,20 +113,9 @@ class LedgerLink:
                 part.chunk async for part in self._stub.CopyLedger(request, timeout=BULK_TIMEOUT_S)
             ]
 
-        return await self._persistently(attempt)
+        return await briefly_once(self._stopping, persistently(attempt))
 
     async def _call(
         self, method: grpc.aio.UnaryUnaryMultiCallable[Request, Reply], request: Request
     ) -> Reply:
-        return await self._persistently(lambda: method(request, timeout=CALL_TIMEOUT_S))
-
-    async def _persistently(self, attempt: Callable[[], Awaitable[Reply]]) -> Reply:
-        deadline = time.monotonic() + PATIENCE_S
-        while True:
-            try:
-                return await persistently(attempt, PATIENCE_WHEN_STOPPING_S)
-            except grpc.aio.AioRpcError as error:
-                if error.code() not in TRANSIENT or time.monotonic() > deadline:
-                    raise
-                if self._stopping.is_set():
-                    raise LedgerGone("the staleness service has stopped too") from error
+        return await briefly_once(self._stopping, call(method, request))

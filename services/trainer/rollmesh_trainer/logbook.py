@@ -5,9 +5,8 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from pathlib import Path
 
-from rollmesh.files import sync, write_atomically
+from rollmesh.files import append, sync, write_atomically
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.lines import Line, encode_lines, read_lines, sample_lines
 from rollmesh.v1 import generation_pb2, staleness_pb2
@@ -20,15 +19,6 @@ _ID_BYTES = 4
 class Logbook:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-
-    def rewind(self, version: int) -> dict[int, float]:
-        """Forget a step that was logged but not published. Returns each kept step's rate."""
-        kept = [line for line in read_lines(self._folder.metrics) if line["step"] <= version]
-        write_atomically(self._folder.metrics, encode_lines(kept))
-        timeline = (line for line in read_lines(self._folder.timeline) if line["step"] <= version)
-        write_atomically(self._folder.timeline, encode_lines(timeline))
-        self._folder.trained_samples(version + 1).unlink(missing_ok=True)
-        return {line["step"]: line["lr"] for line in kept}
 
     def log_dropped(self, group: generation_pb2.Group, step: int, cause: str) -> None:
         lines = sample_lines(group, step=step, slot=group.slot, dropped=cause)
@@ -54,7 +44,9 @@ class Logbook:
                 line["advantage"] = advantage
             trained.append(lines)
             # A crash can fall between dropping a group and releasing its capacity token.
-            self._folder.dropped_samples(group.slot).unlink(missing_ok=True)
+            if (stale := self._folder.dropped_samples(group.slot)).exists():
+                stale.unlink()
+                sync(stale.parent)
         samples = [line for lines in trained for line in lines]
         write_atomically(self._folder.trained_samples(step), encode_lines(samples))
 
@@ -71,6 +63,7 @@ class Logbook:
             "kl": None,
             "staleness_max": max(ages),
             "staleness_mean": _mean(ages),
+            "sample_count": len(samples),
             "response_tokens": sum(lengths),
             "response_length": _mean(lengths),
             "support_size": sum(ids) / sum(lengths) if any(ids) else None,
@@ -83,8 +76,8 @@ class Logbook:
             "training": [[round(time, 3) for time in span] for span in training],
             "groups": [_timing(group) for group in groups if group.HasField("timing")],
         }
-        _append(self._folder.timeline, timeline)
-        _append(self._folder.metrics, metrics)
+        append(self._folder.timeline, encode_lines([timeline]))
+        append(self._folder.metrics, encode_lines([metrics]))
         return metrics
 
     def log_evaluations(self, evaluations: Iterable[staleness_pb2.Evaluation]) -> list[Line]:
@@ -99,7 +92,8 @@ class Logbook:
             }
             for evaluation in evaluations
         ]
-        write_atomically(self._folder.evals, encode_lines(lines))
+        if lines or self._folder.evals.exists():
+            write_atomically(self._folder.evals, encode_lines(lines))
         return lines
 
 
@@ -114,12 +108,6 @@ def _timing(group: generation_pb2.Group) -> Line:
     times = {"started": timing.started, "sampled": timing.sampled, "scored": timing.scored}
     rounded = {name: round(time, 3) for name, time in times.items()}
     return {"slot": group.slot, "worker": timing.worker, **rounded}
-
-
-def _append(path: Path, line: Line) -> None:
-    with path.open("ab") as file:
-        file.write(encode_lines([line]))
-    sync(path)
 
 
 def _before_filtering(groups: Sequence[Sequence[Line]]) -> Line:

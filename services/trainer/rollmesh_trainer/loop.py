@@ -19,13 +19,14 @@ from rollmesh.tasks import race
 from rollmesh.v1 import generation_pb2, staleness_pb2
 from rollmesh_trainer.backend import Backend
 from rollmesh_trainer.checkpoints import Checkpoints
-from rollmesh_trainer.journal import Journal
+from rollmesh_trainer.journal import Journal, is_spent
 from rollmesh_trainer.ledger_link import LedgerLink
 from rollmesh_trainer.metrics import Phase
 from rollmesh_trainer.reporter import Reporter
+from rollmesh_trainer.rewind import rewind
 from rollmesh_trainer.schedule import learning_rate
 from rollmesh_trainer.shelf import Shelf
-from rollmesh_trainer.step import Step
+from rollmesh_trainer.step import Step, StepFigures
 from rollmesh_trainer.validation import version_range
 
 log = logging.getLogger(__name__)
@@ -60,23 +61,33 @@ class TrainingLoop:
         self._thread = ThreadPoolExecutor(1, "trainer")
         self.shelf = Shelf(backend, config.weights)
         # The version of the backend's weights.
-        self._version = self._checkpoints.version
+        self._version = 0
         self._non_finite_steps = 0
 
     async def run(self) -> None:
         """Until the run is over or `stopping` is set. Either way it ends with a checkpoint."""
-        await race(self._train(), self._reporter.keep_evaluations_logged())
-        await self._checkpoint()
+        start = self._ledger.run.value
+        self._checkpoints.go_back_to(start.weights.version)
+        self._version = self._checkpoints.version
+        await self._compute(self._checkpoints.load)
+        logged = await asyncio.to_thread(rewind, self._folder, start, self._version)
+        await race(self._train(logged), self._reporter.keep_evaluations_logged())
+        await self._save()
         run = await self._ledger.current_state()
-        await self._reporter.log_evaluations()
-        await self._copy_ledger()
+        await self._let_go()
         if run.phase == staleness_pb2.RUN_PHASE_FAILED:
             raise RunError(run.failure)
 
-    async def _train(self) -> None:
-        if not await self._recover():
+    async def _train(self, logged: int) -> None:
+        published = self._ledger.run.value.weights
+        if not await self._replay(published.version, logged):
             return
-        await self._ledger.publish(await self.shelf.export(self._version, self._compute))
+        weights = await self.shelf.export(self._version, self._compute)
+        if published.digest not in ("", weights.digest):
+            log.warning("version %d did not come out bit for bit as before", self._version)
+        await self._ledger.publish(weights)
+        if self._checkpoints.has_others:
+            await self._let_go()
         steps = self._ledger.run.value.steps
         while self._version < steps:
             started = time.monotonic()
@@ -93,28 +104,20 @@ class TrainingLoop:
     async def _interruption(self) -> None:
         await race(self._stopping.wait(), self._ledger.run.until(is_over))
 
-    async def _recover(self) -> bool:
+    async def _replay(self, published: int, logged: int) -> bool:
         """Bring the weights from the last checkpoint up to the published version."""
-        published = self._ledger.run.value.weights.version
-        if self._version > published:
-            raise RunError(
-                f"the checkpoint is at step {self._version}, but the ledger is at {published}: "
-                f"restore the ledger from {self._folder.ledger_copy}"
-            )
-        await self._compute(self._checkpoints.load)
-        # A step keeps the rate that it had, even if the run has been extended since.
-        rates = await asyncio.to_thread(self._logbook.rewind, published)
         await self._export_if_due()
         while self._version < published:
             if self._stopping.is_set():
                 return False
             log.info("replaying step %d of %d from the journal", self._version + 1, published)
+            started = time.monotonic()
             batch = await self._ledger.claim(self._version)
             step = Step(self._backend, self._config, await self._read(batch))
-            rate = rates.get(self._version + 1, self._next_rate())
             await self._compute(step.prepare)
-            await self._compute(lambda: step.finish(rate))  # noqa: B023 - awaited at once
-            self._version += 1
+            figures = await self._apply(step, batch)
+            if self._version > logged:
+                await self._log(step, batch, figures, started)
             await self._export_if_due()
         return True
 
@@ -143,25 +146,10 @@ class TrainingLoop:
         self, step: Step, batch: staleness_pb2.ClaimBatchResponse, started: float
     ) -> None:
         self._reporter.enter(Phase.TRAINING)
-        rate = self._next_rate()
-        figures = await self._compute(lambda: step.finish(rate))
-        self._version += 1
+        figures = await self._apply(step, batch)
         self._reporter.enter(Phase.PUBLISHING)
         weights = await self.shelf.export(self._version, self._compute)
-
-        def write_logs() -> Line:
-            return self._logbook.log_step(
-                weights.version,
-                step.groups,
-                step.advantages,
-                self._log_dropped(batch),
-                figures,
-                learning_rate=rate,
-                seconds=time.monotonic() - started,
-                training=self._reporter.take_training_spans(),
-            )
-
-        line = await asyncio.to_thread(write_logs)
+        line = await self._log(step, batch, figures, started)
         await self._ledger.publish(weights)
         await self._reporter.published(line, step, batch)
 
@@ -176,6 +164,33 @@ class TrainingLoop:
         await self._export_if_due()
         if self._checkpoints.is_due(self._version, self._journal.total_bytes):
             await self._checkpoint()
+
+    async def _apply(self, step: Step, batch: staleness_pb2.ClaimBatchResponse) -> StepFigures:
+        rate = self._rate(self._version + 1, batch)
+        figures = await self._compute(lambda: step.finish(rate))
+        self._version += 1
+        return figures
+
+    async def _log(
+        self,
+        step: Step,
+        batch: staleness_pb2.ClaimBatchResponse,
+        figures: StepFigures,
+        started: float,
+    ) -> Line:
+        def write() -> Line:
+            return self._logbook.log_step(
+                self._version,
+                step.groups,
+                step.advantages,
+                self._log_dropped(batch),
+                figures,
+                learning_rate=self._rate(self._version, batch),
+                seconds=time.monotonic() - started,
+                training=self._reporter.take_training_spans(),
+            )
+
+        return await asyncio.to_thread(write)
 
     def _log_dropped(self, batch: staleness_pb2.ClaimBatchResponse) -> list[int]:
         """Log the journaled groups that grew too old, and return all the dropped slots."""
@@ -201,22 +216,38 @@ class TrainingLoop:
                 await self._ledger.fail(cause)
                 raise RunError(cause)
 
-    def _next_rate(self) -> float:
-        steps = self._ledger.run.value.steps
-        return learning_rate(self._config.optimizer, self._version + 1, steps)
+    def _rate(self, step: int, batch: staleness_pb2.ClaimBatchResponse) -> float:
+        return learning_rate(self._config.optimizer, step, batch.planned_steps)
 
     async def _read(self, batch: staleness_pb2.ClaimBatchResponse) -> list[generation_pb2.Group]:
         return await asyncio.to_thread(lambda: [self._journal.read(t.id) for t in batch.tokens])
 
     async def _checkpoint(self) -> None:
+        if await self._save():
+            await self._let_go()
+
+    async def _save(self) -> bool:
         if self._version == self._checkpoints.version:
-            return
+            return False
         await self._compute(lambda: self._checkpoints.save(self._version))
-        await self._copy_ledger()
-        for token_id in self._journal.token_ids:
-            if 0 < (await self._ledger.check(token_id)).token.step <= self._version:
-                await asyncio.to_thread(self._journal.remove, token_id)
         log.info("wrote the checkpoint of version %d", self._version)
+        return True
+
+    async def _let_go(self) -> None:
+        """Remove what the checkpoint has replaced.
+
+        The ledger is copied first, so that its copy always has a checkpoint and a journal to fit.
+        """
+        checkpoint = self._checkpoints.version
+        if (await self._ledger.current_state()).weights.version < checkpoint:
+            raise RunError(f"the ledger has gone back behind step {checkpoint}; resume the run")
+        pieces = await self._ledger.copy()
+        await self._reporter.log_evaluations()
+        await asyncio.to_thread(write_atomically, self._folder.ledger_copy, *pieces)
+        await asyncio.to_thread(self._checkpoints.remove_others)
+        for token_id in self._journal.token_ids:
+            if is_spent(await self._ledger.step_of(token_id), checkpoint):
+                await asyncio.to_thread(self._journal.remove, token_id)
 
     async def _export_if_due(self) -> None:
         every, path = self._config.trainer.export_every, self._folder.export(self._version)
@@ -230,10 +261,6 @@ class TrainingLoop:
                 self._tokenizer.save(folder)
 
         await self._compute(write)
-
-    async def _copy_ledger(self) -> None:
-        pieces = await self._ledger.copy()
-        await asyncio.to_thread(write_atomically, self._folder.ledger_copy, *pieces)
 
     async def _compute(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)

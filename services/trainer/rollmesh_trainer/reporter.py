@@ -27,9 +27,10 @@ class Reporter:
         self._ledger = ledger
         self._metrics = metrics
         self._trackers = trackers
-        # One thread, so that an older list of evaluations never lands after a newer one.
+        # With the one thread, it keeps an older list of evaluations from landing after a newer.
+        self._listing = asyncio.Lock()
         self._thread = ThreadPoolExecutor(1, "reporter")
-        self._evaluations_logged = 0
+        self._evaluations_logged: int | None = None
         self._training_since: float | None = None
         self._training: list[tuple[float, float]] = []
 
@@ -57,14 +58,17 @@ class Reporter:
         while True:
             run = self._ledger.run.value
             await self.log_evaluations()
+            if not run.holds:
+                run = await self._ledger.run.until(lambda state: state.holds)
             await self._ledger.run.other_than(run)
 
     async def log_evaluations(self) -> None:
-        evaluations = await self._ledger.evaluations()
+        async with self._listing:
+            evaluations = await self._ledger.evaluations()
 
-        def write() -> None:
-            self._trackers.report_evaluations(self.logbook.log_evaluations(evaluations))
+            def write() -> None:
+                self._trackers.report_evaluations(self.logbook.log_evaluations(evaluations))
 
-        if len(evaluations) != self._evaluations_logged:
-            await asyncio.wrap_future(self._thread.submit(write))
-            self._evaluations_logged = len(evaluations)
+            if len(evaluations) != self._evaluations_logged:
+                await asyncio.wrap_future(self._thread.submit(write))
+                self._evaluations_logged = len(evaluations)

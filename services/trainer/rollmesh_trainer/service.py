@@ -11,7 +11,7 @@ from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
 from rollmesh.files import exclusive_lock
 from rollmesh.policy.loading import compute_dtype
-from rollmesh.rpc.retry import PATIENCE_S
+from rollmesh.rpc.retry import PATIENCE_S, PeersGone
 from rollmesh.rpc.server import Server
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.record import RunRecord, previous_record, write_record
@@ -24,12 +24,13 @@ from rollmesh_trainer.backend import Backend
 from rollmesh_trainer.fsdp_shard import FsdpShard
 from rollmesh_trainer.intake import Intake
 from rollmesh_trainer.journal import Journal
-from rollmesh_trainer.ledger_link import LedgerGone, LedgerLink
+from rollmesh_trainer.ledger_link import LedgerLink
 from rollmesh_trainer.loop import TrainingLoop
 from rollmesh_trainer.metrics import TrainerMetrics
 from rollmesh_trainer.placement import Placement
 from rollmesh_trainer.ranks import Ranks
 from rollmesh_trainer.reporter import Reporter
+from rollmesh_trainer.rewind import remove_leftovers
 from rollmesh_trainer.shard import Shard
 from rollmesh_trainer.trackers import open_trackers
 from rollmesh_trainer.weights_servicer import WeightsServicer
@@ -55,6 +56,7 @@ async def serve(
         previous = previous_record(folder, config)
         if previous and run_id not in (None, previous.run_id):
             raise InputError(f"{folder.root} belongs to the run {previous.run_id}, not to {run_id}")
+        remove_leftovers(folder)
         tokenizer = Tokenizer(config.model.source)
         check_layout(config, tokenizer.model_config)
         backend = load_backend(config, Ranks(placement, config.trainer))
@@ -64,12 +66,10 @@ async def serve(
                 ledger = await LedgerLink.take_over(
                     channel, previous.run_id if previous else run_id, server.stopping
                 )
-                data_digest = previous.data_digest if previous else None
-                record = RunRecord(run_id=ledger.run_id, config=config, data_digest=data_digest)
-                write_record(folder.record, record)
+                write_record(folder.record, RunRecord(run_id=ledger.run_id, config=config))
                 await _train(server, config, folder, tokenizer, backend, ledger)
                 is_finished = ledger.run.value.phase == staleness_pb2.RUN_PHASE_FINISHED
-        except LedgerGone as gone:
+        except PeersGone as gone:
             log.warning("%s; the checkpoint and the journal have every published step", gone)
         finally:
             backend.dismiss(is_finished=is_finished)

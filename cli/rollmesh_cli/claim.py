@@ -1,0 +1,99 @@
+"""Makes a folder ready for a new run, or for the resumption of the one that it holds."""
+
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+from rollmesh.config.resolve import RunConfig
+from rollmesh.config.resume import require_resumable
+from rollmesh.errors import Aborted, InputError, RunError
+from rollmesh.files import exclusive_lock, remove_folder
+from rollmesh.runs.folder import RunFolder
+from rollmesh.runs.lines import read_lines
+from rollmesh.runs.record import RunRecord, previous_record, read_record, write_record
+from rollmesh_staleness.model import Limits
+from rollmesh_staleness.service import open_ledger
+from rollmesh_staleness.store import read_copy
+
+# The services of a launcher that was killed a moment ago may not have noticed yet.
+_PATIENCE_S = 5.0
+
+
+def claim_folder(
+    folder: RunFolder, config: RunConfig, data_digest: str | None, *, resume: bool
+) -> tuple[RunRecord, int]:
+    """Returns the run's record and its published version. A refusal changes nothing.
+
+    The caller holds the launcher's lock. `data_digest` is None when the driver is the user's.
+    """
+    try:
+        with exclusive_lock(folder.trainer_lock, f"a trainer is using {folder.root}", _PATIENCE_S):
+            _discard_false_start(folder, config, resume=resume)
+        record = _record(folder, config, resume=resume)
+        version = _prepare_ledger(folder, record, data_digest)
+        write_record(folder.record, record)
+        folder.mesh.unlink(missing_ok=True)
+    except OSError as error:
+        raise RunError(f"cannot write in {folder.root}: {error}") from error
+    return record, version
+
+
+def _record(folder: RunFolder, config: RunConfig, *, resume: bool) -> RunRecord:
+    if folder.record.exists() and not resume:
+        raise InputError(
+            f"{folder.root} already holds a run; add --resume to continue it, "
+            "or choose another --run-dir"
+        )
+    if previous := previous_record(folder, config):
+        if not folder.ledger.exists():
+            if not folder.ledger_copy.exists():
+                raise InputError(
+                    f"the ledger {folder.ledger} is missing, and has no copy yet, "
+                    "so this run cannot be resumed"
+                )
+            # A damaged copy is refused here, before an empty ledger takes the lost one's place.
+            read_copy(folder.ledger_copy)
+        return RunRecord(run_id=previous.run_id, config=config)
+    for path in filter(Path.exists, folder.outputs()):
+        raise InputError(f"{path} is in the way of a new run; choose another --run-dir")
+    record = RunRecord(run_id=uuid.uuid4().hex, config=config)
+    # Before the ledger, so that a crash between the two leaves a folder that can be resumed.
+    write_record(folder.record, record)
+    return record
+
+
+def _prepare_ledger(folder: RunFolder, record: RunRecord, data_digest: str | None) -> int:
+    with open_ledger(
+        folder.ledger,
+        Limits.of(record.config, holds=data_digest is not None),
+        record.run_id,
+        clear_failure=True,
+        copy=folder.ledger_copy,
+        patience_s=_PATIENCE_S,
+    ) as ledger:
+        if data_digest is not None:
+            try:
+                ledger.pin_data(data_digest)
+            except Aborted as refusal:
+                raise InputError(str(refusal)) from None
+            ledger.return_leases("the run was stopped")
+            ledger.store.commit()
+        return ledger.run.version
+
+
+def _discard_false_start(folder: RunFolder, config: RunConfig, *, resume: bool) -> None:
+    """A run that never had a group to train has nothing to lose, and must not bar a mended job."""
+    if not folder.record.exists():
+        return
+    record = read_record(folder.record)
+    work = (folder.journal.glob("*"), folder.checkpoints.glob("*"), folder.samples.glob("*.jsonl"))
+    if any(map(any, work)) or read_lines(folder.metrics) or folder.final.exists():
+        return
+    with suppress(InputError):
+        if resume and folder.ledger.exists():
+            require_resumable(record.config, config)
+            return
+    for leftover in (folder.ledger.parent, folder.journal, folder.samples):
+        remove_folder(leftover)
+    for file in (folder.ledger_copy, folder.metrics, folder.evals, folder.timeline, folder.record):
+        file.unlink(missing_ok=True)
