@@ -14,7 +14,7 @@ from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import RunError
 from rollmesh.files import exclusive_lock
 from rollmesh.rpc.credentials import Credentials, require_acceptable_certificate
-from rollmesh.rpc.retry import TRANSIENT
+from rollmesh.rpc.retry import is_transient
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.lines import read_lines
 from rollmesh.runs.record import RunRecord
@@ -142,7 +142,7 @@ class _Mesh:
             try:
                 status = await client.status()
             except grpc.aio.AioRpcError as error:
-                if error.code() not in TRANSIENT:
+                if not is_transient(error):
                     raise
                 # The supervisor is restarting that service, and says so.
                 continue

@@ -10,7 +10,7 @@ import grpc
 
 from rollmesh.client import Client
 from rollmesh.errors import InputError, RunError
-from rollmesh.rpc.retry import TRANSIENT
+from rollmesh.rpc.retry import is_transient
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.mesh_file import ServiceEntry, write_mesh_file
 from rollmesh.runs.record import RunRecord
@@ -95,7 +95,7 @@ class Supervisor:
             try:
                 self.is_ready = len(await client.workers()) >= self._record.config.rollout.workers
             except grpc.aio.AioRpcError as error:
-                if error.code() not in TRANSIENT:
+                if not is_transient(error):
                     raise
         self._write_mesh_file()
 
