@@ -11,6 +11,7 @@ from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.lines import Line, encode_lines, read_lines, sample_lines
 from rollmesh.v1 import generation_pb2, staleness_pb2
 from rollmesh_trainer.advantages import is_flat
+from rollmesh_trainer.source_figures import figures_by_source
 from rollmesh_trainer.step import StepFigures
 
 _ID_BYTES = 4
@@ -51,12 +52,14 @@ class Logbook:
         write_atomically(self._folder.trained_samples(step), encode_lines(samples))
 
         dropped = [read_lines(self._folder.dropped_samples(slot)) for slot in dropped_slots]
+        unfiltered = trained + [lines for lines in dropped if lines]
         lengths = [sum(sample.loss_mask) for group in groups for sample in group.samples]
         ids = [len(s.supports.ids) // _ID_BYTES for group in groups for s in group.samples]
         ages = sample_ages(step, groups)
         metrics = {
             "step": step,
-            **_before_filtering(trained + [lines for lines in dropped if lines]),
+            **_before_filtering(unfiltered),
+            **figures_by_source(unfiltered),
             "reward_trained": _mean(_rewards(samples)),
             **asdict(figures),
             "lr": learning_rate,
