@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from rollmesh.config.algorithm_keys import AlgorithmSection, TeacherSection
-from rollmesh.config.data_keys import DataSection
+from rollmesh.config.data_keys import DataSection, Selection
 from rollmesh.config.fields import Count, Natural, Paths, Ranks, Text
 from rollmesh.config.reward_keys import EvalRewardSection, RewardSection
 from rollmesh.generation.settings import Frozen, GroupSize, Sampling, Seconds, Temperature
@@ -117,7 +117,7 @@ class SecuritySection(Frozen):
     private_network: bool = False
 
 
-class EvalSection(Frozen):
+class EvalSection(Selection):
     # The name becomes a folder, and a part of a `--set` key.
     name: str = Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")
     path: Paths

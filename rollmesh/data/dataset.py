@@ -8,7 +8,7 @@ from typing import Any
 
 import xxhash
 
-from rollmesh.config.data_keys import DataSection, Selection
+from rollmesh.config.data_keys import DataSection
 from rollmesh.config.resolve import RunConfig
 from rollmesh.config.schema import EvalSection
 from rollmesh.data.conventions import wanted_columns
@@ -107,7 +107,7 @@ class Loader:
         return Dataset(store, tuple(sources))
 
     def evaluation(self, section: EvalSection) -> Dataset:
-        location = Location(self._folder, section.path, Selection(), EVALUATION_SPLITS)
+        location = Location(self._folder, section.path, section, EVALUATION_SPLITS)
         wanted = wanted_columns(self._section, None, self._config.reward, section.reward)
         store, prefix = RowStore(), f"eval.{section.name}."
         dropped = self._copy(location, wanted, "", store, section.sampling, section.reward, prefix)
@@ -125,7 +125,7 @@ class Loader:
     ) -> int:
         """Adds the rows that fit to `store`, and returns the number of the others."""
         most_tokens, in_words = self._prompt_limit(sampling, prefix)
-        limit = LengthLimit(most_tokens, self.prompts, self._tokenizer, wanted.tools_key)
+        limit = LengthLimit(most_tokens, self.prompts, wanted.tools_key)
         check_label = self._label_checks(reward)
         read_count = dropped_count = 0
         for rows in _batches(location.rows(wanted, source)):

@@ -1,11 +1,12 @@
-"""Finds the overlong prompts without rendering and tokenizing those that plainly fit.
+"""Finds the overlong prompts, with as little rendering and tokenizing as the answer needs.
 
-A token has at least one byte. So a prompt fits if the tokens of its frame (all that the template
-puts around the messages' texts) and the bytes of those texts fit together. Any other prompt, and
-any whose frame is in doubt, is measured on its final ids.
+A frame is all that the chat template puts around the messages' texts, and prompts of one shape
+share it. A token has at least one byte, so a prompt fits if its frame's tokens and its texts' bytes
+fit together. Any other prompt is counted in full.
 """
 
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 
 import jinja2
@@ -13,7 +14,7 @@ import msgspec
 
 from rollmesh.data.prompts import PromptBuilder
 from rollmesh.data.rows import Row
-from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.data.token_counts import TokenCounter
 from rollmesh.errors import InputError
 
 # BOS, and the spaces that a tokenizer may put at the start and after special tokens.
@@ -26,76 +27,107 @@ _PROBES = ("\ue000", "\ue000" + "Aa \"'<&>\\\n\n\t\xe9\u4e2d 1." * 512 + "\ue001
 _SEARCHES = {"startswith", "endswith", "split", "rsplit", "partition", "replace", "find", "count"}
 
 
+@dataclass(frozen=True)
+class _Frame:
+    # What comes before, between and after the texts.
+    parts: tuple[str, ...]
+    # The bytes of text that surely fit.
+    room: int
+
+    def around(self, texts: list[str]) -> str:
+        return self.parts[0] + "".join(map(str.__add__, texts, self.parts[1:]))
+
+
 class LengthLimit:
-    def __init__(
-        self, most_tokens: int, prompts: PromptBuilder, tokenizer: Tokenizer, tools_key: str
-    ) -> None:
+    def __init__(self, most_tokens: int, prompts: PromptBuilder, tools_key: str) -> None:
         self._most_tokens = most_tokens
         self._prompts = prompts
-        self._tokenizer = tokenizer
         self._tools_key = tools_key
-        self._sought = _texts_sought(tokenizer.template_source)
-        # For each shape of prompt, the bytes of text that surely fit; None until it recurs.
-        self._room: dict[Hashable, int | None] = {}
+        self._counter = TokenCounter(prompts.tokenizer)
+        self._sought = _texts_sought(prompts.tokenizer.template_source)
+        self._seen_once: set[int] = set()
+        self._frames: dict[Hashable, _Frame | None] = {}
 
     def overlong(self, rows: Sequence[Row]) -> dict[int, int]:
         """The index and the length of each row that is too long."""
-        doubtful = {}
-        for index, row in enumerate(rows):
-            if not self._plainly_fits(row):
-                text = self._prompts.render(row)
-                if len(text.encode()) + _EXTRA_TOKENS > self._most_tokens:
-                    doubtful[index] = text
-        lengths = zip(doubtful, self._tokenizer.lengths(list(doubtful.values())), strict=True)
+        doubtful = {
+            index: text for index, row in enumerate(rows) if (text := self._text_if_doubtful(row))
+        }
+        lengths = zip(doubtful, self._counter.lengths(list(doubtful.values())), strict=True)
         return {index: length for index, length in lengths if length > self._most_tokens}
 
-    def _plainly_fits(self, row: Row) -> bool:
+    def _text_if_doubtful(self, row: Row) -> str | None:
+        """The rendered prompt, unless it plainly fits."""
         prompt = row.prompt
         shape: Hashable = None
         if isinstance(prompt, str):
-            text = prompt
+            texts = [prompt]
         else:
-            text, shape = "", ()
+            texts, shape = [], ()
             for message in prompt:
                 content = message.get("content")
                 if len(message) != 2 or type(content) is not str or not content.strip():
-                    return False
-                text += content
+                    return self._rendered_if_doubtful(row)
+                texts.append(content)
                 shape = (shape, message["role"])
         if tools := row.metadata.get(self._tools_key):
             shape = (shape, msgspec.json.encode(tools))
-        room = self._room.get(shape)
-        if room is None:
-            if shape not in self._room:
-                if len(self._room) < _MAX_SHAPES:
-                    self._room[shape] = None
-                return False
-            room = self._room[shape] = self._room_in_frame(row)
+        frame = self._frames.get(shape) or self._new_frame(shape, row)
+        if frame is None:
+            return self._rendered_if_doubtful(row)
+        joined = "".join(texts)
         for sought in self._sought:
-            if sought in text:
-                return False
-        return (len(text) if text.isascii() else len(text.encode())) <= room
+            if sought in joined:
+                return self._rendered_if_doubtful(row)
+        if len(joined.encode()) <= frame.room:
+            return None
+        # Many templates trim a text.
+        if all(text == text.strip() for text in texts):
+            return frame.around(texts)
+        return self._rendered_if_doubtful(row)
 
-    def _room_in_frame(self, row: Row) -> int:
-        """0 unless the template puts each text once, as it is, into one and the same frame."""
-        frames = set()
+    def _rendered_if_doubtful(self, row: Row) -> str | None:
+        text = self._prompts.render(row)
+        return text if len(text.encode()) + _EXTRA_TOKENS > self._most_tokens else None
+
+    def _new_frame(self, shape: Hashable, row: Row) -> _Frame | None:
+        """A frame costs several renderings, so a shape gets one only when it recurs."""
+        if shape in self._frames or len(self._frames) >= _MAX_SHAPES:
+            return None
+        if hash(shape) not in self._seen_once:
+            if len(self._seen_once) >= _MAX_SHAPES:
+                self._seen_once.clear()
+            self._seen_once.add(hash(shape))
+            return None
+        frame = self._frames[shape] = self._probe(row)
+        return frame
+
+    def _probe(self, row: Row) -> _Frame | None:
+        """None unless the template puts each text once, as it is, into one and the same frame."""
+        found = set()
         for probe in _PROBES:
-            prompt = (
-                probe
-                if isinstance(row.prompt, str)
-                else [message | {"content": probe} for message in row.prompt]
-            )
+            if isinstance(row.prompt, str):
+                texts = [probe]
+                probing = msgspec.structs.replace(row, prompt=probe)
+            else:
+                texts = [f"{probe}{index}\ue002" for index in range(len(row.prompt))]
+                messages = [m | {"content": t} for m, t in zip(row.prompt, texts, strict=True)]
+                probing = msgspec.structs.replace(row, prompt=messages)
             try:
-                text = self._prompts.render(msgspec.structs.replace(row, prompt=prompt))
+                rest = self._prompts.render(probing)
             except InputError:
                 # If the row itself fails too, its own rendering says so.
-                return 0
-            frames.add(tuple(text.split(probe)))
-        frame, *others = frames
-        text_count = 1 if isinstance(row.prompt, str) else len(row.prompt)
-        if others or len(frame) != text_count + 1:
-            return 0
-        return self._most_tokens - sum(self._tokenizer.lengths(frame)) - _SEAM_TOKENS * len(frame)
+                return None
+            before = []
+            for text in texts:
+                part, is_there, rest = rest.partition(text)
+                if not is_there:
+                    return None
+                before.append(part)
+            found.add((*before, rest))
+        parts, *others = found
+        taken = sum(self._prompts.tokenizer.lengths(parts)) + _SEAM_TOKENS * len(parts)
+        return None if others else _Frame(parts, self._most_tokens - taken)
 
 
 def _texts_sought(template: str) -> list[str]:

@@ -82,6 +82,19 @@ class Tokenizer:
         bos = self._bos
         return [len(ids) + (0 if ids[:1] == bos else len(bos)) for ids in encoded["input_ids"]]
 
+    def splits_at_spaces(self) -> bool:
+        """Whether a lone space always starts a new token, whatever stands around it."""
+        core = self._tokenizer.backend_tokenizer if self._tokenizer.is_fast else None
+        if core is None or core.pre_tokenizer is None:
+            return False
+        for added in core.get_added_tokens_decoder().values():
+            if added.rstrip or (" " in added.content and added.content.strip()):
+                return False
+        probe = "of the 1 2 a 3 , . b ( 's \u4e2d \u6587 \xe9 A"
+        normal = core.normalizer.normalize_str(probe) if core.normalizer else probe
+        pieces = core.pre_tokenizer.pre_tokenize_str(probe)
+        return normal == probe and not any(" " in probe[a + 1 : b] for _, (a, b) in pieces)
+
     def decode(self, ids: Sequence[int]) -> str:
         """Special tokens stay, since a tag may be one. An id past the tokenizer has no text."""
         known = [token for token in ids if token in self._known_ids]
