@@ -11,8 +11,8 @@ from rollmesh.config.resolve import RunConfig
 from rollmesh.data.dataset import Dataset, RunData, load_run_data
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError, InvalidArgument
-from rollmesh.generation.settings import Reward
-from rollmesh.rewards.builtin import BUILT_INS, accepted_answers
+from rollmesh.generation.settings import Reward, RewardCall
+from rollmesh.rewards.builtin import accepted_answers, label_reader
 from rollmesh.rewards.pool import RewardPool
 from rollmesh.rpc.credentials import Credentials
 from rollmesh_cli.process_setup import require_trackers
@@ -48,7 +48,7 @@ def _check_model(config: RunConfig) -> Tokenizer:
 
 
 def _label_check(reward: Reward) -> Callable[[Any], None] | None:
-    reader = reward.function if reward.function in BUILT_INS else None
+    reader = label_reader(reward)
 
     def check(label: Any) -> None:
         # Every built-in takes any string, and a million rows leave no time to make sure.
@@ -67,6 +67,16 @@ def describe_rows(dataset: Dataset) -> str:
 
 def _describe_count(kept: int, dropped: int) -> str:
     return f"{kept} rows" + (f", {dropped} more dropped as too long" if dropped else "")
+
+
+def _describe_reward(reward: Reward) -> str:
+    def describe(call: RewardCall) -> str:
+        style = "" if call.style == "native" else f", {call.style} style"
+        return f"{call.function} ({call.mode}{style})"
+
+    return " + ".join(f"{part.weight:g} x {describe(part)}" for part in reward.parts) or describe(
+        reward
+    )
 
 
 def _describe_sources(dataset: Dataset) -> dict[str, str]:
@@ -100,7 +110,7 @@ def print_summary(config: RunConfig, data: RunData | None) -> None:
         "staleness": f"at most {staleness.max_staleness} steps, lookahead {staleness.lookahead}",
         "rollout": f"{config.rollout.workers} x {config.rollout.engine}",
         "trainer": f"{config.trainer.ranks} x {config.trainer.backend}",
-        "reward": f"{config.reward.function} ({config.reward.mode})",
+        "reward": _describe_reward(config.reward),
         "data": describe_rows(data.training)
         if data
         else "none read, so this is a job for `rollmesh up`",

@@ -106,13 +106,62 @@ def check(
     sets: Sets = None,
     unsets: Unsets = None,
 ) -> None:
-    """Validate the config, the data and the rewards, without loading weights."""
+    """Validate the config and the data, and try the rewards on a row, without loading weights."""
     config = _load_job(path, sets, unsets)
     from rollmesh_cli.check import check_job, print_as_json, print_summary
+    from rollmesh_cli.reward_check import try_rewards
 
     # Without data, it is a job for `up`.
     data = asyncio.run(check_job(config, with_driver=config.data is not None))
+    for warning in asyncio.run(try_rewards(config, data)) if data else ():
+        print(f"warning: {printable(warning)}", file=sys.stderr)
     (print_as_json if as_json else print_summary)(config, data)
+
+
+@app.command()
+def score(
+    reward: Annotated[
+        str, typer.Argument(metavar="REWARD", help="A built-in, file.py:name, module:name or URL.")
+    ],
+    path: Annotated[
+        Path,
+        typer.Argument(metavar="FILE", help="JSON lines of response, label, prompt and metadata."),
+    ],
+    style: Annotated[
+        str | None, typer.Option(metavar="NAME", help="native, trl, verl, slime or areal.")
+    ] = None,
+    mode: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="per_sample, or group: adjacent lines of one prompt."),
+    ] = None,
+    kwargs: Annotated[
+        str | None, typer.Option(metavar="JSON", help="The function's keyword arguments.")
+    ] = None,
+    key: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The reward's entry in a returned dict.")
+    ] = None,
+    headers_env: Annotated[
+        str | None, typer.Option(metavar="JSON", help="Each HTTP header's environment variable.")
+    ] = None,
+    timeout_s: Annotated[float | None, typer.Option(metavar="S", help="For one call.")] = None,
+    retries: Annotated[int | None, typer.Option(metavar="N", help="Of a failed call.")] = None,
+    label_column: Annotated[
+        str, typer.Option(metavar="NAME", help="The label's name for a TRL or AReaL function.")
+    ] = "label",
+) -> None:
+    """Score a file of answers with a reward, and print a JSON line for each. Needs no model."""
+    from rollmesh_cli.score import parse_table, reward_from_flags, score_file
+
+    flags = {
+        "style": style,
+        "mode": mode,
+        "kwargs": parse_table(kwargs, "--kwargs"),
+        "key": key,
+        "headers_env": parse_table(headers_env, "--headers-env"),
+        "timeout_s": timeout_s,
+        "retries": retries,
+    }
+    asyncio.run(score_file(reward_from_flags(reward, flags), path, label_column))
 
 
 @app.command()

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
 from rollmesh.config.resolve import RunConfig
+from rollmesh.runs.advice import Advisor
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.lines import Line, read_lines, read_lines_from_step
 from rollmesh.v1.staleness_pb2 import GetStatusResponse
@@ -40,6 +41,7 @@ class LiveProgress:
         self._evaluations_shown = read_lines(folder.evals)
         self._step_seconds: deque[float] = deque(maxlen=_RECENT_STEPS)
         self._last_line_at = time.monotonic()
+        self._advisor = Advisor(config)
         self._warned: set[str] = set()
 
     def __enter__(self) -> Self:
@@ -101,18 +103,8 @@ class LiveProgress:
         )
         if line["skipped_updates"]:
             self.tell("warning: the gradient was not finite, so this step changed nothing")
-        if line["reward_errors"]:
-            self._warn_once(
-                "reward",
-                f"the reward failed on {line['reward_errors']} samples of this step; "
-                f"see reward_error in {self._folder.samples}, and the workers' logs",
-            )
-        if line["unscored_fraction"] == 1:
-            self._warn_once(
-                "unscored",
-                "no sample of this step was scored, so it taught nothing; "
-                "does the reward function return its score?",
-            )
+        for warning in self._advisor.on_step(line):
+            self.tell(f"warning: {warning}")
 
     def _show_evaluation(self, line: Line) -> None:
         unscored = f", {line['unscored_count']} unscored" if line["unscored_count"] else ""

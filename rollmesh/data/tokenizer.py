@@ -32,6 +32,7 @@ class Tokenizer:
             raise InputError(f"model.name: {source} has no tokenizer files")
 
         text_model = model.get_text_config()
+        self.source = source
         self.model_config: Any = model
         self.vocabulary_size: int = text_model.vocab_size
         # Recurrent models have no such limit.
@@ -106,6 +107,14 @@ class Tokenizer:
 
     def pieces(self) -> dict[int, str]:
         return {token: piece for piece, token in self._tokenizer.get_vocab().items()}
+
+    def decode_plain(self, ids: Sequence[int]) -> str:
+        """A response without any special token, as TRL and verl give it to a reward."""
+        known = [token for token in ids if token in self._known_ids]
+        text: str = self._tokenizer.decode(
+            known, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        return text
 
     def save(self, folder: Path) -> None:
         self._tokenizer.save_pretrained(folder)

@@ -1,66 +1,50 @@
-"""The built-in rewards. They compare words, and ignore letter case and punctuation."""
+"""The names of the built-in rewards."""
 
-import json
-import re
-import unicodedata
-from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
-from rollmesh.rewards.sample import RewardSample
+from rollmesh.rewards.maths import math_reward
+from rollmesh.rewards.shape import overlong, regex, tagged_format
+from rollmesh.rewards.words import accepted_answers, exact_match, token_f1
 
-_THOUSANDS = re.compile(r"(?<![\d.,])\d{1,3}(,\d{3})+(?!\d|,\d)")
-# As in 1.5, 1/5, 3-4, 2 * 3, -5, -.5, .5 and C#.
-_MEANT = re.compile(r"(?<=\d)([^\w\s]+| [-*/] )(?=\d)|-\.?(?=\d)|(?<![\w.])\.(?=\d)|(?<=\w)#")
+if TYPE_CHECKING:
+    from rollmesh.generation.settings import Reward
 
+__all__ = [
+    "BUILT_INS",
+    "JUDGE",
+    "OVERLONG",
+    "accepted_answers",
+    "is_remote",
+    "is_url",
+    "label_reader",
+]
 
-def exact_match(sample: RewardSample) -> float:
-    """1 when the answer has exactly the label's words, in order."""
-    return float(_words(sample.response) in accepted_answers(sample.label))
-
-
-def token_f1(sample: RewardSample) -> float:
-    """The F1 score of the answer's words against the label's."""
-    answer = _words(sample.response)
-    return max(_f1(answer, accepted) for accepted in accepted_answers(sample.label))
-
-
-BUILT_INS: dict[str, Callable[[RewardSample], float]] = {
+OVERLONG = "overlong"
+# It is called over HTTP from the worker, and the others in a reward process.
+JUDGE = "judge"
+BUILT_INS: dict[str, Callable[..., float]] = {
     "exact_match": exact_match,
     "token_f1": token_f1,
+    "math": math_reward,
+    "regex": regex,
+    "format": tagged_format,
+    OVERLONG: overlong,
 }
 
 
-def _f1(answer: list[str], label: list[str]) -> float:
-    shared = (Counter(answer) & Counter(label)).total()
-    return 2 * shared / (len(answer) + len(label)) if shared else float(answer == label)
+def is_url(function: str) -> bool:
+    return function.lower().startswith(("http://", "https://"))
 
 
-def accepted_answers(label: Any) -> list[list[str]]:
-    """A list of labels means that any one of them is right."""
-    labels = label if isinstance(label, list) else [label]
-    if not labels or not all(isinstance(item, str | int | float) for item in labels):
-        raise ValueError(
-            f"the label must be a string, a number or a list of them; got {label!r:.60}"
-        )
-    return [_words(_as_text(item)) for item in labels]
+def is_remote(function: str) -> bool:
+    return function == JUDGE or is_url(function)
 
 
-def _as_text(label: str | float) -> str:
-    if isinstance(label, float) and label.is_integer():
-        return str(int(label))
-    return label if isinstance(label, str) else json.dumps(label)
-
-
-def _words(text: str) -> list[str]:
-    """Symbols such as + and < stay, and so does a mark that changes a number."""
-    text = "".join(c for c in text.casefold() if unicodedata.category(c) != "Sc")
-    text = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), text)
-    meant = {index for mark in _MEANT.finditer(text) for index in range(*mark.span())}
-    kept = "".join(c for index, c in enumerate(text) if index in meant or not _is_punctuation(c))
-    # An answer such as "*" is all punctuation, and must not equal "-".
-    return kept.split() or text.split()
-
-
-def _is_punctuation(character: str) -> bool:
-    return character == "`" or unicodedata.category(character).startswith("P")
+def label_reader(reward: "Reward") -> str | None:
+    """A built-in of this reward that needs a label which `accepted_answers` takes."""
+    for call in reward.calls:
+        extracts = call.function == "regex" and call.kwargs.get("extract")
+        if extracts or call.function in ("exact_match", "token_f1", "math"):
+            return call.function
+    return None

@@ -1,21 +1,58 @@
 """What a worker's operator allows a request to name."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from rollmesh.errors import InvalidArgument
-from rollmesh.generation.settings import Reward
-from rollmesh.rewards.builtin import BUILT_INS
+from rollmesh.generation.settings import Reward, RewardCall
+from rollmesh.rewards.builtin import BUILT_INS, JUDGE
 
 
 class ListedRewards:
     def __init__(self, rewards: Iterable[Reward]) -> None:
-        self._names = {reward.function for reward in rewards} | BUILT_INS.keys()
+        self._calls = [call for reward in rewards for call in reward.calls]
 
     def require(self, reward: Reward) -> None:
-        if reward.function not in self._names:
+        for call in reward.calls:
+            if call.function not in BUILT_INS:
+                self._require_call(call)
+
+    def _require_call(self, call: RewardCall) -> None:
+        function = call.function
+        listed = [own for own in self._calls if own.function == function]
+        if not listed:
+            names = ", ".join(sorted({own.function for own in self._calls} | BUILT_INS.keys()))
             raise InvalidArgument(
-                f"reward.function {reward.function[:200]!r} is not one that this worker loaded: "
-                + ", ".join(sorted(self._names))
+                f"reward.function {function[:200]!r} is not one that this worker loaded: {names}"
             )
-        if reward.function in BUILT_INS and reward.mode == "group":
-            raise InvalidArgument(f"reward.mode: {reward.function} cannot be called as group")
+        if call.style not in (styles := {own.style for own in listed}):
+            raise InvalidArgument(
+                f"reward.style: {function} is listed as {' and '.join(sorted(styles))}, "
+                f"not as {call.style}"
+            )
+        listed = [own for own in listed if _destinations(call) <= _destinations(own)]
+        if not listed:
+            raise InvalidArgument(
+                f"reward.kwargs_json names a URL or a judge that is not listed for {function}"
+            )
+        if not any(call.headers_env.items() <= own.headers_env.items() for own in listed):
+            raise InvalidArgument(f"reward.headers_env is not the one listed for {function}")
+
+
+def _destinations(call: RewardCall) -> set[tuple[str, str]]:
+    """Where the kwargs could send a call. A user's function may take a URL too."""
+    found = {
+        (name, text)
+        for name, value in call.kwargs.items()
+        for text in _strings(value)
+        if "://" in text
+    }
+    return found | {("model", call.kwargs["model"])} if call.function == JUDGE else found
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from _strings(item)

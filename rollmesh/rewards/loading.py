@@ -13,21 +13,19 @@ from types import ModuleType
 from typing import Any
 
 from rollmesh.errors import InputError, first_line
-from rollmesh.rewards.builtin import BUILT_INS
+from rollmesh.rewards.builtin import BUILT_INS, JUDGE
+from rollmesh.rewards.slime_types import provide_slime_types
 from rollmesh.rewards.sources import PinnedSources
 
 
-def load_function(name: str, base_dir: Path, sources: PinnedSources) -> Callable[..., Any]:
+def load_function(
+    name: str, style: str, base_dir: Path, sources: PinnedSources
+) -> Callable[..., Any]:
     if name in BUILT_INS:
         return BUILT_INS[name]
-    location, _, attribute = name.rpartition(":")
-    if not location or "://" in name:
-        nearby = difflib.get_close_matches(name, BUILT_INS, n=1)
-        raise InputError(
-            f"{name!r} is not a built-in ({', '.join(BUILT_INS)}), 'file.py:name' or "
-            f"'package.module:name'" + "".join(f"; did you mean {near!r}?" for near in nearby)
-        )
-
+    location, attribute = _split_name(name, style)
+    if style == "slime":
+        provide_slime_types()
     try:
         if location.endswith(".py"):
             module = _import_file(base_dir / os.path.expanduser(location), sources)
@@ -39,7 +37,7 @@ def load_function(name: str, base_dir: Path, sources: PinnedSources) -> Callable
     except (Exception, SystemExit) as error:
         raise InputError(f"cannot import {location}: {describe_failure(error)}") from error
 
-    function = vars(module).get(attribute)
+    function = getattr(module, attribute, None)
     if not callable(function):
         own = [
             key
@@ -52,19 +50,26 @@ def load_function(name: str, base_dir: Path, sources: PinnedSources) -> Callable
     return function  # type: ignore[no-any-return]
 
 
-def require_fitting_call(function: Callable[..., Any], mode: str, kwargs: dict[str, Any]) -> None:
-    if mode == "group" and function in BUILT_INS.values():
-        raise InputError('a built-in scores one sample at a time, so its mode is "per_sample"')
-    try:
-        inspect.signature(function).bind(None, **kwargs)
-    except ValueError:
-        raise InputError("it is not a Python function") from None
-    except TypeError as error:
-        arguments = ["samples" if mode == "group" else "sample", *(f"{key}=..." for key in kwargs)]
+def _split_name(name: str, style: str) -> tuple[str, str]:
+    if style == "verl" and name.endswith(".py"):
+        return name, "compute_score"
+    is_dotted = style == "slime" and ":" not in name and not name.endswith(".py")
+    location, _, attribute = name.rpartition("." if is_dotted else ":")
+    if not location or "://" in name:
+        names = [*BUILT_INS, JUDGE]
+        nearby = difflib.get_close_matches(name, names, n=1)
         raise InputError(
-            f"it is called with ({', '.join(arguments)}), which does not fit "
-            f"{inspect.signature(function)}: {error}"
-        ) from None
+            f"{name!r} is not a built-in ({', '.join(names)}), 'file.py:name', "
+            f"'package.module:name' or an HTTP URL"
+            + "".join(f"; did you mean {near!r}?" for near in nearby)
+        )
+    return location, attribute
+
+
+def place_of(function: Callable[..., Any]) -> str:
+    """Where a function is defined, to follow a message about what it returned."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return f" ({code.co_filename}, line {code.co_firstlineno})" if code else ""
 
 
 def describe_failure(error: BaseException) -> str:

@@ -1,188 +1,138 @@
-"""Runs rewards in processes that can be killed.
-
-Each process has a pipe of its own, so killing one cannot leave a shared queue locked, and they
-start on demand, so a high `max_concurrent` costs nothing until it is used.
-"""
+"""Scores a group: its calls, their turns and retries, and the policy for errors."""
 
 import asyncio
-import json
 import logging
-import os
-import socket
-import sys
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+import random
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-import psutil
 from prometheus_client import CollectorRegistry
 
 from rollmesh.errors import InputError, Internal
-from rollmesh.generation.settings import Reward
-from rollmesh.limits import MAX_REQUEST_BYTES
+from rollmesh.generation.settings import Reward, RewardCall, RewardPart
+from rollmesh.rewards.builtin import is_remote
 from rollmesh.rewards.metrics import RewardMetrics
-from rollmesh.rewards.results import Score
-from rollmesh.rewards.sample import RewardSample
-from rollmesh.rpc.credentials import BEARER_TOKEN_VARIABLE, ENGINE_KEY_VARIABLE
+from rollmesh.rewards.parts import sum_parts
+from rollmesh.rewards.remote import RemoteRunner, read_headers
+from rollmesh.rewards.results import CallFailed, Score
+from rollmesh.rewards.rules import require_coherent
+from rollmesh.rewards.runner import ProcessRunner
+from rollmesh.rewards.sample import RewardSample, SampleContext
 from rollmesh.tasks import all_of
 from rollmesh.telemetry.logs import fields
 
 log = logging.getLogger(__name__)
 
-_SECRETS = {BEARER_TOKEN_VARIABLE, ENGINE_KEY_VARIABLE}
-_IMPORT_TIMEOUT_S = 300
-_MAX_ERROR_CHARACTERS = 1000
+_FIRST_PAUSE_S = 0.5
+_LONGEST_PAUSE_S = 30.0
 
 
-class _CallFailed(Exception):
-    def __init__(self, cause: str, traceback: str | None = None) -> None:
-        super().__init__(cause)
-        self.traceback = traceback
-
-
-class _TimedOut(_CallFailed):
-    pass
-
-
-class _Process:
-    def __init__(
-        self,
-        child: asyncio.subprocess.Process,
-        reader: asyncio.StreamReader,
-        writer: asyncio.StreamWriter,
-    ) -> None:
-        self._child = child
-        self._reader = reader
-        self._writer = writer
-        self.imported: set[str] = set()
-        self._awaiting_reply = False
-
-    @classmethod
-    async def start(cls, base_dir: Path) -> Self:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            reader, writer = await asyncio.open_connection(sock=ours, limit=MAX_REQUEST_BYTES)
-            child = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-u", "-m", "rollmesh.rewards.process"),
-                *(str(theirs.fileno()), str(os.getpid()), str(base_dir)),
-                pass_fds=[theirs.fileno()],
-                stdin=asyncio.subprocess.DEVNULL,
-                # What a reward prints must not end up in the output of `check --json`.
-                stdout=2,
-                # A reward may run what a model wrote.
-                env={name: os.environ[name] for name in os.environ.keys() - _SECRETS},
-            )
-        return cls(child, reader, writer)
-
-    @property
-    def is_reusable(self) -> bool:
-        return not self._awaiting_reply and self._child.returncode is None
-
-    async def ask(self, job: dict[str, Any], timeout_s: float | None) -> dict[str, Any]:
-        self._awaiting_reply = True
-        try:
-            async with asyncio.timeout(timeout_s):
-                self._writer.write(json.dumps(job).encode() + b"\n")
-                line = await self._reader.readuntil()
-        except TimeoutError:
-            raise _TimedOut(f"timed out after {timeout_s:g} s") from None
-        except (asyncio.IncompleteReadError, ConnectionError):
-            raise _CallFailed("its process exited or crashed") from None
-        self._awaiting_reply = False
-        reply: dict[str, Any] = json.loads(line)
-        if "error" in reply:
-            raise _CallFailed(reply["error"][:_MAX_ERROR_CHARACTERS], reply.get("traceback"))
-        return reply
-
-    async def kill(self) -> None:
-        """End it, with any programs that the reward started."""
-        if self._child.returncode is None:
-            with suppress(psutil.NoSuchProcess):
-                root = psutil.Process(self._child.pid)
-                for process in (root, *root.children(recursive=True)):
-                    with suppress(psutil.NoSuchProcess):
-                        process.kill()
-        self._writer.close()
-        await self._child.wait()
+def describe_call(key: str, call: RewardCall) -> str:
+    """The line of the config that names it. `key` is the place of its reward."""
+    part = f".parts.{call.name}" if isinstance(call, RewardPart) else ""
+    return f"{key}{part}.function = {call.function!r}"
 
 
 class RewardPool:
-    """It imports whatever function it is asked for, so its caller must vouch for the name."""
+    """It imports or calls whatever it is asked for, so its caller must vouch for the settings."""
 
     def __init__(
         self, base_dir: Path, max_concurrent: int, registry: CollectorRegistry | None = None
     ) -> None:
         self._metrics = RewardMetrics(registry)
-        self._base_dir = base_dir
         self._turns = asyncio.Semaphore(max_concurrent)
-        self._sources: dict[str, str] = {}
-        self._idle: list[_Process] = []
+        self._processes = ProcessRunner(base_dir)
+        self._remote = RemoteRunner()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await all_of(*(process.kill() for process in self._idle))
+        await asyncio.gather(self._processes.close(), self._remote.close())
 
     async def check(self, rewards: dict[str, Reward]) -> None:
-        """Import each reward and see that it takes its arguments, without calling it."""
+        """See that each function takes its arguments, and each URL has its headers."""
         for key, reward in rewards.items():
-            self._metrics.expect(reward.function)
             try:
-                async with self._process() as process:
-                    await self._import(process, reward)
-            except _CallFailed as failure:
-                raise InputError(f"{key}.function = {reward.function!r}: {failure}") from None
+                require_coherent(reward, key)
+            except ValueError as error:
+                raise InputError(str(error)) from None
+            for call in reward.calls:
+                self._metrics.expect(call.function)
+                try:
+                    if is_remote(call.function):
+                        read_headers(call)
+                    else:
+                        await self._processes.check(call)
+                except CallFailed as failure:
+                    raise InputError(f"{describe_call(key, call)}: {failure}") from None
 
-    async def score(self, reward: Reward, samples: Sequence[RewardSample]) -> list[Score]:
-        """A score for each sample. Raises `Internal` for an error under the policy "fail"."""
-        if reward.mode == "group":
-            return await self._score_with_retries(reward, samples)
-        scored = await all_of(*(self._score_with_retries(reward, [sample]) for sample in samples))
-        return [score for (score,) in scored]
-
-    async def _score_with_retries(
-        self, reward: Reward, samples: Sequence[RewardSample]
+    async def score(
+        self,
+        reward: Reward,
+        samples: Sequence[RewardSample],
+        contexts: Sequence[SampleContext] = (),
     ) -> list[Score]:
-        job = _job(reward) | {"samples": [vars(sample) for sample in samples]}
-        for _ in range(1 + reward.retries):
+        """A score for each sample. Raises `Internal` for an error under the policy "fail"."""
+        contexts = contexts or [SampleContext.without_model(s, i) for i, s in enumerate(samples)]
+
+        async def score_with(call: RewardCall) -> list[Score]:
+            size = len(samples) if call.mode == "group" else 1
+            batches = [slice(start, start + size) for start in range(0, len(samples), size)]
+            scored = await all_of(
+                *(self._call_with_retries(reward, call, samples[b], contexts[b]) for b in batches)
+            )
+            return [score for scores in scored for score in scores]
+
+        by_call = await all_of(*map(score_with, reward.calls))
+        if not reward.parts:
+            return by_call[0]
+        return [sum_parts(reward.parts, scores) for scores in zip(*by_call, strict=True)]
+
+    async def call_once(
+        self,
+        call: RewardCall,
+        samples: Sequence[RewardSample],
+        contexts: Sequence[SampleContext],
+        timeout_s: float | None,
+    ) -> list[Score]:
+        """Raises `CallFailed`. The wait for a turn is no part of `timeout_s`."""
+        timer = self._metrics.seconds.labels(call.function).time
+        async with self._turns:
+            if not is_remote(call.function):
+                return await self._processes.run(call, samples, contexts, timeout_s, timer)
+            with timer():
+                return await self._remote.run(call, samples, contexts, timeout_s)
+
+    async def _call_with_retries(
+        self,
+        reward: Reward,
+        call: RewardCall,
+        samples: Sequence[RewardSample],
+        contexts: Sequence[SampleContext],
+    ) -> list[Score]:
+        for attempt in range(1 + reward.retries):
             try:
-                # The clock starts only once a process is free and has imported the function.
-                async with self._process() as process:
-                    if reward.function not in process.imported:
-                        await self._import(process, reward)
-                    with self._metrics.seconds.labels(reward.function).time():
-                        reply = await process.ask(job, reward.timeout_s)
-                self._sources = reply["sources"] | self._sources
-                self._metrics.calls.labels(reward.function, "ok").inc()
-                return [Score(**score) for score in reply["scores"]]
-            except _CallFailed as failure:
-                outcome = "timeout" if isinstance(failure, _TimedOut) else "error"
-                self._metrics.calls.labels(reward.function, outcome).inc()
-                error = f"reward {reward.function} failed: {failure}"
+                scores = await self.call_once(call, samples, contexts, reward.timeout_s)
+            except CallFailed as failure:
+                outcome = "timeout" if failure.kind == "timeout" else "error"
+                self._metrics.calls.labels(call.function, outcome).inc()
+                error = f"reward {call.function} failed: {failure}"
                 log.warning("%s", error, extra=fields(exception=failure.traceback))
+                if failure.is_final or attempt == reward.retries:
+                    break
+                if is_remote(call.function) or failure.kind == "unreachable":
+                    await asyncio.sleep(_pause_s(attempt, failure.wait_s))
+            else:
+                self._metrics.calls.labels(call.function, "ok").inc()
+                return scores
         if reward.on_error == "fail":
             raise Internal(error)
         return [Score(0.0 if reward.on_error == "zero" else None, error=error)] * len(samples)
 
-    async def _import(self, process: _Process, reward: Reward) -> None:
-        reply = await process.ask(_job(reward) | {"sources": self._sources}, _IMPORT_TIMEOUT_S)
-        self._sources = reply["sources"] | self._sources
-        process.imported.add(reward.function)
 
-    @asynccontextmanager
-    async def _process(self) -> AsyncIterator[_Process]:
-        async with self._turns:
-            process = self._idle.pop() if self._idle else await _Process.start(self._base_dir)
-            try:
-                yield process
-            finally:
-                if process.is_reusable:
-                    self._idle.append(process)
-                else:
-                    await process.kill()
-
-
-def _job(reward: Reward) -> dict[str, Any]:
-    return reward.model_dump(include={"function", "mode", "kwargs", "key"})
+def _pause_s(attempt: int, asked_s: float) -> float:
+    """The jitter keeps the calls that failed together from coming back together."""
+    doubled = _FIRST_PAUSE_S * 2.0**attempt * random.uniform(1, 1.5)
+    return min(max(doubled, asked_s), _LONGEST_PAUSE_S)

@@ -4,7 +4,40 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
 
-from rollmesh.limits import MAX_REWARD
+from rollmesh.limits import MAX_ENTRIES, MAX_REWARD
+
+_MAX_NAME_CHARACTERS = 200
+_MAX_NOTE_CHARACTERS = 2000
+
+
+class UnusableResult(ValueError):
+    pass
+
+
+class CallFailed(Exception):
+    """One call gave no scores.
+
+    Attributes:
+        kind: "timeout", "unreachable" (a service that it needs), "result" (it returned nonsense),
+            "answer" (an error that an odd answer would explain) or "error".
+        is_final: Another try would end in the same way.
+        wait_s: The least pause that the other side asked for.
+    """
+
+    def __init__(
+        self,
+        cause: str,
+        kind: str = "error",
+        *,
+        traceback: str | None = None,
+        is_final: bool = False,
+        wait_s: float = 0,
+    ) -> None:
+        super().__init__(cause)
+        self.kind = kind
+        self.traceback = traceback
+        self.is_final = is_final
+        self.wait_s = wait_s
 
 
 @dataclass(frozen=True)
@@ -12,37 +45,52 @@ class Score:
     reward: float | None
     components: dict[str, float] = field(default_factory=dict)
     error: str = ""
+    notes: dict[str, str] = field(default_factory=dict)
+
+    def with_extras(self, extras: Mapping[Any, Any]) -> "Score":
+        """Numbers become components and texts notes. Anything else is left out."""
+        components, notes = dict(self.components), dict(self.notes)
+        for name, value in extras.items():
+            if isinstance(value, str):
+                notes[_text(name, _MAX_NAME_CHARACTERS)] = _text(value, _MAX_NOTE_CHARACTERS)
+            elif (number := _number(value)) is not None:
+                components[_text(name, _MAX_NAME_CHARACTERS)] = number
+        if max(len(components), len(notes)) > MAX_ENTRIES:
+            raise UnusableResult(f"a result may have at most {MAX_ENTRIES} entries")
+        return Score(self.reward, components, self.error, notes)
 
 
 def read_result(result: Any, key: str) -> Score:
-    components = {}
+    extras = {}
     if isinstance(result, Mapping):
         if key not in result:
-            raise ValueError(f"the result has no {key!r}; its keys are {list(result)}")
-        numbers = {str(name): _number(value) for name, value in result.items() if name != key}
-        components = {name: value for name, value in numbers.items() if value is not None}
-        result = result[key]
-    if result is None:
-        return Score(None, components)
+            raise UnusableResult(f"the result has no {key!r}; its keys are {list(result)}")
+        extras = dict(result)
+        result = extras.pop(key)
     reward = _number(result)
-    if reward is None:
-        raise ValueError(
+    if reward is None and result is not None:
+        raise UnusableResult(
             f"a reward is a finite number, a dict with {key!r}, or None; got {result!r:.80}"
         )
-    return Score(reward, components)
+    return Score(reward).with_extras(extras)
 
 
 def read_group_result(result: Any, key: str, sample_count: int) -> list[Score]:
     if isinstance(result, str | bytes | Mapping) or not hasattr(result, "__len__"):
-        raise ValueError(f"a group reward returns a list; got {result!r:.80}")
+        raise UnusableResult(f"a group reward returns a list; got {result!r:.80}")
     if len(result) != sample_count:
-        raise ValueError(f"the group has {sample_count} samples, but got {len(result)} results")
+        raise UnusableResult(f"the group has {sample_count} samples, but got {len(result)} results")
     return [read_result(item, key) for item in result]
 
 
 def is_usable(number: float) -> bool:
     """False for NaN too."""
     return abs(number) <= MAX_REWARD
+
+
+def _text(value: Any, most: int) -> str:
+    """Protobuf takes no lone surrogate."""
+    return str(value)[:most].encode(errors="replace").decode()
 
 
 def _number(value: Any) -> float | None:

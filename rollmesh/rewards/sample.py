@@ -1,7 +1,7 @@
 """What a reward function is given."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 
 @dataclass(frozen=True)
@@ -25,3 +25,33 @@ class RewardSample:
     metadata: dict[str, Any]
     token_ids: list[int]
     finish_reason: Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class SampleContext:
+    """What other systems' conventions, and some built-ins, need beyond a `RewardSample`."""
+
+    rendered_prompt: str
+    prompt_ids: list[int]
+    # The answer without any special token, and with all of them, the end token included.
+    plain_response: str
+    raw_response: str
+    prompt_column: str = "prompt"
+    label_column: str = "label"
+    source: str = ""
+    # The sample's place in its group, and the group's slot.
+    index: int = 0
+    slot: int = 0
+    group_size: int = 1
+    max_new_tokens: int | None = None
+    step: int = 0
+    steps: int = 0
+    model: str = ""
+
+    @classmethod
+    def without_model(cls, sample: RewardSample, index: int = 0) -> Self:
+        """For a text that no model sampled."""
+        prompt = sample.prompt
+        if not isinstance(prompt, str):
+            prompt = "\n".join(str(message.get("content", "")) for message in prompt)
+        return cls(prompt, [], sample.response, sample.response, index=index)

@@ -8,9 +8,9 @@ import pytest
 from rollmesh import RewardSample
 from rollmesh.config.reward_keys import RewardSection
 from rollmesh.errors import InputError, Internal
-from rollmesh.rewards.builtin import exact_match, token_f1
 from rollmesh.rewards.pool import RewardPool
 from rollmesh.rewards.results import Score, read_group_result, read_result
+from rollmesh.rewards.words import exact_match, token_f1
 from tests.support.jobs import wait_until
 
 
@@ -57,7 +57,8 @@ def test_built_ins_compare_words(response, label, match, f1):
 def test_every_form_of_result_is_read():
     assert read_result(1, "score") == read_result(np.float32(1), "score") == Score(1.0)
     assert read_result(None, "score") == Score(None)
-    assert read_result({"score": 1.0, "acc": True, "pred": "42"}, "score") == Score(1, {"acc": 1})
+    mixed = read_result({"score": 1.0, "acc": True, "pred": "42", "steps": [1, 2]}, "score")
+    assert mixed == Score(1, {"acc": 1}, notes={"pred": "42"})
     assert read_result({"score": 1, "other": 2}, "other") == Score(2, {"score": 1})
     assert read_group_result(np.arange(2), "score", 2) == [Score(0), Score(1)]
 
@@ -81,7 +82,7 @@ def test_an_unusable_result_says_why(result, words):
 async def test_plain_async_and_group_rewards_get_their_arguments(pool):
     samples = [sample(), sample()]
     plain = await pool.score(reward("low_ids", kwargs={"below": 300}), samples)
-    assert plain == [Score(1, {"opposite": 0})] * 2
+    assert plain == [Score(1, {"opposite": 0}, notes={"note": "text is no component"})] * 2
     assert await pool.score(reward("constant"), samples) == [Score(0.5)] * 2
     ranked = await pool.score(reward("rank", mode="group"), samples)
     assert ranked == [Score(0, {"group_size": 2}), Score(1, {"group_size": 2})]

@@ -57,11 +57,8 @@ class WeightsAndBiases:
         import wandb
 
         # A reward's arguments may hold a key to some service.
-        private: Any = {
-            "security": True,
-            "reward": {"kwargs"},
-            "eval": {"__all__": {"reward": {"kwargs"}}},
-        }
+        reward = {"kwargs": True, "parts": {"__all__": {"kwargs"}}}
+        private: Any = {"security": True, "reward": reward, "eval": {"__all__": {"reward": reward}}}
         try:
             self._run = wandb.init(
                 id=run_id,

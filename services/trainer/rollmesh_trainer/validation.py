@@ -13,6 +13,7 @@ from rollmesh.generation.settings import MAX_TEMPERATURE, MIN_TEMPERATURE
 from rollmesh.generation.supports import Supports
 from rollmesh.generation.wire import (
     mask_to_proto,
+    reward_identity,
     reward_to_proto,
     sampling_from_proto,
 )
@@ -33,13 +34,11 @@ _BLOCK_IDS = 2**17
 def check_settings(group: pb.Group, config: RunConfig) -> None:
     if group.purpose != pb.PURPOSE_TRAIN:
         raise InvalidArgument("the group was not generated for training")
-    reward = reward_to_proto(config.training_reward)
-    if group.reward.mode != reward.mode or (
-        config.training_reward and group.reward.function != reward.function
-    ):
+    its, ours = map(reward_identity, (group.reward, reward_to_proto(config.training_reward)))
+    if its != ours:
         hint = '; to score groups yourself, set reward.function = "none" in the config'
         raise InvalidArgument(
-            f"the group's reward is {_describe(group.reward)}, but the run's is {_describe(reward)}"
+            f"the group's reward is {its[:1000]}, but the run's is {ours}"
             + (hint if group.reward.mode == pb.REWARD_MODE_NONE else "")
         )
     use_mask = config.sampling.use_rollout_sampling_mask
@@ -159,9 +158,3 @@ def _check_supports(
             raise InvalidArgument("a support has an id twice")
         if (ids == tokens[owners]).sum() != sampled[start:end].sum():
             raise InvalidArgument("a sampled token is outside its support")
-
-
-def _describe(reward: pb.RewardSettings) -> str:
-    known = reward.mode in pb.RewardMode.values()
-    mode = pb.RewardMode.Name(reward.mode) if known else str(reward.mode)
-    return f"{reward.function[:200] or 'none'} ({mode})"
