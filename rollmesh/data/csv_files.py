@@ -43,7 +43,9 @@ def read_csv(path: Path, wanted: Wanted, usual_delimiter: str) -> Iterator[Recor
     header = _find_header(path, wanted, usual_delimiter)
     if header is None:
         return
-    names, width = header.names, len(header.names)
+    known = {fold(name): name for name in (*_OBJECT_COLUMNS, "data_source", wanted.tools_key)}
+    names, width = [known.get(fold(name), name) for name in header.names], len(header.names)
+    typed = header.names
     for name in filter(None, names):
         if names.count(name) > 1:
             raise InputError(f"{path}, line {header.line}: two columns have the name {name!r}")
@@ -61,7 +63,7 @@ def read_csv(path: Path, wanted: Wanted, usual_delimiter: str) -> Iterator[Recor
                     cells = _fitted(cells, header, wanted)
                 # Joined files repeat their header.
                 if "".join(cells).strip(" \t\xa0\x1a") and not (
-                    names[0] in cells[0] and [cell.strip(" \ufeff") for cell in cells] == names
+                    typed[0] in cells[0] and [cell.strip(" \ufeff") for cell in cells] == typed
                 ):
                     columns: dict[str, Any] = dict(zip(names, cells, strict=True))
                     # A column without a name is a margin, or the row numbers that pandas adds.

@@ -63,6 +63,8 @@ def _values(stream: TextIO, path: Path) -> Iterator[Record]:
             if not (found or in_array):
                 return
             cause = error.msg.removesuffix(" at") if found else "the file ends inside an array"
+            if rest := text[error.pos : error.pos + 20].partition("\n")[0]:
+                cause += f" at {rest!r}"
             line += text.count("\n", at, min(error.pos, len(text.rstrip())))
             row = f" (row {count + 1})" if line == last_line else ""
             raise InputError(f"{path}, line {line}{row}: not valid JSON: {cause}") from None

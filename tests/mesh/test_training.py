@@ -35,6 +35,8 @@ def test_an_asynchronous_run_learns_and_leaves_a_complete_folder(job):
         *settings(
             "trainer.export_every=8", "trainer.checkpoint_every=6", "optimizer.schedule=linear"
         ),
+        *("--unset", "data.path", *settings("data.sources.few.path=train.jsonl@[:5]")),
+        *settings("data.sources.many.path=train.jsonl@[5:]", "data.sources.many.weight=3"),
     )
 
     metrics, samples, evals = job.metrics(), job.samples(), job.evals()
@@ -50,7 +52,12 @@ def test_an_asynchronous_run_learns_and_leaves_a_complete_folder(job):
         assert line["reward"] == pytest.approx(statistics.fmean(s["reward"] for s in own))
         assert line["reward/opposite"] == pytest.approx(1 - line["reward"])
         assert line["response_tokens"] == sum(len(s["token_ids"]) for s in own)
+        for source in {sample["source"] for sample in own}:
+            rewards = [s["reward"] for s in own if s["source"] == source]
+            assert line[f"source/{source}/reward"] == pytest.approx(statistics.fmean(rewards))
     assert all(s["prompt"] == f"train row {s['metadata']['n']}" for s in samples)
+    assert all((s["source"] == "few") == (s["metadata"]["n"] < 5) for s in samples)
+    assert sum(s["source"] == "few" for s in samples) == len(samples) / 4
 
     assert [(line["step"], line["sample_count"]) for line in evals] == [(0, 3), (10, 3), (20, 3)]
     evaluated = job.samples("eval/heldout")

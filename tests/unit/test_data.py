@@ -1,7 +1,10 @@
 import shutil
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
+from rollmesh.config.load import load_config
 from rollmesh.data.dataset import load_run_data
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError, InvalidArgument
@@ -9,6 +12,7 @@ from rollmesh.generation.wire import message_from_proto
 from rollmesh_driver.order import RowOrder
 from tests.support.jobs import write_rows
 from tests.support.models import BOS, TEMPLATE, make_tokenizer
+from tests.support.tools import ROOT
 
 CLEAN = (
     '{"prompt": "caf\u00e9\u2028bar", "label": "007", "n": 18}\n{"prompt": "b", "label": [1.0]}\n'
@@ -154,3 +158,23 @@ def test_each_pass_uses_each_row_once_in_an_order_that_depends_on_the_seed_alone
     assert [order.row_of(slot) for slot in (15, 2, 19)] == [rows[15], rows[2], rows[19]]
     assert [RowOrder(10, seed=4, shuffle=True).row_of(slot) for slot in range(20)] != rows
     assert [RowOrder(3, seed=3, shuffle=False).row_of(slot) for slot in range(4)] == [0, 1, 2, 0]
+
+
+def test_the_gsm8k_example_reads_both_layouts_from_the_folder_that_is_set(tmp_path, tiny):
+    original = {"question": "Two and two?", "answer": "2 + 2 = <<2+2=4>>4\n#### 4"}
+    chat = [{"role": "user", "content": "Two and two?"}]
+    verl = {"prompt": chat, "reward_model": {"style": "rule", "ground_truth": "4"}}
+    for layout in ("original", "verl"):
+        (tmp_path / layout).mkdir()
+    for split in ("train", "test"):
+        write_rows(tmp_path / "original" / f"{split}.jsonl", [original])
+        write_rows(tmp_path / "original" / f"{split}_socratic.jsonl", [original])
+        pq.write_table(pa.Table.from_pylist([verl]), tmp_path / "verl" / f"{split}.parquet")
+    for layout, label in (("original", original["answer"]), ("verl", "4")):
+        settings = [f"data.folder={tmp_path / layout}", f"model.name={tiny.folder('llama')}"]
+        config = load_config(ROOT / "examples" / "gsm8k" / "config.toml", settings)
+        data = load_run_data(config, Tokenizer(config.model.source))
+        for dataset in (data.training, data.evaluations["test"]):
+            (row,) = dataset.rows
+            assert row.label == label
+            assert "user: Two and two?<end>" in data.prompts.render(row)

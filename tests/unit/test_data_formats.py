@@ -128,7 +128,9 @@ def test_a_slice_counts_through_the_files_of_its_path(tmp_path, span):
 @pytest.mark.parametrize("write", [json.dumps, repr])
 def test_a_cell_holds_messages_and_objects_as_json_or_as_pandas_writes_them(tmp_path, write):
     row = {"prompt": MESSAGES, "gold": {"n": "007"}, "metadata": {"a": 1}, "tools": [{"b": None}]}
-    pd.DataFrame([{key: write(value) for key, value in row.items()}]).to_csv(tmp_path / "a.csv")
+    pd.DataFrame([{key: write(value) for key, value in row.items()}]).rename(
+        columns={"metadata": "Metadata", "tools": "TOOLS"}
+    ).to_csv(tmp_path / "a.csv")
     others = {key: value for key, value in row.items() if key != "prompt"}
     assert read(tmp_path, "a.csv", "gold.n") == [(MESSAGES, "007", others)]
     assert read(tmp_path, "a.csv", "gold")[0][1] == write({"n": "007"})
@@ -169,6 +171,7 @@ def test_values_that_json_lacks_become_values_that_it_has(tmp_path):
         ("a.json", b'[\n{"prompt": "a", "label": 1},\n{"prompt": }]', "line 3: not valid JSON"),
         ("a.json", b'[{"prompt": "a", "label": 1}, {"label": 2}]', "row 2: no key 'prompt'"),
         ("a.json", b'[\n{"prompt": "a", "label": 1},\n', "the file ends inside an array"),
+        ("a.json", b"// Rows\n[]", "line 1: not valid JSON: Expecting value at '// Rows'"),
         ("a.json", b'["a", "b"]', "line 1: each row must be one JSON object"),
         ("a.json", b'{"train": [{"a": 1}], "test": [{"a": 1}]}', r"several .*\('train', 'test'\)"),
         ("a.jsonl", b'{"q": [{"role": "user"}], "a": 1}', "the keys there are 'q', 'a'"),
