@@ -26,6 +26,7 @@ class AlgorithmSection(Frozen):
     kl_estimator: Literal["exact", "k1", "k2", "k3"] = "exact"
     entropy_coef: float = Field(default=0.0, ge=0)
     drop_flat_groups: bool = False
+    routing_replay: bool = False
 
 
 class TeacherSection(Frozen):

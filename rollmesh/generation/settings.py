@@ -97,8 +97,8 @@ class Sampling(Frozen):
                 )
         return self
 
-    def require_bounded(self, *, records_supports: bool) -> Self:
-        """Refuse settings whose group could be too large to send."""
+    def require_bounded(self, *, records_supports: bool, expert_bytes: int = 0) -> Self:
+        """Refuse settings whose group could be too large to send. `expert_bytes`: of a sample."""
         support = 0
         if records_supports and self.temperature > 0:
             if self.top_k is None or self.top_k > limits.MAX_SUPPORT:
@@ -107,11 +107,12 @@ class Sampling(Frozen):
                 )
             support = self.top_k
         # Per token: the id, its log-probability, its offset and its text, then the support.
-        largest = self.group_size * self.max_new_tokens * (24 + 4 * support)
+        largest = self.group_size * (self.max_new_tokens * (24 + 4 * support) + expert_bytes)
         if largest > limits.MAX_GROUP_BYTES:
             raise InvalidArgument(
                 f"a group could reach {largest // limits.MIB} MiB and the limit is "
                 f"{limits.MAX_GROUP_BYTES // limits.MIB}; lower group_size, max_new_tokens or top_k"
+                + (f"; routed experts take {expert_bytes} bytes a sample" if expert_bytes else "")
             )
         return self
 

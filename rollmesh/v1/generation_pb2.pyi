@@ -600,6 +600,7 @@ class GenerateRequest(google.protobuf.message.Message):
     SOURCE_FIELD_NUMBER: builtins.int
     PROMPT_COLUMN_FIELD_NUMBER: builtins.int
     LABEL_COLUMN_FIELD_NUMBER: builtins.int
+    RECORD_EXPERTS_FIELD_NUMBER: builtins.int
     purpose: global___Purpose.ValueType
     """Required."""
     label_json: builtins.str
@@ -625,6 +626,10 @@ class GenerateRequest(google.protobuf.message.Message):
     label_column: builtins.str
     """The name of the label's column. Empty: "label". Where the label lies inside a column, that
     column is in the metadata.
+    """
+    record_experts: builtins.bool
+    """Record the experts that each token is routed to. For training it must be the run's
+    `algorithm.routing_replay`. A worker that cannot record them answers INVALID_ARGUMENT.
     """
     @property
     def prompt(self) -> global___Prompt:
@@ -665,9 +670,10 @@ class GenerateRequest(google.protobuf.message.Message):
         source: builtins.str = ...,
         prompt_column: builtins.str = ...,
         label_column: builtins.str = ...,
+        record_experts: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_group_size", b"_group_size", "group_size", b"group_size", "mask", b"mask", "pinned_weights", b"pinned_weights", "prompt", b"prompt", "reward", b"reward", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_group_size", b"_group_size", "capacity_token", b"capacity_token", "group_size", b"group_size", "label_column", b"label_column", "label_json", b"label_json", "log_id", b"log_id", "mask", b"mask", "metadata_json", b"metadata_json", "pinned_weights", b"pinned_weights", "prompt", b"prompt", "prompt_column", b"prompt_column", "purpose", b"purpose", "return_group", b"return_group", "reward", b"reward", "run_id", b"run_id", "sampling", b"sampling", "source", b"source"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_group_size", b"_group_size", "capacity_token", b"capacity_token", "group_size", b"group_size", "label_column", b"label_column", "label_json", b"label_json", "log_id", b"log_id", "mask", b"mask", "metadata_json", b"metadata_json", "pinned_weights", b"pinned_weights", "prompt", b"prompt", "prompt_column", b"prompt_column", "purpose", b"purpose", "record_experts", b"record_experts", "return_group", b"return_group", "reward", b"reward", "run_id", b"run_id", "sampling", b"sampling", "source", b"source"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_group_size", b"_group_size"]) -> typing.Literal["group_size"] | None: ...
 
 global___GenerateRequest = GenerateRequest
@@ -724,8 +730,8 @@ global___Supports = Supports
 
 @typing.final
 class RoutedExperts(google.protobuf.message.Message):
-    """The experts that a mixture-of-experts model chose. No engine records them yet, and the
-    trainer refuses a sample that has them.
+    """The experts that a mixture-of-experts model chose. Row t is for token t of the prompt and what
+    follows it. The last token is never fed to the model, and has no row.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -736,7 +742,7 @@ class RoutedExperts(google.protobuf.message.Message):
     ids: builtins.bytes
     """Little-endian int32 of shape (tokens - 1, layers, experts_per_token), the prompt included."""
     layers: builtins.int
-    """The number of routed layers."""
+    """The number of layers that have a router. Dense layers are left out."""
     experts_per_token: builtins.int
     """The number of experts that each token takes in a layer."""
     def __init__(
@@ -850,7 +856,7 @@ class Sample(google.protobuf.message.Message):
 
     @property
     def routed_experts(self) -> global___RoutedExperts:
-        """See RoutedExperts."""
+        """Present when the request has `record_experts`."""
 
     @property
     def teacher_logprobs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
@@ -939,6 +945,7 @@ class Group(google.protobuf.message.Message):
     REWARD_FIELD_NUMBER: builtins.int
     TIMING_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
+    RECORD_EXPERTS_FIELD_NUMBER: builtins.int
     prompt_json: builtins.str
     """The prompt for people, in JSON. See `Prompt.source_json`."""
     label_json: builtins.str
@@ -951,6 +958,8 @@ class Group(google.protobuf.message.Message):
     """The slot of the capacity token. Absent in an evaluation."""
     source: builtins.str
     """The request's source."""
+    record_experts: builtins.bool
+    """Whether experts were recorded."""
     @property
     def samples(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Sample]:
         """The answers."""
@@ -990,9 +999,10 @@ class Group(google.protobuf.message.Message):
         reward: global___RewardSettings | None = ...,
         timing: global___GroupTiming | None = ...,
         source: builtins.str = ...,
+        record_experts: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_slot", b"_slot", "mask", b"mask", "reward", b"reward", "sampling", b"sampling", "slot", b"slot", "timing", b"timing"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_slot", b"_slot", "label_json", b"label_json", "mask", b"mask", "metadata_json", b"metadata_json", "prompt_json", b"prompt_json", "prompt_token_ids", b"prompt_token_ids", "purpose", b"purpose", "reward", b"reward", "samples", b"samples", "sampling", b"sampling", "slot", b"slot", "source", b"source", "timing", b"timing"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_slot", b"_slot", "label_json", b"label_json", "mask", b"mask", "metadata_json", b"metadata_json", "prompt_json", b"prompt_json", "prompt_token_ids", b"prompt_token_ids", "purpose", b"purpose", "record_experts", b"record_experts", "reward", b"reward", "samples", b"samples", "sampling", b"sampling", "slot", b"slot", "source", b"source", "timing", b"timing"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_slot", b"_slot"]) -> typing.Literal["slot"] | None: ...
 
 global___Group = Group

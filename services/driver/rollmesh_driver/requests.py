@@ -37,6 +37,7 @@ class Requests:
             # The worker adds the slot, so that each has random streams of its own.
             sampling=sampling_to_proto(sampling, self._config.run.seed),
             mask=mask_to_proto(sampling.use_rollout_sampling_mask),
+            record_experts=self._config.algorithm.routing_replay,
             reward=reward_to_proto(self._config.training_reward),
         )
         return self._with_row(settings, self.training_row(token.slot))

@@ -5,6 +5,7 @@ from array import array
 import numpy as np
 
 from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.generation.experts import ExpertRows
 from rollmesh.generation.supports import WIRE_TYPE
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh_rollout.engine import Chunk
@@ -19,12 +20,18 @@ class Draft:
         self._logprobs = array("f")
         self._support_ids = bytearray()
         self._support_offsets = array("i", [0])
+        self._experts = ExpertRows()
         self._spans: list[pb.VersionSpan] = []
         self._finish_reason = pb.FINISH_REASON_UNSPECIFIED
         # For streaming: the text sent so far, and where its last piece began and ended.
         self._characters_sent = 0
         self._piece_start = 0
         self._piece_end = 0
+
+    @property
+    def expert_rows(self) -> int:
+        """The `experts_from` with which to continue this sample."""
+        return len(self._experts)
 
     def extend(self, chunk: Chunk) -> None:
         if not self._spans or self._spans[-1].version != chunk.weights.version:
@@ -36,6 +43,7 @@ class Draft:
         for support in chunk.supports:
             self._support_ids += support.astype(WIRE_TYPE, copy=False).tobytes()
             self._support_offsets.append(len(self._support_ids) // WIRE_TYPE.itemsize)
+        self._experts.extend(chunk.experts)
         self._spans[-1].end = len(self._token_ids)
         self._finish_reason = chunk.finish_reason
 
@@ -64,6 +72,9 @@ class Draft:
             sample.supports.ids = bytes(self._support_ids)
             sample.supports.offsets = np.asarray(self._support_offsets, WIRE_TYPE).tobytes()
             self._support_ids.clear()
+        if self._experts:
+            sample.routed_experts.CopyFrom(self._experts.to_proto())
+            self._experts = ExpertRows()
         return sample
 
     def _new_text(self) -> str:

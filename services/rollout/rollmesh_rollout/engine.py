@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from typing import NoReturn, Protocol
 
+from rollmesh.generation.experts import Experts, RoutingShape
 from rollmesh.generation.settings import Sampling
 from rollmesh.generation.supports import Ids
 from rollmesh.tasks import Watched
@@ -22,6 +23,8 @@ class Chunk:
     supports: Sequence[Ids]
     weights: generation_pb2.WeightsId
     finish_reason: generation_pb2.FinishReason.ValueType
+    # The sample's next rows of routed experts, if any. They need not keep pace with its tokens.
+    experts: Experts | None = None
 
 
 class Engine(Protocol):
@@ -35,12 +38,24 @@ class Engine(Protocol):
     def digest(self) -> str:
         """The digest of the weights that it holds."""
 
+    def require_routing(self) -> RoutingShape:
+        """Raises `InvalidArgument`, with the cause, if it cannot record experts."""
+
     def generate(
-        self, prompt: Sequence[int], seeds: Sequence[int], sampling: Sampling, record_supports: bool
+        self,
+        prompt: Sequence[int],
+        seeds: Sequence[int],
+        sampling: Sampling,
+        record_supports: bool,
+        experts_from: int | None = None,
     ) -> AsyncGenerator[list[Chunk], None]:
         """Continue the prompt once for each seed. Closing the stream frees its cache.
 
         A full engine queues. Log-probabilities and supports are the sampler's own.
+
+        With `experts_from`, the chunks of each finished sample hold a row of experts for each
+        token from that place in the prompt on, but for the last one sampled. It is the number of
+        rows that the caller has already, and so less than the prompt's length.
         """
 
     async def load_weights(

@@ -78,7 +78,11 @@ class Worker:
             timing = pb.GroupTiming(worker=self.address, started=time.time())
             drafts = [Draft(self.tokenizer) for _ in range(order.sampling.group_size)]
             generation = self.engine.generate(
-                order.prompt.token_ids, order.seeds(slot), order.sampling, order.record_supports
+                order.prompt.token_ids,
+                order.seeds(slot),
+                order.sampling,
+                order.record_supports,
+                experts_from=0 if request.record_experts else None,
             )
             async with aclosing(generation):
                 async for chunks in generation:
@@ -115,6 +119,12 @@ class Worker:
         with self._unchecked.hold():
             order = await asyncio.to_thread(read_order, request, self.tokenizer, self.grader.listed)
             require_run(request.run_id or self.run_id, self.run_id)
+            if request.record_experts:
+                tokens = len(order.prompt.token_ids) + order.sampling.max_new_tokens
+                order.sampling.require_bounded(
+                    records_supports=order.record_supports,
+                    expert_bytes=self.engine.require_routing().size_in_bytes(tokens),
+                )
             if not order.is_training:
                 return order, None
             check = staleness_pb2.CheckTokenRequest(
@@ -147,6 +157,7 @@ def _assemble(
         slot=slot,
         sampling=request.sampling,
         mask=request.mask,
+        record_experts=request.record_experts,
         reward=request.reward,
         source=request.source,
     )

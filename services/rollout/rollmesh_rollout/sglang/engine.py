@@ -7,12 +7,15 @@ from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NoReturn
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError, Internal, InvalidArgument, RunError, Unavailable
+from rollmesh.generation.experts import RoutingShape
 from rollmesh.generation.settings import Sampling
+from rollmesh.policy.routers import Unroutable
 from rollmesh.tasks import Watched, all_of, cancel, race
 from rollmesh.v1 import weights_pb2
 from rollmesh.v1.generation_pb2 import WeightsId
@@ -20,6 +23,7 @@ from rollmesh.weights.block import Block
 from rollmesh.weights.manifest import require_shapes
 from rollmesh_rollout.engine import Chunk
 from rollmesh_rollout.sglang.api import Api, ServerFailed
+from rollmesh_rollout.sglang.experts import RECORDING_FLAG, ExpertLog
 from rollmesh_rollout.sglang.sampling import Answer
 from rollmesh_rollout.sglang.senders import Sender, StageSender
 from rollmesh_rollout.sglang.server import Server
@@ -32,6 +36,8 @@ _MAX_FAILURES = 4
 # A request that has seen this many servers die is taken to be the cause.
 _MAX_DEATHS_OF_A_REQUEST = 2
 _MAX_EMPTY_REPLIES = 3
+# For the last event of a request that an update ends. Without it, the next makes its rows anew.
+_LAST_EVENT_S = 5
 
 
 @dataclass(eq=False)
@@ -41,6 +47,7 @@ class _Life:
     api: Api
     updater: Updater
     sends_only_new_tokens: bool
+    records_experts: bool
     failure: Watched[str] = field(default_factory=lambda: Watched(""))
     # A new object for each spell of sampling between two updates, and None during one.
     spell: Watched[object] = field(default_factory=lambda: Watched(None))
@@ -60,12 +67,14 @@ class SglangEngine:
         config: RunConfig,
         tokenizer: Tokenizer,
         shapes: Mapping[str, tuple[int, ...]],
+        routing: RoutingShape | Unroutable,
     ) -> None:
         self.serving = Watched(WeightsId())
         self._server = server
         self._config = config
         self._tokenizer = tokenizer
         self._shapes = shapes
+        self._routing = routing
         self._model_type: str = tokenizer.model_config.model_type
         self._own_sender = StageSender(self._model_type)
         self._life = Watched[_Life | None](None)
@@ -77,6 +86,11 @@ class SglangEngine:
     @property
     def digest(self) -> str:
         return self.serving.value.digest
+
+    def require_routing(self) -> RoutingShape:
+        if isinstance(self._routing, Unroutable):
+            raise InvalidArgument(f"record_experts: {self._routing.obstacle}")
+        return self._routing
 
     async def run(self) -> NoReturn:
         has_started = False
@@ -105,15 +119,21 @@ class SglangEngine:
             log.error("SGLang failed, and starts again: %s", cause)
 
     async def generate(
-        self, prompt: Sequence[int], seeds: Sequence[int], sampling: Sampling, record_supports: bool
+        self,
+        prompt: Sequence[int],
+        seeds: Sequence[int],
+        sampling: Sampling,
+        record_supports: bool,
+        experts_from: int | None = None,
     ) -> AsyncGenerator[list[Chunk], None]:
         # An id outside the vocabulary would kill the server.
         if not 0 <= min(prompt) <= max(prompt) < self._tokenizer.vocabulary_size:
             raise InvalidArgument("the prompt has an id outside the model's vocabulary")
         sampling.require_in_vocabulary(self._tokenizer.vocabulary_size)
         life = await self._current_life()
+        new_log = partial(self._expert_log, life, experts_from)
         first, *others = (
-            Answer(index, prompt, seed, sampling, record_supports, self._tokenizer)
+            Answer(index, prompt, seed, sampling, record_supports, self._tokenizer, new_log())
             for index, seed in enumerate(seeds)
         )
         chunks: list[Chunk] = []
@@ -194,9 +214,25 @@ class SglangEngine:
             )
         if (settings.get("dp_size") or 1) * (settings.get("pp_size") or 1) > 1:
             raise InputError(f"SGLang at {api.url} may use tensor parallelism, but no other kind")
+        records_experts = bool(settings.get("enable_return_routed_experts"))
+        if self._config.algorithm.routing_replay and not records_experts:
+            raise InputError(
+                f"algorithm.routing_replay needs SGLang at {api.url} to run on a GPU, "
+                f"with {RECORDING_FLAG}"
+            )
         bucket_bytes = self._config.weights.bucket_bytes
         updater = Updater(api, settings["tp_size"], self._model_type, bucket_bytes)
-        return _Life(api, updater, settings["incremental_streaming_output"])
+        return _Life(api, updater, settings["incremental_streaming_output"], records_experts)
+
+    def _expert_log(self, life: _Life, first_row: int | None) -> ExpertLog | None:
+        if first_row is None:
+            return None
+        shape = self.require_routing()
+        # The server would ignore the wish, and say nothing.
+        if not life.records_experts:
+            raise InvalidArgument(f"record_experts: SGLang runs without {RECORDING_FLAG}")
+        layers = self._tokenizer.model_config.get_text_config().num_hidden_layers
+        return ExpertLog(shape, layers, first_row)
 
     async def _answer(self, life: _Life, answer: Answer, deliver: Callable[[Chunk], None]) -> None:
         empty_replies = 0
@@ -205,19 +241,21 @@ class SglangEngine:
                 spell, known = await life.spell.until(bool), len(answer.token_ids)
                 try:
                     await race(
-                        self._stream(life, spell, answer, deliver), life.spell.other_than(spell)
+                        self._stream(life, spell, answer, deliver), _end_of(life, spell, answer)
                     )
                 except ServerFailed as failure:
                     life.fail(str(failure))
                     return
                 empty_replies += life.spell.value is spell and len(answer.token_ids) == known
-                if empty_replies == _MAX_EMPTY_REPLIES:
-                    raise Internal("SGLang ends the request without sampling a token")
+                if empty_replies == _MAX_EMPTY_REPLIES and not answer.is_finished:
+                    lack = "its routed experts" if answer.has_all_tokens else "sampling a token"
+                    raise Internal(f"SGLang ends the request without {lack}")
 
     async def _stream(
         self, life: _Life, spell: object, answer: Answer, deliver: Callable[[Chunk], None]
     ) -> None:
         request, seen, has_ended = answer.request(), 0, False
+        is_aborted = False
         if not life.streams:
             life.last_progress = time.monotonic()
         life.streams += 1
@@ -226,20 +264,30 @@ class SglangEngine:
                 async for event in events:
                     facts: dict[str, Any] = event["meta_info"]
                     has_ended = bool(facts.get("finish_reason"))
-                    if life.spell.value is not spell:
-                        return
-                    if facts["weight_version"] != self.digest:
-                        raise ServerFailed("someone else has restarted it or changed its weights")
-                    for chunk in answer.take(event, seen, self.serving.value):
-                        life.last_progress, self._failures = time.monotonic(), 0
-                        deliver(chunk)
+                    if life.spell.value is spell:
+                        if facts["weight_version"] != self.digest:
+                            raise ServerFailed(
+                                "someone else has restarted it or changed its weights"
+                            )
+                        for chunk in answer.take(event, seen, self.serving.value):
+                            life.last_progress, self._failures = time.monotonic(), 0
+                            deliver(chunk)
                     seen = 0 if life.sends_only_new_tokens else len(event["output_ids"])
-                    if answer.is_finished and not has_ended:
+                    if has_ended:
+                        for chunk in answer.take_experts(event):
+                            life.last_progress, self._failures = time.monotonic(), 0
+                            deliver(chunk)
+                    elif answer.is_finished:
                         return
+                    elif answer.has_all_tokens and not is_aborted:
+                        # A stop string has ended it, and the rows come with the server's own end.
+                        is_aborted = True
+                        await _abort(life, request["rid"])
         finally:
             life.streams -= 1
-            # An update and a failure end all requests themselves.
-            if not has_ended and life.spell.value is spell and not life.failure.value:
+            # A failure ends all requests itself, and so does an update, but for one that came late.
+            may_run = life.spell.value is spell or answer.experts is not None
+            if not has_ended and may_run and not life.failure.value:
                 abort = asyncio.create_task(_abort(life, request["rid"]))
                 self._aborts.add(abort)
                 abort.add_done_callback(self._aborts.discard)
@@ -257,6 +305,12 @@ class SglangEngine:
             del self._deaths_seen[request]
             return Internal(f"SGLang failed again under this request: {cause}")
         return Unavailable(f"SGLang failed: {cause}")
+
+
+async def _end_of(life: _Life, spell: object, answer: Answer) -> None:
+    await life.spell.other_than(spell)
+    if answer.experts:
+        await asyncio.sleep(_LAST_EVENT_S)
 
 
 async def _abort(life: _Life, request_id: str) -> None:

@@ -3,7 +3,7 @@
 import math
 import uuid
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from rollmesh.generation.settings import Sampling
 from rollmesh.limits import MAX_SUPPORT
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh_rollout.engine import Chunk
+from rollmesh_rollout.sglang.experts import ExpertLog
 from rollmesh_rollout.stopping import finish_reason
 
 
@@ -27,8 +28,15 @@ class Answer:
     sampling: Sampling
     record_supports: bool
     tokenizer: Tokenizer
+    experts: ExpertLog | None
     token_ids: list[int] = field(default_factory=list)
-    is_finished: bool = False
+    has_all_tokens: bool = False
+    # The last token waits here for the rows of experts.
+    _last_chunk: Chunk | None = None
+
+    @property
+    def is_finished(self) -> bool:
+        return self.has_all_tokens and self._last_chunk is None
 
     @property
     def _wants_mask(self) -> bool:
@@ -40,14 +48,18 @@ class Answer:
         """Every setting is given, since SGLang would fill a gap from the model's defaults."""
         sampling, tokenizer = self.sampling, self.tokenizer
         bias = {str(token): shift for token, shift in sampling.logit_bias.items()}
+        # A request for nothing but missing rows feeds the same tokens, and its sample is ignored.
+        fed = self.token_ids[:-1] if self.has_all_tokens else self.token_ids
+        wanted = 1 if self.has_all_tokens else sampling.max_new_tokens - len(fed)
         return {
+            **(self.experts.request_fields() if self.experts else {}),
             # An abort ends every request whose id begins with its own, so all have one length.
             "rid": uuid.uuid4().hex,
-            "input_ids": [*self.prompt, *self.token_ids],
+            "input_ids": [*self.prompt, *fed],
             "return_logprob": not self._wants_mask,
             "return_sampling_mask": self._wants_mask,
             "sampling_params": {
-                "max_new_tokens": sampling.max_new_tokens - len(self.token_ids),
+                "max_new_tokens": wanted,
                 "temperature": sampling.temperature,
                 "top_k": min(sampling.top_k, tokenizer.vocabulary_size) if sampling.top_k else -1,
                 "top_p": sampling.top_p or 1.0,
@@ -65,7 +77,7 @@ class Answer:
     def take(self, event: dict[str, Any], skip: int, weights: pb.WeightsId) -> Iterator[Chunk]:
         """The event's tokens from `skip` on, up to the one that ends the answer by our own rule."""
         tokens, facts = event["output_ids"], event["meta_info"]
-        if len(tokens) <= skip:
+        if len(tokens) <= skip or self.has_all_tokens:
             return
         supports: list[Any] = [None] * len(tokens)
         if self._wants_mask:
@@ -83,8 +95,22 @@ class Answer:
                 raise Internal("SGLang sampled a token outside the support that it reported")
             self.token_ids.append(token)
             reason = finish_reason(self.token_ids, self.sampling, self.tokenizer)
-            self.is_finished = bool(reason)
+            self.has_all_tokens = bool(reason)
             recorded = [np.array(support, np.int32)] if self.record_supports else []
-            yield Chunk(self.index, [token], [logprob], recorded, weights, reason)
-            if self.is_finished:
+            chunk = Chunk(self.index, [token], [logprob], recorded, weights, reason)
+            if self.experts and reason:
+                self._last_chunk = chunk
+            else:
+                yield chunk
+            if reason:
                 return
+
+    def take_experts(self, last_event: dict[str, Any]) -> Iterator[Chunk]:
+        """Yields the answer's last chunk, with all rows, once they are all in."""
+        if self.experts is None or not self.token_ids:
+            return
+        end = len(self.prompt) + len(self.token_ids) - 1
+        self.experts.take(last_event["meta_info"], end)
+        if self._last_chunk and self.experts.next_row == end:
+            chunk, self._last_chunk = self._last_chunk, None
+            yield replace(chunk, experts=np.concatenate(self.experts.parts))

@@ -21,6 +21,7 @@ from rollmesh.rpc.credentials import BEARER_TOKEN_VARIABLE, ENGINE_KEY_VARIABLE
 from rollmesh.rpc.retry import PATIENCE_S
 from rollmesh.tasks import cancel, race
 from rollmesh_rollout.sglang.api import Api, ServerFailed
+from rollmesh_rollout.sglang.experts import RECORDING_FLAG
 from rollmesh_rollout.sglang.interpreter import engine_python
 
 log = logging.getLogger(__name__)
@@ -115,6 +116,7 @@ class OwnServer:
             *([f"--context-length={context + _CONTEXT_MARGIN}"] if context else []),
             "--log-level=warning",
             "--skip-server-warmup",
+            *([RECORDING_FLAG] if self._config.algorithm.routing_replay else []),
             *rollout.engine_args,
             f"--model-path={self._config.model.source}",
             f"--dtype={self._dtype}",

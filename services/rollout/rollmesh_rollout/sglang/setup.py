@@ -9,7 +9,9 @@ import torch
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
+from rollmesh.generation.experts import RoutingShape
 from rollmesh.policy.loading import compute_dtype, empty_model
+from rollmesh.policy.routers import Routers, Unroutable
 from rollmesh.policy.tensors import shapes_of
 from rollmesh.weights.manifest import total_bytes
 from rollmesh_rollout.sglang.engine import SglangEngine
@@ -33,10 +35,20 @@ def make_engine(config: RunConfig, tokenizer: Tokenizer, index: int) -> SglangEn
         server = AttachedServer(rollout.engine_url, rollout.engine_timeout_s)
     else:
         gpus = _own_gpus(rollout.gpus, rollout.tensor_parallel, index)
+        if config.algorithm.routing_replay and not gpus:
+            raise InputError(
+                "algorithm.routing_replay: SGLang cannot record experts on a CPU; "
+                'give it a GPU, or set rollout.engine = "torch"'
+            )
         dtype = compute_dtype(config.model.dtype, torch.device("cuda" if gpus else "cpu"))
         name = str(dtype).removeprefix("torch.")
         server = OwnServer(config, gpus, name, tokenizer.context_length)
-    return SglangEngine(server, config, tokenizer, shapes)
+    routing: RoutingShape | Unroutable
+    try:
+        routing = Routers(outline).shape
+    except Unroutable as error:
+        routing = error
+    return SglangEngine(server, config, tokenizer, shapes, routing)
 
 
 def _own_gpus(listed: tuple[int, ...] | None, count: int, index: int) -> tuple[int, ...]:

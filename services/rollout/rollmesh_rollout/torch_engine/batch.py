@@ -1,12 +1,16 @@
 """Continuous batching: which sequences take the next step, and when they end."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
+from torch import Tensor
 
+from rollmesh.generation.experts import Experts
 from rollmesh.generation.settings import Sampling
+from rollmesh.policy.routers import Routers
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh_rollout.engine import Chunk
 from rollmesh_rollout.stopping import Vocabulary, finish_reason
@@ -23,6 +27,8 @@ class Job:
     streams: list[np.random.Generator]
     sampling: Sampling
     record_supports: bool
+    # The first token of the prompt whose experts are recorded. None records none.
+    experts_from: int | None
     # Set from another thread when the caller has gone.
     is_abandoned: bool = False
 
@@ -39,9 +45,15 @@ class _Branch:
 
 class Batch:
     def __init__(
-        self, decoder: Decoder, vocabulary: Vocabulary, max_samples: int, max_cached_tokens: int
+        self,
+        decoder: Decoder,
+        routers: Routers | None,
+        vocabulary: Vocabulary,
+        max_samples: int,
+        max_cached_tokens: int,
     ) -> None:
         self._decoder = decoder
+        self._routers = routers
         self._vocabulary = vocabulary
         self._max_samples = max_samples
         self._max_cached_tokens = max_cached_tokens
@@ -70,15 +82,18 @@ class Batch:
         prompts = self._admit()
         chunks: dict[Job, list[Chunk]] = {}
         if self._branches:
-            logits = self._decoder.advance(parents, tokens, prompts)
+            logits, experts = self._advance(
+                partial(self._decoder.advance, parents, tokens, prompts)
+            )
             all_draws = sample(logits, [_row_to_sample(branch) for branch in self._branches])
             going_on = []
             for row, (branch, draws) in enumerate(zip(self._branches, all_draws, strict=True)):
                 supports = () if draws.support is None else (draws.support,)
                 for child, logprob in _fork(branch, row, draws.tokens, draws.logprobs):
                     reason = finish_reason(child.answer, child.job.sampling, self._vocabulary)
+                    token = child.answer[-1:]
                     chunks.setdefault(branch.job, []).extend(
-                        Chunk(index, child.answer[-1:], (logprob,), supports, weights, reason)
+                        Chunk(index, token, (logprob,), supports, weights, reason, experts[row])
                         for index in child.samples
                     )
                     if not reason:
@@ -87,6 +102,18 @@ class Batch:
         if not self._branches:
             self._decoder.clear()
         return chunks
+
+    def _advance(self, work: Callable[[], Tensor]) -> tuple[Tensor, list[Experts | None]]:
+        """The logits, and for each branch the experts of the tokens that this step fed it."""
+        found: list[Experts | None] = [None] * len(self._branches)
+        if self._routers is None or all(b.job.experts_from is None for b in self._branches):
+            return work(), found
+        logits, rows = self._routers.record(work)
+        for index, branch in enumerate(self._branches):
+            if (first := branch.job.experts_from) is not None:
+                count = 1 if branch.answer else len(branch.job.prompt) - first
+                found[index] = rows[np.asarray(self._decoder.places[index][-count:])]
+        return logits, found
 
     def _admit(self) -> list[Sequence[int]]:
         """Start waiting jobs in order of arrival. Even one too large to fit runs, alone."""

@@ -4,17 +4,21 @@ import copy
 import inspect
 from collections import Counter
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from rollmesh.policy.policy import Policy
+from rollmesh.policy.tree import Ints
 
 
 class Decoder(Protocol):
     # Whether the samples of a group keep one copy of their prompt's cache.
     shares_prompts: bool
+    # For each row of the last step, where its new tokens lay among those of the step's passes.
+    places: Sequence[Sequence[int] | Ints]
 
     def advance(
         self, parents: Sequence[int], tokens: Sequence[int], prompts: Sequence[Sequence[int]]
@@ -37,6 +41,7 @@ class PlainDecoder:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._caches: list[Any] = []
+        self.places: Sequence[Sequence[int] | Ints] = []
         can_skip = "logits_to_keep" in inspect.signature(policy.model.forward).parameters
         self._last_logits_only = {"logits_to_keep": 1} if can_skip else {}
 
@@ -50,6 +55,8 @@ class PlainDecoder:
             children_left[parent] -= 1
             inputs.append(([token], copy.deepcopy(cache) if children_left[parent] else cache))
         inputs += [(prompt, None) for prompt in prompts]
+        ends = accumulate((len(new_tokens) for new_tokens, _ in inputs), initial=0)
+        self.places = [range(start, end) for start, end in pairwise(ends)]
 
         self._caches, logits = [], []
         for new_tokens, cache in inputs:

@@ -10,10 +10,12 @@ import numpy as np
 import psutil
 import torch
 
-from rollmesh.errors import InputError, Internal, first_line
+from rollmesh.errors import InputError, Internal, InvalidArgument, first_line
+from rollmesh.generation.experts import RoutingShape
 from rollmesh.generation.settings import Sampling
 from rollmesh.policy.loading import use_device
 from rollmesh.policy.policy import Policy
+from rollmesh.policy.routers import Routers, Unroutable
 from rollmesh.policy.tensors import as_tensor, digest_of, shapes_of
 from rollmesh.tasks import Watched
 from rollmesh.v1 import generation_pb2, weights_pb2
@@ -46,7 +48,12 @@ class TorchEngine:
     ) -> None:
         self._policy = policy
         capacity = _cache_capacity(policy) // engines_on_device
-        self._batch = Batch(_make_decoder(policy), vocabulary, max_samples, capacity)
+        self._routers: Routers | None = None
+        try:
+            self._routers = Routers(policy.model)
+        except Unroutable as error:
+            self._routing_obstacle = error.obstacle
+        self._batch = Batch(_make_decoder(policy), self._routers, vocabulary, max_samples, capacity)
         digest = digest_of(policy.parameters, policy.model.dtype)
         self._weights = generation_pb2.WeightsId(version=0, digest=digest)
         self.serving = Watched(generation_pb2.WeightsId())
@@ -58,6 +65,11 @@ class TorchEngine:
     def digest(self) -> str:
         return self._weights.digest
 
+    def require_routing(self) -> RoutingShape:
+        if self._routers is None:
+            raise InvalidArgument(f"record_experts: {self._routing_obstacle}")
+        return self._routers.shape
+
     async def run(self) -> NoReturn:
         while True:
             if self._batch.is_idle:
@@ -68,11 +80,17 @@ class TorchEngine:
                     self._outputs[job].put_nowait(output)
 
     async def generate(
-        self, prompt: Sequence[int], seeds: Sequence[int], sampling: Sampling, record_supports: bool
+        self,
+        prompt: Sequence[int],
+        seeds: Sequence[int],
+        sampling: Sampling,
+        record_supports: bool,
+        experts_from: int | None = None,
     ) -> AsyncGenerator[list[Chunk], None]:
-        job = Job(
-            prompt, [np.random.default_rng(seed) for seed in seeds], sampling, record_supports
-        )
+        if experts_from is not None:
+            self.require_routing()
+        streams = [np.random.default_rng(seed) for seed in seeds]
+        job = Job(prompt, streams, sampling, record_supports, experts_from)
         outputs = self._outputs[job] = asyncio.Queue()
         self._batch.add(job)
         self._has_work.set()

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rollmesh.policy.attention import TreeAttention
 from rollmesh.policy.policy import Policy
-from rollmesh.policy.tree import PrefixTree
+from rollmesh.policy.tree import Ints, PrefixTree
 from rollmesh_rollout.torch_engine.cache import PaddedCache
 
 
@@ -40,6 +40,7 @@ class PackedDecoder:
 
     def clear(self) -> None:
         self._rows: list[_Row] = []
+        self.places: Sequence[Sequence[int] | Ints] = []
         self._prompts = PaddedCache()
         self._answers = PaddedCache()
 
@@ -52,8 +53,8 @@ class PackedDecoder:
         self._rows = rows + [_Row(prompt, 0, None) for prompt in fresh]
 
         # The pass takes the decoding rows in the order of their cache, then the prompts' tree.
-        outputs = [row.cache_row or 0 for row in rows]
-        order = np.argsort(outputs).tolist()
+        self.places = [[row.cache_row or 0] for row in rows]
+        order = np.argsort([row.cache_row or 0 for row in rows]).tolist()
         ids = [np.array([tokens[i] for i in order], np.int64)]
         positions = [
             np.array([rows[i].prompt.length + rows[i].length - 1 for i in order], np.int64)
@@ -66,7 +67,7 @@ class PackedDecoder:
             prefill = _Prefill(tree, fresh, device)
             ids.append(tree.tokens)
             positions.append(tree.positions)
-            outputs += [len(rows) + int(path[-1]) for path in tree.paths]
+            self.places = [*self.places, *(len(rows) + path for path in tree.paths)]
 
         layers = itertools.count()
 
@@ -87,7 +88,7 @@ class PackedDecoder:
             return results[0] if len(results) == 1 else torch.cat(results, dim=2)
 
         features = self._policy.forward(np.concatenate(ids), np.concatenate(positions), attend)
-        return self._policy.head(features[outputs])
+        return self._policy.head(features[[int(places[-1]) for places in self.places]])
 
     def _continue_rows(self, parents: list[_Row]) -> list[_Row]:
         longest = max((parent.length + 1 for parent in parents), default=0)
