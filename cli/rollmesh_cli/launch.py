@@ -57,7 +57,8 @@ def launch(config: RunConfig, run_dir: Path, *, resume: bool, with_driver: bool)
         with LiveProgress(config, folder, version) as progress:
             rows = f" on {describe_rows(data.training)}" if data else ""
             resumed = f", from step {version}" if version else ""
-            progress.tell(f"Training {config.model.name}{rows}, in {run_dir}{resumed}")
+            training = f"Training {config.model.name}{rows}, in {run_dir}{resumed}"
+            progress.tell(training if config.run.steps else f"Evaluating {config.model.name}")
             if warning := steps_lost(max(numbered_files(folder.samples), default=0), version):
                 progress.tell(f"warning: {warning}")
             for name, dataset in data.evaluations.items() if data else ():
@@ -68,6 +69,8 @@ def launch(config: RunConfig, run_dir: Path, *, resume: bool, with_driver: bool)
                 status = asyncio.run(mesh.run())
             except OSError as error:
                 raise RunError(f"the launcher cannot go on: {error}") from error
+    if not config.run.steps:
+        return status
     if status:
         steps = len(read_lines(folder.metrics))
         print(f"Stopped after step {steps}. The same command with --resume continues.")

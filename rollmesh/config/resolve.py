@@ -17,6 +17,7 @@ from rollmesh.config.reward_keys import NO_REWARD
 from rollmesh.config.schema import (
     Config,
     ModelSection,
+    RunSection,
     SamplingSection,
     StalenessSection,
     TrainerSection,
@@ -25,6 +26,11 @@ from rollmesh.config.schema import (
 from rollmesh.errors import InputError, InvalidArgument
 from rollmesh.generation.settings import Reward
 from rollmesh.limits import MIB
+
+
+class ResolvedRun(RunSection):
+    # 0 only under `rollmesh eval`.
+    steps: Natural
 
 
 class ResolvedModel(ModelSection):
@@ -67,6 +73,7 @@ class RunConfig(Config):
     """A valid config with its derived values. They have no defaults, so none can be missing."""
 
     base_dir: Path
+    run: ResolvedRun
     model: ResolvedModel
     sampling: ResolvedSampling
     staleness: ResolvedStaleness
@@ -97,6 +104,7 @@ def resolve(config: Config, base_dir: Path) -> RunConfig:
     check_rollout(config.rollout, config.weights)
     derived = {
         "base_dir": base_dir,
+        "run": dict(config.run),
         "model": dict(config.model)
         | {"source": _locate_model("model", config.model.name, base_dir)},
         "algorithm": algorithm,

@@ -122,6 +122,7 @@ class EvalSection(Selection):
     name: str = Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")
     path: Paths
     every: Count | None = None
+    pass_reward: float = 1.0
     sampling: SamplingSection
     reward: EvalRewardSection
 

@@ -243,12 +243,29 @@ class Evaluation(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class PassAtEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NAME_FIELD_NUMBER: builtins.int
     WEIGHTS_FIELD_NUMBER: builtins.int
     REWARD_FIELD_NUMBER: builtins.int
     SAMPLE_COUNT_FIELD_NUMBER: builtins.int
     UNSCORED_COUNT_FIELD_NUMBER: builtins.int
     REWARD_ERRORS_FIELD_NUMBER: builtins.int
+    PASS_AT_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Its name in the config."""
     reward: builtins.float
@@ -263,6 +280,10 @@ class Evaluation(google.protobuf.message.Message):
     def weights(self) -> rollmesh.v1.generation_pb2.WeightsId:
         """The weights that it saw."""
 
+    @property
+    def pass_at(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]:
+        """For some k, the chance that at least one of k answers to a prompt passes. At most 16 entries."""
+
     def __init__(
         self,
         *,
@@ -272,9 +293,10 @@ class Evaluation(google.protobuf.message.Message):
         sample_count: builtins.int = ...,
         unscored_count: builtins.int = ...,
         reward_errors: builtins.int = ...,
+        pass_at: collections.abc.Mapping[builtins.int, builtins.float] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_reward", b"_reward", "reward", b"reward", "weights", b"weights"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_reward", b"_reward", "name", b"name", "reward", b"reward", "reward_errors", b"reward_errors", "sample_count", b"sample_count", "unscored_count", b"unscored_count", "weights", b"weights"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_reward", b"_reward", "name", b"name", "pass_at", b"pass_at", "reward", b"reward", "reward_errors", b"reward_errors", "sample_count", b"sample_count", "unscored_count", b"unscored_count", "weights", b"weights"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_reward", b"_reward"]) -> typing.Literal["reward"] | None: ...
 
 global___Evaluation = Evaluation

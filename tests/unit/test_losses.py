@@ -1,5 +1,6 @@
 """Each advantage against hand-worked cases, and each loss against TRL's."""
 
+import itertools
 import math
 import statistics
 from collections import defaultdict
@@ -12,6 +13,7 @@ from trl import GRPOTrainer
 
 from rollmesh import LossInput
 from rollmesh.v1 import Group, Sample
+from rollmesh_driver.pass_at_k import pass_at_k
 from rollmesh_trainer.advantages import ADVANTAGES, group_advantages, whiten
 from rollmesh_trainer.losses import LOSSES, sampled_kl
 from rollmesh_trainer.objective import share_of_loss
@@ -65,6 +67,20 @@ def test_reinforce_pp_whitens_over_the_batchs_tokens_so_a_flat_group_is_not_zero
     assert first == pytest.approx([expected[0], expected[3], None])
     assert second == pytest.approx([expected[4], expected[6]]) and second[0] < 0
     assert whiten(groups[1:], centred[1:]) == [[0, 0]]
+
+
+def test_pass_at_k_is_the_share_of_all_choices_that_have_a_pass():
+    groups = [[1, 0, 0.5, None, 2, 0], [0] * 6, [1] * 6]
+    expected = {
+        k: statistics.fmean(
+            any((reward or 0) >= 1 for reward in chosen)
+            for rewards in groups
+            for chosen in itertools.combinations(rewards, k)
+        )
+        for k in (1, 2, 4, 6)
+    }
+    assert pass_at_k(groups, 1.0) == pytest.approx(expected)
+    assert pass_at_k([[0.5], [0.4]], 0.5) == {1: 0.5}
 
 
 def trl_loss(logprobs, entropies, inputs, **settings):

@@ -19,6 +19,7 @@ from rollmesh.tasks import Watched, all_of, race
 from rollmesh.telemetry.logs import fields, follow_request
 from rollmesh.v1 import generation_pb2, staleness_pb2, trainer_pb2
 from rollmesh_driver.metrics import DriverMetrics
+from rollmesh_driver.pass_at_k import pass_at_k
 from rollmesh_driver.requests import Requests
 
 log = logging.getLogger(__name__)
@@ -89,6 +90,7 @@ class Evaluator:
         await self._record(name, weights.version, await asyncio.to_thread(encode_lines, lines))
 
         rewards = [line["reward"] for line in lines if line["reward"] is not None]
+        by_row = [[line["reward"] for line in of_row] for of_row in lines_by_row.values()]
         result = staleness_pb2.Evaluation(
             name=name,
             weights=weights,
@@ -96,6 +98,7 @@ class Evaluator:
             sample_count=len(lines),
             unscored_count=len(lines) - len(rewards),
             reward_errors=sum(bool(line["reward_error"]) for line in lines),
+            pass_at=pass_at_k(by_row, section.pass_reward),
         )
         self._metrics.evaluation_seconds.labels(name).set(time.monotonic() - started)
         release = staleness_pb2.ReleaseHoldRequest(run_id=self._run_id, evaluation=result)

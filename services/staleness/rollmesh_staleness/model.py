@@ -49,6 +49,8 @@ class Evaluation:
     sample_count: int
     unscored_count: int
     reward_errors: int = 0
+    # Pairs of k and pass@k.
+    pass_at_json: str = "[]"
 
 
 @dataclass(frozen=True)

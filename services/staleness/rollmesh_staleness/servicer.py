@@ -1,6 +1,7 @@
 """StalenessService: checks each request, and hands it to the ledger."""
 
 import asyncio
+import json
 from collections.abc import AsyncIterator
 
 from rollmesh import limits
@@ -25,6 +26,7 @@ _REASONS = {
     pb.RELEASE_REASON_FAILED: Reason.FAILED,
     pb.RELEASE_REASON_RETURNED: Reason.RETURNED,
 }
+_MAX_PASS_AT = 16
 
 
 class StalenessServicer(StalenessServiceServicer):
@@ -111,6 +113,9 @@ class StalenessServicer(StalenessServiceServicer):
         is_usable = abs(given.reward) <= limits.MAX_REWARD
         if not (is_usable and 0 <= min(counts) <= max(counts) <= given.sample_count):
             raise InvalidArgument("evaluation needs a finite reward, and counts that fit")
+        passes = sorted(given.pass_at.items())
+        if len(passes) > _MAX_PASS_AT or not all(k > 0 and 0 <= share <= 1 for k, share in passes):
+            raise InvalidArgument(f"pass_at has up to {_MAX_PASS_AT} shares, each for a k above 0")
         evaluation = Evaluation(
             name=given.name,
             version=given.weights.version,
@@ -119,6 +124,7 @@ class StalenessServicer(StalenessServiceServicer):
             sample_count=given.sample_count,
             unscored_count=given.unscored_count,
             reward_errors=given.reward_errors,
+            pass_at_json=json.dumps(passes),
         )
         await self._runner.apply(lambda ledger: ledger.release_hold(evaluation))
         return pb.ReleaseHoldResponse()

@@ -31,7 +31,7 @@ CREATE TABLE abandoned_slots (slot INTEGER PRIMARY KEY, reason TEXT);
 CREATE TABLE holds (version INTEGER, name TEXT, PRIMARY KEY (version, name));
 CREATE TABLE evaluations (
     name TEXT, version INTEGER, digest TEXT, reward REAL, sample_count INTEGER,
-    unscored_count INTEGER, reward_errors INTEGER, PRIMARY KEY (version, name)
+    unscored_count INTEGER, reward_errors INTEGER, pass_at_json TEXT, PRIMARY KEY (version, name)
 );
 PRAGMA user_version = {formats.LEDGER};
 COMMIT;

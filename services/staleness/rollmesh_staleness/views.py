@@ -1,5 +1,6 @@
 """The ledger, as its messages show it."""
 
+import json
 from collections.abc import Collection
 
 from rollmesh.v1 import generation_pb2
@@ -31,6 +32,7 @@ def evaluation_message(evaluation: Evaluation) -> pb.Evaluation:
         sample_count=evaluation.sample_count,
         unscored_count=evaluation.unscored_count,
         reward_errors=evaluation.reward_errors,
+        pass_at=dict(json.loads(evaluation.pass_at_json)),
     )
 
 

@@ -26,6 +26,8 @@ from rollmesh_trainer.journal import Journal
 from rollmesh_trainer.ledger_link import LedgerLink
 from rollmesh_trainer.logbook import Logbook
 from rollmesh_trainer.receiving import Receiver
+from rollmesh_trainer.remote_teacher import RemoteTeacher
+from rollmesh_trainer.teacher_checks import check_local_teacher
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +44,10 @@ class Intake(TrainerServiceServicer):
         ledger: LedgerLink,
         journal: Journal,
         folder: RunFolder,
+        teacher: RemoteTeacher | None = None,
     ) -> None:
+        self._teacher = teacher
+        self._context_length = check_local_teacher(config, tokenizer)
         self._config = config
         self._tokenizer = tokenizer
         self._ledger = ledger
@@ -85,8 +90,7 @@ class Intake(TrainerServiceServicer):
     def _read_group(self, data: bytes) -> generation_pb2.Group:
         group = parse(generation_pb2.Group, data)
         validation.check_settings(group, self._config)
-        tokenizer = self._tokenizer
-        validation.check_content(group, tokenizer.vocabulary_size, tokenizer.context_length)
+        validation.check_content(group, self._tokenizer.vocabulary_size, self._context_length)
         return group
 
     async def _admit(self, token_id: str, group: generation_pb2.Group, data: bytes) -> Outcome:
@@ -102,6 +106,9 @@ class Intake(TrainerServiceServicer):
                     log.info("dropped", extra=fields(slot=group.slot, cause=cause))
                     token = await self._ledger.filter(token_id, cause)
                 else:
+                    if self._teacher:
+                        await self._teacher.score(group)
+                        data = await asyncio.to_thread(group.SerializeToString)
                     await asyncio.to_thread(self._journal.write, token_id, data)
                     log.info("journaled", extra=fields(slot=group.slot, bytes=len(data)))
                     token = await self._ledger.commit(token_id)

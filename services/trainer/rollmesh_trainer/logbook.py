@@ -92,6 +92,7 @@ class Logbook:
                 "sample_count": evaluation.sample_count,
                 "unscored_count": evaluation.unscored_count,
                 "reward_errors": evaluation.reward_errors,
+                **{f"pass@{k}": share for k, share in sorted(evaluation.pass_at.items())},
             }
             for evaluation in evaluations
         ]

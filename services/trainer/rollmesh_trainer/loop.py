@@ -96,7 +96,8 @@ class TrainingLoop:
                 return
             step, batch = prepared
             await self._finish_step(step, batch, started)
-        await self._export(self._folder.final)
+        if steps:
+            await self._export(self._folder.final)
         await self._checkpoint()
         self._reporter.enter(Phase.HELD)
         await self._interruption()

@@ -26,7 +26,7 @@ _FIGURES = {
     "lr": ("rollmesh_learning_rate", "The learning rate"),
     "step_seconds": ("rollmesh_step_duration_seconds", "The step's wall time, waiting included"),
 }
-_KL_AGAINST = {"behaviour_kl": "sampler", "kl": "reference"}
+_KL_AGAINST = {"behaviour_kl": "sampler", "kl": "reference", "teacher_kl": "teacher"}
 # A reward function chooses its components' names, and may never stop making new ones.
 _MAX_COMPONENTS = 32
 _MAX_COMPONENT_CHARACTERS = 64

@@ -1,21 +1,28 @@
 """A teacher behind SGLang's HTTP API, which scores the tokens that the student sampled."""
 
+import asyncio
 import json
+import logging
 import math
 import os
+import time
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import aiohttp
 import numpy as np
 
 from rollmesh.config.algorithm_keys import TEACHER_KEY_VARIABLE
 from rollmesh.data.tokenizer import Tokenizer
-from rollmesh.errors import InputError, Internal, Unavailable, first_line
+from rollmesh.errors import InputError, Internal, RunError, Unavailable, first_line
+from rollmesh.rpc.retry import PATIENCE_S
 from rollmesh.tasks import all_of
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh_trainer.teacher_checks import other_tokenizer
 
+log = logging.getLogger(__name__)
+
+_PAUSE_S = 2.0
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=600)
 _CONNECTIONS = 256
 _PROBED_IDS = 128
@@ -33,12 +40,27 @@ class RemoteTeacher:
             connector=aiohttp.TCPConnector(limit=_CONNECTIONS, keepalive_timeout=2),
             timeout=_TIMEOUT,
         )
+        # When the present outage began, and how it shows.
+        self._outage: tuple[float, str] | None = None
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self._http.close()
+
+    async def meet(self, student: Tokenizer) -> None:
+        """Wait for a server that is still starting."""
+        while True:
+            try:
+                return await self.require_same_tokenizer(student)
+            except Unavailable:
+                await self._pause_or_give_up()
+
+    async def stop_the_run_if_lost(self) -> NoReturn:
+        """Workers would otherwise submit their groups again and again, in silence."""
+        while True:
+            await self._pause_or_give_up()
 
     async def require_same_tokenizer(self, student: Tokenizer) -> None:
         """The server spells out ids from all over the vocabulary, and its last, special ones."""
@@ -71,8 +93,26 @@ class RemoteTeacher:
 
         await all_of(*map(score_one, group.samples))
 
+    async def _pause_or_give_up(self) -> None:
+        if self._outage and time.monotonic() - self._outage[0] > PATIENCE_S:
+            raise RunError(f"for {PATIENCE_S:g} s, {self._outage[1]}")
+        await asyncio.sleep(_PAUSE_S)
+
     async def _ask(self, ids: Sequence[int], start: int, **options: Any) -> list[list[Any]]:
         """[log-probability, id, text] for each id from `start` on."""
+        try:
+            entries = await self._post(ids, start, options)
+        except Unavailable as error:
+            if self._outage is None:
+                self._outage = time.monotonic(), str(error)
+                log.warning("%s; waiting for it", error)
+            raise
+        self._outage = None
+        return entries
+
+    async def _post(
+        self, ids: Sequence[int], start: int, options: dict[str, Any]
+    ) -> list[list[Any]]:
         body = options | {
             "input_ids": ids,
             "sampling_params": {"max_new_tokens": 0, "temperature": 0},

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from contextlib import nullcontext
 from typing import NoReturn
 
 import torch
@@ -29,9 +30,11 @@ from rollmesh_trainer.loop import TrainingLoop
 from rollmesh_trainer.metrics import TrainerMetrics
 from rollmesh_trainer.placement import Placement
 from rollmesh_trainer.ranks import Ranks
+from rollmesh_trainer.remote_teacher import RemoteTeacher
 from rollmesh_trainer.reporter import Reporter
 from rollmesh_trainer.rewind import remove_leftovers
 from rollmesh_trainer.shard import Shard
+from rollmesh_trainer.teacher_checks import check_local_teacher
 from rollmesh_trainer.trackers import open_trackers
 from rollmesh_trainer.weights_servicer import WeightsServicer
 
@@ -59,15 +62,22 @@ async def serve(
         remove_leftovers(folder)
         tokenizer = Tokenizer(config.model.source)
         check_layout(config, tokenizer.model_config)
+        check_local_teacher(config, tokenizer)
         backend = load_backend(config, Ranks(placement, config.trainer))
+        teacher_url = config.teacher.url if config.teacher else None
         is_finished = False
         try:
-            async with server.connect(staleness) as channel:
+            async with (
+                server.connect(staleness) as channel,
+                RemoteTeacher(teacher_url) if teacher_url else nullcontext() as teacher,
+            ):
+                if teacher:
+                    await teacher.meet(tokenizer)
                 ledger = await LedgerLink.take_over(
                     channel, previous.run_id if previous else run_id, server.stopping
                 )
                 write_record(folder.record, RunRecord(run_id=ledger.run_id, config=config))
-                await _train(server, config, folder, tokenizer, backend, ledger)
+                await _train(server, config, folder, tokenizer, backend, ledger, teacher)
                 is_finished = ledger.run.value.phase == staleness_pb2.RUN_PHASE_FINISHED
         except PeersGone as gone:
             log.warning("%s; the checkpoint and the journal have every published step", gone)
@@ -99,11 +109,12 @@ async def _train(
     tokenizer: Tokenizer,
     backend: Backend,
     ledger: LedgerLink,
+    teacher: RemoteTeacher | None,
 ) -> None:
     version = ledger.run.value.weights.version
     with open_trackers(config, folder, ledger.run_id, version) as trackers:
         journal = Journal(folder.journal)
-        intake = Intake(config, tokenizer, ledger, journal, folder)
+        intake = Intake(config, tokenizer, ledger, journal, folder, teacher)
         reporter = Reporter(folder, ledger, TrainerMetrics(server.registry), trackers)
         loop = TrainingLoop(
             config, backend, tokenizer, ledger, journal, folder, reporter, server.stopping
@@ -124,6 +135,7 @@ async def _train(
                 ledger.follow(server.address),
                 _raise(intake.disk_error),
                 _stop_when_a_rank_asks(backend.ranks, server),
+                *([teacher.stop_the_run_if_lost()] if teacher else []),
             )
 
 
