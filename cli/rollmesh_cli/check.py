@@ -15,6 +15,7 @@ from rollmesh.generation.settings import Reward, RewardCall
 from rollmesh.rewards.builtin import accepted_answers, label_reader
 from rollmesh.rewards.pool import RewardPool
 from rollmesh.rpc.credentials import Credentials
+from rollmesh_cli.algorithm_check import check_algorithm
 from rollmesh_cli.process_setup import require_trackers
 from rollmesh_cli.terminal import print_facts, printable
 from rollmesh_trainer.architectures import check_layout
@@ -27,6 +28,7 @@ async def check_job(config: RunConfig, *, with_driver: bool) -> RunData | None:
     async with RewardPool(config.base_dir, max_concurrent=1) as pool:
         await pool.check(config.rewards)
     tokenizer = _check_model(config)
+    await check_algorithm(config, tokenizer)
     if not with_driver:
         return None
     return load_run_data(config, tokenizer, _label_check)

@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import json
 import signal
 import sys
 import time
@@ -186,6 +187,31 @@ def up(
 ) -> None:
     """Start the mesh without the driver and its evaluations, for a client of your own."""
     _launch(path, run_dir, sets, unsets, resume=resume, with_driver=False)
+
+
+@app.command("eval")
+def eval_command(
+    path: ConfigPath,
+    model: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="Or a hub id. Default: model.name.")
+    ] = None,
+    run_dir: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Keep the samples and the logs there.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON lines.")] = False,
+    sets: Sets = None,
+    unsets: Unsets = None,
+) -> None:
+    """Run the config's evaluations alone, with pass@k."""
+    if model is not None:
+        # A path on the command line is relative to the shell's folder, not to the config's.
+        is_folder = Path(model).exists() or model.startswith(".")
+        name = str(Path(model).absolute()) if is_folder else model
+        sets = [*(sets or ()), f"model.name={json.dumps(name, ensure_ascii=False)}"]
+    config = _load_job(path, sets, unsets)
+    from rollmesh_cli.evaluate import evaluate
+
+    raise typer.Exit(evaluate(config, run_dir, as_json=as_json))
 
 
 @app.command()

@@ -9,7 +9,9 @@ from rollmesh.rewards.builtin import BUILT_INS, JUDGE
 
 
 class ListedRewards:
-    def __init__(self, rewards: Iterable[Reward]) -> None:
+    def __init__(self, rewards: Iterable[Reward], *, allows_none: bool = False) -> None:
+        # Whether a group may go to the trainer unscored, as in distillation alone.
+        self.allows_none = allows_none
         self._calls = [call for reward in rewards for call in reward.calls]
 
     def require(self, reward: Reward) -> None:

@@ -16,6 +16,7 @@ from typing import Any, Self
 
 import psutil
 
+from rollmesh.config.algorithm_keys import TEACHER_KEY_VARIABLE
 from rollmesh.generation.settings import RewardCall
 from rollmesh.limits import MAX_REQUEST_BYTES
 from rollmesh.rewards.results import CallFailed, Score
@@ -23,7 +24,7 @@ from rollmesh.rewards.sample import RewardSample, SampleContext
 from rollmesh.rpc.credentials import BEARER_TOKEN_VARIABLE, ENGINE_KEY_VARIABLE
 from rollmesh.tasks import all_of
 
-_SECRETS = {BEARER_TOKEN_VARIABLE, ENGINE_KEY_VARIABLE}
+_SECRETS = {BEARER_TOKEN_VARIABLE, ENGINE_KEY_VARIABLE, TEACHER_KEY_VARIABLE}
 _IMPORT_TIMEOUT_S = 300
 _MAX_ERROR_CHARACTERS = 1000
 

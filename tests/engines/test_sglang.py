@@ -7,9 +7,12 @@ from contextlib import aclosing
 import psutil
 import pytest
 
+from rollmesh.config.algorithm_keys import TEACHER_KEY_VARIABLE
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError, Internal, InvalidArgument, Unavailable
+from rollmesh.v1 import Group
 from rollmesh_rollout.sglang.setup import make_engine
+from rollmesh_trainer.remote_teacher import RemoteTeacher
 from tests.support.engines import Rig, greedy_reference, running, running_sglang, sampling
 from tests.support.models import END, VOCABULARY, reference_logits
 from tests.support.tools import sglang_settings
@@ -38,8 +41,25 @@ async def assert_serves(rig, model):
     assert sample.token_ids == greedy_reference(model, PROMPT, 12)
 
 
+async def assert_can_be_a_teacher(rig, model, monkeypatch):
+    api = api_of(rig)
+    group = Group(
+        prompt_token_ids=PROMPT, samples=[{"token_ids": [9, 280, END]}, {"token_ids": [4]}]
+    )
+    async with RemoteTeacher(api.url) as teacher:
+        with pytest.raises(Internal, match="wants a key"):
+            await teacher.score(group)
+    monkeypatch.setenv(TEACHER_KEY_VARIABLE, api._http.headers["Authorization"].split()[1])
+    async with RemoteTeacher(api.url) as teacher:
+        await teacher.score(group)
+    for sample in group.samples:
+        ids = list(sample.token_ids)
+        expected = reference_logits(model, PROMPT, ids).log_softmax(-1)[range(len(ids)), ids]
+        assert list(sample.teacher_logprobs) == pytest.approx(expected.tolist(), abs=1e-4)
+
+
 async def test_a_server_that_hangs_or_dies_in_an_update_is_replaced_and_serves_no_mixture(
-    job, tiny
+    job, tiny, monkeypatch
 ):
     old, new = (tiny.reference("llama", seed) for seed in (0, 1))
     async with running_sglang(job, "rollout.engine_timeout_s=8", "weights.bucket_mb=0.03") as rig:
@@ -53,6 +73,8 @@ async def test_a_server_that_hangs_or_dies_in_an_update_is_replaced_and_serves_n
             await rig.generate([VOCABULARY], sampling())
         with pytest.raises(InvalidArgument, match="presence_penalty"):
             await rig.generate(PROMPT, sampling(presence_penalty=50.0))
+
+        await assert_can_be_a_teacher(rig, old, monkeypatch)
 
         # A cancelled request stops being computed.
         async with aclosing(rig.engine.generate(PROMPT, range(4), ENDLESS, False)) as stream:

@@ -34,6 +34,12 @@ def test_demo_seeds_fails_for_a_model_that_cannot_learn_the_task(benchmark):
     assert "0% at step 3" in output and "0 of 1 seeds learned" in output
 
 
+def test_algorithms_distils_from_a_local_teacher_with_no_reward(benchmark, tiny):
+    teacher = tiny.folder("qwen3")
+    output = benchmark("algorithms", "--only", "distillation", "--teacher", teacher, status=1)
+    assert "distillation: 0% at step 0, 0% at step 3" in output and "0 of 1 learned" in output
+
+
 def test_weight_sync_measures_a_delta_against_the_whole(benchmark):
     output = benchmark("weight_sync", "--only", "delta")
     whole, delta = (line.split("|")[1:-1] for line in re.findall(r"^\| .*", output, re.M)[1:])

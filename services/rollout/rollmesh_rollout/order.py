@@ -65,7 +65,7 @@ def read_order(
 
     if is_training:
         sampling.require_replayable(records_supports=record_supports)
-        _check_training_fields(request, reward)
+        _check_training_fields(request, is_trainable=bool(reward or listed_rewards.allows_none))
     elif request.capacity_token:
         raise InvalidArgument("capacity_token is for training, but the purpose is PURPOSE_EVAL")
     sampling.require_bounded(records_supports=record_supports)
@@ -89,14 +89,14 @@ def read_order(
     )
 
 
-def _check_training_fields(request: pb.GenerateRequest, reward: Reward | None) -> None:
+def _check_training_fields(request: pb.GenerateRequest, *, is_trainable: bool) -> None:
     if not request.run_id:
         raise InvalidArgument("run_id is required for training")
     if not request.capacity_token:
         raise InvalidArgument("capacity_token is required for training")
     if request.HasField("pinned_weights"):
         raise InvalidArgument("pinned_weights is for evaluations; training follows the weights")
-    if reward is None and not request.return_group:
+    if not (is_trainable or request.return_group):
         raise InvalidArgument(
             "reward.mode is REWARD_MODE_NONE, so nothing would score this training group; "
             "set return_group to score it yourself"

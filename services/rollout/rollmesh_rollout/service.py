@@ -67,7 +67,9 @@ async def serve(
         server.connect(trainer) as trainer_channel,
     ):
         await rewards.check(config.rewards)
-        listed = ListedRewards(config.rewards.values())
+        listed = ListedRewards(
+            config.rewards.values(), allows_none=config.algorithm.trains_unscored
+        )
         tokenizer = Tokenizer(config.model.source)
         engine = _load_engine(config, tokenizer, index)
 

@@ -107,7 +107,9 @@ class Trackers:
         for line in lines:
             if (line["name"], line["step"]) not in self._evaluations and line["reward"] is not None:
                 self._evaluations.add((line["name"], line["step"]))
-                self._write(only, line["step"], {f"eval/{line['name']}": line["reward"]}, None)
+                name = f"eval/{line['name']}"
+                passes = {f"{name}/{key}": line[key] for key in line if key.startswith("pass@")}
+                self._write(only, line["step"], {name: line["reward"]} | passes, None)
 
     def _write(
         self, only: Sequence[Tracker] | None, step: int, figures: Line, time: float | None
