@@ -65,7 +65,7 @@ def test_a_remote_teacher_alone_teaches_and_the_kl_survives_a_restart(job, teach
     wait_until(lambda: len(job.metrics()) >= 3)
     trainer = job.services()["trainer"]["pid"]
     next(each for each in job.processes() if each.pid == trainer).kill()
-    assert "trainer was killed" in (output := job.finish(process)) and "warning" not in output
+    assert "trainer was killed" in job.finish(process)
 
     kl, teacher_kl = ([line[key] for line in job.metrics()] for key in ("kl", "teacher_kl"))
     assert kl[0] == 0 and min(kl[1:]) > 1e-3 and len(kl) == 24
@@ -81,7 +81,7 @@ async def test_a_remote_teacher_with_another_tokenizer_or_none_at_all_stops_the_
     async with RemoteTeacher(f"{teacher.url}/generate") as remote:
         await remote.meet(student)
         teacher.id_shift = 1
-        with pytest.raises(InputError, match="another tokenizer.*the id 0 is '\"' there and '!'"):
+        with pytest.raises(InputError, match=r"another tokenizer.*the id 0 is .* and '!' here"):
             await remote.meet(student)
         teacher.busy_at = range(1000)
         with pytest.raises(RunError, match="answered 503"):

@@ -59,7 +59,8 @@ class Ledger:
 
     @property
     def is_finished(self) -> bool:
-        return self.run.version == self.limits.steps and not self.holds
+        # A run of no steps gets its holds only once version 0 is published.
+        return self.run.version == self.limits.steps and bool(self.run.digest) and not self.holds
 
     @property
     def is_running(self) -> bool:

@@ -39,7 +39,9 @@ class _Own:
     def __init__(self, key: str, name: str, base_dir: Path) -> None:
         self._setting = f"algorithm.{key} = {name!r}"
         try:
-            self._function: Callable[[Any], Any] = load_function(name, base_dir, PinnedSources())
+            self._function: Callable[[Any], Any] = load_function(
+                name, "native", base_dir, PinnedSources()
+            )
         except InputError as error:
             raise InputError(f"{self._setting}: {error}") from None
 
