@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+import logging
 import signal
 import sys
 import time
@@ -162,6 +163,8 @@ def score(
         "timeout_s": timeout_s,
         "retries": retries,
     }
+    # Each failure is printed once, with its line.
+    logging.getLogger("rollmesh.rewards").setLevel(logging.ERROR)
     asyncio.run(score_file(reward_from_flags(reward, flags), path, label_column))
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import json
-import logging
 import sys
 from collections import deque
 from collections.abc import Iterator
@@ -57,8 +56,6 @@ def parse_table(text: str | None, flag: str) -> dict[str, Any] | None:
 async def score_file(reward: RewardSection, path: Path, label_column: str) -> None:
     """Prints a line for each answer, in the file's order."""
     answers = list(_read_answers(path))
-    # Each failure is printed once below, with its line.
-    logging.getLogger("rollmesh.rewards").setLevel(logging.ERROR)
     pending: deque[tuple[list[_Answer], asyncio.Task[list[Score]]]] = deque()
     failures = []
 

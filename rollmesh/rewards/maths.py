@@ -8,6 +8,10 @@ from typing import Any
 from rollmesh.rewards.sample import RewardSample
 from rollmesh.rewards.words import THOUSANDS, label_texts
 
+# A model that repeats itself writes far longer ones, and the parser would take seconds on each.
+_MAX_FORMULA_CHARACTERS = 500
+_SPAN = rf".{{1,{_MAX_FORMULA_CHARACTERS}}}?"
+_CLAUSE_END = re.compile(r"[,.;]\s|\s\(")
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
 _NUMBER = re.compile(rf"(?<![\w.])-?\$?(?:{_DIGITS})(?:e[-+]?\d+|/\d+)?(?:\\?%)?")
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*(?:(\{)|([^\s$]+))")
@@ -15,11 +19,12 @@ _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL | re.I
 # Not a Markdown heading, such as "#### Step 1" or "#### 2. Add them".
 _HASHES = re.compile(r"(?<!#)####(?!#)\s*(?![A-Za-z*]{2,}[a-z]|\d+\. +[A-Z*])(\S.*)")
 _PHRASE = re.compile(
-    r"\banswer\b(?:\*\*)?\s*(?:is\b\s*:?|:|=)(?:\*\*(?=\s))?\s*(\$\$.+?\$\$|\\\[.+?\\\]|[^\n]+)",
+    r"\banswer\b(?:\*\*)?\s*(?:is\b\s*:?|:|=)(?:\*\*(?=\s))?\s*"
+    rf"(\$\${_SPAN}\$\$|\\\[{_SPAN}\\\]|[^\n]+)",
     re.IGNORECASE | re.DOTALL,
 )
 _FORMULA = re.compile(
-    r"\$\$(.+?)\$\$|\\\[(.+?)\\\]|\\\((.+?)\\\)"
+    rf"\$\$({_SPAN})\$\$|\\\[({_SPAN})\\\]|\\\(({_SPAN})\\\)"
     # A dollar sign before a price opens no formula.
     r"|(?<!\\)\$(?!\s)((?:\\\$|[^$\n])+?)(?<![\s\\])\$(?!\d)",
     re.DOTALL,
@@ -29,7 +34,7 @@ _FUNCTIONS = "sqrt|sinh?|cosh?|tanh?|cot|sec|csc|log|exp|arcsin|arccos|arctan"
 _WORD = re.compile(rf"(?<![\\A-Za-z])(?!(?:{_FUNCTIONS}|pi|ln)\b)[A-Za-z]{{2,}}")
 _LATEX_TEXT = re.compile(r"\\(?:text\w*|math[a-z]+|mbox|begin|end|operatorname)\s*\{[^{}]*\}")
 _CODE = re.compile(
-    rf"__\w+__|(?<![\\\w])(?!(?:{_FUNCTIONS})\()[a-z_]\w{{2,}}\((?!s\))"
+    rf"__\w+__|(?<![\\\w])(?!(?:{_FUNCTIONS})\()[a-z_]\w{{2,}}\((?!s\)|[a-z]+ [a-z])"
     r"|\bimport [a-z][\w.]*\s*(?:;|$)|\bfrom [\w.]+ import \w",
 )
 _FENCED = re.compile(r"```.*?(?:```|\Z)", re.DOTALL)
@@ -57,7 +62,9 @@ def final_answer(text: str) -> str | None:
     lines = _FENCED.sub("", text).splitlines()
     prose = "\n".join(line for line in lines if not _CODE.search(line)).strip()
     for phrase in reversed(_PHRASE.findall(prose)):
-        if stated := _within(phrase, 0):
+        # A whole solution may follow "Answer:", and then its first figure is not the answer.
+        is_solution = _WORD.match(phrase) and re.search(r"\.\s\D*\d", phrase)
+        if not is_solution and (stated := _within(phrase, 0)):
             return stated
     last_line = next((line for line in reversed(prose.splitlines()) if re.search(r"\d", line)), "")
     bold = _BOLD.findall(last_line)
@@ -96,19 +103,20 @@ def _within(text: str, place: int) -> str | None:
     formulas = list(_FORMULA.finditer(text))
     if not formulas and not _WORD.search(_LATEX_TEXT.sub("", text)):
         return _formula(text)
-    if place == 0 and "=" in text and not formulas:
-        # As in "9 eggs * 2 = 18 dollars".
-        text = re.split(r"\.\s", text)[0].rpartition("=")[2]
+    clauses = [clause for clause in _CLAUSE_END.split(text) if re.search(r"\d", clause)]
+    if clauses and not formulas and re.search(r"=.*\d", clauses[place]):
+        # As in "9 * 2 = 18 dollars in 1 day".
+        text, place = clauses[place].rpartition("=")[2], 0
     found = [(match.start(), next(filter(None, match.groups()))) for match in formulas]
     outside = _FORMULA.sub(lambda match: " " * len(match[0]), text)
     found += [(match.start(), match[0]) for match in _NUMBER.finditer(outside)]
     if found:
         return _formula(sorted(found)[place][1])
-    return text if text.isalpha() else None
+    return _formula(text) if text.isalpha() else None
 
 
 def _formula(text: str) -> str | None:
-    if _CODE.search(text):
+    if len(text) > _MAX_FORMULA_CHARACTERS or _CODE.search(text):
         return None
     text = re.sub(r"\\?[$€£]", "", text).strip()
     if not re.search(r"[(\[{]", text):

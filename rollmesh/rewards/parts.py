@@ -41,7 +41,9 @@ def task_score(reward: Reward, total: float, components: Mapping[str, float]) ->
     It is summed afresh, since taking the penalty off the total would leave rounding errors.
     """
     task = [part for part in reward.parts if part.function != OVERLONG]
-    if len(task) in (0, len(reward.parts)):
+    # An agent's own score has no parts.
+    is_summed = any(part.name in components for part in reward.parts)
+    if not is_summed or len(task) in (0, len(reward.parts)):
         return total
     terms = [part.weight * components[part.name] for part in task if part.name in components]
     return math.fsum(terms) if terms else None

@@ -39,6 +39,9 @@ def context(prompt="", max_new_tokens=None):
         "At $200 for each of 9 eggs she makes ${}.",
         "So $x = {}$.",
         "9 * 200 = {}",
+        "So she makes 9 * 200 = {} dollars in 1 day.",
+        "Answer: She has 16 - 7 = 9 eggs. Her pay(in dollars) is {}.",
+        "The answer is {}, since x = 9.",
     ],
 )
 def test_math_finds_the_final_answer_however_it_is_marked(template, label):

@@ -110,6 +110,7 @@ def test_dynamic_sampling_looks_past_the_overlong_penalty(job):
     groups = GroupFilter(job.load(WITH_PENALTY, "algorithm.drop_flat_groups=true"))
     assert "was 0.3 before the overlong penalty" in groups.cause_to_drop(group((1, 0), (1, -0.1)))
     assert groups.cause_to_drop(group((1, -0.3), (0, 0))) is None
+    assert groups.cause_to_drop(Group(samples=[{"reward": 0}, {"reward": 1}])) is None
     assert GroupFilter(job.load(WITH_PENALTY)).cause_to_drop(group((0, 0), (0, -1))) is None
 
 

@@ -63,7 +63,6 @@ class Logbook:
             "reward_trained": _mean(_rewards(samples)),
             **asdict(figures),
             "lr": learning_rate,
-            "kl": None,
             "staleness_max": max(ages),
             "staleness_mean": _mean(ages),
             "sample_count": len(samples),
