@@ -1,4 +1,4 @@
-"""Checks of a job's own advantage and loss functions, and of its teacher."""
+"""Checks of a job's own advantage and loss functions, of its teacher, and of its routers."""
 
 import asyncio
 import sys
@@ -17,7 +17,9 @@ async def check_algorithm(config: RunConfig, tokenizer: Tokenizer) -> None:
     if config.teacher and config.teacher.url:
         await _check_remote_teacher(config.teacher.url, tokenizer)
     if config.algorithm.advantage not in ADVANTAGES or config.algorithm.loss not in LOSSES:
-        await _try_own_functions(config)
+        await _try_with_torch("own_functions", config, "[algorithm]: its functions crashed")
+    if config.algorithm.routing_replay:
+        await _try_with_torch("routing_check", config, "the probe of the model's routers crashed")
 
 
 async def _check_remote_teacher(url: str, tokenizer: Tokenizer) -> None:
@@ -31,19 +33,16 @@ async def _check_remote_teacher(url: str, tokenizer: Tokenizer) -> None:
             print(printable(f"warning: {error}"), file=sys.stderr)
 
 
-async def _try_own_functions(config: RunConfig) -> None:
+async def _try_with_torch(module: str, config: RunConfig, if_silent: str) -> None:
     """In a process of its own, since this one keeps torch out."""
     require_torch()
     trial = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", "rollmesh_trainer.own_functions"),
+        *(sys.executable, "-P", "-m", f"rollmesh_trainer.{module}"),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.DEVNULL,
         stderr=asyncio.subprocess.PIPE,
     )
     _, errors = await trial.communicate(config.model_dump_json().encode())
     if trial.returncode:
-        *_, last = [
-            "[algorithm]: its functions crashed",
-            *errors.decode(errors="replace").splitlines(),
-        ]
+        *_, last = [if_silent, *errors.decode(errors="replace").splitlines()]
         raise InputError(last)

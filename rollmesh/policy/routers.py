@@ -67,8 +67,11 @@ class Routers:
         return result, rows.to("cpu", torch.int32).numpy()
 
     @contextmanager
-    def replaying(self, rows: Experts) -> Iterator[None]:
+    def replaying(self, rows: Experts | None) -> Iterator[None]:
         """For one forward pass. Its backward pass belongs inside too, as it may recompute."""
+        if rows is None:
+            yield
+            return
         by_layer = torch.from_numpy(rows).to(self._device).long().unbind(1)
         for block, ids in zip(self._blocks, by_layer, strict=True):
             block.forward = partial(_forced, block.forward, ids, self.shape.experts)

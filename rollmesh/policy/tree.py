@@ -21,11 +21,12 @@ class PrefixTree:
     paths: list[Ints]
 
     @classmethod
-    def of(cls, sequences: Sequence[Ints]) -> Self:
+    def of(cls, sequences: Sequence[Ints], keys: Sequence[Ints] | None = None) -> Self:
+        """With `keys`, one for each token, sequences share nodes only while those agree."""
         tokens, positions, paths = [], [], {}
         ends = np.empty(sum(map(len, sequences)), np.int64)
         path, size = np.empty(0, np.int64), 0
-        for index, shared in _in_tree_order(sequences):
+        for index, shared in _in_tree_order(keys or sequences):
             sequence = sequences[index]
             tokens.append(sequence[shared:])
             positions.append(np.arange(shared, len(sequence)))

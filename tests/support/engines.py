@@ -70,10 +70,10 @@ class Rig:
         self.tokenizer = tokenizer
         self.policy = policy
 
-    async def generate(self, prompt, settings, seed=0, record=False):
+    async def generate(self, prompt, settings, seed=0, record=False, experts_from=None):
         seeds = [1000 * seed + index for index in range(settings.group_size)]
         drafts = [Draft(self.tokenizer) for _ in seeds]
-        async for chunks in self.engine.generate(prompt, seeds, settings, record):
+        async for chunks in self.engine.generate(prompt, seeds, settings, record, experts_from):
             for chunk in chunks:
                 drafts[chunk.sample].extend(chunk)
         return [draft.to_sample(settings.temperature) for draft in drafts]

@@ -16,7 +16,7 @@ PROMPTS = [[7, 8, 9, 10, 11, 12], [7, 8, 30], list(range(40, 190)), [7, 8, 9, 10
 REWARDS = [[1, 0, 0.5, 2, 0], [1, None, 0, 1, None], [None, 3, None, None, None], [1] * 5]
 
 
-async def sampled_groups(folder, masked=True, length=40, dtype=torch.float32):
+async def sampled_groups(folder, masked=True, length=40, dtype=torch.float32, routed=False):
     truncation = {"top_k": 40, "top_p": 0.9} if masked else {}
     groups = []
     async with running_engine(folder, dtype=dtype) as rig:
@@ -28,11 +28,11 @@ async def sampled_groups(folder, masked=True, length=40, dtype=torch.float32):
                 stop_token_ids=tuple(range(8)),
                 **truncation,
             )
-            samples = await rig.generate(prompt, settings, seed, record=masked)
+            samples = await rig.generate(prompt, settings, seed, masked, 0 if routed else None)
             for sample, reward in zip(samples, rewards, strict=True):
                 if reward is not None:
                     sample.reward = reward
-            groups.append(Group(prompt_token_ids=prompt, samples=samples))
+            groups.append(Group(prompt_token_ids=prompt, samples=samples, record_experts=routed))
     return groups
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from rollmesh.config.resolve import RunConfig
+from rollmesh.policy.routers import Routers
 from rollmesh_trainer.anchors import Anchor, Role
 from rollmesh_trainer.fsdp_model import FsdpAnchor, FsdpModel, local
 from rollmesh_trainer.micro_batches import MicroBatch
@@ -31,6 +33,7 @@ class FsdpShard:
         self.shapes = model.shapes
         self.parameters = model.parameters
         self.packs = model.policy.packs
+        self._routers = Routers(model.policy.model) if config.algorithm.routing_replay else None
         for layer in model.layers if config.trainer.recompute else ():
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
@@ -54,9 +57,10 @@ class FsdpShard:
 
         self._gradient_is_zero &= not backward
         for batch in batches:
-            loss = self._model.compute(partial(loss_of, batch))
-            if backward:
-                loss.backward()
+            with self._routers.replaying(batch.experts) if self._routers else nullcontext():
+                loss = self._model.compute(partial(loss_of, batch))
+                if backward:
+                    loss.backward()
             self._model.put_away()
 
     def zero_gradient(self) -> None:

@@ -11,6 +11,7 @@ from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import FailedPrecondition, InvalidArgument, Unavailable
 from rollmesh.files import write_atomically
+from rollmesh.generation.experts import RoutingShape
 from rollmesh.jsontext import parse_json
 from rollmesh.limits import MAX_JSON_DEPTH
 from rollmesh.rpc.parsing import parse
@@ -45,7 +46,9 @@ class Intake(TrainerServiceServicer):
         journal: Journal,
         folder: RunFolder,
         teacher: RemoteTeacher | None = None,
+        routing: RoutingShape | None = None,
     ) -> None:
+        self._routing = routing
         self._teacher = teacher
         self._context_length = check_local_teacher(config, tokenizer)
         self._config = config
@@ -91,6 +94,7 @@ class Intake(TrainerServiceServicer):
         group = parse(generation_pb2.Group, data)
         validation.check_settings(group, self._config)
         validation.check_content(group, self._tokenizer.vocabulary_size, self._context_length)
+        validation.check_experts(group, self._routing)
         return group
 
     async def _admit(self, token_id: str, group: generation_pb2.Group, data: bytes) -> Outcome:

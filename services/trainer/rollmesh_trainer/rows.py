@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from functools import cached_property
 from itertools import islice
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from rollmesh.generation.experts import Experts, experts_from_proto
 from rollmesh.generation.supports import Ids, Supports
 from rollmesh.policy.tree import Ints
 from rollmesh.v1 import generation_pb2 as pb
@@ -29,6 +31,8 @@ class Row:
     temperature: float
     # A remote teacher's, and otherwise None.
     teacher_logprobs: NDArray[np.float32] | None = None
+    # With routing replay, the experts of each token of `inputs`.
+    experts: Experts | None = None
     advantage: float = 0.0
     # What each of its tokens counts in the update's loss.
     loss_share: float = 0.0
@@ -43,6 +47,7 @@ class Row:
         places = len(prompt) + sampled
         supports = Supports.from_proto(sample.supports) if replay_mask else None
         teacher = np.array(sample.teacher_logprobs, np.float32)
+        is_routed = group.record_experts
         return cls(
             inputs=tokens[: places[-1]],
             predictors=places - 1,
@@ -52,7 +57,18 @@ class Row:
             support_sizes=supports.sizes[sampled] if supports else None,
             temperature=sample.temperature,
             teacher_logprobs=teacher[sampled] if len(teacher) else None,
+            experts=experts_from_proto(sample.routed_experts)[: places[-1]] if is_routed else None,
         )
+
+    @cached_property
+    def keys(self) -> Ints:
+        """For each input, a 64-bit hash of all that it adds: other experts give other features."""
+        if self.experts is None:
+            return self.inputs
+        ids = self.experts.reshape(len(self.inputs), -1)
+        multipliers = np.random.default_rng(0).integers(-(2**63), 2**63, ids.shape[1]) | 1
+        keys: Ints = self.inputs + ids @ multipliers
+        return keys
 
 
 def encode_batches(batches: Sequence[Sequence[Row]]) -> bytes:

@@ -11,6 +11,7 @@ from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
 from rollmesh.files import exclusive_lock
+from rollmesh.generation.experts import RoutingShape
 from rollmesh.policy.loading import compute_dtype
 from rollmesh.rpc.retry import PATIENCE_S, PeersGone
 from rollmesh.rpc.server import Server
@@ -33,6 +34,7 @@ from rollmesh_trainer.ranks import Ranks
 from rollmesh_trainer.remote_teacher import RemoteTeacher
 from rollmesh_trainer.reporter import Reporter
 from rollmesh_trainer.rewind import remove_leftovers
+from rollmesh_trainer.routing_check import replayed_shape
 from rollmesh_trainer.shard import Shard
 from rollmesh_trainer.teacher_checks import check_local_teacher
 from rollmesh_trainer.trackers import open_trackers
@@ -63,6 +65,7 @@ async def serve(
         tokenizer = Tokenizer(config.model.source)
         check_layout(config, tokenizer.model_config)
         check_local_teacher(config, tokenizer)
+        routing = replayed_shape(config)
         backend = load_backend(config, Ranks(placement, config.trainer))
         teacher_url = config.teacher.url if config.teacher else None
         is_finished = False
@@ -77,7 +80,7 @@ async def serve(
                     channel, previous.run_id if previous else run_id, server.stopping
                 )
                 write_record(folder.record, RunRecord(run_id=ledger.run_id, config=config))
-                await _train(server, config, folder, tokenizer, backend, ledger, teacher)
+                await _train(server, config, folder, tokenizer, backend, ledger, teacher, routing)
                 is_finished = ledger.run.value.phase == staleness_pb2.RUN_PHASE_FINISHED
         except PeersGone as gone:
             log.warning("%s; the checkpoint and the journal have every published step", gone)
@@ -110,11 +113,12 @@ async def _train(
     backend: Backend,
     ledger: LedgerLink,
     teacher: RemoteTeacher | None,
+    routing: RoutingShape | None,
 ) -> None:
     version = ledger.run.value.weights.version
     with open_trackers(config, folder, ledger.run_id, version) as trackers:
         journal = Journal(folder.journal)
-        intake = Intake(config, tokenizer, ledger, journal, folder, teacher)
+        intake = Intake(config, tokenizer, ledger, journal, folder, teacher, routing)
         reporter = Reporter(folder, ledger, TrainerMetrics(server.registry), trackers)
         loop = TrainingLoop(
             config, backend, tokenizer, ledger, journal, folder, reporter, server.stopping

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import InvalidArgument
+from rollmesh.generation.experts import RoutingShape, experts_from_proto
 from rollmesh.generation.groups import context_of, require_repeatable
 from rollmesh.generation.settings import MAX_TEMPERATURE, MIN_TEMPERATURE
 from rollmesh.generation.supports import Supports
@@ -44,6 +45,11 @@ def check_settings(group: pb.Group, config: RunConfig) -> None:
     use_mask = config.sampling.use_rollout_sampling_mask
     if group.mask.mode != (mode := mask_to_proto(use_mask).mode):
         raise InvalidArgument(f"the group's mask.mode is not the run's, {pb.MaskMode.Name(mode)}")
+    if group.record_experts != (replays := config.algorithm.routing_replay):
+        raise InvalidArgument(
+            f"the group's record_experts is not the run's algorithm.routing_replay, "
+            f"{str(replays).lower()}"
+        )
     if not 1 <= len(group.samples) <= MAX_GROUP_SIZE:
         raise InvalidArgument(f"a group has from 1 to {MAX_GROUP_SIZE} samples")
     sampling = sampling_from_proto(group.sampling, len(group.samples))
@@ -70,6 +76,19 @@ def check_content(group: pb.Group, vocabulary_size: int, context_length: int | N
             reward = sample.reward if sample.HasField("reward") else None
             if rewards.setdefault(episode, reward) != reward:
                 raise InvalidArgument("the rows of one episode must have one reward")
+        except InvalidArgument as error:
+            raise InvalidArgument(f"sample {index}: {error}") from None
+
+
+def check_experts(group: pb.Group, shape: RoutingShape | None) -> None:
+    """`shape` is None in a run without routing replay."""
+    for index, sample in enumerate(group.samples):
+        tokens = len(sample.prompt_token_ids or group.prompt_token_ids) + len(sample.token_ids)
+        try:
+            if shape:
+                shape.check(experts_from_proto(sample.routed_experts), tokens - 1)
+            elif sample.HasField("routed_experts"):
+                raise InvalidArgument("it has routed_experts, which this run does not replay")
         except InvalidArgument as error:
             raise InvalidArgument(f"sample {index}: {error}") from None
 
@@ -116,8 +135,6 @@ def _check_sample(
         raise InvalidArgument("it has teacher_logprobs, which only the trainer fills in")
     if sample.finish_reason not in (pb.FINISH_REASON_STOP, pb.FINISH_REASON_LENGTH):
         raise InvalidArgument("finish_reason is required")
-    if sample.HasField("routed_experts"):
-        raise InvalidArgument("it has routed_experts, which this run does not replay")
     _check_spans(sample, sampled)
     if group.mask.mode == pb.MASK_MODE_RECORD:
         _check_supports(Supports.from_proto(sample.supports), tokens, sampled, vocabulary_size)

@@ -39,7 +39,7 @@ class MegatronAnchor:
 
         def forward(queue: Iterator[PrefixTree], model: Any) -> tuple[Tensor, Callable[..., Any]]:
             output = model(next(queue).within(self._vocabulary))
-            self._model.attentions.clear()
+            self._model.passes.clear()
             return output, keep
 
         with torch.no_grad():

@@ -14,11 +14,13 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from torch import Tensor
 
 from rollmesh.config.resolve import ResolvedTrainer
+from rollmesh.generation.experts import Experts
 from rollmesh.policy.attention import TreeAttention
 from rollmesh.policy.heads import Head, LinearHead
 from rollmesh.policy.tree import PrefixTree
 from rollmesh_trainer.architectures import Architecture
 from rollmesh_trainer.megatron.head import SplitHead
+from rollmesh_trainer.megatron.replay import Pass, own_slice, replay_in
 
 
 class TreeModel(GPTModel):  # type: ignore[misc]
@@ -33,12 +35,12 @@ class TreeModel(GPTModel):  # type: ignore[misc]
         device: torch.device,
     ) -> None:
         config = _transformer_config(architecture, settings, dtype, device)
-        # Recomputation keeps only tensors, so a pass names its attention by a place in this list.
-        attentions: list[TreeAttention] = []
+        # Recomputation keeps only tensors, so a pass is named by its place in this list.
+        passes: list[Pass] = []
         split = settings.tensor_parallel
         super().__init__(
             config,
-            _block_spec(config, _attention_class(attentions, architecture.windows)),
+            _block_spec(config, _attention_class(passes, architecture.windows)),
             vocab_size=math.ceil(architecture.vocabulary / split) * split,
             max_sequence_length=1,
             position_embedding_type="none",
@@ -46,7 +48,9 @@ class TreeModel(GPTModel):  # type: ignore[misc]
             pre_process=parallel_state.is_pipeline_first_stage(),
             post_process=parallel_state.is_pipeline_last_stage(),
         )
-        self.attentions = attentions
+        self.passes = passes
+        for layer in self.decoder.layers if architecture.experts else ():
+            replay_in(layer, passes)
         self._vocabulary = architecture.vocabulary
         self._frequencies = frequencies.to(device, torch.float32)
 
@@ -57,15 +61,16 @@ class TreeModel(GPTModel):  # type: ignore[misc]
             return SplitHead.of(weight, self._vocabulary)
         return LinearHead(weight, None)
 
-    def forward(self, tree: PrefixTree) -> Tensor:
+    def forward(self, tree: PrefixTree, experts: Experts | None = None) -> Tensor:
         device = self._frequencies.device
         if self.config.sequence_parallel:
             tree = tree.padded(self.config.tensor_model_parallel_size)
+            experts = None if experts is None else own_slice(experts, len(tree))
         tokens, positions = (torch.from_numpy(x).to(device) for x in (tree.tokens, tree.positions))
         angles = torch.outer(positions.float(), self._frequencies).repeat(1, 2)[:, None, None]
-        self.attentions.append(TreeAttention(tree, device))
+        self.passes.append(Pass(TreeAttention(tree, device), experts))
         hidden = self.embedding(tokens[None], positions[None]) if self.pre_process else None
-        which = torch.tensor(len(self.attentions) - 1)
+        which = torch.tensor(len(self.passes) - 1)
         output: Tensor = self.decoder(hidden, which, rotary_pos_emb=angles)
         if self.post_process and self.config.sequence_parallel:
             gather = tensor_parallel.gather_from_sequence_parallel_region
@@ -73,7 +78,7 @@ class TreeModel(GPTModel):  # type: ignore[misc]
         return output
 
 
-def _attention_class(attentions: list[TreeAttention], windows: tuple[int | None, ...]) -> type:
+def _attention_class(passes: list[Pass], windows: tuple[int | None, ...]) -> type:
     class CoreAttention(torch.nn.Module):
         def __init__(self, layer_number: int, **_: object) -> None:
             super().__init__()
@@ -84,7 +89,7 @@ def _attention_class(attentions: list[TreeAttention], windows: tuple[int | None,
         ) -> Tensor:
             """From [tokens, 1, heads, size] to [tokens, 1, heads * size]."""
             query, key, value = (x.permute(1, 2, 0, 3) for x in (query, key, value))
-            attend = attentions[int(which)]
+            attend = passes[int(which)].attention
             output = attend(query, key, value, query.shape[-1] ** -0.5, self._window)
             return output.permute(2, 0, 1, 3).flatten(2)
 

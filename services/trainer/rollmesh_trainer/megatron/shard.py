@@ -90,7 +90,7 @@ class MegatronShard:
 
         def forward(queue: Iterator[MicroBatch], replica: Any) -> tuple[Tensor, Callable[..., Any]]:
             batch = next(queue)
-            return replica(batch.tree), partial(loss_of, batch)
+            return replica(batch.tree, batch.experts), partial(loss_of, batch)
 
         try:
             get_forward_backward_func()(
@@ -103,7 +103,7 @@ class MegatronShard:
                 forward_only=not backward,
             )
         finally:
-            self._model.attentions.clear()
+            self._model.passes.clear()
 
     def zero_gradient(self) -> None:
         self._replica.zero_grad_buffer()
