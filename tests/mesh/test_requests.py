@@ -14,6 +14,7 @@ from rollmesh import Client
 from rollmesh.v1 import Group, ReleaseReason, Sample, SubmitOutcome, WeightsId
 from rollmesh_trainer.rows import Row
 from tests.support.engines import supports_of
+from tests.support.fuzz_mesh import fuzz_mesh
 from tests.support.jobs import Job, settings
 from tests.support.models import BOS, END, VOCABULARY, reference_logits
 from tests.support.requests import refused, request, training_request
@@ -141,6 +142,9 @@ async def test_concurrent_requests_each_get_their_own_settings(client, tiny):
         ({"prompt": {"text": "x" * 10**7}}, "far longer"),
         ({"prompt": {"token_ids": [1, VOCABULARY]}}, "prompt needs ids"),
         ({"prompt": {"token_ids": [1], "text": "a"}}, "exactly one"),
+        ({"source": "s" * 1025}, "source has 1025 characters"),
+        ({"prompt": {"messages": [{"role": "user"}] * 16385}}, "prompt.messages has 16385"),
+        ({"label_json": f'"{"x" * 2**20}"', "group_size": 1024}, "once for each of 1024"),
         ({"label_json": "four"}, "label_json"),
         ({"metadata_json": "[]"}, "metadata_json"),
         ({"reward__function": "os:getpid"}, "not one that this worker loaded"),
@@ -318,6 +322,10 @@ def outside_support(sample):
         (lambda g, s: g.prompt_token_ids.append(VOCABULARY), "id outside"),
         (lambda g, s: s.logprobs.__setitem__(0, float("nan")), "logprobs must be finite"),
         (lambda g, s: s.MergeFrom(Sample(reward=float("inf"))), "must be finite"),
+        (lambda g, s: s.logprobs.__setitem__(0, -3e38), "from -500"),
+        (lambda g, s: setattr(s, "temperature", 1e300), "temperature"),
+        (lambda g, s: s.components.update({"c" * 1025: 1}), "a key of samples.components"),
+        (lambda g, s: s.teacher_logprobs.append(0), "only the trainer"),
         (lambda g, s: s.ClearField("temperature"), "temperature"),
         (lambda g, s: s.ClearField("supports"), "supports are not"),
         (lambda g, s: s.MergeFrom(Sample(supports={"ids": s.supports.ids[4:]})), "offsets"),
@@ -347,3 +355,27 @@ async def test_a_group_of_many_chunks_reaches_the_trainer(client):
     assert (
         await client.submit(asked.capacity_token, group) == SubmitOutcome.SUBMIT_OUTCOME_COMMITTED
     )
+
+
+@pytest.mark.timeout(1800)
+async def test_no_mutant_of_any_request_harms_a_service_or_a_request_beside_it(client, mesh):
+    async def answers():
+        samples = (await client.generate(request(sampling__seed=1))).group.samples
+        return [(list(sample.token_ids), sample.reward) for sample in samples]
+
+    expected, weights = await answers(), (await client.status()).run.weights
+    services = mesh.services()
+    logged = {name: len(mesh.log(name)) for name in services}
+    fuzzing = asyncio.create_task(fuzz_mesh(mesh, client))
+    while not (await asyncio.wait([fuzzing], timeout=0.2))[0]:
+        assert await answers() == expected
+
+    codes = fuzzing.result()
+    print(sum(counts.total() for counts in codes.values()), "calls:", codes)
+    for rpc in ("router/Generate", "rollout-0/Generate", "trainer/Submit", "trainer/FetchWeights"):
+        assert codes[rpc]["OK"] and codes[rpc]["INVALID_ARGUMENT"], rpc
+    assert mesh.services() == services and len(await client.workers()) == 2
+    assert (await client.status()).run.weights == weights
+    for name, count in logged.items():
+        # A reward's own traceback is logged for its author, as a warning.
+        assert not [line for line in mesh.log(name)[count:] if line["level"] == "error"], name
