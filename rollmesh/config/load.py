@@ -14,6 +14,7 @@ from rollmesh.config.resolve import RunConfig, resolve
 from rollmesh.config.schema import Config
 from rollmesh.data.text import read_text
 from rollmesh.errors import InputError
+from rollmesh.limits import MAX_JSON_DEPTH
 
 
 def load_config(path: Path, sets: Sequence[str] = (), unsets: Sequence[str] = ()) -> RunConfig:
@@ -29,9 +30,20 @@ def load_config(path: Path, sets: Sequence[str] = (), unsets: Sequence[str] = ()
         return resolve(_validate(raw), path.absolute().parent)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+    except OSError as error:
+        raise InputError(f"{path}: cannot use {error.filename!r:.200}: {error.strerror}") from None
+
+
+def _require_shallow(value: object, keys: tuple[str, ...] = ()) -> None:
+    if len(keys) > MAX_JSON_DEPTH:
+        raise InputError(f"{'.'.join(keys[:3])} nests more than {MAX_JSON_DEPTH} levels deep")
+    if isinstance(value, dict | list):
+        for key, inner in value.items() if isinstance(value, dict) else enumerate(value, 1):
+            _require_shallow(inner, (*keys, str(key)))
 
 
 def _validate(raw: dict[str, Any]) -> Config:
+    _require_shallow(raw)
     try:
         # Through JSON, strict validation takes lists for tuples, but no "3" or true for a number.
         config = Config.model_validate_json(json.dumps(raw, default=str))

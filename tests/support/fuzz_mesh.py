@@ -1,5 +1,8 @@
 """Fuzzes the services of a live mesh, all but the one whose valid calls would end the run."""
 
+import asyncio
+
+from rollmesh.tasks import race
 from rollmesh.v1 import ReleaseReason, router_pb2, trainer_pb2, weights_pb2
 from tests.support.fuzz import fuzz_service
 from tests.support.requests import request, training_request
@@ -56,6 +59,13 @@ async def fuzz_mesh(mesh, client):
         for name in names:
             address = mesh.services()[name]["address"]
             each = 1 if "Generate" in valid[service] else 3
-            by_rpc = await fuzz_service(address, service, valid[service], known, each)
+            fuzzing = fuzz_service(address, service, valid[service], known, each)
+            by_rpc = await race(fuzzing, _keep_leased(client, [leased, submitted]))
             codes |= {f"{name}/{rpc}": counts for rpc, counts in by_rpc.items()}
     return codes
+
+
+async def _keep_leased(client, capacity_tokens):
+    while True:
+        await client.renew(capacity_tokens)
+        await asyncio.sleep(1)

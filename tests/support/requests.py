@@ -32,6 +32,6 @@ def training_request(run_id, token_id, **changes):
 @contextmanager
 def refused(code, words):
     with pytest.raises(grpc.aio.AioRpcError) as caught:
-        yield
+        yield caught
     assert caught.value.code().name == code, caught.value.details()
     assert words in caught.value.details()

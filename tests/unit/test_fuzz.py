@@ -264,7 +264,7 @@ def test_any_set_flag_gives_a_config_or_one_clear_message(job):
         "none",
     ]
     values += ["{a=nan}", "{a=1979-05-27}", "[" * 2000, "{a=" * 200 + "1" + "}" * 200, "x" * 5000]
-    rng, loaded = seeded("set"), 0
+    rng, loaded, crashes = seeded("set"), 0, {}
     for key in list(config_keys(Config)) * 4 * ROUNDS:
         if rng.random() < 0.2:
             key = rng.choice([f"{key}.", f"{key}.x", f".{key}", key + ".x" * 2000, f"{key}.0.a"])
@@ -275,8 +275,8 @@ def test_any_set_flag_gives_a_config_or_one_clear_message(job):
             assert type(config).model_validate_json(config.model_dump_json()) == config
         except InputError as error:
             assert str(error)
-        except Exception as error:
-            raise AssertionError(f"--set {assignment!r:.200}") from error
+        except Exception as error:  # noqa: BLE001 - each kind is reported below
+            crashes[f"{error!r:.80}"] = f"{assignment!r:.80}"
         else:
             loaded += 1
-    assert loaded > 10
+    assert crashes == {} and loaded > 10
