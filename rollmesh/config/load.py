@@ -1,6 +1,7 @@
 """Reads a config file."""
 
 import json
+import re
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +16,8 @@ from rollmesh.config.schema import Config
 from rollmesh.data.text import read_text
 from rollmesh.errors import InputError
 from rollmesh.limits import MAX_JSON_DEPTH
+
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def load_config(path: Path, sets: Sequence[str] = (), unsets: Sequence[str] = ()) -> RunConfig:
@@ -34,16 +37,19 @@ def load_config(path: Path, sets: Sequence[str] = (), unsets: Sequence[str] = ()
         raise InputError(f"{path}: cannot use {error.filename!r:.200}: {error.strerror}") from None
 
 
-def _require_shallow(value: object, keys: tuple[str, ...] = ()) -> None:
+def _require_storable(value: object, keys: tuple[str, ...] = ()) -> None:
     if len(keys) > MAX_JSON_DEPTH:
         raise InputError(f"{'.'.join(keys[:3])} nests more than {MAX_JSON_DEPTH} levels deep")
+    # A command line can bring bytes that are not text.
+    if any(isinstance(text, str) and _SURROGATE.search(text) for text in (value, *keys[-1:])):
+        raise InputError(f"{'.'.join(keys)!a} is not valid UTF-8")
     if isinstance(value, dict | list):
         for key, inner in value.items() if isinstance(value, dict) else enumerate(value, 1):
-            _require_shallow(inner, (*keys, str(key)))
+            _require_storable(inner, (*keys, str(key)))
 
 
 def _validate(raw: dict[str, Any]) -> Config:
-    _require_shallow(raw)
+    _require_storable(raw)
     try:
         # Through JSON, strict validation takes lists for tuples, but no "3" or true for a number.
         config = Config.model_validate_json(json.dumps(raw, default=str))

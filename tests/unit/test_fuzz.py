@@ -83,6 +83,7 @@ async def test_no_mutant_of_any_request_harms_the_staleness_service(tmp_path, ca
             "Commit": pb.CommitRequest(epoch=epoch, capacity_token=ids[2]),
             "ClaimBatch": pb.ClaimBatchRequest(epoch=epoch),
             "Publish": pb.PublishRequest(epoch=epoch, weights=weights),
+            "PinData": pb.PinDataRequest(digest="data"),
             "CopyLedger": pb.CopyLedgerRequest(),
             # Last, since these shut out the trainer and end the run.
             "TakeEpoch": pb.TakeEpochRequest(request_id="trainer"),

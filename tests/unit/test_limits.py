@@ -259,16 +259,18 @@ def test_a_groups_chunks_are_its_serialization():
     assert max(map(len, chunks)) == limits.CHUNK_BYTES
 
 
-def test_what_would_swell_when_parsed_is_refused_before():
+def test_what_would_swell_when_parsed_is_refused_before(monkeypatch):
     with pytest.raises(InvalidArgument, match="more than 1048576 fields"):
-        parse(v1.Group, b"\x0a\x00" * 2**24)
-    with pytest.raises(ValueError, match="more than 4194304 values"):
-        parse_json("[" + "[]," * 2**23 + "0]")
-    assert len(parse_json('"' + "," * 2**23 + '"')) == 2**23
+        parse(v1.Group, b"\x0a\x00" * 2**21)
+    monkeypatch.setattr("rollmesh.jsontext.MAX_JSON_VALUES", 100)
+    with pytest.raises(ValueError, match="more than 100 values"):
+        parse_json(str([[]] * 101))
+    assert parse_json('["\\"' + "," * 200 + '"]') == ['"' + "," * 200]
 
 
 @pytest.mark.parametrize("kind", [v1.GenerateRequest, v1.Group])
-def test_every_name_list_and_map_has_a_limit(kind):
+def test_every_name_list_and_map_has_a_limit(kind, monkeypatch):
+    monkeypatch.setattr(limits, "LONG_LISTS", dict.fromkeys(limits.LONG_LISTS, 2000))
     unbounded = set()
     for *parents, field in field_paths(kind.DESCRIPTOR):
         inner = message = kind()
