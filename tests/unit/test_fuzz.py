@@ -15,6 +15,7 @@ from rollmesh import Credentials, v1
 from rollmesh.config.keys import table_of
 from rollmesh.config.schema import Config
 from rollmesh.errors import InputError, InvalidArgument, RunError
+from rollmesh.generation.experts import RoutingShape, experts_from_proto
 from rollmesh.generation.supports import Supports
 from rollmesh.generation.wire import mask_to_proto, reward_to_proto, sampling_to_proto
 from rollmesh.jsontext import parse_json, to_json
@@ -23,6 +24,7 @@ from rollmesh.rpc.server import Server
 from rollmesh.runs.lines import encode_lines, sample_lines
 from rollmesh.v1 import staleness_pb2 as pb
 from rollmesh.v1 import weights_pb2
+from rollmesh.v1.generation_pb2 import RoutedExperts
 from rollmesh.weights.delta import apply_span, encode_span
 from rollmesh.weights.manifest import CorruptWeights, regions, total_bytes
 from rollmesh_staleness.model import Limits
@@ -174,6 +176,19 @@ def test_supports_that_parse_cover_their_ids_exactly():
             assert [len(piece) for piece in pieces] == [0, *supports.sizes, 0]
             parsed += 1
     assert parsed > 10
+
+
+def test_routed_experts_that_pass_are_distinct_experts_of_the_model():
+    shape = RoutingShape(layers=(0, 1), experts=8, experts_per_token=2)
+    ids = (np.arange(12, dtype="<i4") % 8).tobytes()
+    valid, passed = RoutedExperts(ids=ids, layers=2, experts_per_token=2), 0
+    for data in Mutator("experts").mutants(valid, each=300):
+        with suppress(InvalidArgument):
+            rows = experts_from_proto(parsing.parse(RoutedExperts, data))
+            shape.check(rows, 3)
+            assert [len({*pair} & {*range(8)}) for row in rows for pair in row] == [2] * 6
+            passed += 1
+    assert passed > 10
 
 
 def test_a_damaged_delta_is_refused_or_stays_within_its_span():
