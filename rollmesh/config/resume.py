@@ -34,8 +34,8 @@ _DERIVED = ("algorithm.skips_flat_groups", "algorithm.trains_unscored")
 
 def require_resumable(before: RunConfig, now: RunConfig) -> None:
     old, new = _flatten(before), _flatten(now)
-    for table in ("data", "teacher"):
-        if (dict(before)[table] is None) != (dict(now)[table] is None):
+    for table, keys in before:
+        if (keys is None) != (dict(now)[table] is None):
             raise InputError(f"a resume may neither add nor remove [{table}]")
     exempt = MAY_CHANGE + _LOCATIONS + _DERIVED
     for key, value in new.items():

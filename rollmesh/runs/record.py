@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.config.resume import require_resumable
+from rollmesh.config.stored import read_stored_config
 from rollmesh.data.text import read_text
 from rollmesh.errors import InputError, first_line
 from rollmesh.files import write_atomically
@@ -28,9 +29,19 @@ def write_record(path: Path, record: RunRecord) -> None:
 def read_record(path: Path) -> RunRecord:
     text = read_text(path)
     try:
-        formats.require_format(path, json.loads(text)["format"], formats.RUN_FOLDER)
-        return RunRecord.model_validate_json(text)
-    except (ValidationError, ValueError, KeyError, TypeError) as error:
+        stored = json.loads(text)
+        formats.require_format(path, stored["format"], formats.RUN_FOLDER)
+        return RunRecord.model_validate(stored | {"config": read_stored_config(stored["config"])})
+    except ValidationError as error:
+        problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        key = ".".join(map(str, problem["loc"]))
+        if problem["type"] == "extra_forbidden":
+            raise InputError(
+                f"{path} has the key {key}, which this release of rollmesh does not know; "
+                "upgrade rollmesh"
+            ) from None
+        raise InputError(f"{path} is not the record of a run: {key}: {problem['msg']}") from None
+    except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is not the record of a run: {first_line(error)}") from None
 
 
