@@ -26,6 +26,7 @@ from rollmesh_cli.process_setup import has_gpus, require_backend, require_torch
 from rollmesh_cli.progress import LiveProgress
 from rollmesh_cli.supervisor import Supervisor
 from rollmesh_cli.terminal import duration
+from rollmesh_driver.order import slots_digest
 from rollmesh_driver.service import require_reward
 from rollmesh_rollout.sglang.interpreter import require_engine
 from rollmesh_trainer.placement import require_one_node
@@ -52,7 +53,7 @@ def launch(config: RunConfig, run_dir: Path, *, resume: bool, with_driver: bool)
     folder = RunFolder(run_dir)
     data = asyncio.run(check_job(config, with_driver=with_driver))
     with exclusive_lock(folder.launcher_lock, f"another rollmesh is running in {run_dir}"):
-        digest = data.training.digest() if data else None
+        digest = slots_digest(data, config.run.seed) if data else None
         record, version = claim_folder(folder, config, digest, resume=resume)
         with LiveProgress(config, folder, version) as progress:
             rows = f" on {describe_rows(data.training)}" if data else ""

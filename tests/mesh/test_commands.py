@@ -89,6 +89,13 @@ def test_five_services_started_by_hand_in_any_order_train_to_the_end(job):
         services[name] = job.spawn("serve", name, *flags)
     for name in ("trainer", "driver"):
         job.finish(services.pop(name))
+
+    # No launcher compares the job with its record here, so the ledger has to.
+    driver = ["serve", "driver", "--config", job.config, *peers]
+    assert "or their order has" in job.command(*driver, *settings("run.seed=1"), status=2)
+    data = job.folder / "train.jsonl"
+    data.write_text(data.read_text().replace("row 7", "row seven"))
+    assert "rows of data.path have changed" in job.command(*driver, status=2)
     for process in services.values():
         process.send_signal(signal.SIGTERM)
         job.finish(process, status=143)

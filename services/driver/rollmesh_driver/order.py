@@ -6,13 +6,21 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
-from rollmesh.data.dataset import Source
+from rollmesh.data.dataset import RunData, Source
 
 _HALF = Fraction(1, 2)
 # A source's number goes above the bits of any seed, so that no two share an order.
 _SEED_BITS = 64
+
+
+def slots_digest(data: RunData, seed: int) -> str:
+    """Changes when a slot would stand for another row. The ledger keeps it, so it is a format."""
+    weights = [source.weight for source in data.training.sources]
+    order = f"{seed} {data.section.shuffle} {weights}"
+    return xxhash.xxh3_128_hexdigest(f"{data.training.digest()} {order}".encode())
 
 
 class RowOrder:

@@ -20,6 +20,7 @@ from rollmesh.tasks import Watched, race
 from rollmesh.v1 import staleness_pb2
 from rollmesh_driver.evaluation import Evaluator
 from rollmesh_driver.metrics import DriverMetrics
+from rollmesh_driver.order import slots_digest
 from rollmesh_driver.requests import Requests
 from rollmesh_driver.training import TrainingLoop
 
@@ -76,7 +77,8 @@ async def serve(
 
         async def drive_to_the_end() -> None:
             run = Watched((await client.status()).run)
-            await _pin_data(staleness_channel, run.value.run_id, data.training.digest())
+            digest = slots_digest(data, config.run.seed)
+            await _pin_data(staleness_channel, run.value.run_id, digest)
             peer = staleness_pb2.Peer(role=staleness_pb2.ROLE_DRIVER, address=server.address)
             await race(drive(run), follow_run(staleness_stub(staleness_channel), run, peer))
             ending = (await client.status()).run

@@ -146,7 +146,10 @@ class Ledger:
     def pin_data(self, digest: str) -> None:
         has_groups = self.run.batches_claimed or len(self._outstanding) > len(self._leases)
         if has_groups and self.run.data_digest not in ("", digest):
-            raise Aborted("the rows of data.path have changed, which they may not on a resume")
+            raise Aborted(
+                "the rows of data.path have changed, or their order has (run.seed, data.shuffle, "
+                "a source's weight), which they may not on a resume"
+            )
         self._update_run(data_digest=digest)
 
     def take_epoch(self, request_id: str) -> int:
