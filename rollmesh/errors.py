@@ -13,6 +13,10 @@ class RunError(Exception):
     exit_status = 1
 
 
+class Stuck(RunError):
+    """A thread does not return. The process ends without it, and a fresh one may do better."""
+
+
 class Refusal(Exception):
     """A call is turned down. `rollmesh.rpc.gate` maps each kind to its status code."""
 

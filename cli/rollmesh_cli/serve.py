@@ -12,7 +12,7 @@ import grpc
 import prometheus_client
 
 from rollmesh.config.resolve import RunConfig
-from rollmesh.errors import InputError, RunError
+from rollmesh.errors import InputError, RunError, Stuck
 from rollmesh.rpc.addresses import is_wildcard, own_host_towards, split_address
 from rollmesh.rpc.credentials import Credentials
 from rollmesh.rpc.retry import PATIENCE_S, describe
@@ -56,6 +56,10 @@ def run_service(options: ServeOptions, supervisor_fd: int | None) -> int:
         service = _Service(options, config, record, options.load_credentials(config))
         log_as_json(options.service, options.log_level)
         return asyncio.run(service.run(lifeline))
+    except Stuck as error:
+        # No last words, so it is started again. An orderly exit would wait for that thread.
+        log.error("%s", error)
+        os._exit(error.exit_status)
     except (InputError, RunError) as error:
         if lifeline:
             lifeline.report(error=str(error))

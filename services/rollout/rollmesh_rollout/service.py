@@ -178,7 +178,11 @@ def _load_engine(config: RunConfig, tokenizer: Tokenizer, index: int) -> Engine:
     log.info("sampling in %s on %s, with %d threads", dtype, device, torch.get_num_threads())
     sharing = math.ceil(config.rollout.workers / len(config.rollout.gpus or [device]))
     return TorchEngine(
-        policy, tokenizer, config.rollout.max_batch_samples, engines_on_device=sharing
+        policy,
+        tokenizer,
+        config.rollout.max_batch_samples,
+        engines_on_device=sharing,
+        timeout_s=config.rollout.engine_timeout_s,
     )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import torch
 
-from rollmesh.errors import InputError, Internal, InvalidArgument, first_line
+from rollmesh.errors import InputError, Internal, InvalidArgument, Stuck, first_line
 from rollmesh.generation.experts import RoutingShape
 from rollmesh.generation.settings import Sampling
 from rollmesh.policy.loading import use_device
@@ -45,8 +45,10 @@ class TorchEngine:
         max_samples: int,
         *,
         engines_on_device: int = 1,
+        timeout_s: float | None = None,
     ) -> None:
         self._policy = policy
+        self._timeout_s = timeout_s
         capacity = _cache_capacity(policy) // engines_on_device
         self._routers: Routers | None = None
         try:
@@ -75,7 +77,13 @@ class TorchEngine:
             if self._batch.is_idle:
                 self._has_work.clear()
                 await self._has_work.wait()
-            for job, output in (await self._on_thread(self._step)).items():
+            try:
+                async with asyncio.timeout(self._timeout_s):
+                    outputs = await self._on_thread(self._step)
+            except TimeoutError:
+                limit = f"rollout.engine_timeout_s ({self._timeout_s:g} s)"
+                raise Stuck(f"the engine sampled nothing within {limit}") from None
+            for job, output in outputs.items():
                 if job in self._outputs:
                     self._outputs[job].put_nowait(output)
 
