@@ -14,6 +14,7 @@ from rollmesh.v1 import Group
 from rollmesh_rollout.sglang.setup import make_engine
 from rollmesh_trainer.remote_teacher import RemoteTeacher
 from tests.support.engines import Rig, greedy_reference, running, running_sglang, sampling
+from tests.support.jobs import refusing_proxy
 from tests.support.models import END, VOCABULARY, reference_logits
 from tests.support.tools import sglang_settings
 
@@ -116,6 +117,16 @@ async def test_a_server_that_hangs_or_dies_in_an_update_is_replaced_and_serves_n
     assert not server_processes()
 
 
+@pytest.fixture
+def behind_a_proxy(monkeypatch):
+    """Traffic to the engine must ignore it."""
+    with refusing_proxy() as variables:
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        yield
+
+
+@pytest.mark.usefixtures("behind_a_proxy")
 async def test_every_expert_is_updated_also_from_a_second_worker_that_attaches(
     job, tiny, monkeypatch
 ):

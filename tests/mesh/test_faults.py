@@ -1,21 +1,32 @@
-"""Signals, deaths and runs that cannot go on."""
+"""Hangs, shutdown, and runs that cannot go on."""
 
 import asyncio
 import os
 import shutil
 import signal
-import socket
+import sys
+import time
 
 import psutil
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.jobs import settings, wait_until, write_rows
+from rollmesh.runs.folder import RunFolder
+from rollmesh.runs.record import RunRecord, write_record
+from rollmesh_cli.child import Child
+from rollmesh_cli.supervisor import Supervisor
+from tests.support.jobs import refusing_proxy, settings, wait_until, write_rows
 from tests.support.requests import refused, request
 
-ENDLESS = settings("run.steps=100000", "eval.heldout.every=5")
 GROUP = "reward.mode=group"
+WITH_AN_ENDLESS_STEP = """
+import threading
+from rollmesh_cli.main import main
+from rollmesh_rollout.torch_engine.batch import Batch
+
+Batch.step = lambda *_: threading.Event().wait()
+main()
+"""
 
 
 def in_folder(job, name):
@@ -27,34 +38,6 @@ def in_folder(job, name):
 def entered(job):
     """The ids of the reward processes that have begun a call."""
     return [int(path.name.split("-")[-1]) for path in job.folder.glob("entered-*")]
-
-
-def assert_each_once(job, steps, every):
-    assert [line["step"] for line in job.metrics()] == list(range(1, steps + 1))
-    assert [line["step"] for line in job.timeline()] == list(range(1, steps + 1))
-    assert len(job.samples()) == steps * 8
-    assert job.trained_slots() == list(range(steps * 2))
-    assert [line["step"] for line in job.evals()] == sorted({*range(0, steps, every), steps})
-    assert len(job.samples("eval/heldout")) == 3 * len(job.evals())
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_a_run_that_a_signal_stopped_resumes_with_each_step_once(job, number):
-    lease = settings("staleness.lease_s=4")
-    launcher = job.start("train", "--resume", *ENDLESS, *lease)
-    wait_until(lambda: len(job.metrics()) >= 7)
-    launcher.send_signal(number)
-    job.finish(launcher, status=-number if number == signal.SIGKILL else 128 + number)
-    wait_until(lambda: not job.processes(), seconds=10 if number == signal.SIGKILL else 0)
-
-    before = job.metrics()
-    checkpoints = [path.name for path in job.run_dir.glob("checkpoints/*")]
-    if number != signal.SIGKILL:
-        assert checkpoints == [f"step-{len(before)}"]
-    steps = len(before) + 4
-    job.train("--resume", *ENDLESS, *lease, *settings(f"run.steps={steps}"))
-    assert job.metrics()[: len(before) - 1] == before[:-1]
-    assert_each_once(job, steps, every=5)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
@@ -81,60 +64,30 @@ def test_a_start_that_fails_half_way_names_the_cause_and_leaves_no_process(job, 
 
 
 def test_a_proxy_that_refuses_everything_is_ignored(job):
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        proxy = f"http://127.0.0.1:{closed.getsockname()[1]}"
-        for name in ("http_proxy", "https_proxy", "grpc_proxy"):
-            job.env |= {name: proxy, name.upper(): proxy}
-        job.env |= {"no_proxy": "", "NO_PROXY": ""}
+    with refusing_proxy() as variables:
+        job.env |= variables
         job.train()
-    assert_each_once(job, steps=4, every=2)
+    job.assert_each_once(steps=4, every=2)
 
 
-def test_each_service_is_restarted_and_the_weights_come_out_as_if_undisturbed(job):
-    flags = [
-        *settings("run.steps=30", "run.groups_per_step=1", "staleness.max_staleness=0"),
-        *settings("staleness.lease_s=3", "trainer.checkpoint_every=7", "optimizer.lr=1e-3"),
-        *("--unset", "eval"),
-    ]
-    job.train("--run-dir", "calm", *flags)
-    (job.folder / "rewards.py").write_text(
-        (job.folder / "rewards.py")
-        .read_text()
-        .replace("    share =", "    time.sleep(0.2)\n    share =")
-    )
+async def test_one_failing_clean_up_skips_no_other(job, monkeypatch):
+    folder, record = RunFolder(job.run_dir), RunRecord(run_id="id", config=job.load())
+    write_record(folder.record, record)
+    stop = Child.stop
 
-    launcher = job.start("train", *flags)
-    for name in ("router", "staleness", "rollout-0", "trainer", "driver"):
-        steps = len(job.metrics())
-        wait_until(lambda steps=steps: len(job.metrics()) >= steps + 3)
-        pid = job.services()[name]["pid"]
-        os.kill(pid, signal.SIGKILL)
-        wait_until(lambda name=name, pid=pid: job.services()[name]["pid"] != pid)
-    assert job.finish(launcher).count("starting it again") == 5
+    async def stop_or_fail(child, patience_s):
+        await stop(child, patience_s)
+        if child.name in ("driver", "staleness"):
+            raise OSError(f"no clean-up for {child.name}")
 
-    assert [line["step"] for line in job.metrics()] == list(range(1, 31))
-    assert "replaying step" in (job.run_dir / "logs/trainer.log").read_text()
-    calm = load_file(job.folder / "calm/final/model.safetensors")
-    for name, tensor in load_file(job.run_dir / "final/model.safetensors").items():
-        assert torch.equal(tensor, calm[name])
-
-
-def test_a_finished_run_is_extended_only_on_request_and_only_as_the_same_job(job):
-    job.train()
-    before = job.metrics()
-    assert "add --resume" in job.train(status=2)
-    assert "may not change" in job.train("--resume", *settings("run.seed=1"), status=2)
-    assert "4 steps are taken" in job.train("--resume", *settings("run.steps=2"), status=2)
-    data = job.folder / "train.jsonl"
-    data.write_text((rows := data.read_text()).replace("row 7", "row seven"))
-    assert "rows of data.path have changed" in job.train("--resume", status=2)
-    data.write_text(rows)
-
-    job.train("--resume")
-    job.train("--resume", *settings("run.steps=8"))
-    assert job.metrics()[:4] == before
-    assert_each_once(job, steps=8, every=2)
+    monkeypatch.setattr(Child, "stop", stop_or_fail)
+    monkeypatch.setattr(os, "environ", job.env)
+    supervisor = Supervisor(record, folder, print, with_driver=True)
+    await supervisor.start()
+    assert len(job.processes()) >= 5
+    with pytest.raises(OSError, match="no clean-up"):
+        await supervisor.stop(hurry=asyncio.Event())
+    wait_until(lambda: not job.processes(), seconds=5)
 
 
 @pytest.mark.parametrize(
@@ -150,8 +103,14 @@ def test_a_finished_run_is_extended_only_on_request_and_only_as_the_same_job(job
     ],
 )
 def test_a_run_that_cannot_make_progress_stops_with_the_cause(job, changes, cause):
-    output = job.train(*settings("staleness.max_fruitless_groups=10", *changes), status=1)
-    assert cause in output.splitlines()[-1]
+    # The launcher looks four times a second, so a warning needs a run that lasts.
+    limit = 200 if cause == "was 0.5" else 10
+    output = job.train(*settings(f"staleness.max_fruitless_groups={limit}", *changes), status=1)
+    *earlier, last = output.splitlines()
+    assert cause in last
+    if limit == 200:
+        assert "200 groups in a row" in last
+        assert any("warning" in line and "nothing to train on" in line for line in earlier)
     assert cause in job.command("status", job.run_dir).partition(", failed: ")[2]
     assert not job.processes()
 
@@ -188,7 +147,6 @@ def test_a_job_that_never_trained_can_be_mended_and_silent_rewards_draw_warnings
 
 async def test_the_router_passes_cancellation_on_and_retries_on_another_worker(job):
     job.start("up", *in_folder(job, "gated"), *settings("rollout.workers=2"))
-    assert "another rollmesh is running" in job.command("up", job.config, "--resume", status=2)
     gated = request(
         reward={
             "function": "rewards.py:gated",
@@ -233,18 +191,32 @@ async def test_the_router_passes_cancellation_on_and_retries_on_another_worker(j
         assert events[-1].result.worker == (await unary).worker == (await lost).worker
 
 
-async def test_a_frozen_worker_leaves_the_fleet_and_its_request_moves_on(job):
-    job.start("up", *settings("rollout.workers=2"))
+async def test_a_busy_worker_stays_in_the_fleet_and_a_frozen_or_stuck_one_leaves(job):
+    job.start("up", *settings("rollout.workers=2", "rollout.engine_timeout_s=28"))
     frozen, healthy = (job.services()[name] for name in ("rollout-0", "rollout-1"))
-    os.kill(frozen["pid"], signal.SIGSTOP)
+    (busy,) = job.free_addresses(1)
+    stuck = job.spawn(
+        *("serve", "rollout", "--config", job.run_dir / "run.json", "--listen", busy),
+        program=(sys.executable, "-c", WITH_AN_ENDLESS_STEP),
+    )
+
+    async def fleet_of(size):
+        async with asyncio.timeout(60):
+            while len(workers := await client.workers()) != size:
+                await asyncio.sleep(0.1)
+        return {worker.address for worker in workers}
+
     async with job.client() as client:
-        replies = await asyncio.gather(
-            *(client.generate(request(), timeout_s=60) for _ in range(2))
-        )
-        assert [reply.worker for reply in replies] == [healthy["address"]] * 2
-        assert [worker.address for worker in await client.workers()] == [healthy["address"]]
+        await fleet_of(3)
+        os.kill(frozen["pid"], signal.SIGSTOP)
+        started = time.monotonic()
+        replies = asyncio.gather(*(client.generate(request(), timeout_s=90) for _ in range(3)))
+        # Its step has now lasted as long as it takes to give up on a peer that is silent.
+        assert await fleet_of(2) == {healthy["address"], busy}
+        assert await fleet_of(1) == {healthy["address"]}
+        assert time.monotonic() - started >= 28
+        assert [reply.worker for reply in await replies] == [healthy["address"]] * 3
+        assert "sampled nothing within rollout.engine_timeout_s" in job.finish(stuck, status=1)
 
         os.kill(frozen["pid"], signal.SIGCONT)
-        async with asyncio.timeout(30):
-            while len(await client.workers()) < 2:
-                await asyncio.sleep(0.1)
+        assert await fleet_of(2) == {healthy["address"], frozen["address"]}

@@ -8,14 +8,16 @@ import subprocess
 import sys
 import time
 import uuid
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
 from rollmesh import Client
 from rollmesh.config.load import load_config
+from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.lines import read_lines
+from rollmesh_cli.audit import audit
 
 CONFIG = """
 [run]
@@ -66,6 +68,17 @@ def write_rows(path, rows):
 
 def settings(*assignments):
     return [word for assignment in assignments for word in ("--set", assignment)]
+
+
+@contextmanager
+def refusing_proxy():
+    """The variables that send all traffic to a port where nothing listens."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        proxy = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        variables = dict.fromkeys(("http_proxy", "https_proxy", "grpc_proxy"), proxy)
+        variables["no_proxy"] = ""
+        yield variables | {name.upper(): value for name, value in variables.items()}
 
 
 class Job:
@@ -174,3 +187,12 @@ class Job:
     def trained_slots(self):
         """One entry for each time that a slot's group was trained."""
         return sorted(slot for _, slot in {(line["step"], line["slot"]) for line in self.samples()})
+
+    def assert_each_once(self, steps, every):
+        assert [line["step"] for line in self.metrics()] == list(range(1, steps + 1))
+        assert [line["step"] for line in self.timeline()] == list(range(1, steps + 1))
+        assert len(self.samples()) == steps * 8
+        assert self.trained_slots() == list(range(steps * 2))
+        assert [line["step"] for line in self.evals()] == sorted({*range(0, steps, every), steps})
+        assert len(self.samples("eval/heldout")) == 3 * len(self.evals())
+        assert not audit(RunFolder(self.run_dir)).findings
