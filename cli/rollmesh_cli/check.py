@@ -54,7 +54,11 @@ def _label_check(reward: Reward) -> Callable[[Any], None] | None:
 
     def check(label: Any) -> None:
         # Every built-in takes any string, and a million rows leave no time to make sure.
-        if type(label) is not str:
+        if type(label) is str:
+            if not label or label.isspace():
+                # As from a blank cell. It would reward the model for saying nothing.
+                raise ValueError(f"for {reader}, the label may not be empty")
+        else:
             try:
                 accepted_answers(label)
             except ValueError as error:

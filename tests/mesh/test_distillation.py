@@ -13,20 +13,22 @@ from rollmesh.errors import InputError, RunError
 from rollmesh.runs.lines import read_lines
 from rollmesh_trainer.remote_teacher import RemoteTeacher
 from tests.support.jobs import settings, wait_until
-from tests.support.models import make_tokenizer
+from tests.support.models import VOCABULARY, make_tokenizer
 
 
 @pytest.fixture
 def teacher(tiny):
     """Plain transformers behind the part of SGLang's API that a teacher needs."""
     model, tokenizer = tiny.reference("llama", seed=1), make_tokenizer()
+    # A taste for low ids is something that a student can learn from a few hundred tokens.
+    taste = 6.0 * (torch.arange(VOCABULARY) < VOCABULARY // 2)
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             ids, start = request["input_ids"], request["logprob_start_len"]
             with torch.no_grad():
-                logprobs = model(torch.tensor([ids])).logits[0].log_softmax(-1)
+                logprobs = (model(torch.tensor([ids])).logits[0] + taste).log_softmax(-1)
             entries = [
                 [
                     logprobs[place - 1, ids[place]].item() if place > start else None,
@@ -52,10 +54,12 @@ def teacher(tiny):
 
 
 def test_a_remote_teacher_alone_teaches_and_the_kl_survives_a_restart(job, teacher):
-    teacher.busy_at = (2, 9)
+    # It is busy once, and then from step 5 or so on, so the run cannot end before the kill.
+    teacher.busy_at = (9, *range(48, 10_000))
     flags = settings(
-        "run.steps=24",
-        "sampling={max_new_tokens=8, group_size=2}",
+        "run.steps=16",
+        "optimizer.lr=0.02",
+        "sampling={max_new_tokens=8, group_size=4}",
         "reward.function=none",
         f"teacher.url={teacher.url}",
         "algorithm.kl_loss_coef=0.01",
@@ -65,11 +69,13 @@ def test_a_remote_teacher_alone_teaches_and_the_kl_survives_a_restart(job, teach
     wait_until(lambda: len(job.metrics()) >= 3)
     trainer = job.services()["trainer"]["pid"]
     next(each for each in job.processes() if each.pid == trainer).kill()
+    teacher.busy_at = ()
     assert "trainer was killed" in job.finish(process)
 
     kl, teacher_kl = ([line[key] for line in job.metrics()] for key in ("kl", "teacher_kl"))
-    assert kl[0] == 0 and min(kl[1:]) > 1e-3 and len(kl) == 24
-    assert sum(teacher_kl[-6:]) < sum(teacher_kl[:6])
+    assert kl[0] == 0 and min(kl[1:]) > 1e-3 and len(kl) == 16
+    assert sum(teacher_kl[-4:]) < 0.8 * sum(teacher_kl[:4]), teacher_kl
+
     assert {line["reward"] for line in job.samples()} == {None}
 
 

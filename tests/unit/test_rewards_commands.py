@@ -12,6 +12,7 @@ from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError, RunError
 from rollmesh.runs.advice import Advisor
 from rollmesh.v1 import Group, Sample
+from rollmesh_cli.check import check_job
 from rollmesh_cli.reward_check import try_rewards
 from rollmesh_cli.score import score_file
 from rollmesh_trainer.filtering import GroupFilter
@@ -63,6 +64,15 @@ async def test_the_trial_only_warns_of_a_service_that_is_not_up(job):
     (own,) = await trial(job, f"socket.create_connection(('127.0.0.1', {port}))")
     (url,) = await trial(job, "0", f"reward.function={closed.url}")
     assert "ConnectionRefusedError" in own and "Cannot connect" in url
+
+
+async def test_a_blank_label_is_refused_where_a_built_in_would_reward_silence(job):
+    (job.folder / "train.csv").write_text("prompt,label\na,1\nb, \n")
+    await check_job(job.load("data.path=train.csv"), with_driver=True)
+    with pytest.raises(InputError, match=r"train\.csv, line 3: for token_f1, .* empty"):
+        await check_job(
+            job.load("data.path=train.csv", "reward.function=token_f1"), with_driver=True
+        )
 
 
 def test_score_runs_a_file_without_torch_or_transformers(tmp_path):

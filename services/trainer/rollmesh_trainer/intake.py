@@ -22,7 +22,7 @@ from rollmesh.v1 import generation_pb2, staleness_pb2
 from rollmesh.v1 import trainer_pb2 as pb
 from rollmesh.v1.trainer_pb2_grpc import TrainerServiceServicer
 from rollmesh_trainer import validation
-from rollmesh_trainer.advantages import episode_rewards, is_flat
+from rollmesh_trainer.filtering import GroupFilter
 from rollmesh_trainer.journal import Journal
 from rollmesh_trainer.ledger_link import LedgerLink
 from rollmesh_trainer.logbook import Logbook
@@ -56,6 +56,7 @@ class Intake(TrainerServiceServicer):
         self._ledger = ledger
         self._journal = journal
         self._folder = folder
+        self._filter = GroupFilter(config)
         self._logbook = Logbook(folder)
         self._groups = Receiver(ledger.run_id, "groups")
         self._evaluations = Receiver(ledger.run_id, "evaluations")
@@ -104,7 +105,7 @@ class Intake(TrainerServiceServicer):
                 return _outcome(checked.token, generation_pb2.SUBMIT_OUTCOME_DUPLICATE)
             validation.check_provenance(group, checked.token, checked.version)
             try:
-                if cause := self._cause_to_filter(group):
+                if cause := self._filter.cause_to_drop(group):
                     step = checked.version + 1
                     await asyncio.to_thread(self._logbook.log_dropped, group, step, cause)
                     log.info("dropped", extra=fields(slot=group.slot, cause=cause))
@@ -119,17 +120,6 @@ class Intake(TrainerServiceServicer):
             except OSError as error:
                 raise self._disk_failed(error) from error
             return _outcome(token, generation_pb2.SUBMIT_OUTCOME_COMMITTED)
-
-    def _cause_to_filter(self, group: generation_pb2.Group) -> str | None:
-        rewards = list(episode_rewards(group).values())
-        errors = [sample.reward_error for sample in group.samples if sample.reward_error]
-        if errors and not rewards:
-            # Counted as fruitless, so that a reward which always fails stops the run.
-            return f"no sample was scored: {errors[0]}"
-        if self._config.algorithm.drop_flat_groups and is_flat(rewards):
-            found = f"every reward was {rewards[0]:g}" if rewards else "no sample was scored"
-            return f"{found}, and algorithm.drop_flat_groups drops such a flat group"
-        return None
 
     def _disk_failed(self, error: OSError) -> Unavailable:
         if not self.disk_error.done():

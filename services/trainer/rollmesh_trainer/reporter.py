@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn
 
+from rollmesh.runs.advice import Advisor
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.lines import Line
 from rollmesh.telemetry.logs import fields, group_id
@@ -21,12 +22,18 @@ log = logging.getLogger(__name__)
 
 class Reporter:
     def __init__(
-        self, folder: RunFolder, ledger: LedgerLink, metrics: TrainerMetrics, trackers: Trackers
+        self,
+        folder: RunFolder,
+        ledger: LedgerLink,
+        metrics: TrainerMetrics,
+        trackers: Trackers,
+        advisor: Advisor,
     ) -> None:
         self.logbook = Logbook(folder)
         self._ledger = ledger
         self._metrics = metrics
         self._trackers = trackers
+        self._advisor = advisor
         # With the one thread, it keeps an older list of evaluations from landing after a newer.
         self._listing = asyncio.Lock()
         self._thread = ThreadPoolExecutor(1, "reporter")
@@ -51,6 +58,8 @@ class Reporter:
             about = fields(group=group_id(token.id), slot=token.slot, step=line["step"])
             log.info("trained", extra=about)
         log.info("published", extra=fields(step=line["step"], reward=line["reward"]))
+        for warning in self._advisor.on_step(line):
+            log.warning("%s", warning, extra=fields(step=line["step"]))
         self._metrics.record_step(line, sample_ages(line["step"], step.groups))
         await asyncio.wrap_future(self._thread.submit(self._trackers.report_step, line))
 

@@ -15,6 +15,7 @@ from rollmesh.generation.experts import RoutingShape
 from rollmesh.policy.loading import compute_dtype
 from rollmesh.rpc.retry import PATIENCE_S, PeersGone
 from rollmesh.rpc.server import Server
+from rollmesh.runs.advice import Advisor
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.record import RunRecord, previous_record, write_record
 from rollmesh.tasks import race
@@ -119,7 +120,8 @@ async def _train(
     with open_trackers(config, folder, ledger.run_id, version) as trackers:
         journal = Journal(folder.journal)
         intake = Intake(config, tokenizer, ledger, journal, folder, teacher, routing)
-        reporter = Reporter(folder, ledger, TrainerMetrics(server.registry), trackers)
+        metrics = TrainerMetrics(server.registry)
+        reporter = Reporter(folder, ledger, metrics, trackers, Advisor(config))
         loop = TrainingLoop(
             config, backend, tokenizer, ledger, journal, folder, reporter, server.stopping
         )

@@ -1,0 +1,31 @@
+"""docs/moving.md stays true to the config."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from rollmesh.config.keys import table_of
+from rollmesh.config.load import load_config
+from rollmesh.config.schema import Config
+from rollmesh.rewards.rules import require_coherent
+
+PAGE = (Path(__file__).parents[2] / "docs" / "moving.md").read_text()
+CONFIGS = re.findall(r"```toml\n(.*?)```", PAGE, re.S)
+
+
+@pytest.mark.parametrize(("place", "style"), [*enumerate(["trl", "verl", "slime", "areal"])])
+def test_each_systems_config_is_valid(tmp_path, place, style):
+    (tmp_path / "config.toml").write_text(CONFIGS[place])
+    for key, reward in load_config(tmp_path / "config.toml").rewards.items():
+        require_coherent(reward, key)
+        assert {call.style for call in reward.calls} == {style}
+
+
+def test_every_key_in_our_column_exists():
+    ours = " ".join(row.split("|")[2] for row in re.findall(r"^\|.*", PAGE, re.M))
+    keys = re.findall(r"`([a-z]+)\.(\w+)", ours)
+    assert len(keys) > 100
+    for table, key in keys:
+        if table != "kwargs":
+            assert key in table_of(Config.model_fields[table].annotation).model_fields, (table, key)
