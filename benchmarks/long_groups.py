@@ -1,6 +1,6 @@
 """The memory that long groups take in the worker, the trainer's intake and the trainer's input.
 
-The worker, the gRPC servers, the ledger, the intake and the journal are the real ones. Only sampling
+The worker, the gRPC servers, the ledger, the intake and the journal are real. Only sampling
 is not: an engine replays synthetic tokens and supports. The input ends with the micro-batches and
 the sample log, before the model's pass. Each figure is a process's peak resident memory during that
 work, less what it had before. Linux only.
