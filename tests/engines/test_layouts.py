@@ -17,6 +17,7 @@ from rollmesh_trainer.piece_files import PieceFiles
 from rollmesh_trainer.pieces import Piece, as_matrix
 from tests.support.jobs import Job
 from tests.support.rank_pool import RATE, run_cases
+from tests.support.routing import reroute, with_forced_routing
 from tests.support.training import naive_kl, naive_loss, naive_terms, sampled_groups
 
 pytestmark = pytest.mark.timeout(900)
@@ -43,6 +44,7 @@ LAYOUTS = {
     "fsdp 2 recompute": (2, [RECOMPUTE]),
     "megatron tp2 recompute": (2, [MEGATRON, TP, RECOMPUTE]),
     "megatron pp2 recompute": (2, [MEGATRON, PP, RECOMPUTE]),
+    "megatron ep2 recompute": (2, [MEGATRON, EP, RECOMPUTE]),
     "fsdp 4": (4, []),
     "megatron dp2 pp2": (4, [MEGATRON, PP]),
     "megatron dp2 tp2": (4, [MEGATRON, TP]),
@@ -76,22 +78,36 @@ ANCHORED = [
     ("qwen2", "moe", "megatron tp2 recompute"),
     ("moe", "llama", "megatron ep2"),
 ]
+REPLAY = "algorithm.routing_replay=true"
+# (model, layout, batch). Each also has a KL term, whose reference routes freely.
+REPLAYED = [
+    *(("moe", layout, "routed") for layout in LAYOUTS if "recompute" in layout),
+    ("moe", "megatron pp2 ep2", "routed"),
+    ("qwen3_moe", "megatron tp2 ep2", "routed"),
+    ("qwen3_moe", "fsdp 2", "routed"),
+    ("moe", "fsdp 2 recompute", "routed lone"),
+    ("moe", "megatron ep2 recompute", "routed lone"),
+]
 
 
 class Outcomes:
     def __init__(self, job, tiny):
         self._job, self._tiny = job, tiny
-        self._cases = {1: [], 2: [], 4: []}
+        self._cases = []
         self._groups = {}
 
     def groups(self, kind, batch):
         if (kind, batch) not in self._groups:
             # Other weights sampled them, so the behaviour weights differ from 1.
             folder = self._tiny.folder(kind, seed=1)
-            groups = asyncio.run(sampled_groups(folder, masked=batch != "unmasked"))
-            if batch == "lone":
+            routed = "routed" in batch
+            groups = asyncio.run(sampled_groups(folder, masked=batch != "unmasked", routed=routed))
+            if routed:
+                reroute(groups[0].samples[1], first_row=2)
+            if "lone" in batch:
                 twins = [groups[0].samples[0]] * 2
                 groups = [Group(prompt_token_ids=groups[0].prompt_token_ids, samples=twins)]
+                groups[0].record_experts = routed
                 # The same tokens, and so one tree; but rewards and weights that do not cancel.
                 groups[0].samples[1].reward = -1
                 groups[0].samples[1].logprobs[:] = [0.0] * len(twins[0].logprobs)
@@ -114,11 +130,10 @@ class Outcomes:
         sets = [*COMMON, *flags, f"model.name={self._tiny.folder(kind)}", *sets]
         if "unmasked" in batches:
             sets.append("sampling={max_new_tokens=8}")
-        self._cases[size].append({"name": name, "sets": sets, "batches": files, **more})
+        self._cases.append({"name": name, "size": size, "sets": sets, "batches": files, **more})
 
     def run(self):
-        for size, cases in self._cases.items():
-            run_cases(self._job, size, cases)
+        run_cases(self._job, self._cases)
 
     def result(self, name):
         return json.loads((self._job.folder / name / "result.json").read_text())
@@ -138,25 +153,26 @@ def outcomes(tmp_path_factory, tiny):
     with Job(tmp_path_factory.mktemp("layouts"), tiny.folder("llama")) as job:
         outcomes = Outcomes(job, tiny)
         for kind, layout, batch in GRADIENTS:
-            outcomes.plan(f"{kind} {layout} {batch}", kind, layout, [batch])
+            outcomes.plan(f"{kind} {layout} {batch}", kind, layout, [batch], publishes=True)
         for index, layout in enumerate(RELAY):
             before = {"checkpoint": f"relay {index - 1}/1"} if index else {}
             outcomes.plan(f"relay {index}", "moe", layout, ["whole"], **before)
         for layout in ["fsdp 1", *SEVERAL]:
             sets = ["optimizer.max_grad_norm=0.01", "algorithm.updates_per_step=2"]
             outcomes.plan(f"updates {layout}", "llama", layout, ["whole"], *sets)
+        for layout in SEVERAL:
             outcomes.plan(f"odd {layout}", "llama", layout, ["whole", "spoiled", "flat"])
-            outcomes.plan(
-                f"bf16 {layout}",
-                "llama",
-                layout,
-                ["whole"],
-                "model.dtype=bfloat16",
-                "algorithm.kl_loss_coef=1",
-            )
+            sets = ["model.dtype=bfloat16", "algorithm.kl_loss_coef=1"]
+            outcomes.plan(f"bf16 {layout}", "llama", layout, ["whole"], *sets, publishes=True)
         for kind, teacher, layout in ANCHORED:
             sets = ["algorithm.kl_loss_coef=50", f"teacher.name={tiny.folder(teacher)}"]
             outcomes.plan(f"anchored {teacher} {layout}", kind, layout, ["whole", "lone"], *sets)
+        for kind, layout, batch in REPLAYED:
+            name = f"{kind} {layout} {batch}"
+            outcomes.plan(name, kind, layout, [batch], REPLAY, "algorithm.kl_loss_coef=1")
+        for layout in ("fsdp 1", "megatron pp2"):
+            sets = [REPLAY, "algorithm.updates_per_step=2"]
+            outcomes.plan(f"routed updates {layout}", "moe", layout, ["routed"], *sets)
         outcomes.run()
         yield outcomes
 
@@ -222,6 +238,25 @@ def test_the_kl_starts_at_zero_and_it_and_distillation_are_naive(
         model.load_state_dict(outcomes.stored(name, number, "weights", model), strict=False)
 
 
+@pytest.mark.parametrize(("kind", "layout", "batch"), REPLAYED)
+def test_the_actor_takes_the_recorded_experts_and_the_reference_its_own(
+    outcomes, tiny, kind, layout, batch
+):
+    name, groups = f"{kind} {layout} {batch}", outcomes.groups(kind, batch)
+    model = with_forced_routing(tiny.reference(kind), groups)
+    kl = naive_kl(model, tiny.reference(kind), groups)
+    (naive_loss(naive_terms(model, groups)) + kl).backward()
+    assert kl > 1e-2 and outcomes.result(name)["figures"][0]["kl"] == pytest.approx(kl.item(), 1e-3)
+    gradient = {key: parameter.grad for key, parameter in model.named_parameters()}
+    assert_close(outcomes.stored(name, 1, "exp_avg", model), gradient, 1e-4, factor=10)
+
+
+def test_megatrons_proximal_pass_replays_as_one_rank_does(outcomes, tiny):
+    names = "routed updates megatron pp2", "routed updates fsdp 1"
+    model = tiny.reference("moe")
+    assert_close(*(outcomes.stored(name, 1, "exp_avg", model) for name in names), 1e-3)
+
+
 def test_a_checkpoint_resumes_on_another_layout_and_back_end(outcomes, tiny):
     model = tiny.reference("moe")
     start = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
@@ -244,7 +279,8 @@ def test_clipping_and_a_second_update_are_as_on_one_rank(outcomes, tiny, layout)
     names, model = (f"updates {layout}", "updates fsdp 1"), tiny.reference("llama")
     assert_close(*(outcomes.stored(name, 1, "exp_avg", model) for name in names), 1e-3)
     got, expected = (outcomes.result(name)["figures"][0] for name in names)
-    assert got == pytest.approx(expected, rel=1e-3, abs=1e-5)
+    for key, figure in expected.items():
+        assert got[key] == (None if figure is None else pytest.approx(figure, 1e-3, 1e-5)), key
 
 
 @pytest.mark.parametrize("layout", SEVERAL)

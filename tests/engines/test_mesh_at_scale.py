@@ -73,12 +73,13 @@ def test_sglang_and_megatron_learn_and_agree_after_every_broadcast_whatever_dies
     assert not job.processes()
 
 
-def test_two_nodes_under_torchrun_checkpoint_for_either_and_resume_as_one_megatron_rank(job):
+def test_two_nodes_under_torchrun_checkpoint_for_either_and_resume_as_one_megatron_rank(job, tiny):
     slow_down_the_reward(job)
     staleness, router, trainer, meeting, second = job.free_addresses(5)
     peers = ["--staleness", staleness, "--router", router, "--trainer", trainer]
     job_flags = settings("run.steps=12", "staleness.max_staleness=0", "rollout.drain_s=2")
     job_flags += settings("staleness.lease_s=5")
+    job_flags += settings(f"model.name={tiny.folder('moe')}", "algorithm.routing_replay=true")
     flags = ["--config", job.config, *job_flags, *peers]
     listens = {"staleness": staleness, "router": router, "rollout": "127.0.0.1:0"}
     services = [job.spawn("serve", name, *flags, "--listen", at) for name, at in listens.items()]

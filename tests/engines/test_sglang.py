@@ -1,6 +1,7 @@
-"""What is particular to SGLang: its process, its failures, and its names for experts."""
+"""What is particular to SGLang: its process, its failures, and its experts."""
 
 import asyncio
+import copy
 import signal
 from contextlib import aclosing
 
@@ -11,11 +12,13 @@ from rollmesh.config.algorithm_keys import TEACHER_KEY_VARIABLE
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError, Internal, InvalidArgument, Unavailable
 from rollmesh.v1 import Group
+from rollmesh_rollout.sglang.server import OwnServer
 from rollmesh_rollout.sglang.setup import make_engine
 from rollmesh_trainer.remote_teacher import RemoteTeacher
 from tests.support.engines import Rig, greedy_reference, running, running_sglang, sampling
 from tests.support.jobs import refusing_proxy
 from tests.support.models import END, VOCABULARY, reference_logits
+from tests.support.routing import assert_records_experts, own_routing, rows_of, same_experts
 from tests.support.tools import sglang_settings
 
 PROMPT = [5, 17, 99, 3, 41]
@@ -42,6 +45,10 @@ async def assert_serves(rig, model):
     assert sample.token_ids == greedy_reference(model, PROMPT, 12)
 
 
+def key_of(api):
+    return api._http.headers["Authorization"].removeprefix("Bearer ")
+
+
 async def assert_can_be_a_teacher(rig, model, monkeypatch):
     api = api_of(rig)
     group = Group(
@@ -50,13 +57,56 @@ async def assert_can_be_a_teacher(rig, model, monkeypatch):
     async with RemoteTeacher(api.url) as teacher:
         with pytest.raises(Internal, match="wants a key"):
             await teacher.score(group)
-    monkeypatch.setenv(TEACHER_KEY_VARIABLE, api._http.headers["Authorization"].split()[1])
+    monkeypatch.setenv(TEACHER_KEY_VARIABLE, key_of(api))
     async with RemoteTeacher(api.url) as teacher:
+        with pytest.raises(InputError, match="has no tokenizer"):
+            await teacher.meet(rig.tokenizer)
         await teacher.score(group)
     for sample in group.samples:
         ids = list(sample.token_ids)
         expected = reference_logits(model, PROMPT, ids).log_softmax(-1)[range(len(ids)), ids]
         assert list(sample.teacher_logprobs) == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def give_the_next_server_a_tokenizer(monkeypatch):
+    flags = OwnServer._flags
+
+    def once(server, port):
+        monkeypatch.setattr(OwnServer, "_flags", flags)
+        return [flag for flag in flags(server, port) if flag != "--skip-tokenizer-init"]
+
+    monkeypatch.setattr(OwnServer, "_flags", once)
+
+
+async def assert_a_teachers_tokenizer_is_compared(rig, monkeypatch):
+    monkeypatch.setenv(TEACHER_KEY_VARIABLE, key_of(api_of(rig)))
+    shifted = copy.copy(rig.tokenizer)
+    shifted.decode = lambda ids: rig.tokenizer.decode([token + 1 for token in ids])
+    async with RemoteTeacher(api_of(rig).url) as teacher:
+        await teacher.meet(rig.tokenizer)
+        with pytest.raises(InputError, match=r"another tokenizer.*the id 0 is '!' there"):
+            await teacher.meet(shifted)
+
+
+async def assert_asks_again_for_lost_experts(rig, model, monkeypatch):
+    """SGLang sends none for a request that ends while it has no cache."""
+    generate, losses = api_of(rig).generate, [True]
+
+    async def losing(request):
+        async for event in generate(request):
+            if event["meta_info"].get("routed_experts") and losses and losses.pop():
+                del event["meta_info"]["routed_experts"]
+            yield event
+
+    await rig.load(model, version=0)
+    with monkeypatch.context() as patch:
+        patch.setattr(api_of(rig), "generate", losing)
+        (sample,) = await rig.generate(PROMPT, sampling(), experts_from=0)
+        assert not losses
+        assert same_experts(rows_of(sample), own_routing(model, PROMPT + sample.token_ids[:-1]))
+        losses += [True] * 10
+        with pytest.raises(Internal, match="without its routed experts"):
+            await rig.generate(PROMPT, sampling(), experts_from=0)
 
 
 async def test_a_server_that_hangs_or_dies_in_an_update_is_replaced_and_serves_no_mixture(
@@ -87,6 +137,7 @@ async def test_a_server_that_hangs_or_dies_in_an_update_is_replaced_and_serves_n
             assert reply.status == 200
 
         # Its port still answers.
+        give_the_next_server_a_tokenizer(monkeypatch)
         scheduler().send_signal(signal.SIGSTOP)
         with pytest.raises(Unavailable, match="engine_timeout_s"):
             await rig.generate(PROMPT, ENDLESS)
@@ -94,6 +145,7 @@ async def test_a_server_that_hangs_or_dies_in_an_update_is_replaced_and_serves_n
         await rig.load(old, version=0)
         await assert_serves(rig, old)
         assert not set(first) & set(server_processes())
+        await assert_a_teachers_tokenizer_is_compared(rig, monkeypatch)
 
         # It dies after some tensors of the new version are in.
         api, rounds = api_of(rig), []
@@ -127,7 +179,7 @@ def behind_a_proxy(monkeypatch):
 
 
 @pytest.mark.usefixtures("behind_a_proxy")
-async def test_every_expert_is_updated_also_from_a_second_worker_that_attaches(
+async def test_experts_are_recorded_and_each_is_updated_also_from_a_second_worker_that_attaches(
     job, tiny, monkeypatch
 ):
     kind = "qwen3_moe"
@@ -147,12 +199,14 @@ async def test_every_expert_is_updated_also_from_a_second_worker_that_attaches(
         tokenizer = Tokenizer(config.model.source)
         return Rig(make_engine(config, tokenizer, 0), tokenizer)
 
-    async with running_sglang(job, model) as owner:
+    async with running_sglang(job, model, "algorithm.routing_replay=true") as owner:
+        await assert_records_experts(owner, tiny.reference(kind))
+        await assert_asks_again_for_lost_experts(owner, tiny.reference(kind), monkeypatch)
         await assert_matches(owner, seed=1)
         api = api_of(owner)
         with pytest.raises(InputError, match="ROLLMESH_ENGINE_KEY"):
             await attached(api.url, "wrong").engine.run()
-        key = api._http.headers["Authorization"].removeprefix("Bearer ")
+        key = key_of(api)
         assert not any(key in " ".join(process.cmdline()) for process in server_processes())
         # As a worker leaves it that dies in the middle of an update.
         await api.post("pause_generation", mode="abort")

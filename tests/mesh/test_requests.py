@@ -142,9 +142,13 @@ async def test_concurrent_requests_each_get_their_own_settings(client, tiny):
         ({"prompt": {"text": "x" * 10**7}}, "far longer"),
         ({"prompt": {"token_ids": [1, VOCABULARY]}}, "prompt needs ids"),
         ({"prompt": {"token_ids": [1], "text": "a"}}, "exactly one"),
+<<<<<<< Updated upstream
         ({"source": "s" * 1025}, "source has 1025 characters"),
         ({"prompt": {"messages": [{"role": "user"}] * 16385}}, "prompt.messages has 16385"),
         ({"label_json": f'"{"x" * 2**20}"', "group_size": 1024}, "once for each of 1024"),
+=======
+        ({"record_experts": True}, "llama model has no layers with routed experts"),
+>>>>>>> Stashed changes
         ({"label_json": "four"}, "label_json"),
         ({"metadata_json": "[]"}, "metadata_json"),
         ({"reward__function": "os:getpid"}, "not one that this worker loaded"),
@@ -329,6 +333,8 @@ def outside_support(sample):
         (lambda g, s: s.ClearField("temperature"), "temperature"),
         (lambda g, s: s.ClearField("supports"), "supports are not"),
         (lambda g, s: s.MergeFrom(Sample(supports={"ids": s.supports.ids[4:]})), "offsets"),
+        (lambda g, s: g.MergeFrom(Group(record_experts=True)), "record_experts is not the run's"),
+        (lambda g, s: s.MergeFrom(Sample(routed_experts={"layers": 1})), "does not replay"),
         (lambda g, s: s.ClearField("version_spans"), "without a version"),
         (lambda g, s: setattr(s.version_spans[0], "version", 3), "versions 0 to 3"),
         (lambda g, s: setattr(s.version_spans[0], "version", -1), "versions -1 to 0"),

@@ -1,14 +1,19 @@
 """Several ranks that try many layouts in turn, since starting them is the slow part.
 
-Each case leaves a folder with the checkpoint after each step, an export and `result.json`.
+Each case leaves a folder with the checkpoint after each step, and `result.json`.
 """
 
+import gc
+import importlib
 import json
-import os
+import multiprocessing
 import subprocess
 import sys
 from dataclasses import asdict
+from multiprocessing.connection import wait
 from pathlib import Path
+
+import torch.distributed as dist
 
 from rollmesh.config.load import load_config
 from rollmesh.v1 import Group
@@ -22,6 +27,11 @@ from rollmesh_trainer.step import Step
 from tests.support.tools import ROOT
 
 RATE = 1e-3
+_SLOW_IMPORTS = (
+    "rollmesh_trainer.megatron.shard",
+    "torch.distributed.fsdp",
+    "transformers.models.llama.modeling_llama",
+)
 
 
 class LastingRanks(Ranks):
@@ -29,21 +39,14 @@ class LastingRanks(Ranks):
         """They stay together for the next case."""
 
 
-def run_cases(job, size, cases):
-    """A case has a `name`, `sets`, `batches` of group files and optionally a `checkpoint`."""
+def run_cases(job, cases):
+    """A case has a `name`, a `size`, `sets` and `batches` of group files.
+
+    It may start from a `checkpoint`. If it `publishes`, it also leaves an export and a digest.
+    """
     (job.folder / "cases.json").write_text(json.dumps(cases))
-    meeting_point = (job.folder / f"store-{size}").as_uri()
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, "-m", __name__, job.config],
-            cwd=ROOT,
-            env=job.env
-            | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-            | Placement(rank, size, rank, size, meeting_point).as_variables(),
-        )
-        for rank in range(size)
-    ]
-    assert [rank.wait() for rank in ranks] == [0] * size
+    env = job.env | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run([sys.executable, "-m", __name__, job.config], cwd=ROOT, env=env, check=True)
 
 
 def lead(backend, config, case, folder):
@@ -56,28 +59,61 @@ def lead(backend, config, case, folder):
         figures.append(asdict(step.finish(RATE)))
         (folder / str(number)).mkdir(parents=True)
         backend.save_checkpoint(folder / str(number))
-    (folder / "export").mkdir()
-    backend.export(folder / "export")
-    manifest = backend.write_weights(Block(total_bytes(backend.manifest()), config.weights))
-    result = {"figures": figures, "digest": manifest_digest(manifest)}
+    result = {"figures": figures}
+    if case.get("publishes"):
+        (folder / "export").mkdir()
+        backend.export(folder / "export")
+        manifest = backend.write_weights(Block(total_bytes(backend.manifest()), config.weights))
+        result["digest"] = manifest_digest(manifest)
     (folder / "result.json").write_text(json.dumps(result))
     backend.dismiss(is_finished=True)
 
 
-def main():
-    # So that even a tiny tensor is read and gathered in several slices.
-    pieces._SLICE_ELEMENTS = 2000
-    path, ranks = Path(sys.argv[1]), None
-    for case in json.loads(path.with_name("cases.json").read_text()):
-        config = load_config(path, [*case["sets"], f"trainer.ranks={os.environ['WORLD_SIZE']}"])
+def be_a_rank(path, cases, placement):
+    ranks = None
+    for case in cases:
+        config = load_config(path, [*case["sets"], f"trainer.ranks={placement.size}"])
         if ranks is None or ranks.size == 1:
-            ranks = LastingRanks(Placement.of(os.environ, config.trainer), config.trainer)
+            ranks = LastingRanks(placement, config.trainer)
+        lasting = set(dist.distributed_c10d._world.pg_map)
         backend = load_backend(config, ranks)
         if ranks.rank:
             backend.follow()
         else:
             lead(backend, config, case, path.with_name(case["name"]))
+        # Megatron makes dozens of groups, and each has a thread that wakes 100 times a second.
+        for group in [g for g in dist.distributed_c10d._world.pg_map if g not in lasting]:
+            dist.destroy_process_group(group)
+        del backend
+        gc.collect()
     Ranks.part(ranks)
+
+
+def main():
+    """The ranks are forks of this process, so that their imports are made once."""
+    # So that even a tiny tensor is read and gathered in several slices.
+    pieces._SLICE_ELEMENTS = 2000
+    gc.disable()
+    for module in _SLOW_IMPORTS:
+        importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
+
+    path, forks = Path(sys.argv[1]), multiprocessing.get_context("fork")
+    cases = json.loads(path.with_name("cases.json").read_text())
+    for size in sorted({case["size"] for case in cases}):
+        theirs = [case for case in cases if case["size"] == size]
+        meeting_point = path.with_name(f"store-{size}").as_uri()
+        running = {}
+        for rank in range(size):
+            placement = Placement(rank, size, rank, size, meeting_point)
+            process = forks.Process(target=be_a_rank, args=[path, theirs, placement], daemon=True)
+            process.start()
+            running[process.sentinel] = process
+        while running:
+            ended = running.pop(wait(running)[0])
+            ended.join()
+            assert ended.exitcode == 0
 
 
 if __name__ == "__main__":

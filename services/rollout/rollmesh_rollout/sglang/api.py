@@ -45,9 +45,13 @@ class Api:
         async with self._request("POST", "generate", json=body | {"stream": True}) as reply:
             if reply.status != 200:
                 raise _refusal(reply.status, await reply.text())
-            unfinished = b""
+            # An event with routed experts can have many megabytes, so it is split only once.
+            unfinished = bytearray()
             async for data in reply.content.iter_any():
-                *lines, unfinished = (unfinished + data).split(b"\n")
+                unfinished += data
+                if b"\n" not in data:
+                    continue
+                *lines, unfinished = unfinished.split(b"\n")
                 for line in lines:
                     if line.startswith(b"data: {"):
                         yield _event(json.loads(line.removeprefix(b"data: ")))

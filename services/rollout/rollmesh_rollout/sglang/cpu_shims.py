@@ -13,6 +13,8 @@ def install() -> None:
     declare_torchvision_ops()
     stub_vllm()
     replace_seed_hash()
+    if "--enable-return-routed-experts" in sys.argv:
+        unpin_host_memory()
 
 
 def declare_torchvision_ops() -> None:
@@ -64,3 +66,10 @@ def replace_seed_hash() -> None:
     from sglang.kernels.ops.sampling import murmur_hash
 
     murmur_hash.murmur_hash32 = murmur_hash32
+
+
+def unpin_host_memory() -> None:
+    """The buffer of routed experts would otherwise be registered with CUDA."""
+    from sglang.srt.mem_cache.pool_host.common import ALLOC_MEMORY_FUNCS
+
+    ALLOC_MEMORY_FUNCS["cpu"] = lambda shape, dtype, **_: torch.empty(shape, dtype=dtype)

@@ -217,8 +217,7 @@ class SglangEngine:
         records_experts = bool(settings.get("enable_return_routed_experts"))
         if self._config.algorithm.routing_replay and not records_experts:
             raise InputError(
-                f"algorithm.routing_replay needs SGLang at {api.url} to run on a GPU, "
-                f"with {RECORDING_FLAG}"
+                f"algorithm.routing_replay needs SGLang at {api.url} to run with {RECORDING_FLAG}"
             )
         bucket_bytes = self._config.weights.bucket_bytes
         updater = Updater(api, settings["tp_size"], self._model_type, bucket_bytes)

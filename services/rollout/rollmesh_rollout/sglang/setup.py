@@ -35,11 +35,6 @@ def make_engine(config: RunConfig, tokenizer: Tokenizer, index: int) -> SglangEn
         server = AttachedServer(rollout.engine_url, rollout.engine_timeout_s)
     else:
         gpus = _own_gpus(rollout.gpus, rollout.tensor_parallel, index)
-        if config.algorithm.routing_replay and not gpus:
-            raise InputError(
-                "algorithm.routing_replay: SGLang cannot record experts on a CPU; "
-                'give it a GPU, or set rollout.engine = "torch"'
-            )
         dtype = compute_dtype(config.model.dtype, torch.device("cuda" if gpus else "cpu"))
         name = str(dtype).removeprefix("torch.")
         server = OwnServer(config, gpus, name, tokenizer.context_length)

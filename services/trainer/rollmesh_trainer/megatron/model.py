@@ -69,13 +69,23 @@ class TreeModel(GPTModel):  # type: ignore[misc]
         tokens, positions = (torch.from_numpy(x).to(device) for x in (tree.tokens, tree.positions))
         angles = torch.outer(positions.float(), self._frequencies).repeat(1, 2)[:, None, None]
         self.passes.append(Pass(TreeAttention(tree, device), experts))
-        hidden = self.embedding(tokens[None], positions[None]) if self.pre_process else None
+        hidden = None
+        if self.pre_process:
+            hidden = _as_one_matrix(self.embedding(tokens[None], positions[None]))
         which = torch.tensor(len(self.passes) - 1)
         output: Tensor = self.decoder(hidden, which, rotary_pos_emb=angles)
         if self.post_process and self.config.sequence_parallel:
             gather = tensor_parallel.gather_from_sequence_parallel_region
             output = gather(output, tensor_parallel_output_grad=False)
         return output
+
+
+def _as_one_matrix(hidden: Tensor) -> Tensor:
+    """[tokens, 1, width], with strides that let `matmul` take all tokens at once.
+
+    Against frozen weights it would go token by token, and so round otherwise than the policy.
+    """
+    return hidden.flatten(1)[:, None]
 
 
 def _attention_class(passes: list[Pass], windows: tuple[int | None, ...]) -> type:
@@ -91,7 +101,7 @@ def _attention_class(passes: list[Pass], windows: tuple[int | None, ...]) -> typ
             query, key, value = (x.permute(1, 2, 0, 3) for x in (query, key, value))
             attend = passes[int(which)].attention
             output = attend(query, key, value, query.shape[-1] ** -0.5, self._window)
-            return output.permute(2, 0, 1, 3).flatten(2)
+            return _as_one_matrix(output.permute(2, 0, 1, 3))
 
     return CoreAttention
 
