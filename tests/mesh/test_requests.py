@@ -142,13 +142,10 @@ async def test_concurrent_requests_each_get_their_own_settings(client, tiny):
         ({"prompt": {"text": "x" * 10**7}}, "far longer"),
         ({"prompt": {"token_ids": [1, VOCABULARY]}}, "prompt needs ids"),
         ({"prompt": {"token_ids": [1], "text": "a"}}, "exactly one"),
-<<<<<<< Updated upstream
         ({"source": "s" * 1025}, "source has 1025 characters"),
         ({"prompt": {"messages": [{"role": "user"}] * 16385}}, "prompt.messages has 16385"),
         ({"label_json": f'"{"x" * 2**20}"', "group_size": 1024}, "once for each of 1024"),
-=======
         ({"record_experts": True}, "llama model has no layers with routed experts"),
->>>>>>> Stashed changes
         ({"label_json": "four"}, "label_json"),
         ({"metadata_json": "[]"}, "metadata_json"),
         ({"reward__function": "os:getpid"}, "not one that this worker loaded"),
