@@ -63,7 +63,7 @@ def final_answer(text: str) -> str | None:
     prose = "\n".join(line for line in lines if not _CODE.search(line)).strip()
     for phrase in reversed(_PHRASE.findall(prose)):
         # A whole solution may follow "Answer:", and then its first figure is not the answer.
-        is_solution = _WORD.match(phrase) and re.search(r"\.\s\D*\d", phrase)
+        is_solution = _WORD.match(phrase) and re.search(r"\d", phrase.partition(". ")[2])
         if not is_solution and (stated := _within(phrase, 0)):
             return stated
     last_line = next((line for line in reversed(prose.splitlines()) if re.search(r"\d", line)), "")

@@ -54,3 +54,9 @@ def test_rank_memory_reports_each_kind_of_work(benchmark):
         if "| fsdp" in line
     ]
     assert [int(size) >= 0 for size in row.split("|")[2:-1]] == [True] * 7
+
+
+def test_data_start_reads_every_row_with_both_readers(benchmark):
+    output = benchmark("data_start", "--rows", "100", "--formats", "parquet")
+    rows = re.findall(r"^\| rows\.parquet \| (\w+) \| (\d+) ", output, re.M)
+    assert rows == [("rollmesh", "100"), ("datasets", "100")]
