@@ -5,14 +5,24 @@ The public API is what `__all__` names here and in `rollmesh.v1`.
 
 from typing import TYPE_CHECKING
 
+from rollmesh.agents.task import AgentTask
 from rollmesh.loss_input import LossInput
 from rollmesh.rewards.sample import RewardSample
 
 if TYPE_CHECKING:
+    from rollmesh.agents.tool_loop import run_tools, tool_agent
     from rollmesh.client import Client
     from rollmesh.rpc.credentials import Credentials
 
-__all__ = ["Client", "Credentials", "LossInput", "RewardSample"]
+__all__ = [
+    "AgentTask",
+    "Client",
+    "Credentials",
+    "LossInput",
+    "RewardSample",
+    "run_tools",
+    "tool_agent",
+]
 
 
 def __getattr__(name: str) -> object:
@@ -25,4 +35,8 @@ def __getattr__(name: str) -> object:
         from rollmesh.rpc.credentials import Credentials
 
         return Credentials
+    if name in ("run_tools", "tool_agent"):
+        from rollmesh.agents import tool_loop
+
+        return vars(tool_loop)[name]
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -7,10 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from rollmesh.agents.pool import AgentPool
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.dataset import Dataset, RunData, load_run_data
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError, InvalidArgument
+from rollmesh.generation.agent import Agent
 from rollmesh.generation.settings import Reward, RewardCall
 from rollmesh.rewards.builtin import accepted_answers, label_reader
 from rollmesh.rewards.pool import RewardPool
@@ -28,10 +30,18 @@ async def check_job(config: RunConfig, *, with_driver: bool) -> RunData | None:
     async with RewardPool(config.base_dir, max_concurrent=1) as pool:
         await pool.check(config.rewards)
     tokenizer = _check_model(config)
+    await _check_agents(config, tokenizer)
     await check_algorithm(config, tokenizer)
     if not with_driver:
         return None
     return load_run_data(config, tokenizer, _label_check)
+
+
+async def _check_agents(config: RunConfig, tokenizer: Tokenizer) -> None:
+    if config.agents and not tokenizer.has_chat_template:
+        raise InputError(f"an agent needs a chat template, and {config.model.name} has none")
+    async with AgentPool(config.base_dir, max_concurrent=1) as pool:
+        await pool.load(config.agents, warm_up=False)
 
 
 def _check_model(config: RunConfig) -> Tokenizer:
@@ -85,6 +95,10 @@ def _describe_reward(reward: Reward) -> str:
     )
 
 
+def _describe_agent(agent: Agent) -> str:
+    return f"{agent.function}, for at most {agent.max_turns} turns"
+
+
 def _describe_sources(dataset: Dataset) -> dict[str, str]:
     total = sum(source.weight for source in dataset.sources)
     return {
@@ -117,6 +131,7 @@ def print_summary(config: RunConfig, data: RunData | None) -> None:
         "rollout": f"{config.rollout.workers} x {config.rollout.engine}",
         "trainer": f"{config.trainer.ranks} x {config.trainer.backend}",
         "reward": _describe_reward(config.reward),
+        **({"agent": _describe_agent(config.agent)} if config.agent else {}),
         "data": describe_rows(data.training)
         if data
         else "none read, so this is a job for `rollmesh up`",
@@ -127,7 +142,8 @@ def print_summary(config: RunConfig, data: RunData | None) -> None:
     print_facts(list(facts.items()))
     if data:
         row = data.training.rows[0]
-        print(printable(f"\nThe first prompt, as the model sees it ({row.place}):\n"))
+        view = "before the agent adds to it" if config.agent else "as the model sees it"
+        print(printable(f"\nThe first prompt, {view} ({row.place}):\n"))
         print(textwrap.indent(printable(data.prompts.render(row)), "    "))
         print(printable(f"\nIts label: {json.dumps(row.label, ensure_ascii=False)}"))
     print("\nThe job is valid.")

@@ -13,7 +13,13 @@ from rollmesh.errors import InputError
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.lines import Line, read_lines
 from rollmesh.runs.record import open_run
-from rollmesh.runs.samples import evaluation_names, numbered_files, prompt_text
+from rollmesh.runs.samples import (
+    cut_off_note,
+    evaluation_names,
+    numbered_files,
+    prompt_text,
+    response_text,
+)
 from rollmesh_cli.terminal import print_facts, printable
 
 
@@ -112,8 +118,9 @@ def _print_groups(lines: Iterable[Line]) -> int:
         ]
         for sample in samples:
             reward = "unscored" if sample["reward"] is None else f"{sample['reward']:.3f}"
-            cut_off = ", cut off" if sample["finish_reason"] == "length" else ""
-            facts.append((f"{reward}{cut_off}", sample["response"]))
+            facts.append(
+                (", ".join(filter(None, (reward, cut_off_note(sample)))), response_text(sample))
+            )
             if sample["reward_error"]:
                 facts.append(("reward error", sample["reward_error"]))
         print(printable(heading))

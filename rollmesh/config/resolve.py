@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from rollmesh.config.agent_keys import NO_AGENT, agent_of_evaluation
 from rollmesh.config.algorithm_keys import (
     LOSSES,
     TEACHER_KEY_VARIABLE,
@@ -16,6 +17,7 @@ from rollmesh.config.layout import check_rollout, check_url, count_ranks
 from rollmesh.config.reward_keys import NO_REWARD
 from rollmesh.config.schema import (
     Config,
+    EvalSection,
     ModelSection,
     RunSection,
     SamplingSection,
@@ -24,6 +26,7 @@ from rollmesh.config.schema import (
     WeightsSection,
 )
 from rollmesh.errors import InputError, InvalidArgument
+from rollmesh.generation.agent import Agent
 from rollmesh.generation.settings import Reward
 from rollmesh.limits import MIB
 
@@ -84,14 +87,26 @@ class RunConfig(Config):
 
     @property
     def training_reward(self) -> Reward | None:
-        """None when the run's own client scores the groups."""
+        """None when an agent or the run's own client scores the groups, or nothing does."""
         return None if self.reward.function == NO_REWARD else self.reward
 
     @property
     def rewards(self) -> dict[str, Reward]:
         """Every reward that a worker runs, under its place in the config."""
-        training = {"reward": self.training_reward} if self.training_reward else {}
-        return training | {f"eval.{section.name}.reward": section.reward for section in self.eval}
+        named: dict[str, Reward] = {"reward": self.reward}
+        named |= {f"eval.{section.name}.reward": section.reward for section in self.eval}
+        return {key: reward for key, reward in named.items() if reward.function != NO_REWARD}
+
+    @property
+    def agents(self) -> dict[str, Agent]:
+        """Every agent that a worker runs, under its place in the config."""
+        named = {"agent": self.agent} | {f"eval.{e.name}.agent": e.agent for e in self.eval}
+        return {key: agent for key, agent in named.items() if agent}
+
+    @property
+    def expects_scores(self) -> bool:
+        """Whether a run in which workers score nothing is a mistake."""
+        return bool(self.training_reward or (self.agent and not self.algorithm.trains_unscored))
 
     def locate(self, paths: Paths) -> list[Path]:
         names = [paths] if isinstance(paths, str) else paths
@@ -99,7 +114,7 @@ class RunConfig(Config):
 
 
 def resolve(config: Config, base_dir: Path) -> RunConfig:
-    _check_evaluations(config)
+    evaluations = _resolve_evaluations(config)
     algorithm = _resolve_algorithm(config)
     check_rollout(config.rollout, config.weights)
     derived = {
@@ -107,6 +122,8 @@ def resolve(config: Config, base_dir: Path) -> RunConfig:
         "run": dict(config.run),
         "model": dict(config.model)
         | {"source": _locate_model("model", config.model.name, base_dir)},
+        "agent": config.agent if config.agent and config.agent.function != NO_AGENT else None,
+        "eval": evaluations,
         "algorithm": algorithm,
         "teacher": _resolve_teacher(config, base_dir),
         "sampling": _resolve_sampling(
@@ -198,15 +215,20 @@ def _resolve_weights(weights: WeightsSection, base_dir: Path) -> ResolvedWeights
     return ResolvedWeights(**dict(weights), bucket_bytes=bucket_bytes, scratch_path=scratch)
 
 
-def _check_evaluations(config: Config) -> None:
+def _resolve_evaluations(config: Config) -> tuple[EvalSection, ...]:
+    sections = tuple(
+        section.model_copy(update={"agent": agent_of_evaluation(section.agent, config.agent)})
+        for section in config.eval
+    )
     names: set[str] = set()
-    for section in config.eval:
+    for section in sections:
         if section.name in names:
             raise InputError(f"two [[eval]] tables have the name {section.name!r}")
         names.add(section.name)
-        if section.reward.function == NO_REWARD:
+        if section.reward.function == NO_REWARD and not section.agent:
             raise InputError(f"eval.{section.name}.reward.function must name a reward")
         try:
             section.sampling.require_bounded(records_supports=False)
         except InvalidArgument as error:
             raise InputError(f"eval.{section.name}.sampling: {error}") from None
+    return sections

@@ -12,6 +12,8 @@ MAY_CHANGE = (
     "reward.timeout_s",
     "reward.retries",
     "reward.max_concurrent",
+    "agent.timeout_s",
+    "agent.max_concurrent",
     "staleness.max_staleness",
     "staleness.lookahead",
     "staleness.max_concurrent_groups",

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
+from rollmesh.config.agent_keys import AgentSection, EvalAgentSection
 from rollmesh.config.algorithm_keys import AlgorithmSection, TeacherSection
 from rollmesh.config.data_keys import DataSection, Selection
 from rollmesh.config.fields import Count, Natural, Paths, Ranks, Text
@@ -125,6 +126,7 @@ class EvalSection(Selection):
     pass_reward: float = 1.0
     sampling: SamplingSection
     reward: EvalRewardSection
+    agent: EvalAgentSection | None = None
 
 
 class Config(Frozen):
@@ -133,6 +135,7 @@ class Config(Frozen):
     data: DataSection | None = None
     sampling: SamplingSection
     reward: RewardSection
+    agent: AgentSection | None = None
     staleness: StalenessSection = StalenessSection()
     algorithm: AlgorithmSection = AlgorithmSection()
     teacher: TeacherSection | None = None

@@ -46,6 +46,7 @@ class Tokenizer:
         )
 
         self._known_ids = frozenset(self._tokenizer.get_vocab().values())
+        self._added_ids = frozenset(self._tokenizer.get_added_vocab().values())
         with_specials = self._tokenizer.encode("a")
         adds_bos = with_specials[0] == self._tokenizer.bos_token_id
         self._bos: list[int] = with_specials[:1] if adds_bos else []
@@ -104,6 +105,10 @@ class Tokenizer:
 
     def decode_response(self, ids: Sequence[int]) -> str:
         return self.decode(ids[:-1] if ids and ids[-1] in self.end_token_ids else ids)
+
+    def is_added(self, token: int) -> bool:
+        """Whether it is a tag, which no other tokens can spell."""
+        return token in self._added_ids
 
     def pieces(self) -> dict[int, str]:
         return {token: piece for piece, token in self._tokenizer.get_vocab().items()}

@@ -24,6 +24,15 @@ def require_repeatable(samples: int, prompt_tokens: int, *json_texts: str) -> No
         )
 
 
+def episode_rows(group: pb.Group) -> list[list[int]]:
+    """For each episode, the places of its rows. A row that names none is an episode of its own."""
+    rows: dict[tuple[bool, int], list[int]] = {}
+    for place, sample in enumerate(group.samples):
+        key = (True, sample.episode) if sample.HasField("episode") else (False, place)
+        rows.setdefault(key, []).append(place)
+    return list(rows.values())
+
+
 def serialized_chunks(group: pb.Group) -> Iterator[bytes]:
     """At least one. Only a sample at a time is serialized, so a long group is never held twice."""
     pending = bytearray()

@@ -26,7 +26,7 @@ _REWARD_MODES: dict[RewardMode, pb.RewardMode.ValueType] = {
     "per_sample": pb.REWARD_MODE_PER_SAMPLE,
     "group": pb.REWARD_MODE_GROUP,
 }
-_ERROR_POLICIES: dict[OnError, pb.RewardErrorPolicy.ValueType] = {
+ERROR_POLICIES: dict[OnError, pb.RewardErrorPolicy.ValueType] = {
     "unscored": pb.REWARD_ERROR_POLICY_UNSCORED,
     "zero": pb.REWARD_ERROR_POLICY_ZERO,
     "fail": pb.REWARD_ERROR_POLICY_FAIL,
@@ -42,7 +42,7 @@ _STYLE_NAMES = {number: name for name, number in _STYLES.items()} | {
     pb.REWARD_STYLE_UNSPECIFIED: "native"
 }
 _REWARD_MODE_NAMES = {number: name for name, number in _REWARD_MODES.items()}
-_ERROR_POLICY_NAMES = {number: name for name, number in _ERROR_POLICIES.items()} | {
+ERROR_POLICY_NAMES = {number: name for name, number in ERROR_POLICIES.items()} | {
     pb.REWARD_ERROR_POLICY_UNSPECIFIED: "fail"
 }
 
@@ -60,7 +60,7 @@ def sampling_from_proto(message: pb.SamplingSettings, group_size: int | None) ->
     values["logit_bias"] = dict(message.logit_bias)
     if group_size is not None:
         values["group_size"] = group_size
-    return _validated(Sampling, values, "sampling")
+    return validated(Sampling, values, "sampling")
 
 
 def mask_to_proto(records_supports: bool) -> pb.MaskSettings:
@@ -83,7 +83,7 @@ def reward_to_proto(reward: Reward | None) -> pb.RewardSettings:
         ],
         timeout_s=reward.timeout_s,
         retries=reward.retries,
-        on_error=_ERROR_POLICIES[reward.on_error],
+        on_error=ERROR_POLICIES[reward.on_error],
     )
 
 
@@ -103,9 +103,9 @@ def reward_from_proto(message: pb.RewardSettings) -> Reward | None:
         "parts": tuple(map(_part_from_proto, message.parts[: MAX_REWARD_PARTS + 1])),
         "timeout_s": message.timeout_s if message.HasField("timeout_s") else None,
         "retries": message.retries,
-        "on_error": _ERROR_POLICY_NAMES.get(message.on_error),
+        "on_error": ERROR_POLICY_NAMES.get(message.on_error),
     }
-    reward = _validated(Reward, values, "reward")
+    reward = validated(Reward, values, "reward")
     try:
         require_coherent(reward, "reward")
     except ValueError as error:
@@ -157,7 +157,7 @@ def _part_from_proto(message: pb.RewardPart) -> RewardPart:
     values = _call_values(message, "reward.parts") | {"name": message.name}
     if message.HasField("weight"):
         values["weight"] = message.weight
-    return _validated(RewardPart, values, "reward.parts")
+    return validated(RewardPart, values, "reward.parts")
 
 
 def message_to_proto(message: dict[str, Any]) -> pb.Message:
@@ -175,7 +175,7 @@ def message_from_proto(message: pb.Message) -> dict[str, Any]:
     return {**extra, "role": message.role, **content}
 
 
-def _validated(kind: type[Settings], values: dict[str, Any], section: str) -> Settings:
+def validated(kind: type[Settings], values: dict[str, Any], section: str) -> Settings:
     try:
         return kind.model_validate(values)
     except ValidationError as error:

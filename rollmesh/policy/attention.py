@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from rollmesh.policy.tree import PrefixTree
+from rollmesh.policy.tree import Ints, PrefixTree
 
 IMPLEMENTATION = "rollmesh"
 _UNSUPPORTED_ARGUMENTS = ("softcap", "s_aux", "position_bias")
@@ -27,8 +27,10 @@ class TreeAttention:
     first node's ancestors, so the cost does not grow with the square of the tree's size.
     """
 
-    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
+    def __init__(self, tree: PrefixTree, device: torch.device, asking: Ints | None = None) -> None:
+        """`asking` has in order the nodes that have a query, if not all do. All have keys."""
         self._tree = tree
+        self._asking = torch.arange(len(tree)) if asking is None else torch.from_numpy(asking)
         self._device = device
         self._block_size = 128 if device.type == "cpu" else 1024
         self._blocks: dict[int | None, list[tuple[Tensor, Tensor]]] = {}
@@ -41,12 +43,13 @@ class TreeAttention:
             repeats = query.shape[1] // key.shape[1]
             key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
         options: dict[str, Any] = {"scale": scale, "enable_gqa": query.shape[1] != key.shape[1]}
-        if self._tree.is_chain and (window is None or len(self._tree) <= window):
+        is_square = self._tree.is_chain and len(self._asking) == len(self._tree)
+        if is_square and (window is None or len(self._tree) <= window):
             return scaled_dot_product_attention(query, key, value, is_causal=True, **options)
 
         if window not in self._blocks:
-            starts = range(0, len(self._tree), self._block_size)
-            self._blocks[window] = [self._plan_block(start, window) for start in starts]
+            blocks = self._asking.split(self._block_size)
+            self._blocks[window] = [self._plan_block(queries, window) for queries in blocks]
         outputs = [
             scaled_dot_product_attention(
                 queries, key.index_select(2, seen), value.index_select(2, seen), visible, **options
@@ -57,11 +60,10 @@ class TreeAttention:
         ]
         return torch.cat(outputs, dim=2)
 
-    def _plan_block(self, start: int, window: int | None) -> tuple[Tensor, Tensor]:
+    def _plan_block(self, queries: Tensor, window: int | None) -> tuple[Tensor, Tensor]:
         """The nodes that a block may see, and which of them each of its queries does."""
         ends, positions = torch.from_numpy(self._tree.ends), torch.from_numpy(self._tree.positions)
-        queries = torch.arange(start, min(start + self._block_size, len(self._tree)))
-        seen = torch.cat([(ends[:start] > start).nonzero()[:, 0], queries])
+        seen = (ends[: int(queries[-1]) + 1] > queries[0]).nonzero()[:, 0]
         visible = (seen <= queries[:, None]) & (queries[:, None] < ends[seen])
         if window is not None:
             visible &= positions[queries, None] - positions[seen] < window

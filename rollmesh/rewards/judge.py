@@ -12,6 +12,7 @@ from rollmesh.generation.settings import Frozen, RewardCall
 from rollmesh.jsontext import to_json
 from rollmesh.rewards.results import Score, UnusableResult
 from rollmesh.rewards.sample import RewardSample
+from rollmesh.runs.samples import messages_text
 
 _TOP = 10
 _INSTRUCTIONS = """\
@@ -49,13 +50,25 @@ class JudgeSettings(Frozen):
 class JudgeQuestion:
     def __init__(self, call: RewardCall, samples: Sequence[RewardSample]) -> None:
         settings = JudgeSettings.of(call)
-        self._responses = [sample.response for sample in samples]
+        first = samples[0]
+        shared = 0
+        while all(
+            shared < len(sample.messages) - 1 and sample.messages[shared] == first.messages[shared]
+            for sample in samples
+        ):
+            shared += 1
+        # Where episodes part before their last reply, all that follows is the answer.
+        self._responses = [
+            messages_text(sample.messages[shared:])
+            if len(sample.messages) > shared + 1
+            else sample.response
+            for sample in samples
+        ]
         # Equal texts get one score. The order is arbitrary, as judges favour some places.
         texts = sorted(set(self._responses), key=lambda text: xxhash.xxh3_64_digest(text.encode()))
         self._ids = {text: str(number) for number, text in enumerate(texts, start=1)}
 
-        first = samples[0]
-        material: dict[str, Any] = {"conversation": first.messages[:-1]}
+        material: dict[str, Any] = {"conversation": first.messages[:shared]}
         if settings.use_label and first.label is not None:
             material["reference"] = first.label
         material["answers"] = {number: text for text, number in self._ids.items()}

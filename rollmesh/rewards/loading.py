@@ -76,7 +76,8 @@ def describe_failure(error: BaseException) -> str:
     """The error, and the last line of the user's own file that it passed through."""
     if isinstance(error, SyntaxError) and error.filename:
         return f"SyntaxError: {error.msg} ({error.filename}, line {error.lineno})"
-    machinery = ("<", str(Path(__file__).parent), str(Path(inspect.__file__).parent))
+    package = Path(__file__).parents[1]
+    machinery = ("<", f"{package}/rewards", f"{package}/agents", str(Path(inspect.__file__).parent))
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)

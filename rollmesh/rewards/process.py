@@ -6,7 +6,6 @@ It imports nothing heavy, so a process that is killed is replaced in a moment.
 import asyncio
 import json
 import os
-import signal
 import socket
 import sys
 import traceback
@@ -17,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from rollmesh.errors import InputError
-from rollmesh.processes import adopt_orphans, die_with_parent
+from rollmesh.processes import live_under
 from rollmesh.rewards.fitting import require_fitting
 from rollmesh.rewards.loading import describe_failure, load_function, place_of
 from rollmesh.rewards.results import UnusableResult
@@ -30,7 +29,7 @@ _MAX_CAUSES = 10
 
 def main() -> None:
     descriptor, parent, base_dir = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])
-    _die_with(parent)
+    live_under(parent)
     os.set_inheritable(descriptor, False)
     functions: dict[tuple[str, str], Callable[..., Any]] = {}
     sources = PinnedSources()
@@ -83,15 +82,6 @@ def _kind(error: BaseException) -> str:
     # As from `re.search(...).group()` or `split("####")[1]` on an answer without the mark.
     found_nothing = isinstance(error, AttributeError | TypeError) and "NoneType" in str(error)
     return "answer" if found_nothing or isinstance(error, IndexError) else "error"
-
-
-def _die_with(parent: int) -> None:
-    """A reward stuck in a loop never sees its pipe close, so the kernel has to end it."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    die_with_parent()
-    adopt_orphans()
-    if os.getppid() != parent:
-        sys.exit("the parent process has gone")
 
 
 def _reap_orphans() -> None:

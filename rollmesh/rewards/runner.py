@@ -29,6 +29,30 @@ _IMPORT_TIMEOUT_S = 300
 _MAX_ERROR_CHARACTERS = 1000
 
 
+async def start_process(
+    module: str, pipe: socket.socket, base_dir: Path, variables: dict[str, str]
+) -> asyncio.subprocess.Process:
+    """For users' code. Its arguments are the pipe, its parent and the project's folder."""
+    return await asyncio.create_subprocess_exec(
+        *(sys.executable, "-P", "-u", "-m", module),
+        *(str(pipe.fileno()), str(os.getpid()), str(base_dir)),
+        pass_fds=[pipe.fileno()],
+        stdin=asyncio.subprocess.DEVNULL,
+        # What it prints must not end up in the output of `check --json`.
+        stdout=2,
+        # It may run what a model wrote.
+        env={name: os.environ[name] for name in os.environ.keys() - _SECRETS} | variables,
+    )
+
+
+def kill_tree(pid: int) -> None:
+    with suppress(psutil.NoSuchProcess):
+        root = psutil.Process(pid)
+        for process in (root, *root.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
 class _Process:
     def __init__(
         self,
@@ -47,16 +71,7 @@ class _Process:
         ours, theirs = socket.socketpair()
         with theirs:
             reader, writer = await asyncio.open_connection(sock=ours, limit=MAX_REQUEST_BYTES)
-            child = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-u", "-m", "rollmesh.rewards.process"),
-                *(str(theirs.fileno()), str(os.getpid()), str(base_dir)),
-                pass_fds=[theirs.fileno()],
-                stdin=asyncio.subprocess.DEVNULL,
-                # What a reward prints must not end up in the output of `check --json`.
-                stdout=2,
-                # A reward may run what a model wrote.
-                env={name: os.environ[name] for name in os.environ.keys() - _SECRETS},
-            )
+            child = await start_process("rollmesh.rewards.process", theirs, base_dir, {})
         return cls(child, reader, writer)
 
     @property
@@ -86,11 +101,7 @@ class _Process:
     async def kill(self) -> None:
         """End it, with any programs that the reward started."""
         if self._child.returncode is None:
-            with suppress(psutil.NoSuchProcess):
-                root = psutil.Process(self._child.pid)
-                for process in (root, *root.children(recursive=True)):
-                    with suppress(psutil.NoSuchProcess):
-                        process.kill()
+            kill_tree(self._child.pid)
         self._writer.close()
         await self._child.wait()
 

@@ -10,12 +10,13 @@ class RewardSample:
 
     Attributes:
         prompt: The prompt as the data holds it: a string or a message list.
-        response: The answer's text, without the model's end token.
+        response: The answer's text, without the model's end token. Of an episode, its last reply.
         messages: The conversation as the model saw it, with the answer as its last message.
         label: The row's label, which is any JSON value.
         metadata: The row's other columns.
         token_ids: The ids of all that follows the prompt.
-        finish_reason: "length" when the answer was cut off at `max_new_tokens`.
+        finish_reason: "length" when the answer was cut off at `max_new_tokens`, or the
+            episode reached a limit.
     """
 
     prompt: str | list[dict[str, Any]]
@@ -47,6 +48,8 @@ class SampleContext:
     step: int = 0
     steps: int = 0
     model: str = ""
+    # In an agent's episode, the messages before the first reply that was sampled.
+    prompt_message_count: int | None = None
 
     @classmethod
     def without_model(cls, sample: RewardSample, index: int = 0) -> Self:

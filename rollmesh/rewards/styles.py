@@ -101,6 +101,8 @@ def _trl(call: Call, answers: Sequence[Answer]) -> Arguments:
     def completion(answer: Answer) -> Any:
         text = answer.context.plain_response
         is_chat = not isinstance(answer.sample.prompt, str)
+        if is_chat and (start := answer.context.prompt_message_count):
+            return answer.sample.messages[start:]
         return [{"role": "assistant", "content": text}] if is_chat else text
 
     rows = [_columns(answer) for answer in answers]
@@ -124,14 +126,19 @@ def _verl(call: Call, answers: Sequence[Answer]) -> Arguments:
             "data_source": sample.metadata.get("data_source", context.source),
             "solution_str": context.plain_response,
             "ground_truth": sample.label,
-            # verl counts the prompt as one turn, and the answer as another.
             "extra_info": _table(sample.metadata.get("extra_info"))
-            | {"num_turns": 2, "rollout_reward_scores": {}},
+            | {"num_turns": _turns(sample, context), "rollout_reward_scores": {}},
         }
         for sample, context, _ in answers
     ]
     batch = {f"{name}s": [row[name] for row in rows] for name in rows[0]}
     return Arguments([], batch if call.is_group else rows[0], call.kwargs)
+
+
+def _turns(sample: RewardSample, context: SampleContext) -> int:
+    """verl counts the prompt as one turn, each reply as another, and so the results between two."""
+    later = sample.messages[context.prompt_message_count or -1 :]
+    return 2 * max(1, sum(message["role"] == "assistant" for message in later))
 
 
 def _slime(call: Call, answers: Sequence[Answer]) -> Arguments:

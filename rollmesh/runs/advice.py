@@ -11,12 +11,12 @@ _GROUPS_TO_JUDGE = 4
 _MOSTLY, _STEPS_MOSTLY_CUT_OFF, _NEARLY_ALL = 0.5, 3, 0.9
 
 _ERRORS = (
-    "the reward failed on {count} samples of this step; "
+    "the {scorer} failed on {count} samples of this step; "
     "see reward_error in the run's samples, and the workers' logs"
 )
 _UNSCORED = (
     "no sample of this step was scored, so the reward taught nothing; "
-    "does the reward function return its score?"
+    "does the {scorer} return its score?"
 )
 _FLAT = (
     "the reward never varies: in each of {groups} groups all answers got the same reward "
@@ -27,6 +27,10 @@ _FLAT = (
 _CUT_OFF = (
     "{share:.0%} of the answers were cut off at sampling.max_new_tokens = {limit}. Raise it, ask "
     "for brevity in data.system_prompt, or set sampling.stop if the model never ends its answer"
+)
+_EPISODES_CUT_OFF = (
+    "{share:.0%} of the episodes reached a limit of [agent], or their last turn was cut off at "
+    "sampling.max_new_tokens = {limit}. `rollmesh samples` shows which"
 )
 
 
@@ -52,13 +56,20 @@ class Advisor:
         self._steps_cut_off = self._steps_cut_off + 1 if cut_off > _MOSTLY else 0
 
         if errors := line["reward_errors"]:
-            yield _ERRORS, {"count": errors}
+            yield (
+                _ERRORS,
+                {"count": errors, "scorer": "agent or the reward" if config.agent else "reward"},
+            )
         if line["unscored_fraction"] == 1:
             # A teacher's signal needs no score.
-            if config.training_reward:
-                yield _UNSCORED, {}
+            if config.expects_scores:
+                yield (
+                    _UNSCORED,
+                    {"scorer": "reward function" if config.training_reward else "agent"},
+                )
         elif not self._has_varied and (self._groups >= _GROUPS_TO_JUDGE or is_last):
             yield _FLAT, {"groups": self._groups, "mean": line["reward"]}
         is_lasting = self._steps_cut_off >= min(_STEPS_MOSTLY_CUT_OFF, config.run.steps)
         if cut_off >= _NEARLY_ALL or is_lasting:
-            yield _CUT_OFF, {"share": cut_off, "limit": config.sampling.max_new_tokens}
+            text = _EPISODES_CUT_OFF if config.agent else _CUT_OFF
+            yield text, {"share": cut_off, "limit": config.sampling.max_new_tokens}

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rollmesh.errors import InputError
+from rollmesh.generation.groups import episode_rows
 from rollmesh.jsontext import json_field, json_object_field
 from rollmesh.v1 import generation_pb2 as pb
 
@@ -73,28 +74,40 @@ def _parse(text: bytes, path: Path, place: str, columns: Columns) -> Line:
 
 
 def sample_lines(group: pb.Group, **columns: Any) -> list[Line]:
-    """A line for each sample of a group, beginning with `columns`."""
+    """A line for each episode of a group, however many rows it has, beginning with `columns`."""
     shared = columns | {
         "prompt": json_field(group.prompt_json, "prompt_json"),
         "label": json_field(group.label_json, "label_json"),
         "metadata": json_object_field(group.metadata_json, "metadata_json"),
         **({"source": group.source} if group.source else {}),
     }
-    return [
-        shared
-        | {
-            "response": sample.text,
-            "token_ids": list(sample.token_ids),
-            "reward": sample.reward if sample.HasField("reward") else None,
-            "components": dict(sorted(sample.components.items())),
-            "reward_notes": dict(sorted(sample.reward_notes.items())),
-            "reward_error": sample.reward_error or None,
-            "finish_reason": finish_reason_name(sample.finish_reason),
-            "min_version": min(span.version for span in sample.version_spans),
-            "max_version": max(span.version for span in sample.version_spans),
-        }
-        for sample in group.samples
-    ]
+    return [shared | _episode([group.samples[row] for row in rows]) for rows in episode_rows(group)]
+
+
+def _episode(rows: list[pb.Sample]) -> Line:
+    *others, last = rows
+    # An evaluation also has the episodes in which the agent never called the model.
+    versions = [span.version for row in rows for span in row.version_spans]
+    return {
+        **_row(last),
+        "reward": last.reward if last.HasField("reward") else None,
+        "components": dict(sorted(last.components.items())),
+        "reward_notes": dict(sorted(last.reward_notes.items())),
+        "reward_error": last.reward_error or None,
+        "finish_reason": finish_reason_name(last.finish_reason),
+        "min_version": min(versions, default=None),
+        "max_version": max(versions, default=None),
+        **({"limit": last.episode_limit} if last.episode_limit else {}),
+        **({"other_rows": [_row(row) for row in others]} if others else {}),
+    }
+
+
+def _row(sample: pb.Sample) -> Line:
+    line: Line = {"response": sample.text, "token_ids": list(sample.token_ids)}
+    if sample.messages_json:
+        line["messages"] = json_field(sample.messages_json, "messages_json")
+        line["prompt_message_count"] = sample.prompt_message_count
+    return line
 
 
 def finish_reason_name(reason: pb.FinishReason.ValueType) -> Literal["stop", "length"]:

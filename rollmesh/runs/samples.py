@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rollmesh.runs.folder import RunFolder
+from rollmesh.runs.lines import Line
 
 # What an audit and a resume read from a line of metrics.jsonl.
 METRICS_COLUMNS = {"step": int, "sample_count": int}
@@ -23,5 +24,45 @@ def evaluation_names(folder: RunFolder) -> list[str]:
 def prompt_text(prompt: Any) -> str:
     """A prompt for people: a string as it is, and a message list with a line for each role."""
     if isinstance(prompt, list) and all(isinstance(m, dict) and "role" in m for m in prompt):
-        return "\n".join(f"{m['role']}: {prompt_text(m.get('content') or '')}" for m in prompt)
+        return messages_text(prompt)
     return prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False)
+
+
+def messages_text(messages: list[dict[str, Any]]) -> str:
+    return "\n".join(f"{message['role']}: {_message_text(message)}" for message in messages)
+
+
+def response_text(line: Line) -> str:
+    """Of an episode, each row's conversation from the model's first reply on."""
+    if "messages" not in line:
+        return str(line["response"])
+    rows = [*line.get("other_rows", ()), line]
+    texts = [
+        messages_text(row.get("messages", [])[row.get("prompt_message_count", 0) :]) for row in rows
+    ]
+    if len(texts) > 1:
+        texts = [f"[row {n} of {len(texts)}]\n{text}" for n, text in enumerate(texts, start=1)]
+    return "\n".join(texts)
+
+
+def cut_off_note(line: Line) -> str:
+    if "limit" in line:
+        return f"reached {line['limit']}"
+    return "cut off" if line["finish_reason"] == "length" else ""
+
+
+def _message_text(message: dict[str, Any]) -> str:
+    reasoning, calls = message.get("reasoning_content"), message.get("tool_calls")
+    parts = [
+        f"<think>{prompt_text(reasoning)}</think>" if reasoning else "",
+        prompt_text(message.get("content") or ""),
+        *map(_call_text, calls if isinstance(calls, list) else ()),
+    ]
+    return " ".join(filter(None, parts))
+
+
+def _call_text(call: Any) -> str:
+    match call:
+        case {"function": {"name": name, "arguments": arguments}}:
+            return f"[calls {name} {prompt_text(arguments)}]" if name else ""
+    return prompt_text(call)

@@ -1,6 +1,7 @@
 """The messages that `rollmesh.Client` takes and returns. `protos/` documents every field."""
 
 from rollmesh.v1.generation_pb2 import (
+    AgentSettings,
     FinishReason,
     GenerateRequest,
     GenerateResponse,
@@ -41,6 +42,7 @@ from rollmesh.v1.staleness_pb2 import (
 
 __all__ = [
     "AcquireResponse",
+    "AgentSettings",
     "CapacityToken",
     "Evaluation",
     "FinishReason",

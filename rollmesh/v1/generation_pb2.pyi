@@ -170,7 +170,7 @@ class _FinishReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._E
     FINISH_REASON_STOP: _FinishReason.ValueType  # 1
     """An end token, a stop token or a stop string was sampled. It is part of `token_ids`."""
     FINISH_REASON_LENGTH: _FinishReason.ValueType  # 2
-    """It reached `max_new_tokens`."""
+    """It reached `max_new_tokens`, or its episode reached a limit."""
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper):
     """Why a sample ended."""
@@ -180,7 +180,7 @@ FINISH_REASON_UNSPECIFIED: FinishReason.ValueType  # 0
 FINISH_REASON_STOP: FinishReason.ValueType  # 1
 """An end token, a stop token or a stop string was sampled. It is part of `token_ids`."""
 FINISH_REASON_LENGTH: FinishReason.ValueType  # 2
-"""It reached `max_new_tokens`."""
+"""It reached `max_new_tokens`, or its episode reached a limit."""
 global___FinishReason = FinishReason
 
 class _SubmitOutcome:
@@ -579,6 +579,55 @@ class RewardSettings(google.protobuf.message.Message):
 global___RewardSettings = RewardSettings
 
 @typing.final
+class AgentSettings(google.protobuf.message.Message):
+    """Makes each answer an episode: a run of an agent, which talks to the model in an
+    OpenAI-compatible session. A score that the agent returns takes the place of the reward's.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FUNCTION_FIELD_NUMBER: builtins.int
+    MAX_TURNS_FIELD_NUMBER: builtins.int
+    MAX_TOTAL_TOKENS_FIELD_NUMBER: builtins.int
+    TIMEOUT_S_FIELD_NUMBER: builtins.int
+    TOOL_PARSER_FIELD_NUMBER: builtins.int
+    ON_ERROR_FIELD_NUMBER: builtins.int
+    function: builtins.str
+    """Required. An agent that the worker's operator listed, spelt as they spelt it."""
+    max_turns: builtins.int
+    """Required. The most replies that one episode may sample."""
+    max_total_tokens: builtins.int
+    """The most tokens in a conversation, its prompt included. Absent: the model's context."""
+    timeout_s: builtins.float
+    """Seconds that the agent may take, not counting its waits for the model. Absent: no limit."""
+    tool_parser: builtins.str
+    """How the model writes tool calls: "hermes", "llama3_json", "mistral" or "qwen3_coder".
+    Empty or "auto": as its chat template does.
+    """
+    on_error: global___RewardErrorPolicy.ValueType
+    """What follows when the agent raises, or its process dies."""
+    def __init__(
+        self,
+        *,
+        function: builtins.str = ...,
+        max_turns: builtins.int | None = ...,
+        max_total_tokens: builtins.int | None = ...,
+        timeout_s: builtins.float | None = ...,
+        tool_parser: builtins.str = ...,
+        on_error: global___RewardErrorPolicy.ValueType = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_total_tokens", b"_max_total_tokens", "_max_turns", b"_max_turns", "_timeout_s", b"_timeout_s", "max_total_tokens", b"max_total_tokens", "max_turns", b"max_turns", "timeout_s", b"timeout_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_total_tokens", b"_max_total_tokens", "_max_turns", b"_max_turns", "_timeout_s", b"_timeout_s", "function", b"function", "max_total_tokens", b"max_total_tokens", "max_turns", b"max_turns", "on_error", b"on_error", "timeout_s", b"timeout_s", "tool_parser", b"tool_parser"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_max_total_tokens", b"_max_total_tokens"]) -> typing.Literal["max_total_tokens"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_max_turns", b"_max_turns"]) -> typing.Literal["max_turns"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_timeout_s", b"_timeout_s"]) -> typing.Literal["timeout_s"] | None: ...
+
+global___AgentSettings = AgentSettings
+
+@typing.final
 class GenerateRequest(google.protobuf.message.Message):
     """Asks for one group of answers to one prompt. It carries every setting that applies to it."""
 
@@ -601,6 +650,7 @@ class GenerateRequest(google.protobuf.message.Message):
     PROMPT_COLUMN_FIELD_NUMBER: builtins.int
     LABEL_COLUMN_FIELD_NUMBER: builtins.int
     RECORD_EXPERTS_FIELD_NUMBER: builtins.int
+    AGENT_FIELD_NUMBER: builtins.int
     purpose: global___Purpose.ValueType
     """Required."""
     label_json: builtins.str
@@ -651,6 +701,12 @@ class GenerateRequest(google.protobuf.message.Message):
     def pinned_weights(self) -> global___WeightsId:
         """Evaluation only: sample with exactly these weights. Absent: with those the worker has."""
 
+    @property
+    def agent(self) -> global___AgentSettings:
+        """Absent: each answer is one turn. For training its function must be the run's. A streamed
+        request with an agent has no deltas.
+        """
+
     def __init__(
         self,
         *,
@@ -671,9 +727,10 @@ class GenerateRequest(google.protobuf.message.Message):
         prompt_column: builtins.str = ...,
         label_column: builtins.str = ...,
         record_experts: builtins.bool = ...,
+        agent: global___AgentSettings | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_group_size", b"_group_size", "group_size", b"group_size", "mask", b"mask", "pinned_weights", b"pinned_weights", "prompt", b"prompt", "reward", b"reward", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_group_size", b"_group_size", "capacity_token", b"capacity_token", "group_size", b"group_size", "label_column", b"label_column", "label_json", b"label_json", "log_id", b"log_id", "mask", b"mask", "metadata_json", b"metadata_json", "pinned_weights", b"pinned_weights", "prompt", b"prompt", "prompt_column", b"prompt_column", "purpose", b"purpose", "record_experts", b"record_experts", "return_group", b"return_group", "reward", b"reward", "run_id", b"run_id", "sampling", b"sampling", "source", b"source"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_group_size", b"_group_size", "agent", b"agent", "group_size", b"group_size", "mask", b"mask", "pinned_weights", b"pinned_weights", "prompt", b"prompt", "reward", b"reward", "sampling", b"sampling"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_group_size", b"_group_size", "agent", b"agent", "capacity_token", b"capacity_token", "group_size", b"group_size", "label_column", b"label_column", "label_json", b"label_json", "log_id", b"log_id", "mask", b"mask", "metadata_json", b"metadata_json", "pinned_weights", b"pinned_weights", "prompt", b"prompt", "prompt_column", b"prompt_column", "purpose", b"purpose", "record_experts", b"record_experts", "return_group", b"return_group", "reward", b"reward", "run_id", b"run_id", "sampling", b"sampling", "source", b"source"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_group_size", b"_group_size"]) -> typing.Literal["group_size"] | None: ...
 
 global___GenerateRequest = GenerateRequest
@@ -810,6 +867,9 @@ class Sample(google.protobuf.message.Message):
     ROUTED_EXPERTS_FIELD_NUMBER: builtins.int
     TEACHER_LOGPROBS_FIELD_NUMBER: builtins.int
     REWARD_NOTES_FIELD_NUMBER: builtins.int
+    MESSAGES_JSON_FIELD_NUMBER: builtins.int
+    PROMPT_MESSAGE_COUNT_FIELD_NUMBER: builtins.int
+    EPISODE_LIMIT_FIELD_NUMBER: builtins.int
     text: builtins.str
     """The same for people, without the model's end token."""
     reward: builtins.float
@@ -824,6 +884,14 @@ class Sample(google.protobuf.message.Message):
     """The episode that this row belongs to. The rows of one episode have one reward, which counts
     once in the group's baseline. Absent: the row is an episode of its own.
     """
+    messages_json: builtins.str
+    """From an agent: this row's whole conversation, as a JSON list of messages. `text` is then its
+    last reply, and the row with the episode's last reply comes last.
+    """
+    prompt_message_count: builtins.int
+    """How many of those messages come before the first reply that was sampled."""
+    episode_limit: builtins.str
+    """The limit that ended the episode, such as "agent.max_turns". Empty when none did."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The ids after the prompt, an end token included if one was sampled."""
@@ -852,7 +920,7 @@ class Sample(google.protobuf.message.Message):
 
     @property
     def prompt_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """The row's own prompt, where an episode forked. Empty: the group's prompt."""
+        """The row's own prompt, which an agent wrote. Empty: the group's prompt."""
 
     @property
     def routed_experts(self) -> global___RoutedExperts:
@@ -887,9 +955,12 @@ class Sample(google.protobuf.message.Message):
         routed_experts: global___RoutedExperts | None = ...,
         teacher_logprobs: collections.abc.Iterable[builtins.float] | None = ...,
         reward_notes: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        messages_json: builtins.str = ...,
+        prompt_message_count: builtins.int = ...,
+        episode_limit: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_episode", b"_episode", "_reward", b"_reward", "episode", b"episode", "reward", b"reward", "routed_experts", b"routed_experts", "supports", b"supports"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_episode", b"_episode", "_reward", b"_reward", "components", b"components", "episode", b"episode", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "loss_mask", b"loss_mask", "prompt_token_ids", b"prompt_token_ids", "reward", b"reward", "reward_error", b"reward_error", "reward_notes", b"reward_notes", "routed_experts", b"routed_experts", "supports", b"supports", "teacher_logprobs", b"teacher_logprobs", "temperature", b"temperature", "text", b"text", "token_ids", b"token_ids", "version_spans", b"version_spans"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_episode", b"_episode", "_reward", b"_reward", "components", b"components", "episode", b"episode", "episode_limit", b"episode_limit", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "loss_mask", b"loss_mask", "messages_json", b"messages_json", "prompt_message_count", b"prompt_message_count", "prompt_token_ids", b"prompt_token_ids", "reward", b"reward", "reward_error", b"reward_error", "reward_notes", b"reward_notes", "routed_experts", b"routed_experts", "supports", b"supports", "teacher_logprobs", b"teacher_logprobs", "temperature", b"temperature", "text", b"text", "token_ids", b"token_ids", "version_spans", b"version_spans"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_episode", b"_episode"]) -> typing.Literal["episode"] | None: ...
     @typing.overload
@@ -946,6 +1017,7 @@ class Group(google.protobuf.message.Message):
     TIMING_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
     RECORD_EXPERTS_FIELD_NUMBER: builtins.int
+    AGENT_FIELD_NUMBER: builtins.int
     prompt_json: builtins.str
     """The prompt for people, in JSON. See `Prompt.source_json`."""
     label_json: builtins.str
@@ -984,6 +1056,10 @@ class Group(google.protobuf.message.Message):
     def timing(self) -> global___GroupTiming:
         """For the run's timeline. It may be absent."""
 
+    @property
+    def agent(self) -> global___AgentSettings:
+        """The agent settings that were applied."""
+
     def __init__(
         self,
         *,
@@ -1000,9 +1076,10 @@ class Group(google.protobuf.message.Message):
         timing: global___GroupTiming | None = ...,
         source: builtins.str = ...,
         record_experts: builtins.bool = ...,
+        agent: global___AgentSettings | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_slot", b"_slot", "mask", b"mask", "reward", b"reward", "sampling", b"sampling", "slot", b"slot", "timing", b"timing"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_slot", b"_slot", "label_json", b"label_json", "mask", b"mask", "metadata_json", b"metadata_json", "prompt_json", b"prompt_json", "prompt_token_ids", b"prompt_token_ids", "purpose", b"purpose", "record_experts", b"record_experts", "reward", b"reward", "samples", b"samples", "sampling", b"sampling", "slot", b"slot", "source", b"source", "timing", b"timing"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_slot", b"_slot", "agent", b"agent", "mask", b"mask", "reward", b"reward", "sampling", b"sampling", "slot", b"slot", "timing", b"timing"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_slot", b"_slot", "agent", b"agent", "label_json", b"label_json", "mask", b"mask", "metadata_json", b"metadata_json", "prompt_json", b"prompt_json", "prompt_token_ids", b"prompt_token_ids", "purpose", b"purpose", "record_experts", b"record_experts", "reward", b"reward", "samples", b"samples", "sampling", b"sampling", "slot", b"slot", "source", b"source", "timing", b"timing"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_slot", b"_slot"]) -> typing.Literal["slot"] | None: ...
 
 global___Group = Group

@@ -22,6 +22,7 @@ from tests.support.engines import (
 )
 from tests.support.jobs import Job
 from tests.support.models import CONTEXT, END, TOKENIZER_SIZE, VOCABULARY, reference_logits
+from tests.support.sessions import assert_episodes_are_token_exact
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -229,3 +230,7 @@ async def test_streamed_text_adds_up_to_the_whole_text(rig):
 
     assert ["".join(text) for text in pieces] == [draft.to_sample(2.0).text for draft in drafts]
     assert sum(map(bool, pieces[0])) > 1
+
+
+async def test_the_trainer_scores_an_episode_with_tool_calls_as_it_was_sampled(rig, tiny, job):
+    await assert_episodes_are_token_exact(rig, tiny, job)

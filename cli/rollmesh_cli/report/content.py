@@ -9,7 +9,13 @@ from typing import Any, TypeVar
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.lines import Line, read_lines
 from rollmesh.runs.record import open_run
-from rollmesh.runs.samples import evaluation_names, numbered_files, prompt_text
+from rollmesh.runs.samples import (
+    cut_off_note,
+    evaluation_names,
+    numbered_files,
+    prompt_text,
+    response_text,
+)
 
 T = TypeVar("T")
 
@@ -82,9 +88,10 @@ def _group(lines: list[Line], room: int) -> dict[str, Any]:
     for line in lines:
         if room <= 0:
             break
-        keys = ("reward", "advantage", "finish_reason", "reward_error")
-        samples.append({"response": _cut(line["response"])} | {key: line.get(key) for key in keys})
-        room -= min(len(line["response"]), _TEXT_CHARACTERS) + _SAMPLE_OVERHEAD
+        response, note = _cut(response_text(line)), line["reward_error"] or cut_off_note(line)
+        figures = {key: line.get(key) for key in ("reward", "advantage")}
+        samples.append({"response": response, "note": note} | figures)
+        room -= len(response) + _SAMPLE_OVERHEAD
     return {
         "step": first["step"],
         "place": f"slot {first['slot']}" if "slot" in first else f"row {first['row']}",

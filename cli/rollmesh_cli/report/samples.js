@@ -3,8 +3,6 @@ const GROUPS_PER_PAGE = 20;
 function groupCard(group) {
   const text = (tag, content) => html(tag, { class: "text" }, content);
   const number = (value) => html("td", { class: "number" }, figure(value));
-  const note = (sample) =>
-    sample.reward_error ?? (sample.finish_reason === "length" ? "cut off" : "");
   const headings = ["Reward", "Advantage", "Response", ""].map((name) => html("th", {}, name));
   const rows = group.samples.map((sample) =>
     html(
@@ -13,7 +11,7 @@ function groupCard(group) {
       number(sample.reward),
       number(sample.advantage),
       text("td", sample.response),
-      html("td", { class: "quiet" }, note(sample)),
+      html("td", { class: "quiet" }, sample.note),
     ),
   );
   return html(

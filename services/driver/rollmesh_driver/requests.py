@@ -5,9 +5,11 @@ from collections.abc import Sequence
 import xxhash
 
 from rollmesh.config.resolve import RunConfig
+from rollmesh.config.reward_keys import NO_REWARD
 from rollmesh.config.schema import EvalSection
 from rollmesh.data.dataset import RunData
 from rollmesh.data.rows import Row
+from rollmesh.generation.agent import agent_to_proto
 from rollmesh.generation.wire import mask_to_proto, reward_to_proto, sampling_to_proto
 from rollmesh.jsontext import to_json
 from rollmesh.v1 import generation_pb2 as pb
@@ -39,6 +41,7 @@ class Requests:
             mask=mask_to_proto(sampling.use_rollout_sampling_mask),
             record_experts=self._config.algorithm.routing_replay,
             reward=reward_to_proto(self._config.training_reward),
+            agent=agent_to_proto(self._config.agent),
         )
         return self._with_row(settings, self.training_row(token.slot))
 
@@ -53,7 +56,10 @@ class Requests:
             group_size=section.sampling.group_size,
             sampling=sampling_to_proto(section.sampling, xxhash.xxh3_64_intdigest(stream.encode())),
             mask=mask_to_proto(False),
-            reward=reward_to_proto(section.reward),
+            reward=reward_to_proto(
+                None if section.reward.function == NO_REWARD else section.reward
+            ),
+            agent=agent_to_proto(section.agent),
         )
         return self._with_row(settings, self.evaluation_rows(section)[index])
 

@@ -31,11 +31,11 @@ _REMINDER_S = 60
 
 
 def require_reward(config: RunConfig) -> None:
-    if config.training_reward is None and not config.algorithm.trains_unscored:
+    if not (config.expects_scores or config.algorithm.trains_unscored):
         raise InputError(
             'reward.function is "none", so nothing would score the samples; '
-            "that is for distillation with a [teacher], or for `rollmesh up`, where your own "
-            "client scores them"
+            "that is for an [agent] that scores, for distillation with a [teacher], or for "
+            "`rollmesh up`, where your own client scores them"
         )
 
 

@@ -1,6 +1,7 @@
 """Samples while they are being generated."""
 
 from array import array
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -17,6 +18,7 @@ class Draft:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._token_ids = array("i")
+        self._loss_mask = bytearray()
         self._logprobs = array("f")
         self._support_ids = bytearray()
         self._support_offsets = array("i", [0])
@@ -33,12 +35,21 @@ class Draft:
         """The `experts_from` with which to continue this sample."""
         return len(self._experts)
 
+    def insert(self, token_ids: Sequence[int]) -> None:
+        """Tokens of a tool or of the template, which have no loss, support or version."""
+        self._token_ids.extend(token_ids)
+        self._loss_mask += bytes(len(token_ids))
+        self._logprobs.extend([0.0] * len(token_ids))
+        self._support_offsets.extend(self._support_offsets[-1:] * len(token_ids))
+
     def extend(self, chunk: Chunk) -> None:
-        if not self._spans or self._spans[-1].version != chunk.weights.version:
+        last = self._spans[-1] if self._spans else None
+        if not last or (last.version, last.end) != (chunk.weights.version, len(self._token_ids)):
             self._spans.append(
                 pb.VersionSpan(version=chunk.weights.version, start=len(self._token_ids))
             )
         self._token_ids.extend(chunk.token_ids)
+        self._loss_mask += b"\1" * len(chunk.token_ids)
         self._logprobs.extend(chunk.logprobs)
         for support in chunk.supports:
             self._support_ids += support.astype(WIRE_TYPE, copy=False).tobytes()
@@ -63,7 +74,7 @@ class Draft:
             token_ids=self._token_ids,
             text=self._tokenizer.decode_response(self._token_ids),
             finish_reason=self._finish_reason,
-            loss_mask=[True] * len(self._token_ids),
+            loss_mask=map(bool, self._loss_mask),
             logprobs=self._logprobs,
             version_spans=self._spans,
             temperature=temperature,

@@ -48,6 +48,8 @@ class Engine(Protocol):
         sampling: Sampling,
         record_supports: bool,
         experts_from: int | None = None,
+        *,
+        shares_prefix: bool = False,
     ) -> AsyncGenerator[list[Chunk], None]:
         """Continue the prompt once for each seed. Closing the stream frees its cache.
 
@@ -56,6 +58,9 @@ class Engine(Protocol):
         With `experts_from`, the chunks of each finished sample hold a row of experts for each
         token from that place in the prompt on, but for the last one sampled. It is the number of
         rows that the caller has already, and so less than the prompt's length.
+
+        `shares_prefix` says that other requests may begin as this one does, or continue its
+        answer, so its cache is worth keeping until the weights change.
         """
 
     async def load_weights(

@@ -1,11 +1,14 @@
 """Hands a finished group to its reward, and writes the scores into it."""
 
 import asyncio
+import json
 from dataclasses import dataclass
 
 from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.generation.groups import episode_rows
 from rollmesh.rewards.listing import ListedRewards
 from rollmesh.rewards.pool import RewardPool
+from rollmesh.rewards.results import Score
 from rollmesh.rewards.sample import RewardSample, SampleContext
 from rollmesh.runs.lines import finish_reason_name
 from rollmesh.tasks import Watched
@@ -24,47 +27,61 @@ class Grader:
     async def score(self, request: pb.GenerateRequest, order: Order, group: pb.Group) -> None:
         if order.reward is None:
             return
-        samples = await asyncio.to_thread(lambda: [_sample(order, s) for s in group.samples])
-        contexts = await asyncio.to_thread(self._contexts, request, order, group)
+        episodes = [[group.samples[row] for row in rows] for rows in episode_rows(group)]
+        # What an agent has scored, or has failed in, is not the reward's to score.
+        episodes = [e for e in episodes if not (e[-1].HasField("reward") or e[-1].reward_error)]
+        if not episodes:
+            return
+        last_rows = [rows[-1] for rows in episodes]
+        samples = await asyncio.to_thread(lambda: [_sample(order, row) for row in last_rows])
+        contexts = await asyncio.to_thread(self._contexts, request, order, group.slot, last_rows)
         scores = await self.pool.score(order.reward, samples, contexts)
-        for sample, score in zip(group.samples, scores, strict=True):
-            if score.reward is not None:
-                sample.reward = score.reward
-            sample.components.update(score.components)
-            sample.reward_notes.update(score.notes)
-            sample.reward_error = score.error
+        for rows, score in zip(episodes, scores, strict=True):
+            for row in rows:
+                write_score(row, score)
 
     def _contexts(
-        self, request: pb.GenerateRequest, order: Order, group: pb.Group
+        self, request: pb.GenerateRequest, order: Order, slot: int, samples: list[pb.Sample]
     ) -> list[SampleContext]:
-        step = max(span.version for sample in group.samples for span in sample.version_spans)
-        rendered_prompt = self.tokenizer.decode(order.prompt.token_ids)
+        step = max(span.version for sample in samples for span in sample.version_spans)
+        prompts = [tuple(sample.prompt_token_ids or order.prompt.token_ids) for sample in samples]
+        rendered = {prompt: self.tokenizer.decode(prompt) for prompt in set(prompts)}
         return [
             SampleContext(
-                rendered_prompt=rendered_prompt,
-                prompt_ids=order.prompt.token_ids,
+                rendered_prompt=rendered[prompt],
+                prompt_ids=list(prompt),
                 plain_response=self.tokenizer.decode_plain(sample.token_ids),
                 raw_response=self.tokenizer.decode(sample.token_ids),
                 prompt_column=request.prompt_column or "prompt",
                 label_column=request.label_column or ("" if order.label is None else "label"),
                 source=request.source,
                 index=index,
-                slot=group.slot,
-                group_size=len(group.samples),
+                slot=slot,
+                group_size=order.sampling.group_size,
                 max_new_tokens=order.sampling.max_new_tokens,
                 step=step,
                 steps=self.run.value.steps,
                 model=self.tokenizer.source,
+                prompt_message_count=sample.prompt_message_count or None,
             )
-            for index, sample in enumerate(group.samples)
+            for index, (sample, prompt) in enumerate(zip(samples, prompts, strict=True))
         ]
 
 
+def write_score(sample: pb.Sample, score: Score) -> None:
+    if score.reward is not None:
+        sample.reward = score.reward
+    sample.components.update(score.components)
+    sample.reward_notes.update(score.notes)
+    sample.reward_error = score.error
+
+
 def _sample(order: Order, sample: pb.Sample) -> RewardSample:
+    one_turn = [*order.prompt.messages, {"role": "assistant", "content": sample.text}]
     return RewardSample(
         prompt=order.prompt.source,
         response=sample.text,
-        messages=[*order.prompt.messages, {"role": "assistant", "content": sample.text}],
+        messages=json.loads(sample.messages_json) if sample.messages_json else one_turn,
         label=order.label,
         metadata=order.metadata,
         token_ids=list(sample.token_ids),

@@ -9,6 +9,7 @@ import xxhash
 from rollmesh.data.rows import Messages
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InvalidArgument
+from rollmesh.generation.agent import Agent, agent_from_proto
 from rollmesh.generation.groups import context_of, require_repeatable
 from rollmesh.generation.settings import Reward, Sampling
 from rollmesh.generation.wire import (
@@ -29,6 +30,8 @@ _MAX_CHARACTERS_PER_TOKEN = 100
 class Prompt:
     token_ids: list[int]
     messages: Messages
+    # For the chat template.
+    variables: dict[str, Any]
     # What rewards and logs see as the prompt.
     source: Any
 
@@ -43,6 +46,7 @@ class Order:
     seed: int
     record_supports: bool
     reward: Reward | None
+    agent: Agent | None
 
     def seeds(self, slot: int | None) -> list[int]:
         """A random stream for each (seed, slot, sample)."""
@@ -62,10 +66,15 @@ def read_order(
     sampling = sampling_from_proto(request.sampling, group_size)
     record_supports = mask_from_proto(request.mask)
     reward = reward_from_proto(request.reward)
+    agent = agent_from_proto(request)
+    if agent and not tokenizer.has_chat_template:
+        raise InvalidArgument("an agent needs a model with a chat template")
 
     if is_training:
         sampling.require_replayable(records_supports=record_supports)
-        _check_training_fields(request, is_trainable=bool(reward or listed_rewards.allows_none))
+        _check_training_fields(
+            request, is_trainable=bool(reward or agent or listed_rewards.allows_none)
+        )
     elif request.capacity_token:
         raise InvalidArgument("capacity_token is for training, but the purpose is PURPOSE_EVAL")
     sampling.require_bounded(records_supports=record_supports)
@@ -86,6 +95,7 @@ def read_order(
         seed=request.sampling.seed if request.sampling.HasField("seed") else secrets.randbits(64),
         record_supports=record_supports,
         reward=reward,
+        agent=agent,
     )
 
 
@@ -129,6 +139,4 @@ def _read_prompt(prompt: pb.Prompt, tokenizer: Tokenizer, max_new_tokens: int) -
     if source is None:
         # A message's `extra_json` lies deeper here, and the trainer holds the whole to the limits.
         source = json_field(to_json(messages), "prompt.messages") if messages else text
-    return Prompt(
-        token_ids=ids, messages=messages or [{"role": "user", "content": text}], source=source
-    )
+    return Prompt(ids, messages or [{"role": "user", "content": text}], variables, source)

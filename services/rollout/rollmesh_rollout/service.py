@@ -31,6 +31,7 @@ from rollmesh_rollout.follower import WeightFollower
 from rollmesh_rollout.grader import Grader
 from rollmesh_rollout.metrics import WorkerMetrics
 from rollmesh_rollout.servicer import RolloutServicer
+from rollmesh_rollout.sessions.episodes import running_episodes
 from rollmesh_rollout.stage import RelayServicer, Stage
 from rollmesh_rollout.torch_engine.engine import TorchEngine
 from rollmesh_rollout.transports import (
@@ -56,12 +57,13 @@ async def serve(
     run_id: str | None,
     index: int,
 ) -> None:
-    """From the config come the model, the worker's resources and the names of the rewards.
+    """From the config come the model, the worker's resources and the names of rewards and agents.
 
     How to sample and score comes from each request alone.
     """
     async with (
         RewardPool(config.base_dir, config.reward.max_concurrent, server.registry) as rewards,
+        running_episodes(config, server.registry) as episodes,
         server.connect(staleness) as staleness_channel,
         server.connect(router) as router_channel,
         server.connect(trainer) as trainer_channel,
@@ -99,6 +101,7 @@ async def serve(
                 engine=engine,
                 tokenizer=tokenizer,
                 grader=Grader(rewards, listed, tokenizer, run),
+                episodes=episodes,
                 staleness=ledger,
                 trainer=submitter,
                 metrics=metrics,

@@ -6,13 +6,14 @@ import asyncio
 import logging
 import statistics
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
 from rollmesh.client import Client
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import Aborted, FailedPrecondition, InvalidArgument, require_run
+from rollmesh.generation.groups import episode_rows
 from rollmesh.jsontext import to_json
 from rollmesh.limits import MAX_CALLS_PER_RPC
 from rollmesh.rpc.admission import Quota
@@ -21,10 +22,12 @@ from rollmesh.telemetry.logs import fields, follow_request
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh.v1 import staleness_pb2, staleness_pb2_grpc
 from rollmesh_rollout.drafts import Draft
-from rollmesh_rollout.engine import Engine
+from rollmesh_rollout.engine import Chunk, Engine
 from rollmesh_rollout.grader import Grader
 from rollmesh_rollout.metrics import GroupStage, WorkerMetrics
 from rollmesh_rollout.order import Order, read_order
+from rollmesh_rollout.sessions.episodes import Episodes
+from rollmesh_rollout.sessions.session import Setting
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +45,7 @@ class Worker:
     engine: Engine
     tokenizer: Tokenizer
     grader: Grader
+    episodes: Episodes
     staleness: staleness_pb2_grpc.StalenessServiceAsyncStub
     trainer: Client
     metrics: WorkerMetrics
@@ -76,31 +80,44 @@ class Worker:
 
             enter(GroupStage.QUEUED)
             timing = pb.GroupTiming(worker=self.address, started=time.time())
-            drafts = [Draft(self.tokenizer) for _ in range(order.sampling.group_size)]
-            generation = self.engine.generate(
-                order.prompt.token_ids,
-                order.seeds(slot),
-                order.sampling,
-                order.record_supports,
-                experts_from=0 if request.record_experts else None,
-            )
-            async with aclosing(generation):
-                async for chunks in generation:
-                    enter(GroupStage.SAMPLING)
-                    self.metrics.tokens.inc(sum(len(chunk.token_ids) for chunk in chunks))
-                    deltas = []
-                    for chunk in chunks:
-                        if pinned is not None and chunk.weights != pinned:
-                            raise _superseded(pinned, chunk.weights)
-                        drafts[chunk.sample].extend(chunk)
-                        if stream_tokens:
-                            deltas.append(drafts[chunk.sample].delta(chunk))
-                    if deltas:
-                        yield pb.GenerateStreamResponse(deltas=deltas)
+
+            def on_chunks(chunks: list[Chunk]) -> None:
+                enter(GroupStage.SAMPLING)
+                self.metrics.tokens.inc(sum(len(chunk.token_ids) for chunk in chunks))
+                for chunk in chunks:
+                    if pinned is not None and chunk.weights != pinned:
+                        raise _superseded(pinned, chunk.weights)
+
+            samples: Iterable[pb.Sample]
+            if order.agent:
+                setting = Setting(
+                    self.engine,
+                    self.tokenizer,
+                    order,
+                    order.agent,
+                    request.record_experts,
+                    on_chunks,
+                )
+                samples = await self.episodes.run(setting, order.seeds(slot))
+            else:
+                drafts = [Draft(self.tokenizer) for _ in range(order.sampling.group_size)]
+                generation = self.engine.generate(
+                    order.prompt.token_ids,
+                    order.seeds(slot),
+                    order.sampling,
+                    order.record_supports,
+                    experts_from=0 if request.record_experts else None,
+                )
+                async with aclosing(generation):
+                    async for chunks in generation:
+                        on_chunks(chunks)
+                        if deltas := _extend(drafts, chunks, stream_tokens):
+                            yield pb.GenerateStreamResponse(deltas=deltas)
+                samples = (draft.to_sample(order.sampling.temperature) for draft in drafts)
 
             enter(GroupStage.SCORING)
             timing.sampled = time.time()
-            group = await asyncio.to_thread(_assemble, request, order, drafts, slot)
+            group = await asyncio.to_thread(_assemble, request, order, samples, slot)
             await self.grader.score(request, order, group)
             timing.scored = time.time()
             group.timing.CopyFrom(timing)
@@ -119,6 +136,8 @@ class Worker:
         with self._unchecked.hold():
             order = await asyncio.to_thread(read_order, request, self.tokenizer, self.grader.listed)
             require_run(request.run_id or self.run_id, self.run_id)
+            if order.agent:
+                self.episodes.pool.require(order.agent)
             if request.record_experts:
                 tokens = len(order.prompt.token_ids) + order.sampling.max_new_tokens
                 order.sampling.require_bounded(
@@ -144,11 +163,20 @@ class Worker:
             await self.engine.serving.other_than(serving)
 
 
+def _extend(drafts: list[Draft], chunks: list[Chunk], with_deltas: bool) -> list[pb.SampleDelta]:
+    deltas = []
+    for chunk in chunks:
+        drafts[chunk.sample].extend(chunk)
+        if with_deltas:
+            deltas.append(drafts[chunk.sample].delta(chunk))
+    return deltas
+
+
 def _assemble(
-    request: pb.GenerateRequest, order: Order, drafts: list[Draft], slot: int | None
+    request: pb.GenerateRequest, order: Order, samples: Iterable[pb.Sample], slot: int | None
 ) -> pb.Group:
     return pb.Group(
-        samples=(draft.to_sample(order.sampling.temperature) for draft in drafts),
+        samples=samples,
         prompt_token_ids=order.prompt.token_ids,
         prompt_json=to_json(order.prompt.source),
         label_json=request.label_json,
@@ -159,13 +187,15 @@ def _assemble(
         mask=request.mask,
         record_experts=request.record_experts,
         reward=request.reward,
+        agent=request.agent if order.agent else None,
         source=request.source,
     )
 
 
 def _summarize(group: pb.Group, result: pb.GenerateResponse) -> None:
-    result.response_tokens = sum(len(sample.token_ids) for sample in group.samples)
-    if rewards := [sample.reward for sample in group.samples if sample.HasField("reward")]:
+    result.response_tokens = sum(sum(sample.loss_mask) for sample in group.samples)
+    episodes = (group.samples[rows[-1]] for rows in episode_rows(group))
+    if rewards := [sample.reward for sample in episodes if sample.HasField("reward")]:
         result.mean_reward = statistics.fmean(rewards)
     about = fields(
         tokens=result.response_tokens,

@@ -12,6 +12,7 @@ from rollmesh_trainer.advantages import is_flat
 class GroupFilter:
     def __init__(self, config: RunConfig) -> None:
         self._reward = config.training_reward
+        self._expects_scores = config.expects_scores
         self._drops_flat = config.algorithm.drop_flat_groups
         self._patience = config.staleness.max_fruitless_groups
         self._groups_without_score = 0
@@ -23,11 +24,14 @@ class GroupFilter:
             return f"no sample was scored: {errors[0]}"
 
         scores = [(self._task_score(sample), sample.reward_error) for sample in scored]
-        is_working = not self._reward or any(s is not None and not error for s, error in scores)
+        is_working = not self._expects_scores or any(
+            s is not None and not error for s, error in scores
+        )
         self._groups_without_score = 0 if is_working else self._groups_without_score + 1
         if self._groups_without_score > self._patience:
             # A few such groups make a step like any other, but a whole run of them is waste.
-            cause = errors[0] if errors else "the reward returned None for every sample"
+            scorer = "reward" if self._reward else "agent"
+            cause = errors[0] if errors else f"the {scorer} returned None for every sample"
             return f"no sample of {self._groups_without_score} groups was scored: {cause}"
 
         rewards = [score for score, _ in scores if score is not None]
@@ -40,6 +44,7 @@ class GroupFilter:
 
     def _task_score(self, sample: pb.Sample) -> float | None:
         """A length penalty makes a group of wrong answers look uneven, so it is left out."""
-        if self._reward is None:
+        # A score that an agent gave has none of the reward's parts.
+        if self._reward is None or not any(p.name in sample.components for p in self._reward.parts):
             return sample.reward
         return task_score(self._reward, sample.reward, sample.components)

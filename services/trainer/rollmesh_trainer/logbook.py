@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 
 from rollmesh.files import append, sync, write_atomically
+from rollmesh.generation.groups import episode_rows
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.lines import Line, encode_lines, read_lines, sample_lines
 from rollmesh.v1 import generation_pb2, staleness_pb2
@@ -41,8 +42,8 @@ class Logbook:
         trained = []
         for group, group_advantages in zip(groups, advantages, strict=True):
             lines = sample_lines(group, step=step, slot=group.slot)
-            for line, advantage in zip(lines, group_advantages, strict=True):
-                line["advantage"] = advantage
+            for line, rows in zip(lines, episode_rows(group), strict=True):
+                line["advantage"] = group_advantages[rows[-1]]
             trained.append(lines)
             # A crash can fall between dropping a group and releasing its capacity token.
             if (stale := self._folder.dropped_samples(group.slot)).exists():
@@ -53,7 +54,11 @@ class Logbook:
 
         dropped = [read_lines(self._folder.dropped_samples(slot)) for slot in dropped_slots]
         unfiltered = trained + [lines for lines in dropped if lines]
-        lengths = [sum(sample.loss_mask) for group in groups for sample in group.samples]
+        lengths = [
+            sum(sum(group.samples[row].loss_mask) for row in rows)
+            for group in groups
+            for rows in episode_rows(group)
+        ]
         ids = [len(s.supports.ids) // _ID_BYTES for group in groups for s in group.samples]
         ages = sample_ages(step, groups)
         metrics = {

@@ -42,6 +42,9 @@ def check_settings(group: pb.Group, config: RunConfig) -> None:
             f"the group's reward is {its[:1000]}, but the run's is {ours}"
             + (hint if group.reward.mode == pb.REWARD_MODE_NONE else "")
         )
+    its, ours = group.agent.function or "none", config.agent.function if config.agent else "none"
+    if its != ours:
+        raise InvalidArgument(f"the group's agent is {its[:1000]}, but the run's is {ours}")
     use_mask = config.sampling.use_rollout_sampling_mask
     if group.mask.mode != (mode := mask_to_proto(use_mask).mode):
         raise InvalidArgument(f"the group's mask.mode is not the run's, {pb.MaskMode.Name(mode)}")
@@ -135,6 +138,8 @@ def _check_sample(
         raise InvalidArgument("it has teacher_logprobs, which only the trainer fills in")
     if sample.finish_reason not in (pb.FINISH_REASON_STOP, pb.FINISH_REASON_LENGTH):
         raise InvalidArgument("finish_reason is required")
+    if sample.messages_json:
+        _check_messages(sample)
     _check_spans(sample, sampled)
     if group.mask.mode == pb.MASK_MODE_RECORD:
         _check_supports(Supports.from_proto(sample.supports), tokens, sampled, vocabulary_size)
@@ -145,6 +150,14 @@ def _check_sample(
 def _check_ids(ids: NDArray[np.integer], vocabulary_size: int) -> None:
     if ids.min() < 0 or ids.max() >= vocabulary_size:
         raise InvalidArgument(f"it has an id outside the model's 0 to {vocabulary_size - 1}")
+
+
+def _check_messages(sample: pb.Sample) -> None:
+    messages = json_field(sample.messages_json, "messages_json")
+    if not (isinstance(messages, list) and all(type(m) is dict and "role" in m for m in messages)):
+        raise InvalidArgument("messages_json must be a list of objects, each with a role")
+    if not 0 <= sample.prompt_message_count <= len(messages):
+        raise InvalidArgument("prompt_message_count lies outside its messages")
 
 
 def _check_spans(sample: pb.Sample, sampled: NDArray[np.bool_]) -> None:

@@ -125,7 +125,10 @@ class SglangEngine:
         sampling: Sampling,
         record_supports: bool,
         experts_from: int | None = None,
+        *,
+        shares_prefix: bool = False,
     ) -> AsyncGenerator[list[Chunk], None]:
+        """The server keeps the cache of every request, shared or not."""
         # An id outside the vocabulary would kill the server.
         if not 0 <= min(prompt) <= max(prompt) < self._tokenizer.vocabulary_size:
             raise InvalidArgument("the prompt has an id outside the model's vocabulary")

@@ -14,7 +14,7 @@ from rollmesh.policy.routers import Routers
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh_rollout.engine import Chunk
 from rollmesh_rollout.stopping import Vocabulary, finish_reason
-from rollmesh_rollout.torch_engine.decoder import Decoder
+from rollmesh_rollout.torch_engine.decoder import Decoder, NewPrompt
 from rollmesh_rollout.torch_engine.sampler import RowToSample, sample
 
 # More would delay the rows that are decoding, for little gain in speed.
@@ -29,6 +29,8 @@ class Job:
     record_supports: bool
     # The first token of the prompt whose experts are recorded. None records none.
     experts_from: int | None
+    # Whether it uses and adds to what is kept. It stops adding when the weights change under it.
+    shares_prefix: bool
     # Set from another thread when the caller has gone.
     is_abandoned: bool = False
 
@@ -72,7 +74,14 @@ class Batch:
         jobs = {branch.job for branch in self._branches}
         self._branches = []
         self._decoder.clear()
+        self._decoder.forget()
         return jobs
+
+    def forget_prefixes(self) -> None:
+        """The weights change. No later job may use a cache that the old ones had a part in."""
+        self._decoder.forget()
+        for branch in self._branches:
+            branch.job.shares_prefix = False
 
     def step(self, weights: pb.WeightsId) -> dict[Job, list[Chunk]]:
         """Give every running sample one more token."""
@@ -89,6 +98,7 @@ class Batch:
             going_on = []
             for row, (branch, draws) in enumerate(zip(self._branches, all_draws, strict=True)):
                 supports = () if draws.support is None else (draws.support,)
+                is_new = not branch.answer
                 for child, logprob in _fork(branch, row, draws.tokens, draws.logprobs):
                     reason = finish_reason(child.answer, child.job.sampling, self._vocabulary)
                     token = child.answer[-1:]
@@ -96,6 +106,8 @@ class Batch:
                         Chunk(index, token, (logprob,), supports, weights, reason, experts[row])
                         for index in child.samples
                     )
+                    if child.job.shares_prefix and (is_new or reason):
+                        self._decoder.keep(row, [*child.job.prompt, *child.answer[:-1]])
                     if not reason:
                         going_on.append(child)
             self._branches = going_on
@@ -115,18 +127,19 @@ class Batch:
                 found[index] = rows[np.asarray(self._decoder.places[index][-count:])]
         return logits, found
 
-    def _admit(self) -> list[Sequence[int]]:
+    def _admit(self) -> list[NewPrompt]:
         """Start waiting jobs in order of arrival. Even one too large to fit runs, alone."""
-        prompts: list[Sequence[int]] = []
+        prompts: list[NewPrompt] = []
         while self._waiting:
             job = self._waiting[0]
             if not job.is_abandoned:
                 branch = _Branch(job, list(range(len(job.streams))))
-                too_long = prompts and sum(map(len, (*prompts, job.prompt))) > _PREFILL_TOKENS
+                tokens = sum(len(prompt.ids) for prompt in prompts) + len(job.prompt)
+                too_long = prompts and tokens > _PREFILL_TOKENS
                 if too_long or (self._branches and not self._fits([*self._branches, branch])):
                     break
                 self._branches.append(branch)
-                prompts.append(job.prompt)
+                prompts.append(NewPrompt(job.prompt, _reusable(job)))
             self._waiting.popleft()
         return prompts
 
@@ -139,6 +152,13 @@ class Batch:
         prompt_tokens = copies * max(len(job.prompt) for job in jobs)
         has_room = answer_tokens + prompt_tokens <= self._max_cached_tokens
         return samples <= self._max_samples and has_room
+
+
+def _reusable(job: Job) -> int:
+    """The last token gives the logits, and experts are seen only when a token is computed."""
+    if not job.shares_prefix:
+        return 0
+    return len(job.prompt) - 1 if job.experts_from is None else job.experts_from
 
 
 def _row_to_sample(branch: _Branch) -> RowToSample:

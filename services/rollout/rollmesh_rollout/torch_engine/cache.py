@@ -56,6 +56,10 @@ class PaddedCache:
             self._layers.append([self._allocate(key), self._allocate(value)])
         return self._layers[index]
 
+    def read(self, row: int, start: int, end: int) -> list[Tensor]:
+        """Views of each layer's keys and then its values: [heads, end - start, size]."""
+        return [stored[row, :, start:end] for layer in self._layers for stored in layer]
+
     def _reallocate(self, sources: Sequence[int | None], length: int) -> list[int]:
         kept = min(self._length, length)
         self._rows, self._length = (

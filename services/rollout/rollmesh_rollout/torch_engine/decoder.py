@@ -5,13 +5,19 @@ import inspect
 from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from rollmesh.policy.policy import Policy
 from rollmesh.policy.tree import Ints
+
+
+class NewPrompt(NamedTuple):
+    ids: Sequence[int]
+    # At most this many of its first tokens may come from what was kept, and so skip the model.
+    reusable: int
 
 
 class Decoder(Protocol):
@@ -21,13 +27,19 @@ class Decoder(Protocol):
     places: Sequence[Sequence[int] | Ints]
 
     def advance(
-        self, parents: Sequence[int], tokens: Sequence[int], prompts: Sequence[Sequence[int]]
+        self, parents: Sequence[int], tokens: Sequence[int], prompts: Sequence[NewPrompt]
     ) -> Tensor:
         """Take one step, and return float32 logits: a row for each token, then for each prompt.
 
         `tokens[i]` continues row `parents[i]` of the step before. A row that is not named ends,
         and one that is named twice forks.
         """
+
+    def keep(self, row: int, ids: Sequence[int]) -> None:
+        """Keep for later prompts the cache of a row of the last step, which was fed these ids."""
+
+    def forget(self) -> None:
+        """Drop all that was kept."""
 
     def clear(self) -> None:
         """End all rows, and free their memory."""
@@ -46,7 +58,7 @@ class PlainDecoder:
         self._last_logits_only = {"logits_to_keep": 1} if can_skip else {}
 
     def advance(
-        self, parents: Sequence[int], tokens: Sequence[int], prompts: Sequence[Sequence[int]]
+        self, parents: Sequence[int], tokens: Sequence[int], prompts: Sequence[NewPrompt]
     ) -> Tensor:
         children_left = Counter(parents)
         inputs: list[tuple[Sequence[int], Any]] = []
@@ -54,7 +66,7 @@ class PlainDecoder:
             cache = self._caches[parent]
             children_left[parent] -= 1
             inputs.append(([token], copy.deepcopy(cache) if children_left[parent] else cache))
-        inputs += [(prompt, None) for prompt in prompts]
+        inputs += [(prompt.ids, None) for prompt in prompts]
         ends = accumulate((len(new_tokens) for new_tokens, _ in inputs), initial=0)
         self.places = [range(start, end) for start, end in pairwise(ends)]
 
@@ -67,6 +79,12 @@ class PlainDecoder:
             self._caches.append(output.cache)
             logits.append(output.logits[0, -1].to(torch.float32, copy=True))
         return torch.stack(logits)
+
+    def keep(self, row: int, ids: Sequence[int]) -> None:
+        """A model's own cache cannot in general be cut to a prefix, so nothing is kept."""
+
+    def forget(self) -> None:
+        pass
 
     def clear(self) -> None:
         self._caches = []

@@ -24,7 +24,7 @@ from rollmesh.weights.manifest import parts, require_shapes
 from rollmesh_rollout.engine import Chunk
 from rollmesh_rollout.stopping import Vocabulary
 from rollmesh_rollout.torch_engine.batch import Batch, Job
-from rollmesh_rollout.torch_engine.decoder import Decoder, PlainDecoder
+from rollmesh_rollout.torch_engine.decoder import Decoder, NewPrompt, PlainDecoder
 from rollmesh_rollout.torch_engine.packed_decoder import PackedDecoder
 
 log = logging.getLogger(__name__)
@@ -33,6 +33,8 @@ T = TypeVar("T")
 
 # Of free memory. The cache keeps room to grow, so it can take about twice what it holds.
 _CACHE_SHARE = 0.3
+# Of the cache's capacity, and on top of it: what is kept for the later turns of conversations.
+_PREFIX_SHARE = 0.5
 
 
 class TorchEngine:
@@ -55,7 +57,8 @@ class TorchEngine:
             self._routers = Routers(policy.model)
         except Unroutable as error:
             self._routing_obstacle = error.obstacle
-        self._batch = Batch(_make_decoder(policy), self._routers, vocabulary, max_samples, capacity)
+        decoder = _make_decoder(policy, int(capacity * _PREFIX_SHARE))
+        self._batch = Batch(decoder, self._routers, vocabulary, max_samples, capacity)
         digest = digest_of(policy.parameters, policy.model.dtype)
         self._weights = generation_pb2.WeightsId(version=0, digest=digest)
         self.serving = Watched(generation_pb2.WeightsId())
@@ -94,11 +97,13 @@ class TorchEngine:
         sampling: Sampling,
         record_supports: bool,
         experts_from: int | None = None,
+        *,
+        shares_prefix: bool = False,
     ) -> AsyncGenerator[list[Chunk], None]:
         if experts_from is not None:
             self.require_routing()
         streams = [np.random.default_rng(seed) for seed in seeds]
-        job = Job(prompt, streams, sampling, record_supports, experts_from)
+        job = Job(prompt, streams, sampling, record_supports, experts_from, shares_prefix)
         outputs = self._outputs[job] = asyncio.Queue()
         self._batch.add(job)
         self._has_work.set()
@@ -122,6 +127,7 @@ class TorchEngine:
 
         @torch.no_grad()
         def swap() -> None:
+            self._batch.forget_prefixes()
             for info, data in parts(manifest, block):
                 parameters[info.name].copy_(as_tensor(info, data))
             self._weights = weights
@@ -151,12 +157,12 @@ class TorchEngine:
 
 
 @torch.inference_mode()
-def _make_decoder(policy: Policy) -> Decoder:
+def _make_decoder(policy: Policy, prefix_tokens: int) -> Decoder:
     if policy.packs:
-        return PackedDecoder(policy)
+        return PackedDecoder(policy, prefix_tokens)
     decoder = PlainDecoder(policy)
     try:
-        decoder.advance([], [], [[1, 2]])
+        decoder.advance([], [], [NewPrompt([1, 2], 0)])
         decoder.advance([0, 0], [3, 4], [])
     except Exception as error:
         raise InputError(

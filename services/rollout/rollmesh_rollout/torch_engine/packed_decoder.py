@@ -15,6 +15,8 @@ from rollmesh.policy.attention import TreeAttention
 from rollmesh.policy.policy import Policy
 from rollmesh.policy.tree import Ints, PrefixTree
 from rollmesh_rollout.torch_engine.cache import PaddedCache
+from rollmesh_rollout.torch_engine.decoder import NewPrompt
+from rollmesh_rollout.torch_engine.prefixes import PrefixStore
 
 
 @dataclass(eq=False, slots=True)
@@ -34,8 +36,9 @@ class _Row:
 class PackedDecoder:
     shares_prompts = True
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, prefix_tokens: int) -> None:
         self._policy = policy
+        self._kept = PrefixStore(prefix_tokens)
         self.clear()
 
     def clear(self) -> None:
@@ -45,10 +48,10 @@ class PackedDecoder:
         self._answers = PaddedCache()
 
     def advance(
-        self, parents: Sequence[int], tokens: Sequence[int], prompts: Sequence[Sequence[int]]
+        self, parents: Sequence[int], tokens: Sequence[int], prompts: Sequence[NewPrompt]
     ) -> Tensor:
         rows = self._continue_rows([self._rows[parent] for parent in parents])
-        fresh = [_Prompt(len(prompt)) for prompt in prompts]
+        fresh = [_Prompt(len(prompt.ids)) for prompt in prompts]
         cached_prompts = self._arrange_prompts(rows, fresh)
         self._rows = rows + [_Row(prompt, 0, None) for prompt in fresh]
 
@@ -63,11 +66,12 @@ class PackedDecoder:
         decode = _Decode([rows[i] for i in order], cached_prompts, device) if rows else None
         prefill = None
         if prompts:
-            tree = PrefixTree.of([np.array(prompt, np.int64) for prompt in prompts])
-            prefill = _Prefill(tree, fresh, device)
-            ids.append(tree.tokens)
-            positions.append(tree.positions)
-            self.places = [*self.places, *(len(rows) + path for path in tree.paths)]
+            tree = PrefixTree.of([np.array(prompt.ids, np.int64) for prompt in prompts])
+            slots = [self._kept.match(prompt.ids[: prompt.reusable]) for prompt in prompts]
+            prefill = _Prefill(tree, fresh, slots, device)
+            ids.append(tree.tokens[prefill.computed])
+            positions.append(tree.positions[prefill.computed])
+            self.places = [*self.places, *(len(rows) + places for places in prefill.places)]
 
         layers = itertools.count()
 
@@ -84,11 +88,28 @@ class PackedDecoder:
                 results.append(decode.attend(first, prompt_cache, answer_cache, scale, window))
             if prefill:
                 rest = [tensor[:, :, len(rows) :] for tensor in (query, key, value)]
-                results.append(prefill.attend(rest, prompt_cache, scale, window))
+                kept = self._kept.tensors[2 * layer : 2 * layer + 2]
+                results.append(prefill.attend(rest, prompt_cache, kept, scale, window))
             return results[0] if len(results) == 1 else torch.cat(results, dim=2)
 
         features = self._policy.forward(np.concatenate(ids), np.concatenate(positions), attend)
         return self._policy.head(features[[int(places[-1]) for places in self.places]])
+
+    def keep(self, row: int, ids: Sequence[int]) -> None:
+        prompt, answer_row = self._rows[row].prompt, self._rows[row].cache_row
+
+        def read(start: int, end: int) -> list[Tensor]:
+            split = prompt.length
+            first = self._prompts.read(prompt.cache_row, min(start, split), min(end, split))
+            if answer_row is None or end <= split:
+                return first
+            rest = self._answers.read(answer_row, max(start - split, 0), end - split)
+            return [torch.cat(pair, dim=1) for pair in zip(first, rest, strict=True)]
+
+        self._kept.add(ids, read)
+
+    def forget(self) -> None:
+        self._kept.clear()
 
     def _continue_rows(self, parents: list[_Row]) -> list[_Row]:
         longest = max((parent.length + 1 for parent in parents), default=0)
@@ -109,8 +130,22 @@ class PackedDecoder:
 
 
 class _Prefill:
-    def __init__(self, tree: PrefixTree, prompts: list[_Prompt], device: torch.device) -> None:
-        self._attention = TreeAttention(tree, device)
+    """Of the prompts' tree, only the nodes whose keys and values were not kept take the pass."""
+
+    def __init__(
+        self, tree: PrefixTree, prompts: list[_Prompt], slots: list[list[int]], device: torch.device
+    ) -> None:
+        """`slots` says for each prompt where its first tokens are kept."""
+        slot_of = np.zeros(len(tree), np.int64)
+        for path, its_slots in zip(tree.paths, slots, strict=True):
+            slot_of[path[: len(its_slots)]] = its_slots
+        tails = [path[len(its) :] for path, its in zip(tree.paths, slots, strict=True)]
+        self.computed = np.unique(np.concatenate(tails))
+        self.places = [np.searchsorted(self.computed, tail) for tail in tails]
+        self._reuses = len(self.computed) < len(tree)
+        self._attention = TreeAttention(tree, device, self.computed if self._reuses else None)
+        self._slots = torch.from_numpy(slot_of).to(device)
+        self._computed = torch.from_numpy(self.computed).to(device)
         nodes = np.concatenate(tree.paths)
         cache_rows = np.repeat([p.cache_row for p in prompts], [p.length for p in prompts])
         self._nodes, self._cache_rows, self._positions = (
@@ -119,9 +154,19 @@ class _Prefill:
         )
 
     def attend(
-        self, inputs: list[Tensor], cache: list[Tensor], scale: float, window: int | None
+        self,
+        inputs: list[Tensor],
+        cache: list[Tensor],
+        kept: list[Tensor],
+        scale: float,
+        window: int | None,
     ) -> Tensor:
         query, key, value = inputs
+        if self._reuses:
+            key, value = (
+                stored.index_select(1, self._slots).index_copy_(1, self._computed, new[0])[None]
+                for stored, new in zip(kept, (key, value), strict=True)
+            )
         for stored, new in zip(cache, (key, value), strict=True):
             stored[self._cache_rows, :, self._positions] = new[0].transpose(0, 1)[self._nodes]
         return self._attention(query, key, value, scale, window)

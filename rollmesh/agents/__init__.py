@@ -1,0 +1,1 @@
+"""What users write agents with, and the processes in which their agents run."""

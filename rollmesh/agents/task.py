@@ -1,0 +1,25 @@
+"""What an agent is given."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class AgentTask:
+    """One episode.
+
+    Attributes:
+        base_url: For an OpenAI client. It serves this episode alone, and only while it lasts.
+        api_key: The key for that address.
+        messages: The row's prompt as a message list, behind the system prompt if there is one.
+        label: The row's label, which is any JSON value.
+        metadata: The row's other columns.
+        tools: The row's tools in OpenAI's shape, if the data has any.
+    """
+
+    base_url: str
+    api_key: str = field(repr=False)
+    messages: list[dict[str, Any]]
+    label: Any
+    metadata: dict[str, Any]
+    tools: list[dict[str, Any]]

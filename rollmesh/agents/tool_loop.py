@@ -1,0 +1,130 @@
+"""An agent made of plain Python functions. It needs no OpenAI client."""
+
+import asyncio
+import inspect
+import json
+import urllib.error
+import urllib.request
+from collections.abc import Awaitable, Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+from pydantic import ConfigDict, Field, ValidationError, create_model
+from pydantic.json_schema import GenerateJsonSchema
+
+from rollmesh.agents.task import AgentTask
+from rollmesh.errors import first_line
+
+Message = dict[str, Any]
+
+_TASK_PARAMETER = "task"
+_NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def tool_agent(*tools: Callable[..., Any]) -> Callable[[AgentTask], Awaitable[None]]:
+    """An agent that runs `run_tools` with these functions, and leaves scoring to `[reward]`."""
+    _by_name(tools)
+
+    async def run(task: AgentTask) -> None:
+        await run_tools(task, tools)
+
+    return run
+
+
+async def run_tools(
+    task: AgentTask, tools: Sequence[Callable[..., Any]], **parameters: Any
+) -> list[Message]:
+    """Let the model call the functions until it answers without a call, or a limit is reached.
+
+    The model sees each function's name, docstring and annotated parameters. A parameter annotated
+    `AgentTask`, or called `task` and not annotated, is hidden from it and gets the task. Arguments
+    that do not fit, and whatever a function raises, go back to the model as the call's result.
+
+    Args:
+        task: The episode.
+        tools: Functions, which may be `async`. A result that is no string is sent as JSON.
+        parameters: Further parameters for every chat completion, such as `stop`.
+
+    Returns:
+        The whole conversation. Its last message is the model's.
+    """
+    by_name, messages = _by_name(tools), list(task.messages)
+    request = {"model": "policy", "tools": [tool.schema for tool in by_name.values()]} | parameters
+    while True:
+        reply = await asyncio.to_thread(_complete, task, request | {"messages": messages})
+        messages.append(reply)
+        if not reply.get("tool_calls"):
+            return messages
+        for call in reply["tool_calls"]:
+            # The session passes on only calls of these tools, with an object as their arguments.
+            result = await by_name[call["function"]["name"]](task, call["function"]["arguments"])
+            messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
+
+
+class _WithoutTitles(GenerateJsonSchema):
+    """They only repeat the names, at a cost in tokens."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+class _Tool:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self.name = function.__name__
+        self._task_names: list[str] = []
+        fields: dict[str, Any] = {}
+        for name, parameter in inspect.signature(function, eval_str=True).parameters.items():
+            if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+                raise TypeError(f"the tool {self.name} cannot be given {parameter} by name")
+            kind = Any if parameter.annotation is parameter.empty else parameter.annotation
+            if kind is AgentTask or (name == _TASK_PARAMETER and kind is Any):
+                self._task_names.append(name)
+            else:
+                default = ... if parameter.default is parameter.empty else parameter.default
+                # Under an alias, since pydantic keeps names such as `json` and `schema` to itself.
+                fields[f"p_{name}"] = kind, Field(default, alias=name)
+        self._arguments = create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
+        shape = self._arguments.model_json_schema(schema_generator=_WithoutTitles)
+        del shape["title"], shape["additionalProperties"]
+        about = {"name": self.name, "description": inspect.getdoc(function) or ""}
+        self.schema = {"type": "function", "function": about | {"parameters": shape}}
+
+    async def __call__(self, task: AgentTask, arguments: str) -> str:
+        try:
+            given = self._arguments.model_validate_json(arguments)
+        except ValidationError as error:
+            problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+            return f"Error: {'; '.join(problems)}"
+        values = {name.removeprefix("p_"): value for name, value in given}
+        try:
+            result = self._function(**values, **dict.fromkeys(self._task_names, task))
+            if inspect.isawaitable(result):
+                result = await result
+        except Exception as error:  # noqa: BLE001 - the model may do better in its next turn
+            return f"Error: {first_line(error)}"
+        if isinstance(result, str):
+            return result
+        return json.dumps(result, ensure_ascii=False, default=str)
+
+
+_tool_of = lru_cache(maxsize=256)(_Tool)
+
+
+def _by_name(functions: Sequence[Callable[..., Any]]) -> dict[str, _Tool]:
+    tools = {tool.name: tool for tool in map(_tool_of, functions)}
+    if len(tools) < len(functions):
+        raise ValueError("two tools have the same name")
+    return tools
+
+
+def _complete(task: AgentTask, body: dict[str, Any]) -> Message:
+    headers = {"Authorization": f"Bearer {task.api_key}", "Content-Type": "application/json"}
+    url = f"{task.base_url}/chat/completions"
+    try:
+        with _NO_PROXY.open(urllib.request.Request(url, json.dumps(body).encode(), headers)) as got:
+            reply: Message = json.load(got)["choices"][0]["message"]
+    except urllib.error.HTTPError as error:
+        with error:
+            raise RuntimeError(json.load(error)["error"]["message"]) from None
+    return reply

@@ -1,0 +1,39 @@
+"""An agent's settings, in the config and in a request."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from rollmesh.errors import InvalidArgument
+from rollmesh.generation.settings import Frozen, OnError, Seconds
+from rollmesh.generation.wire import ERROR_POLICIES, ERROR_POLICY_NAMES, validated
+from rollmesh.limits import MAX_TOKENS, MAX_TURNS
+from rollmesh.v1 import generation_pb2 as pb
+
+ToolParser = Literal["auto", "hermes", "llama3_json", "mistral", "qwen3_coder"]
+
+
+class Agent(Frozen):
+    function: str = Field(min_length=1)
+    max_turns: int = Field(ge=1, le=MAX_TURNS)
+    max_total_tokens: int | None = Field(default=None, ge=2, le=MAX_TOKENS)
+    timeout_s: Seconds | None = None
+    tool_parser: ToolParser = "auto"
+    on_error: OnError
+
+
+def agent_to_proto(agent: Agent | None) -> pb.AgentSettings | None:
+    if agent is None:
+        return None
+    values = agent.model_dump(include=set(Agent.model_fields))
+    return pb.AgentSettings(**values | {"on_error": ERROR_POLICIES[agent.on_error]})
+
+
+def agent_from_proto(request: pb.GenerateRequest) -> Agent | None:
+    if not request.HasField("agent"):
+        return None
+    if request.agent.function == "none":
+        raise InvalidArgument('agent.function is "none"; to run no agent, leave `agent` out')
+    values = {field.name: value for field, value in request.agent.ListFields()}
+    values["on_error"] = ERROR_POLICY_NAMES.get(request.agent.on_error)
+    return validated(Agent, values, "agent")

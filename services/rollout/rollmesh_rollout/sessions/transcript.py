@@ -1,0 +1,123 @@
+"""The ids of an episode. What was sampled is kept and appended to, never rebuilt from text."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from rollmesh.data.rows import Messages
+from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.jsontext import to_json
+from rollmesh.v1 import generation_pb2 as pb
+from rollmesh_rollout.drafts import Draft
+from rollmesh_rollout.engine import Chunk
+from rollmesh_rollout.sessions.template import Template
+
+
+@dataclass(eq=False)
+class Row:
+    """One sequence to train on. Only whole turns are added, so its arrays always line up."""
+
+    prompt_length: int
+    draft: Draft
+    ids: list[int] = field(default_factory=list)
+    # While a turn is being sampled onto its end.
+    is_taken: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Turn:
+    row: Row
+    # The length of the row when this turn ended.
+    end: int
+    template: Template
+    # All that the model has seen and written, with this turn's reply last.
+    messages: Messages
+    text: str
+    # The place among the messages of the first reply that was sampled.
+    first_reply: int
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the model is to continue."""
+
+    parent: Turn | None
+    template: Template
+    messages: Messages
+    ids: list[int]
+    ends_in_open_reasoning: bool
+
+    @classmethod
+    def of(cls, parent: Turn | None, template: Template, new: Messages, opening: str) -> "Context":
+        """`new` follows the parent's reply, and `opening` begins the next one."""
+        if parent is None:
+            messages = new
+            text = template.render(messages) + opening
+            ids = template.tokenizer.encode(text)
+        else:
+            messages, kept = [*parent.messages, *new], parent.row.ids[: parent.end]
+            text = template.after_reply(messages, len(parent.messages) - 1, kept[-1]) + opening
+            ids = kept + template.encode_piece(text)
+        return cls(parent, template, messages, ids, text.rstrip().endswith("<think>"))
+
+
+class Transcript:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        # Each row's last turn, with the newest last.
+        self._last_turns: dict[Row, Turn] = {}
+        # The turns that the agent was given, each with the conversation as the agent holds it.
+        self._given: list[tuple[list[Any], Turn]] = []
+
+    def find(self, messages: Messages, template: Template) -> tuple[Turn | None, Messages]:
+        """The latest of the longest turns that these messages continue, and what they add."""
+        gist = [_gist(message) for message in messages]
+        found, length = None, 0
+        for held, turn in self._given:
+            if len(held) >= length and held == gist[: len(held)] and turn.template == template:
+                found, length = turn, len(held)
+        return found, messages[length:]
+
+    def remember(self, turn: Turn, asked: Messages) -> None:
+        self._given.append(([_gist(m) for m in (*asked, turn.messages[-1])], turn))
+
+    def row_for(self, context: Context) -> Row:
+        """The parent's row if that still ends with the parent. Otherwise the history forks.
+
+        A fork has the earlier turns as its prompt, so no token is trained twice.
+        """
+        parent = context.parent
+        if parent and parent.end == len(parent.row.ids) and not parent.row.is_taken:
+            return parent.row
+        return Row(len(context.ids), Draft(self._tokenizer))
+
+    def add(
+        self, row: Row, context: Context, chunks: list[Chunk], reply: dict[str, Any], text: str
+    ) -> Turn:
+        row.draft.insert(context.ids[max(len(row.ids), row.prompt_length) :])
+        row.ids += context.ids[len(row.ids) :]
+        for chunk in chunks:
+            row.draft.extend(chunk)
+            row.ids += chunk.token_ids
+        self._last_turns.pop(row, None)
+        first = context.parent.first_reply if context.parent else len(context.messages)
+        turn = Turn(row, len(row.ids), context.template, [*context.messages, reply], text, first)
+        self._last_turns[row] = turn
+        return turn
+
+    def to_samples(self, temperature: float) -> list[pb.Sample]:
+        """Call it once. The row with the episode's last turn comes last."""
+        samples = []
+        for row, turn in self._last_turns.items():
+            sample = row.draft.to_sample(temperature)
+            sample.text, sample.messages_json = turn.text, to_json(turn.messages)
+            sample.prompt_message_count = turn.first_reply
+            sample.prompt_token_ids.extend(row.ids[: row.prompt_length])
+            samples.append(sample)
+        return samples
+
+
+def _gist(message: dict[str, Any]) -> Any:
+    """Without what clients drop or respell when they send a reply back."""
+    if message["role"] != "assistant":
+        return message
+    return message["content"].strip(), [call["function"] for call in message.get("tool_calls", ())]

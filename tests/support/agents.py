@@ -1,0 +1,67 @@
+"""Agents and a reward for tests. Jobs get a copy of this file."""
+
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+from rollmesh import run_tools, tool_agent
+
+CALLS = []
+
+
+def look_up(key: str):
+    CALLS.append(key)
+    return "?!"[len(CALLS) > 1]
+
+
+built_in = tool_agent(look_up)
+
+
+def _takes(name, task):
+    """True for the first episode of a group that asks."""
+    try:
+        Path(task.metadata["folder"], name).touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+async def unruly(task):
+    """One episode for each vice in the metadata. The rest behave."""
+    vice = next((name for name in task.metadata["vices"] if _takes(name, task)), None)
+    if vice == "silent":
+        return None
+    messages = await run_tools(task, [look_up])
+    if vice == "raises":
+        raise ValueError("no luck")
+    if vice == "crashes":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if vice == "blocks":
+        subprocess.Popen(["sleep", "987"], start_new_session=True)
+        time.sleep(987)
+    while vice == "insists":
+        try:
+            await run_tools(task, [look_up])
+        except RuntimeError:
+            continue
+    if vice == "forks":
+        await run_tools(task, [look_up], max_tokens=2)
+    if vice == "babbles":
+        return "good"
+    return {"score": 5, "messages": len(messages)} if vice in ("scores", "forks") else None
+
+
+def takes_two(task, other):
+    return None
+
+
+def rank(samples):
+    """Each episode's place in its group by its first call's key, which only `messages` has."""
+    calls = [[c for m in sample.messages for c in m.get("tool_calls", ())] for sample in samples]
+    keys = [str(each[:1] and each[0]["function"]["arguments"]) for each in calls]
+    return [
+        {"score": sorted(keys).index(key), "calls": len(each), "group": len(samples)}
+        for key, each in zip(keys, calls, strict=True)
+    ]
