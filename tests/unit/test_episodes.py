@@ -23,7 +23,7 @@ from rollmesh.rewards.styles import Call, score_with
 from rollmesh.runs.lines import sample_lines
 from rollmesh.runs.samples import response_text
 from rollmesh.tasks import Watched
-from rollmesh.v1 import GenerateRequest, Message, Prompt, Purpose, RunState
+from rollmesh.v1 import GenerateRequest, Message, Prompt, Purpose, RunState, WeightsId
 from rollmesh_cli.check import check_job
 from rollmesh_rollout.grader import Grader
 from rollmesh_rollout.metrics import WorkerMetrics
@@ -60,12 +60,12 @@ def working(job, tiny):
             RewardPool(job.folder, 1) as rewards,
             running_episodes(config, registry) as episodes,
         ):
-            await rig.engine.rename_weights(rig.engine._weights)
+            await rig.engine.rename_weights(WeightsId(digest=rig.engine.digest))
             listed = ListedRewards(config.rewards.values())
             grader = Grader(rewards, listed, rig.tokenizer, Watched(RunState()))
             metrics = WorkerMetrics(registry)
             worker = Worker(
-                "", "", rig.engine, rig.tokenizer, grader, episodes, None, None, metrics
+                "", "run", rig.engine, rig.tokenizer, grader, episodes, None, None, metrics
             )
 
             async def generate(size, *vices, reward=config.reward, **agent):

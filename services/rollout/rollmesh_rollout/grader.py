@@ -34,16 +34,17 @@ class Grader:
             return
         last_rows = [rows[-1] for rows in episodes]
         samples = await asyncio.to_thread(lambda: [_sample(order, row) for row in last_rows])
-        contexts = await asyncio.to_thread(self._contexts, request, order, group.slot, last_rows)
+        contexts = await asyncio.to_thread(self._contexts, request, order, group, last_rows)
         scores = await self.pool.score(order.reward, samples, contexts)
         for rows, score in zip(episodes, scores, strict=True):
             for row in rows:
                 write_score(row, score)
 
     def _contexts(
-        self, request: pb.GenerateRequest, order: Order, slot: int, samples: list[pb.Sample]
+        self, request: pb.GenerateRequest, order: Order, group: pb.Group, samples: list[pb.Sample]
     ) -> list[SampleContext]:
         step = max(span.version for sample in samples for span in sample.version_spans)
+        size = len(episode_rows(group))
         prompts = [tuple(sample.prompt_token_ids or order.prompt.token_ids) for sample in samples]
         rendered = {prompt: self.tokenizer.decode(prompt) for prompt in set(prompts)}
         return [
@@ -56,8 +57,8 @@ class Grader:
                 label_column=request.label_column or ("" if order.label is None else "label"),
                 source=request.source,
                 index=index,
-                slot=slot,
-                group_size=order.sampling.group_size,
+                slot=group.slot,
+                group_size=size,
                 max_new_tokens=order.sampling.max_new_tokens,
                 step=step,
                 steps=self.run.value.steps,
