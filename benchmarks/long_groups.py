@@ -43,6 +43,7 @@ from rollmesh_rollout.engine import Chunk
 from rollmesh_rollout.grader import Grader
 from rollmesh_rollout.metrics import WorkerMetrics
 from rollmesh_rollout.servicer import RolloutServicer
+from rollmesh_rollout.sessions.episodes import running_episodes
 from rollmesh_rollout.worker import Worker
 from rollmesh_staleness import service as staleness
 from rollmesh_staleness.model import Limits
@@ -121,6 +122,7 @@ async def be_the_worker(config: RunConfig, tokenizer: Tokenizer, pipe: Connectio
     server, meter = Server("127.0.0.1:0", Credentials()), Meter()
     async with (
         RewardPool(config.base_dir, 1, server.registry) as pool,
+        running_episodes(config) as episodes,
         server.connect(ledger) as channel,
         Client(trainer=trainer, run_id=RUN_ID, credentials=Credentials()) as submitter,
     ):
@@ -132,6 +134,7 @@ async def be_the_worker(config: RunConfig, tokenizer: Tokenizer, pipe: Connectio
             engine=ReplayEngine(),
             tokenizer=tokenizer,
             grader=Grader(pool, ListedRewards(config.rewards.values()), tokenizer, run),
+            episodes=episodes,
             staleness=staleness_stub(channel),
             trainer=submitter,
             metrics=WorkerMetrics(server.registry),
