@@ -30,6 +30,7 @@ from rollmesh_rollout.engine import Engine
 from rollmesh_rollout.follower import WeightFollower
 from rollmesh_rollout.grader import Grader
 from rollmesh_rollout.metrics import WorkerMetrics
+from rollmesh_rollout.reach import end_if_cut_off
 from rollmesh_rollout.servicer import RolloutServicer
 from rollmesh_rollout.sessions.episodes import running_episodes
 from rollmesh_rollout.stage import RelayServicer, Stage
@@ -123,6 +124,7 @@ async def serve(
                     engine.run(),
                     follow_run(ledger, run, staleness_pb2.Peer()),
                     follower.follow(),
+                    end_if_cut_off(staleness_channel, router_channel, trainer_channel),
                     serve_until_drained(),
                 )
 
