@@ -44,7 +44,7 @@ def add_set_flag(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="KEY=VALUE",
-        help="change a key of the demo's config",
+        help="change a key of the job's config",
     )
 
 

@@ -13,6 +13,7 @@ from benchmarks.simulation.system import System, require
 from rollmesh.errors import FailedPrecondition
 from rollmesh.v1 import generation_pb2
 from rollmesh_staleness.model import Evaluation, Limits, Reason, State, Token
+from rollmesh_trainer import journal
 
 _MAX_ACTIONS = 1000
 
@@ -163,6 +164,10 @@ class _History:
         self._call("renew", [token_id for token_id in recent if self._chance.random() < 0.9])
 
     def _pass_time(self) -> None:
+        if self._chance.random() < 0.1:
+            self._events["ledger freezes"] += 1
+            self._system.now += (frozen_s := self._chance.randint(1, 100))
+            self._call("extend_leases", frozen_s)
         self._system.now += self._chance.randint(1, 6)
         self._call("expire_leases")
 
@@ -202,7 +207,7 @@ class _History:
             if not system.is_calm and self._chance.random() < 0.01:
                 self._restart_trainer()
                 return
-            if 0 < self._call("token", token_id).step <= system.checkpoint:
+            if journal.is_spent(self._call("token", token_id).step, system.checkpoint):
                 system.remove(token_id)
 
     def _restart_trainer(self) -> None:
@@ -245,4 +250,6 @@ class _History:
         self._events["failed runs resumed"] += self._model.has_failed
         self._events["resumes" if self._system.reopen(limits) else "resumes refused"] += 1
         self._call("clear_failure")
+        if chance.random() < 0.5:
+            self._call("return_leases", "the launcher started again")
         self._restart_trainer()

@@ -107,6 +107,15 @@ class Model:
             if self._clock() >= end:
                 self._end(grant, "expired")
 
+    def extend_leases(self, seconds: float) -> None:
+        for grant in self.having("leased"):
+            grant.granted_at = min(grant.granted_at + seconds, self._clock())
+            grant.renewed_at = min(grant.renewed_at + seconds, self._clock())
+
+    def return_leases(self, detail: str) -> None:
+        for grant in self.having("leased"):
+            self._end(grant, "returned")
+
     def take_epoch(self, request_id: str) -> int:
         self.epoch += request_id != self._epoch_request
         self._epoch_request = request_id

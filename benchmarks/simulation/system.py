@@ -101,7 +101,8 @@ class System:
 
     def remove(self, token_id: str) -> None:
         grant = self.model.grants[token_id]
-        is_needed = grant.fate == "trained" and grant.step > self.checkpoint
+        is_replayed = grant.fate == "trained" and grant.step > self.checkpoint
+        is_needed = is_replayed or token_id in self.model.outstanding
         require(not is_needed, "a group is pruned before a checkpoint covers it")
         self.journal.remove(token_id)
         del self.written[token_id]
