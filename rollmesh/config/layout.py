@@ -6,6 +6,7 @@ from rollmesh.config.schema import Config, RolloutSection, TrainerSection, Weigh
 from rollmesh.errors import InputError
 
 _OF_OWN_SERVER = ("gpus", "tensor_parallel", "engine_args", "engine_python")
+_OF_SGLANG = ("tensor_parallel", "engine_args", "engine_python", "engine_url")
 # What the worker decides, and the key that a user sets in its place.
 _RESERVED_FLAGS = {
     **dict.fromkeys(["--model", "--model-path"], "model.name"),
@@ -22,7 +23,7 @@ _RESERVED_FLAGS = {
 def check_rollout(rollout: RolloutSection, weights: WeightsSection) -> None:
     changed = [key for key, value in rollout if value != RolloutSection.model_fields[key].default]
     if rollout.engine != "sglang":
-        for key in (key for key in changed if key.startswith(("engine_", "tensor_"))):
+        for key in (key for key in changed if key in _OF_SGLANG):
             raise InputError(f'rollout.{key} needs rollout.engine = "sglang"')
         if weights.transport == "broadcast":
             raise InputError('weights.transport = "broadcast" needs rollout.engine = "sglang"')

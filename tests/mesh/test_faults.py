@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.record import RunRecord, write_record
+from rollmesh.tasks import race
 from rollmesh_cli.child import Child
 from rollmesh_cli.supervisor import Supervisor
 from tests.support.jobs import refusing_proxy, settings, wait_until, write_rows
@@ -70,9 +71,16 @@ def test_a_proxy_that_refuses_everything_is_ignored(job):
     job.assert_each_once(steps=4, every=2)
 
 
-async def test_one_failing_clean_up_skips_no_other(job, monkeypatch):
+async def start_supervisor(job, monkeypatch, tell):
     folder, record = RunFolder(job.run_dir), RunRecord(run_id="id", config=job.load())
     write_record(folder.record, record)
+    monkeypatch.setattr(os, "environ", job.env)
+    supervisor = Supervisor(record, folder, tell, with_driver=True)
+    await supervisor.start()
+    return supervisor
+
+
+async def test_one_failing_clean_up_skips_no_other(job, monkeypatch):
     stop = Child.stop
 
     async def stop_or_fail(child, patience_s):
@@ -81,13 +89,23 @@ async def test_one_failing_clean_up_skips_no_other(job, monkeypatch):
             raise OSError(f"no clean-up for {child.name}")
 
     monkeypatch.setattr(Child, "stop", stop_or_fail)
-    monkeypatch.setattr(os, "environ", job.env)
-    supervisor = Supervisor(record, folder, print, with_driver=True)
-    await supervisor.start()
+    supervisor = await start_supervisor(job, monkeypatch, print)
     assert len(job.processes()) >= 5
     with pytest.raises(OSError, match="no clean-up"):
         await supervisor.stop(hurry=asyncio.Event())
     wait_until(lambda: not job.processes(), seconds=5)
+
+
+async def test_a_service_that_stays_frozen_is_killed_and_started_again(job, monkeypatch):
+    monkeypatch.setattr("rollmesh_cli.supervisor.FROZEN_LIMIT_S", 1)
+    told, hurry = asyncio.Queue(), asyncio.Event()
+    supervisor = await start_supervisor(job, monkeypatch, told.put_nowait)
+    (router,) = [process for process in job.processes() if "router" in process.cmdline()]
+    router.suspend()
+    news = await race(told.get(), supervisor.kill_frozen(), supervisor.keep_running())
+    hurry.set()
+    await supervisor.stop(hurry)
+    assert news.startswith("router was killed by signal 9") and news.endswith("starting it again")
 
 
 @pytest.mark.parametrize(
