@@ -34,6 +34,7 @@ class MicroBatch:
             return None
         by_node = np.empty((len(self.tree), *first.shape[1:]), first.dtype)
         for row, path in zip(self.rows, self.tree.paths, strict=True):
+            assert row.experts is not None
             by_node[path] = row.experts
         return by_node
 
