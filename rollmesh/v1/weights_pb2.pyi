@@ -69,7 +69,9 @@ global___Manifest = Manifest
 
 @typing.final
 class SharedMemory(google.protobuf.message.Message):
-    """A file without a name that holds a version's bytes, for readers on the same Linux host."""
+    """A file without a name that holds a version's bytes, for readers on the same Linux host.
+    The bytes do not change while a reader holds a shared flock on it.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

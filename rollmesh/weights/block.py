@@ -1,9 +1,11 @@
 """The bytes of one version, in a file without a name, which the kernel frees however we die.
 
 Up to a bucket the file is memory. A larger one is on the disk and only the part in use is mapped,
-so a process stays small whatever the model's size. Other processes of this host can read either.
+so a process stays small whatever the model's size. Other processes of this host can borrow either.
+A borrower holds a shared lock on the file, and the owner writes only under an exclusive one.
 """
 
+import fcntl
 import mmap
 import os
 import secrets
@@ -14,31 +16,52 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
-
 from rollmesh.config.resolve import ResolvedWeights
 from rollmesh.errors import RunError
-from rollmesh.limits import MIB
 from rollmesh.v1 import weights_pb2 as pb
-
-_WINDOW_BYTES = 32 * MIB
 
 
 class Block:
-    def __init__(self, size: int, settings: ResolvedWeights) -> None:
+    def __init__(
+        self, size: int, settings: ResolvedWeights, *, borrowing: pb.SharedMemory | None = None
+    ) -> None:
+        """Borrowing raises OSError if that block is out of reach, or is being written."""
         self.size = size
         self.handle: pb.SharedMemory | None = None
+        self.is_borrowed = borrowing is not None
         self._is_on_disk = size > settings.bucket_bytes or sys.platform != "linux"
         nonce = secrets.token_hex(16)
-        if self._is_on_disk:
+        if borrowing is not None:
+            descriptor = os.open(_locate(borrowing), os.O_RDONLY)
+        elif self._is_on_disk:
             descriptor = scratch_file(settings, _name(nonce), size)
         else:
             descriptor = os.memfd_create(_name(nonce))
+        self._descriptor = descriptor
         weakref.finalize(self, os.close, descriptor)
-        os.ftruncate(descriptor, size)
-        if sys.platform == "linux":
-            self.handle = pb.SharedMemory(pid=os.getpid(), fd=descriptor, nonce=nonce)
-        self._map = mmap.mmap(descriptor, size)
+        if self.is_borrowed:
+            if os.fstat(descriptor).st_size != size:
+                raise OSError("the block that was offered is not the size of its manifest")
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        else:
+            os.ftruncate(descriptor, size)
+            if sys.platform == "linux":
+                self.handle = pb.SharedMemory(pid=os.getpid(), fd=descriptor, nonce=nonce)
+        # torch takes only buffers that can be written. Nothing is copied unless they are.
+        access = mmap.ACCESS_COPY if self.is_borrowed else mmap.ACCESS_WRITE
+        self._map = mmap.mmap(descriptor, size, access=access)
+
+    def try_to_lock(self) -> bool:
+        """Keep borrowers out until `unlock`. False if there is one now."""
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def unlock(self) -> None:
+        """For a borrower, this gives the block back."""
+        fcntl.flock(self._descriptor, fcntl.LOCK_UN)
 
     @contextmanager
     def part(self, region: slice) -> Iterator[memoryview]:
@@ -54,25 +77,8 @@ class Block:
         starts = range(0, self.size, length)
         return [slice(start, min(start + length, self.size)) for start in starts]
 
-    def copy_from(self, handle: pb.SharedMemory) -> None:
-        path = locate(handle)
-        with path.open("rb") as file:
-            if os.fstat(file.fileno()).st_size != self.size:
-                raise OSError(f"{path} is not the size of its manifest")
-            # Mapping is several times faster than read().
-            flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-            for span in self.spans(_WINDOW_BYTES):
-                length = span.stop - span.start
-                with (
-                    mmap.mmap(
-                        file.fileno(), length, flags, mmap.PROT_READ, offset=span.start
-                    ) as at,
-                    self.part(span) as target,
-                ):
-                    np.frombuffer(target, np.uint8)[:] = np.frombuffer(at, np.uint8)
 
-
-def locate(handle: pb.SharedMemory) -> Path:
+def _locate(handle: pb.SharedMemory) -> Path:
     """Raises OSError when the block is on another host, in another container or gone."""
     path = Path(f"/proc/{handle.pid}/fd/{handle.fd}")
     # The handle came over the network, so it may name nothing but one of these blocks.

@@ -83,6 +83,11 @@ class Rig:
         weights = WeightsId(version=version, digest=manifest_digest(manifest))
         await self.engine.load_weights(weights, manifest, block)
 
+    def parameter(self, name):
+        if name in self.policy.parameters:
+            return self.policy.parameters[name]
+        return self.policy.model.get_submodule(name.rpartition(".")[0]).forward._weight.to_dense()
+
     def watch_passes(self, on_pass):
         """Calls `on_pass` with the number of tokens in each forward pass."""
         embedding = self.policy.model.get_input_embeddings()

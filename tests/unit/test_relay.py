@@ -1,6 +1,7 @@
 """A trainer's shelf and eight workers' followers, over real gRPC in one process."""
 
 import asyncio
+import os
 from contextlib import AsyncExitStack
 
 import pytest
@@ -13,10 +14,11 @@ from rollmesh.tasks import Watched, cancel
 from rollmesh.v1 import RunState, weights_pb2
 from rollmesh.v1.weights_pb2_grpc import add_WeightsServiceServicer_to_server
 from rollmesh.weights import serving
+from rollmesh.weights.manifest import verify
 from rollmesh_rollout.follower import WeightFollower
 from rollmesh_rollout.metrics import WorkerMetrics
 from rollmesh_rollout.stage import RelayServicer, Stage
-from rollmesh_rollout.transports import GrpcTransport
+from rollmesh_rollout.transports import GrpcTransport, SharedMemoryTransport
 from rollmesh_trainer.shelf import Shelf
 from rollmesh_trainer.weights_servicer import WeightsServicer
 from tests.support.engines import running_engine
@@ -49,21 +51,23 @@ class Fleet:
         for _ in range(8):
             await self.add_worker()
 
-    async def add_worker(self):
+    async def add_worker(self, *first_transports):
         rig = await self._stack.enter_async_context(running_engine(self._folder))
         stage = Stage(rig.engine, self._config.weights)
         rig.server = await self.serve(lambda registry: RelayServicer(stage, self.run, registry))
         channel = await self._stack.enter_async_context(rig.server.connect(self.trainer.address))
         stub = weights_stub(channel)
-        transport = GrpcTransport(
-            stage, stub, rig.server.connect, lambda w: w == self.run.value.weights
-        )
+        transports = [
+            *(make(stage) for make in first_transports),
+            GrpcTransport(stage, stub, rig.server.connect, lambda w: w == self.run.value.weights),
+        ]
         metrics = WorkerMetrics(rig.server.registry)
         follower = WeightFollower(
-            rig.engine, self.run, stub, [transport], metrics, relay_address=rig.server.address
+            rig.engine, self.run, stub, transports, metrics, relay_address=rig.server.address
         )
         self._stack.push_async_callback(cancel, asyncio.create_task(follower.follow()))
         self.workers.append(rig)
+        return stage
 
     @torch.no_grad()
     def change(self, share):
@@ -82,7 +86,7 @@ class Fleet:
         for rig in self.workers:
             await asyncio.wait_for(rig.engine.serving.until(self.run.value.weights.__eq__), 20)
             for name, parameter in self.shard.parameters.items():
-                assert torch.equal(rig.policy.parameters[name], parameter)
+                assert torch.equal(rig.parameter(name), parameter)
 
     def sent(self, server):
         return server.registry.get_sample_value("rollmesh_weight_sent_bytes_total")
@@ -112,6 +116,24 @@ async def test_the_trainer_sends_two_copies_of_a_delta_or_of_the_whole(fleet):
     assert fleet.sent(fleet.trainer) == before
     fleet.change(1)
     assert await fleet.publish() == pytest.approx(2, rel=0.01)
+
+
+async def test_a_borrowed_version_stays_whole_however_far_the_trainer_goes(fleet, monkeypatch):
+    stage = await fleet.add_worker(SharedMemoryTransport)
+    await fleet.caught_up()
+    held = stage.holding.value
+    assert held.block.is_borrowed
+    for version in (2, 3, 4):
+        fleet.change(1)
+        await fleet.shelf.export(version, asyncio.to_thread)
+    verify(held.manifest, held.block)
+
+    # Out of the trainer's reach, it has no bytes of its own for a delta to change.
+    await fleet.publish()
+    monkeypatch.setattr(os, "readlink", lambda path: "elsewhere")
+    fleet.change(0.01)
+    await fleet.publish()
+    assert not stage.holding.value.block.is_borrowed
 
 
 async def test_workers_whose_relay_is_dead_fall_back_on_the_trainer(fleet):

@@ -46,11 +46,24 @@ def test_one_wrong_bit_in_a_version_is_found():
 
 @pytest.mark.parametrize("where", [IN_MEMORY, ON_DISK])
 def test_a_handle_opens_its_own_block_and_no_other_file(tmp_path, where):
-    block, copy = block_of(b"1234", where), Block(4, where)
-    copy.copy_from(block.handle)
-    assert bytes_of(copy) == b"1234"
+    block = block_of(b"1234", where)
+    assert bytes_of(Block(4, where, borrowing=block.handle)) == b"1234"
     with (tmp_path / "secret").open("w") as file, pytest.raises(FileNotFoundError):
-        copy.copy_from(SharedMemory(pid=os.getpid(), fd=file.fileno(), nonce=block.handle.nonce))
+        other = SharedMemory(pid=os.getpid(), fd=file.fileno(), nonce=block.handle.nonce)
+        Block(4, where, borrowing=other)
+    with pytest.raises(OSError, match="not the size"):
+        Block(8, where, borrowing=block.handle)
+
+
+@pytest.mark.parametrize("where", [IN_MEMORY, ON_DISK])
+def test_a_block_is_never_written_and_borrowed_at_once(where):
+    block = block_of(b"1234", where)
+    borrowed = Block(4, where, borrowing=block.handle)
+    assert not block.try_to_lock()
+    borrowed.unlock()
+    assert block.try_to_lock()
+    with pytest.raises(BlockingIOError):
+        Block(4, where, borrowing=block.handle)
 
 
 def test_a_block_beyond_a_bucket_keeps_no_part_mapped_and_leaves_no_file(tmp_path):

@@ -1,4 +1,4 @@
-"""The worker's copy of a version: verified before its engine sees it, and relayed to others."""
+"""The version that a worker holds: verified before its engine sees it, and relayed to others."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -35,16 +35,32 @@ class Stage:
     def digest(self) -> str:
         return self.holding.value.digest if self.holding.value else ""
 
+    @property
+    def base_digest(self) -> str:
+        """What a delta can be applied to."""
+        is_own = self._block is not None and not self._block.is_borrowed
+        return self.digest if is_own and self.settings.delta else ""
+
     async def begin(self, manifest: pb.Manifest) -> Block:
-        """The block to write in. It still has the bytes of the version before."""
+        """The block to write in. It still has the bytes of `base_digest`."""
+        await self._retire()
+        if self._block is None or self._block.size != total_bytes(manifest):
+            self._block = await asyncio.to_thread(Block, total_bytes(manifest), self.settings)
+        return self._block
+
+    async def borrow(self, block: Block) -> None:
+        await self._retire()
+        self._block = block
+
+    async def _retire(self) -> None:
         if old := self.holding.value:
             with suppress(TimeoutError):
                 await asyncio.wait_for(old.readers.until(lambda n: not n), _WAIT_FOR_READERS_S)
             old.is_revoked = True
             self.holding.set(None)
-        if self._block is None or self._block.size != total_bytes(manifest):
-            self._block = await asyncio.to_thread(Block, total_bytes(manifest), self.settings)
-        return self._block
+        if self._block is not None and self._block.is_borrowed:
+            self._block.unlock()
+            self._block = None
 
     async def complete(self, manifest: pb.Manifest, delta: Delta | None = None) -> None:
         assert self._block is not None

@@ -15,9 +15,9 @@ from rollmesh.rpc.channels import Channel, weights_stub
 from rollmesh.rpc.retry import BULK_TIMEOUT_S, describe
 from rollmesh.v1 import generation_pb2, weights_pb2_grpc
 from rollmesh.v1 import weights_pb2 as pb
-from rollmesh.weights.block import Block, locate
+from rollmesh.weights.block import Block
 from rollmesh.weights.delta import Delta, apply_span
-from rollmesh.weights.manifest import CorruptWeights
+from rollmesh.weights.manifest import CorruptWeights, total_bytes
 from rollmesh_rollout.stage import Stage
 
 log = logging.getLogger(__name__)
@@ -61,15 +61,14 @@ class SharedMemoryTransport:
         self._stage = stage
 
     async def deliver(self, offer: Offer) -> Delivery | None:
-        handle = offer.description.shared_memory
+        manifest, handle = offer.description.manifest, offer.description.shared_memory
         try:
-            locate(handle)
-            block = await self._stage.begin(offer.description.manifest)
-            await asyncio.to_thread(block.copy_from, handle)
+            block = Block(total_bytes(manifest), self._stage.settings, borrowing=handle)
         except OSError as error:
             log.debug("the trainer's memory is out of reach: %s", error)
             return None
-        await self._stage.complete(offer.description.manifest)
+        await self._stage.borrow(block)
+        await self._stage.complete(manifest)
         await self._stage.hand_to_engine(offer.weights)
         return Delivery("shared_memory", block.size)
 
@@ -108,7 +107,7 @@ class GrpcTransport:
         self, holder: weights_pb2_grpc.WeightsServiceAsyncStub, offer: Offer
     ) -> Delivery:
         manifest, settings = offer.description.manifest, self._stage.settings
-        base = self._stage.digest if settings.delta else ""
+        base = self._stage.base_digest
         request = pb.FetchWeightsRequest(
             run_id=offer.run_id, weights=offer.weights, base_digest=base
         )

@@ -53,9 +53,18 @@ class Shelf:
         self.blocks.reverse()
         if len(self._exports) == len(self.blocks):
             self._exports.pop().is_revoked = True
-        manifest = await compute(lambda: self._backend.write_weights(self.blocks[0]))
+        manifest = await compute(self._write)
         self._exports.insert(0, Export(self.blocks[0], manifest, manifest_digest(manifest)))
         return WeightsId(version=version, digest=self._exports[0].digest)
+
+    def _write(self) -> pb.Manifest:
+        while not self.blocks[0].try_to_lock():
+            # A worker that lags still reads it. The kernel frees it once that one has moved on.
+            self.blocks[0] = Block(self.blocks[0].size, self._settings)
+        try:
+            return self._backend.write_weights(self.blocks[0])
+        finally:
+            self.blocks[0].unlock()
 
     def find(self, weights: WeightsId) -> Export:
         if export := self.with_digest(weights.digest):
