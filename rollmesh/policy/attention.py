@@ -42,6 +42,14 @@ class TreeAttention:
             # Its memory-efficient kernel, which float32 and masks need, has no grouped heads.
             repeats = query.shape[1] // key.shape[1]
             key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+            return self._attend(query, key, value, scale, window)
+        with torch.autocast("cpu", enabled=False):
+            output = self._attend(widened(query), widened(key), widened(value), scale, window)
+        return output.to(value.dtype)
+
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
         options: dict[str, Any] = {"scale": scale, "enable_gqa": query.shape[1] != key.shape[1]}
         is_square = self._tree.is_chain and len(self._asking) == len(self._tree)
         if is_square and (window is None or len(self._tree) <= window):
@@ -70,6 +78,11 @@ class TreeAttention:
             needed = visible.any(dim=0)
             seen, visible = seen[needed], visible[:, needed]
         return seen.to(self._device), visible.to(self._device)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """On a CPU, attention's many small products are faster in float32 than in bfloat16."""
+    return tensor.float() if tensor.is_cpu else tensor
 
 
 def register() -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import embedding, linear
 
 
 class Head(Protocol):
@@ -19,13 +19,14 @@ class Head(Protocol):
 class LinearHead:
     weight: Tensor
     bias: Tensor | None
+    has_sparse_gradient: bool = False
 
     def __call__(self, features: Tensor) -> Tensor:
         return linear(features, self.weight, self.bias).float()
 
     def restricted(self, columns: Tensor) -> "LinearHead":
         bias = None if self.bias is None else self.bias.index_select(0, columns)
-        return LinearHead(self.weight.index_select(0, columns), bias)
+        return LinearHead(embedding(columns, self.weight, sparse=self.has_sparse_gradient), bias)
 
 
 @dataclass(frozen=True)

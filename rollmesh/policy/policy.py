@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rollmesh.errors import first_line
 from rollmesh.policy import attention
-from rollmesh.policy.attention import Attention, TreeAttention
+from rollmesh.policy.attention import Attention, TreeAttention, widened
 from rollmesh.policy.heads import Head, IdentityHead, LinearHead, ScaledHead
 from rollmesh.policy.tree import Ints, PrefixTree
 
@@ -31,6 +31,7 @@ class Policy:
         self.device: torch.device = model.device
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())
         self.cache_bytes_per_token = 0
+        self._has_sparse_gradients = False
         obstacle = _known_obstacle(model) or self._try_packing()
         self.packs = obstacle is None
         self._has_own_head = self.packs or self._head_matches()
@@ -43,6 +44,13 @@ class Policy:
         if self.packs:
             return self._linear_head()
         return self._scaled_head() if self._has_own_head else IdentityHead()
+
+    def use_sparse_gradients(self) -> None:
+        """For the rows that a pass reads of the embeddings and of the output layer.
+
+        They are added to dense ones, which spares each pass two tensors of the vocabulary's size.
+        """
+        self._has_sparse_gradients = self.model.get_input_embeddings().sparse = True
 
     def features(self, tree: PrefixTree) -> Tensor:
         """For each node, what `head` turns into the logits of the token after it."""
@@ -91,7 +99,7 @@ class Policy:
 
     def _linear_head(self) -> LinearHead:
         layer = self.model.get_output_embeddings()
-        return LinearHead(layer.weight, layer.bias)
+        return LinearHead(layer.weight, layer.bias, self._has_sparse_gradients)
 
     @torch.no_grad()
     def _try_packing(self) -> str | None:
@@ -124,7 +132,7 @@ class Policy:
             query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
         ) -> Tensor:
             windows.append(window)
-            self.cache_bytes_per_token += (key.nbytes + value.nbytes) // len(tree)
+            self.cache_bytes_per_token += (widened(key).nbytes + widened(value).nbytes) // len(tree)
             return tree_attention(query, key, value, scale, window)
 
         features = self.forward(tree.tokens, tree.positions, observed)

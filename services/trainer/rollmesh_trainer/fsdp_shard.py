@@ -41,6 +41,8 @@ class FsdpShard:
         # by its momentum. With all of them allocated, skipping a flat group changes nothing.
         for parameter in self.parameters.values():
             parameter.grad = torch.zeros_like(parameter)
+        if ranks.size == 1 and ranks.device.type == "cpu":
+            model.policy.use_sparse_gradients()
         self._gradient_is_zero = True
         self._optimizer = torch.optim.AdamW(
             self.parameters.values(), weight_decay=config.optimizer.weight_decay, fused=True

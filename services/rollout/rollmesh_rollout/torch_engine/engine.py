@@ -16,7 +16,7 @@ from rollmesh.generation.settings import Sampling
 from rollmesh.policy.loading import use_device
 from rollmesh.policy.policy import Policy
 from rollmesh.policy.routers import Routers, Unroutable
-from rollmesh.policy.tensors import as_tensor, digest_of, shapes_of
+from rollmesh.policy.tensors import as_tensor, digest_of
 from rollmesh.tasks import Watched
 from rollmesh.v1 import generation_pb2, weights_pb2
 from rollmesh.weights.block import Block
@@ -26,6 +26,7 @@ from rollmesh_rollout.stopping import Vocabulary
 from rollmesh_rollout.torch_engine.batch import Batch, Job
 from rollmesh_rollout.torch_engine.decoder import Decoder, NewPrompt, PlainDecoder
 from rollmesh_rollout.torch_engine.packed_decoder import PackedDecoder
+from rollmesh_rollout.torch_engine.weights import EngineWeights
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,6 @@ class TorchEngine:
         engines_on_device: int = 1,
         timeout_s: float | None = None,
     ) -> None:
-        self._policy = policy
         self._timeout_s = timeout_s
         capacity = _cache_capacity(policy) // engines_on_device
         self._routers: Routers | None = None
@@ -57,9 +57,10 @@ class TorchEngine:
             self._routers = Routers(policy.model)
         except Unroutable as error:
             self._routing_obstacle = error.obstacle
+        digest = digest_of(policy.parameters, policy.model.dtype)
+        self._parameters = EngineWeights(policy)
         decoder = _make_decoder(policy, int(capacity * _PREFIX_SHARE))
         self._batch = Batch(decoder, self._routers, vocabulary, max_samples, capacity)
-        digest = digest_of(policy.parameters, policy.model.dtype)
         self._weights = generation_pb2.WeightsId(version=0, digest=digest)
         self.serving = Watched(generation_pb2.WeightsId())
         self._thread = ThreadPoolExecutor(1, "engine", use_device, (policy.device,))
@@ -122,14 +123,12 @@ class TorchEngine:
     async def load_weights(
         self, weights: generation_pb2.WeightsId, manifest: weights_pb2.Manifest, block: Block
     ) -> None:
-        parameters = self._policy.parameters
-        require_shapes(manifest, shapes_of(parameters))
+        require_shapes(manifest, self._parameters.shapes)
 
-        @torch.no_grad()
         def swap() -> None:
             self._batch.forget_prefixes()
             for info, data in parts(manifest, block):
-                parameters[info.name].copy_(as_tensor(info, data))
+                self._parameters.load(info.name, as_tensor(info, data))
             self._weights = weights
 
         await self._on_thread(swap)

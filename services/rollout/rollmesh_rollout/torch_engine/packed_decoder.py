@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollmesh.policy.attention import TreeAttention
+from rollmesh.policy.attention import TreeAttention, widened
 from rollmesh.policy.policy import Policy
 from rollmesh.policy.tree import Ints, PrefixTree
 from rollmesh_rollout.torch_engine.cache import PaddedCache
@@ -78,7 +78,8 @@ class PackedDecoder:
         def attend(
             query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
         ) -> Tensor:
-            layer, results = next(layers), []
+            layer, results, dtype = next(layers), [], value.dtype
+            query, key, value = widened(query), widened(key), widened(value)
             prompt_cache = self._prompts.layer(layer, key, value)
             if decode:
                 first = [
@@ -90,10 +91,12 @@ class PackedDecoder:
                 rest = [tensor[:, :, len(rows) :] for tensor in (query, key, value)]
                 kept = self._kept.tensors[2 * layer : 2 * layer + 2]
                 results.append(prefill.attend(rest, prompt_cache, kept, scale, window))
-            return results[0] if len(results) == 1 else torch.cat(results, dim=2)
+            return (results[0] if len(results) == 1 else torch.cat(results, dim=2)).to(dtype)
 
         features = self._policy.forward(np.concatenate(ids), np.concatenate(positions), attend)
-        return self._policy.head(features[[int(places[-1]) for places in self.places]])
+        last = features[[int(places[-1]) for places in self.places]]
+        logits: Tensor = self._policy.model.get_output_embeddings()(last)
+        return logits.float()
 
     def keep(self, row: int, ids: Sequence[int]) -> None:
         prompt, answer_row = self._rows[row].prompt, self._rows[row].cache_row
