@@ -39,8 +39,9 @@ sglang: .venv-sglang/.ready
 dashboards: .venv/.dev
 	$(BIN)/python deploy/grafana/generate.py deploy/grafana/dashboards
 
-bench: .venv/.bench
-	$(BIN)/python -m benchmarks.step_time
+bench: .venv/.bench sglang
+	$(BIN)/python -m benchmarks.beside_trl $(if $(GSM8K),--gsm8k "$(GSM8K)")
+	$(BIN)/python -m benchmarks.engine_speed
 
 snapshot_protos = $(PROTO_BIN)/buf build --exclude-source-info --output $(1)
 generate_stubs = PATH="$(CURDIR)/$(PROTO_BIN):$$PATH" python -m grpc_tools.protoc -I protos \

@@ -4,7 +4,7 @@ import argparse
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,20 +21,30 @@ class Finished:
     peak_gb: float
 
 
-def run_measured(command: Sequence[str], log: Path) -> Finished:
-    started, peak = time.monotonic(), 0
+def run_measured(
+    command: Sequence[str], log: Path, is_enough: Callable[[], bool] = lambda: False
+) -> Finished:
+    """`is_enough` is asked every second, and can end the command early."""
+    started, peak, is_cut_short = time.monotonic(), 0, False
     with log.open("w") as output, psutil.Popen(command, stdout=output, stderr=output) as process:
         try:
-            while process.poll() is None:
+            while process.poll() is None and not (is_cut_short := is_enough()):
                 peak = max(peak, _tree_bytes(process))
-                with suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
-                    process.wait(_SAMPLE_INTERVAL_S)
+                _wait_a_while(process)
         finally:
-            if process.poll() is None:
-                process.terminate()
-        if status := process.wait():
+            # The second signal spares rollmesh its checkpoint.
+            for _ in range(2):
+                if process.poll() is None:
+                    process.terminate()
+                    _wait_a_while(process)
+        if (status := process.wait()) and not is_cut_short:
             sys.exit(f"{' '.join(command)} exited with {status}:\n{log.read_text()[-3000:]}")
     return Finished(time.monotonic() - started, peak / 1e9)
+
+
+def _wait_a_while(process: psutil.Popen) -> None:
+    with suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
+        process.wait(_SAMPLE_INTERVAL_S)
 
 
 def add_set_flag(parser: argparse.ArgumentParser) -> None:

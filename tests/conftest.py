@@ -7,7 +7,9 @@ import torch
 from tests.support.jobs import Job
 from tests.support.models import TinyModels
 
+# Tiny models gain nothing from more threads, which would spin while other tests need the cores.
 torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
 gc.freeze()
 # The tests start hundreds of processes, and each would compile its imports again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

@@ -5,7 +5,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from transformers import AutoModelForCausalLM
 
+from benchmarks.arithmetic import FlopCounter
+from benchmarks.beside_trl import workloads
+from rollmesh.config.load import load_config
+from rollmesh.data.tokenizer import Tokenizer
 from tests.support.jobs import settings
 
 
@@ -20,13 +25,43 @@ def benchmark(job, tiny):
     return run
 
 
-def test_step_time_runs_trl_and_every_variant_on_the_same_work(benchmark):
-    output = benchmark("step_time", "--rounds", "1")
-    rows = [line.split("|")[1:-1] for line in output.splitlines() if line.startswith("| ")][1:]
+def table(output):
+    rows = [line.split("|")[1:-1] for line in output.splitlines() if line.startswith("| ")]
+    return {row[0].strip(): [cell.strip() for cell in row[1:]] for row in rows[1:]}
 
-    assert [row[0].split(",")[0].strip() for row in rows] == ["TRL", *["rollmesh"] * 3]
+
+def test_trl_and_rollmesh_run_the_same_work(benchmark):
+    output = benchmark("beside_trl", "--seeds", "0", "--variants", "synchronous")
+    rows = table(output)
+
+    assert list(rows) == ["TRL", "rollmesh", "synchronous"]
     # A random model seldom ends an answer, so each side samples nearly 4 x 16 x 12 tokens a step.
-    assert all(700 <= int(row[3]) <= 768 for row in rows)
+    assert all(700 <= int(row[2]) <= 768 for row in rows.values())
+    assert 0 < float(re.search(r"own cost is (.*)%", output)[1]) < 100
+
+
+def test_the_arithmetic_counts_shared_tokens_once_and_trains_no_flat_group(tmp_path, tiny):
+    sets = [f"model.name={tiny.folder('llama')}", "data.chat_template=false"]
+    work = workloads(tmp_path, sets, [])["gsm8k-float32"]
+    counter = FlopCounter(load_config(work.config, work.sets))
+    model = AutoModelForCausalLM.from_pretrained(tiny.folder("llama"))
+    body = sum(p.numel() for name, p in model.named_parameters() if "proj.weight" in name)
+    head = model.lm_head.weight.numel()
+
+    def flops(advantage):
+        group = {"slot": 0, "prompt": "abc", "advantage": advantage}
+        return counter.of_step([group | {"token_ids": ids} for ids in ([7, 8, 9], [7, 6, 9])])
+
+    prompt = len(Tokenizer(str(tiny.folder("llama"))).encode("abc"))
+    assert flops(0) == 2 * body * (prompt + 3) + 2 * head * 4
+    assert flops(1) - flops(0) == 6 * body * (prompt + 3)
+
+
+def test_the_engine_and_generate_sample_the_same_work(benchmark):
+    output = benchmark("engine_speed", "--rounds", "1", "--without-sglang")
+    assert list(table(output)) == ["torch engine", "transformers' generate"]
+    # The limits add up to 1,137, and a few answers end sooner.
+    assert [900 < int(n) <= 1137 for n in re.findall(r": (\d+) tokens", output)] == [True] * 2
 
 
 def test_demo_seeds_fails_for_a_model_that_cannot_learn_the_task(benchmark):

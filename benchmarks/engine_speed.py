@@ -1,0 +1,126 @@
+"""The torch engine's tokens a second, beside transformers' `generate` and SGLang on this CPU.
+
+All three sample the same 32 unrelated prompts, of uneven length and with uneven limits.
+"""
+
+import argparse
+import asyncio
+import statistics
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.harness import add_set_flag
+from rollmesh.config.load import load_config
+from rollmesh.config.resolve import RunConfig
+from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.generation.settings import Sampling
+from rollmesh.policy.loading import compute_dtype, load_model
+from rollmesh.policy.policy import Policy
+from rollmesh.tasks import race
+from rollmesh_cli.cores import usable_cores
+from rollmesh_rollout.engine import Engine
+from rollmesh_rollout.sglang.setup import make_engine
+from rollmesh_rollout.torch_engine.engine import TorchEngine
+
+ROOT = Path(__file__).parents[1]
+SEQUENCES, TOP_K = 32, 64
+PROMPT_TOKENS, NEW_TOKENS = (16, 64), (8, 64)
+OURS, SGLANG = "torch engine", "SGLang"
+
+# A prompt, and the most tokens that may follow it.
+Work = list[tuple[list[int], int]]
+
+
+def make_work(seed: int, vocabulary: int) -> Work:
+    """Other prompts in each round, so that no engine finds them in a cache."""
+    random = np.random.default_rng(seed)
+    lengths = random.permutation(np.linspace(*PROMPT_TOKENS, SEQUENCES).astype(int))
+    limits = np.linspace(*NEW_TOKENS, SEQUENCES).astype(int).tolist()
+    prompts = [random.integers(32, min(vocabulary, 8000), length).tolist() for length in lengths]
+    return list(zip(prompts, limits, strict=True))
+
+
+async def with_engine(engine: Engine, work: Work) -> int:
+    async def answer(seed: int, prompt: list[int], limit: int) -> int:
+        sampling = Sampling(max_new_tokens=limit, group_size=1, temperature=1.0, top_k=TOP_K)
+        stream = engine.generate(prompt, [seed], sampling, True)
+        return sum([len(chunk.token_ids) async for chunks in stream for chunk in chunks])
+
+    return sum(await asyncio.gather(*(answer(seed, *each) for seed, each in enumerate(work))))
+
+
+def with_generate(model: Any, end_ids: frozenset[int], work: Work) -> int:
+    """One padded batch. Each row counts up to its own limit or end."""
+    prompts = [torch.tensor(prompt) for prompt, _ in work]
+    pad = partial(torch.nn.utils.rnn.pad_sequence, batch_first=True, padding_side="left")
+    ids = pad(prompts)
+    output = model.generate(
+        ids,
+        attention_mask=pad([torch.ones_like(prompt) for prompt in prompts]),
+        max_new_tokens=max(limit for _, limit in work),
+        do_sample=True,
+        top_k=TOP_K,
+    )
+    return sum(
+        next((place + 1 for place, token in enumerate(row[:limit]) if token in end_ids), limit)
+        for row, (_, limit) in zip(output[:, ids.shape[1] :].tolist(), work, strict=True)
+    )
+
+
+async def alternate(
+    systems: dict[str, Callable[[Work], Awaitable[int]]], rounds: int, vocabulary: int
+) -> dict[str, float]:
+    rates: dict[str, list[float]] = {name: [] for name in systems}
+    for run in systems.values():
+        await run([(prompt, 2) for prompt, _ in make_work(rounds, vocabulary)[:4]])
+    for seed in range(rounds):
+        for name, run in systems.items():
+            started = time.perf_counter()
+            tokens = await run(make_work(seed, vocabulary))
+            rates[name].append(tokens / (time.perf_counter() - started))
+            print(f"round {seed}, {name}: {tokens} tokens, {rates[name][-1]:.0f} a second")
+    return {name: statistics.median(each) for name, each in rates.items()}
+
+
+async def compare(config: RunConfig, rounds: int) -> dict[str, float]:
+    source, cpu = config.model.source, torch.device("cpu")
+    tokenizer, dtype = Tokenizer(source), compute_dtype(config.model.dtype, cpu)
+    print(f"{dtype} on {usable_cores()} cores")
+    policy = Policy(load_model(source, dtype, cpu))
+    engines: dict[str, Engine] = {OURS: TorchEngine(policy, tokenizer, SEQUENCES)}
+    if config.rollout.engine == "sglang":
+        engines[SGLANG] = make_engine(config, tokenizer, 0)
+    systems = {name: partial(with_engine, engine) for name, engine in engines.items()}
+    plain = partial(with_generate, load_model(source, dtype, cpu), tokenizer.end_token_ids)
+    systems["transformers' generate"] = partial(asyncio.to_thread, plain)
+    return await race(
+        alternate(systems, rounds, tokenizer.vocabulary_size),
+        *(engine.run() for engine in engines.values()),
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--without-sglang", action="store_true", help="else run `make sglang`")
+    add_set_flag(parser)
+    args = parser.parse_args(argv)
+    sets = ["rollout.gpus=[]"]
+    if not args.without_sglang:
+        sets += ["rollout.engine=sglang", f"rollout.engine_python={ROOT}/.venv-sglang/bin/python"]
+    config = load_config(ROOT / "examples/lookup/config.toml", [*sets, *args.sets])
+    torch.set_num_threads(usable_cores())
+    rates = asyncio.run(compare(config, args.rounds))
+    print("| Engine | Tokens a second | The torch engine's speed over it |\n|---|---|---|")
+    for name, rate in rates.items():
+        print(f"| {name} | {rate:.0f} | {rates[OURS] / rate:.1f}x |")
+
+
+if __name__ == "__main__":
+    main()
