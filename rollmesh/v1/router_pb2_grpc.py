@@ -27,7 +27,8 @@ if _version_not_supported:
 
 
 class RouterServiceStub(object):
-    """Gives each request to the least loaded healthy worker. It never changes a request.
+    """Gives each request to a healthy worker that has seen the start of its prompt, unless that one is
+    overloaded, and otherwise to the least loaded. It never changes a request.
     """
 
     def __init__(self, channel):
@@ -64,7 +65,8 @@ class RouterServiceStub(object):
 
 
 class RouterServiceServicer(object):
-    """Gives each request to the least loaded healthy worker. It never changes a request.
+    """Gives each request to a healthy worker that has seen the start of its prompt, unless that one is
+    overloaded, and otherwise to the least loaded. It never changes a request.
     """
 
     def Generate(self, request, context):
@@ -88,7 +90,8 @@ class RouterServiceServicer(object):
 
     def Register(self, request, context):
         """Adds a worker, which gets requests while its health check says SERVING. Workers repeat the
-        call, so that a restarted router finds them. Safe to retry.
+        call, so that a restarted router finds them. It takes effect at once, but with more than 64
+        workers the reply waits, for up to 30 seconds, to keep these calls few. Safe to retry.
 
         INVALID_ARGUMENT: `address` is not host:port.
         FAILED_PRECONDITION: `run_id` names another run. Do not retry.
@@ -152,7 +155,8 @@ def add_RouterServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class RouterService(object):
-    """Gives each request to the least loaded healthy worker. It never changes a request.
+    """Gives each request to a healthy worker that has seen the start of its prompt, unless that one is
+    overloaded, and otherwise to the least loaded. It never changes a request.
     """
 
     @staticmethod

@@ -19,7 +19,9 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class RouterServiceStub:
-    """Gives each request to the least loaded healthy worker. It never changes a request."""
+    """Gives each request to a healthy worker that has seen the start of its prompt, unless that one is
+    overloaded, and otherwise to the least loaded. It never changes a request.
+    """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
     Generate: grpc.UnaryUnaryMultiCallable[
@@ -46,7 +48,8 @@ class RouterServiceStub:
         rollmesh.v1.router_pb2.RegisterResponse,
     ]
     """Adds a worker, which gets requests while its health check says SERVING. Workers repeat the
-    call, so that a restarted router finds them. Safe to retry.
+    call, so that a restarted router finds them. It takes effect at once, but with more than 64
+    workers the reply waits, for up to 30 seconds, to keep these calls few. Safe to retry.
 
     INVALID_ARGUMENT: `address` is not host:port.
     FAILED_PRECONDITION: `run_id` names another run. Do not retry.
@@ -70,7 +73,9 @@ class RouterServiceStub:
     """
 
 class RouterServiceAsyncStub:
-    """Gives each request to the least loaded healthy worker. It never changes a request."""
+    """Gives each request to a healthy worker that has seen the start of its prompt, unless that one is
+    overloaded, and otherwise to the least loaded. It never changes a request.
+    """
 
     Generate: grpc.aio.UnaryUnaryMultiCallable[
         rollmesh.v1.generation_pb2.GenerateRequest,
@@ -96,7 +101,8 @@ class RouterServiceAsyncStub:
         rollmesh.v1.router_pb2.RegisterResponse,
     ]
     """Adds a worker, which gets requests while its health check says SERVING. Workers repeat the
-    call, so that a restarted router finds them. Safe to retry.
+    call, so that a restarted router finds them. It takes effect at once, but with more than 64
+    workers the reply waits, for up to 30 seconds, to keep these calls few. Safe to retry.
 
     INVALID_ARGUMENT: `address` is not host:port.
     FAILED_PRECONDITION: `run_id` names another run. Do not retry.
@@ -120,7 +126,9 @@ class RouterServiceAsyncStub:
     """
 
 class RouterServiceServicer(metaclass=abc.ABCMeta):
-    """Gives each request to the least loaded healthy worker. It never changes a request."""
+    """Gives each request to a healthy worker that has seen the start of its prompt, unless that one is
+    overloaded, and otherwise to the least loaded. It never changes a request.
+    """
 
     @abc.abstractmethod
     def Generate(
@@ -152,7 +160,8 @@ class RouterServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[rollmesh.v1.router_pb2.RegisterResponse, collections.abc.Awaitable[rollmesh.v1.router_pb2.RegisterResponse]]:
         """Adds a worker, which gets requests while its health check says SERVING. Workers repeat the
-        call, so that a restarted router finds them. Safe to retry.
+        call, so that a restarted router finds them. It takes effect at once, but with more than 64
+        workers the reply waits, for up to 30 seconds, to keep these calls few. Safe to retry.
 
         INVALID_ARGUMENT: `address` is not host:port.
         FAILED_PRECONDITION: `run_id` names another run. Do not retry.

@@ -1,7 +1,9 @@
 """The router's metrics."""
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
+from prometheus_client.core import CounterMetricFamily, Metric
 
+from rollmesh.telemetry.metrics import Computed
 from rollmesh_router.fleet import Fleet
 
 
@@ -12,3 +14,15 @@ class RouterMetrics:
         self.lost = Counter(
             "rollmesh_router_lost_requests", "Requests whose worker was lost", registry=registry
         )
+        Computed(registry, lambda: [_known_prefixes(fleet)])
+
+
+def _known_prefixes(fleet: Fleet) -> Metric:
+    family = CounterMetricFamily(
+        "rollmesh_router_known_prefixes",
+        "Requests whose prefix a worker held, by whether they went to such a worker",
+        labels=["outcome"],
+    )
+    family.add_metric(["followed"], fleet.followed)
+    family.add_metric(["diverted"], fleet.diverted)
+    return family

@@ -24,6 +24,7 @@ from rollmesh.v1.router_pb2_grpc import RouterServiceServicer
 from rollmesh.v1.staleness_pb2 import GetStatusRequest
 from rollmesh_router.fleet import Fleet, Member
 from rollmesh_router.metrics import RouterMetrics
+from rollmesh_router.prefixes import marks_of
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +93,7 @@ class RouterServicer(RouterServiceServicer):
         require_run(request.run_id, self._run_id or request.run_id)
         if not is_address(request.address):
             raise InvalidArgument("address must be host:port")
-        self._fleet.register(request.address, request.version)
+        await self._fleet.register(request.address, request.version)
         return pb.RegisterResponse()
 
     async def ListWorkers(
@@ -125,14 +126,15 @@ class RouterServicer(RouterServiceServicer):
                 groups_in_flight=worker.groups,
                 samples_in_flight=worker.samples,
             )
-            for worker in self._fleet.healthy.value
+            for worker in self._fleet.healthy.value.values()
         ]
 
     @asynccontextmanager
     async def _assign(self, request: GenerateRequest, tries: _Tries) -> AsyncIterator[Member]:
         follow_request(request)
         tried = {*tries.lost, *tries.overloaded}
-        async with self._fleet.assign(sample_count(request), tried) as worker:
+        marks = marks_of(request.prompt)
+        async with self._fleet.assign(sample_count(request), marks, tried) as worker:
             log.info("routed", extra=fields(worker=worker.address))
             yield worker
 
@@ -142,8 +144,7 @@ class RouterServicer(RouterServiceServicer):
         """Raise, unless the request should start again."""
         if is_overload(error):
             tries.overloaded.add(address)
-            untried = {worker.address for worker in self._fleet.healthy.value}
-            untried -= {*tries.lost, *tries.overloaded}
+            untried = self._fleet.healthy.value.keys() - {*tries.lost, *tries.overloaded}
             # The least loaded come first, so after a few the others are full too.
             if untried and len(tries.overloaded) < _MAX_TRIES:
                 return
