@@ -3,6 +3,7 @@
 import time
 import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,7 +14,15 @@ from rollmesh.rpc.retry import BULK_TIMEOUT_S, Reply, call, is_overload, persist
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.mesh_file import read_addresses
 from rollmesh.runs.record import read_record
-from rollmesh.v1 import generation_pb2, router_pb2, staleness_pb2, trainer_pb2
+from rollmesh.v1 import (
+    generation_pb2,
+    router_pb2,
+    router_pb2_grpc,
+    staleness_pb2,
+    staleness_pb2_grpc,
+    trainer_pb2,
+    trainer_pb2_grpc,
+)
 
 
 class Client:
@@ -88,19 +97,17 @@ class Client:
         self, request: generation_pb2.GenerateRequest, *, timeout_s: float | None = None
     ) -> generation_pb2.GenerateResponse:
         """Sample and score one group. The request is sent as it is."""
-        router = channels.router_stub(self._channel("router"))
         return await self._backing_off(
-            lambda left_s: router.Generate(request, timeout=left_s), timeout_s
+            lambda left_s: self._router.Generate(request, timeout=left_s), timeout_s
         )
 
     async def generate_stream(
         self, request: generation_pb2.GenerateRequest, *, timeout_s: float | None = None
     ) -> AsyncGenerator[generation_pb2.GenerateStreamResponse, None]:
         """Like `generate`, with tokens as they are sampled. Closing the stream stops the work."""
-        router = channels.router_stub(self._channel("router"))
 
         async def start(left_s: float | None) -> tuple[Any, Any]:
-            events = router.GenerateStream(request, timeout=left_s)
+            events = self._router.GenerateStream(request, timeout=left_s)
             return events, await events.read()
 
         events, event = await self._backing_off(start, timeout_s)
@@ -116,16 +123,14 @@ class Client:
         request = staleness_pb2.AcquireRequest(
             run_id=await self.run_id(), request_id=uuid.uuid4().hex, count=count, wait_s=wait_s
         )
-        staleness = channels.staleness_stub(self._channel("staleness"))
-        return await call(staleness.Acquire, request, self._patience_s)
+        return await call(self._staleness.Acquire, request, self._patience_s)
 
     async def renew(self, capacity_tokens: Iterable[str]) -> list[str]:
         """Extend these leases, and return the ids that are no longer leased."""
         request = staleness_pb2.RenewRequest(
             run_id=await self.run_id(), capacity_tokens=capacity_tokens
         )
-        staleness = channels.staleness_stub(self._channel("staleness"))
-        return list((await call(staleness.Renew, request, self._patience_s)).ended)
+        return list((await call(self._staleness.Renew, request, self._patience_s)).ended)
 
     async def release(
         self, capacity_token: str, reason: staleness_pb2.ReleaseReason.ValueType, detail: str = ""
@@ -134,35 +139,33 @@ class Client:
         request = staleness_pb2.ReleaseRequest(
             run_id=await self.run_id(), capacity_token=capacity_token, reason=reason, detail=detail
         )
-        staleness = channels.staleness_stub(self._channel("staleness"))
-        return (await call(staleness.Release, request, self._patience_s)).token
+        return (await call(self._staleness.Release, request, self._patience_s)).token
 
     async def submit(
         self, capacity_token: str, group: generation_pb2.Group
     ) -> generation_pb2.SubmitOutcome.ValueType:
         """Send the trainer a scored group that was generated under this capacity token."""
         run_id = await self.run_id()
-        trainer = channels.trainer_stub(self._channel("trainer"))
 
         async def attempt() -> trainer_pb2.SubmitResponse:
             pieces = (
                 trainer_pb2.SubmitRequest(run_id=run_id, capacity_token=capacity_token, chunk=chunk)
                 for chunk in serialized_chunks(group)
             )
-            return await trainer.Submit(pieces, timeout=BULK_TIMEOUT_S)
+            return await self._trainer.Submit(pieces, timeout=BULK_TIMEOUT_S)
 
         return (await persistently(attempt, self._patience_s)).outcome
 
     async def status(self) -> staleness_pb2.GetStatusResponse:
         """The version, the capacity tokens by state, and what the run waits for."""
-        staleness = channels.staleness_stub(self._channel("staleness"))
         request = staleness_pb2.GetStatusRequest(run_id=self._run_id or "")
-        return await call(staleness.GetStatus, request, self._patience_s)
+        return await call(self._staleness.GetStatus, request, self._patience_s)
 
     async def workers(self) -> list[router_pb2.Worker]:
         """The healthy workers."""
-        router = channels.router_stub(self._channel("router"))
-        reply = await call(router.ListWorkers, router_pb2.ListWorkersRequest(), self._patience_s)
+        reply = await call(
+            self._router.ListWorkers, router_pb2.ListWorkersRequest(), self._patience_s
+        )
         return list(reply.workers)
 
     async def _backing_off(
@@ -175,6 +178,18 @@ class Client:
         return await persistently(
             lambda: attempt(deadline - time.monotonic()), patience_s, is_overload
         )
+
+    @cached_property
+    def _router(self) -> "router_pb2_grpc.RouterServiceAsyncStub":
+        return channels.router_stub(self._channel("router"))
+
+    @cached_property
+    def _staleness(self) -> "staleness_pb2_grpc.StalenessServiceAsyncStub":
+        return channels.staleness_stub(self._channel("staleness"))
+
+    @cached_property
+    def _trainer(self) -> "trainer_pb2_grpc.TrainerServiceAsyncStub":
+        return channels.trainer_stub(self._channel("trainer"))
 
     def _channel(self, service: str) -> channels.Channel:
         if service not in self._channels:

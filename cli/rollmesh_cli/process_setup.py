@@ -4,11 +4,15 @@ import glob
 import importlib.machinery
 import logging
 import os
+import resource
 import sys
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import InputError
+from rollmesh.limits import MAX_WORKERS
 from rollmesh.telemetry.logs import JsonFormatter
+
+_OPEN_FILES = 4 * MAX_WORKERS
 
 
 def keep_torch_out() -> None:
@@ -19,6 +23,14 @@ def keep_torch_out() -> None:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     # Python reads None as "this module cannot be imported".
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+
+
+def allow_many_connections() -> None:
+    """The router has two sockets for each worker, and the usual soft limit is 1,024 files."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def has_gpus() -> bool:

@@ -26,6 +26,7 @@ from rollmesh_cli.garbage import collect_as_usual
 from rollmesh_cli.lifeline import Lifeline
 from rollmesh_cli.process_setup import (
     adopt_transformers_logs,
+    allow_many_connections,
     keep_torch_out,
     log_as_json,
     require_backend,
@@ -55,6 +56,7 @@ def run_service(options: ServeOptions, supervisor_fd: int | None) -> int:
         config, record = options.read_config()
         service = _Service(options, config, record, options.load_credentials(config))
         log_as_json(options.service, options.log_level)
+        allow_many_connections()
         return asyncio.run(service.run(lifeline))
     except Stuck as error:
         # No last words, so it is started again. An orderly exit would wait for that thread.

@@ -46,6 +46,7 @@ class Gate(grpc.aio.ServerInterceptor):
     def __init__(self, credentials: Credentials, registry: CollectorRegistry) -> None:
         self._authorization = authorization(credentials)
         self._open = Quota(limits.MAX_CALLS_PER_RPC, "open calls of one RPC")
+        self._guarded_handlers: dict[str, Any] = {}
         self._calls = Counter(
             "rollmesh_rpc_calls",
             "Calls that this server has finished, by status code",
@@ -74,10 +75,13 @@ class Gate(grpc.aio.ServerInterceptor):
             return grpc.stream_stream_rpc_method_handler(_turn_away)
         if not is_ours:
             return handler
+        if path not in self._guarded_handlers:
+            self._guarded_handlers[path] = self._guard(handler, method, _request_type(path))
+        return self._guarded_handlers[path]
 
+    def _guard(self, handler: Any, method: str, kind: Any) -> Any:
         # gRPC would answer bytes that do not parse with UNKNOWN, and log a traceback.
         handler = handler._replace(request_deserializer=None)
-        kind = _request_type(path)
 
         async def reply(data: bytes, context: _Context) -> Any:
             async with self._guarded(method, context):

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from functools import partial
 from typing import NoReturn
 
 import grpc
@@ -37,6 +38,7 @@ class TrainingLoop:
         self._requests = requests
         self._staleness = staleness
         self._in_flight: dict[str, asyncio.Task[None]] = {}
+        self._done: list[str] = []
 
     async def run(self, stopping: asyncio.Event) -> None:
         """Until the run is over or `stopping` is set. Unused capacity tokens are then returned."""
@@ -52,15 +54,18 @@ class TrainingLoop:
         # An Acquire is never cancelled, since what it granted would be lost until it expires.
         while not stopping.is_set():
             grant = await self._client.acquire(_GRANT_SIZE, wait_s=_ACQUIRE_WAIT_S)
-            for token_id, task in list(self._in_flight.items()):
-                if task.done():
-                    del self._in_flight[token_id]
-                    if not task.cancelled():
-                        task.result()
+            while self._done:
+                task = self._in_flight.pop(self._done.pop())
+                if not task.cancelled():
+                    task.result()
             for token in grant.tokens:
-                self._in_flight[token.id] = asyncio.create_task(self._generate(token))
+                task = self._in_flight[token.id] = asyncio.create_task(self._generate(token))
+                task.add_done_callback(partial(self._note_done, token.id))
             if is_over(grant.run):
                 return
+
+    def _note_done(self, token_id: str, _: object) -> None:
+        self._done.append(token_id)
 
     async def _renew(self) -> NoReturn:
         while True:

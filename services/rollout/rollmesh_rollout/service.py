@@ -6,6 +6,7 @@ import asyncio
 import logging
 import math
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import NoReturn
 
 import torch
@@ -110,7 +111,6 @@ async def serve(
             servicer = RolloutServicer(worker)
             add_RolloutServiceServicer_to_server(servicer, server.grpc)
             peer = staleness_pb2.Peer(role=staleness_pb2.ROLE_ROLLOUT, address=server.address)
-            run_as_peer = Watched(run.value)
 
             async def serve_until_drained() -> None:
                 await race(_stay_registered(worker, router_channel), server.stopping.wait())
@@ -120,9 +120,8 @@ async def serve(
                 rollout_pb2.DESCRIPTOR, weights_pb2.DESCRIPTOR, is_healthy=False
             ):
                 await race(
-                    _report_health(server, engine, lambda: follow_run(ledger, run_as_peer, peer)),
+                    _report_health(server, engine, partial(follow_run, ledger, run), peer),
                     engine.run(),
-                    follow_run(ledger, run, staleness_pb2.Peer()),
                     follower.follow(),
                     end_if_cut_off(staleness_channel, router_channel, trainer_channel),
                     serve_until_drained(),
@@ -140,13 +139,20 @@ async def _drain(server: Server, servicer: RolloutServicer, patience_s: float) -
 
 
 async def _report_health(
-    server: Server, engine: Engine, be_listed_in_status: Callable[[], Awaitable[NoReturn]]
+    server: Server,
+    engine: Engine,
+    follow_run_as: Callable[[staleness_pb2.Peer], Awaitable[NoReturn]],
+    peer: staleness_pb2.Peer,
 ) -> NoReturn:
-    """A worker whose engine is starting or has failed is out of the fleet meanwhile."""
+    """A worker whose engine is starting or has failed is out of the fleet meanwhile.
+
+    It follows the run over one stream throughout, but only a ready worker is listed in the status.
+    """
+    unlisted = staleness_pb2.Peer()
     while True:
-        await engine.serving.until(lambda weights: weights.digest)
+        await race(engine.serving.until(lambda weights: weights.digest), follow_run_as(unlisted))
         await server.report_health(is_serving=True)
-        await race(engine.serving.until(lambda weights: not weights.digest), be_listed_in_status())
+        await race(engine.serving.until(lambda weights: not weights.digest), follow_run_as(peer))
         await server.report_health(is_serving=False)
 
 

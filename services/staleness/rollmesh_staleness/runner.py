@@ -1,12 +1,11 @@
 """Runs the ledger off the event loop, and answers only after the commit."""
 
 import asyncio
-import sqlite3
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn, TypeVar
 
-from rollmesh.errors import Refusal, RunError
+from rollmesh.errors import Refusal
 from rollmesh.tasks import Watched
 from rollmesh_staleness.ledger import Ledger
 from rollmesh_staleness.views import run_message
@@ -55,8 +54,7 @@ class LedgerRunner:
                 batch = [entry for entry in batch if not entry[1].cancelled()]
                 operations = [operation for operation, _ in batch]
                 outcomes = await loop.run_in_executor(thread, self._transact, operations)
-                self._revision.set(self._ledger.store.revision)
-                self.run.set(run_message(self._ledger))
+                self._announce_changes()
                 for (_, result), outcome in zip(batch, outcomes, strict=True):
                     if result.cancelled():
                         continue
@@ -65,15 +63,19 @@ class LedgerRunner:
                     else:
                         result.set_result(outcome)
 
+    def _announce_changes(self) -> None:
+        """Every worker watches the run, and waking them all costs more than a commit."""
+        if (revision := self._ledger.store.revision) != self._revision.value:
+            self._revision.set(revision)
+            if (run := run_message(self._ledger)) != self.run.value:
+                self.run.set(run)
+
     def _transact(self, operations: list[Operation]) -> list[Any]:
         outcomes = []
-        try:
-            for operation in operations:
-                try:
-                    outcomes.append(operation(self._ledger))
-                except Refusal as refusal:
-                    outcomes.append(refusal)
-            self._ledger.store.commit()
-        except sqlite3.Error as error:
-            raise RunError(f"cannot write the ledger: {error}") from error
+        for operation in operations:
+            try:
+                outcomes.append(operation(self._ledger))
+            except Refusal as refusal:
+                outcomes.append(refusal)
+        self._ledger.store.commit()
         return outcomes

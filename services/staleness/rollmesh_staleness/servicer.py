@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import AsyncIterator
+from functools import partial
 
 from rollmesh import limits
 from rollmesh.errors import InvalidArgument, Unavailable, require_run
@@ -10,7 +11,6 @@ from rollmesh.rpc.admission import Quota
 from rollmesh.rpc.retry import chunks
 from rollmesh.rpc.server import Context
 from rollmesh.rpc.watch import is_over
-from rollmesh.tasks import race
 from rollmesh.v1 import staleness_pb2 as pb
 from rollmesh.v1.staleness_pb2_grpc import StalenessServiceServicer
 from rollmesh_staleness import views
@@ -34,6 +34,9 @@ class StalenessServicer(StalenessServiceServicer):
         self._runner = runner
         self._store = store
         self._stopping = stopping
+        # One task wakes all the watchers, where a race would take two for each at every version.
+        self._stopped = asyncio.create_task(stopping.wait())
+        self._stopped.add_done_callback(lambda _: runner.run.set(runner.run.value))
         self._run_id = runner.run.value.run_id
         self._copies = Quota(limits.MAX_LEDGER_COPIES, "copies of the ledger at once")
         # Replaced and never changed, since the ledger's thread reads it.
@@ -93,10 +96,13 @@ class StalenessServicer(StalenessServiceServicer):
             while not self._stopping.is_set():
                 run = self._runner.run.value
                 yield pb.WatchVersionResponse(run=run)
-                await race(self._runner.run.other_than(run), self._stopping.wait())
+                await self._runner.run.until(partial(self._is_news, run))
         finally:
             self.peers = tuple(other for other in self.peers if other is not peer)
         raise Unavailable("the staleness service is stopping")
+
+    def _is_news(self, sent: pb.RunState, current: pb.RunState) -> bool:
+        return current is not sent or self._stopping.is_set()
 
     async def GetStatus(
         self, request: pb.GetStatusRequest, context: Context
