@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from rollmesh.config.resolve import ResolvedWeights
-from rollmesh.errors import RunError
+from rollmesh.errors import InputError, RunError
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.record import read_record
 from rollmesh.weights.block import Block
@@ -31,7 +31,7 @@ def fill(folder):
 def error_of(work):
     try:
         work()
-    except (RunError, OSError) as error:
+    except (InputError, RunError, OSError) as error:
         return str(error)
     return None
 
@@ -43,13 +43,16 @@ def stop_and_resume(root, full, calm):
         if slot >= FILLING_SLOT:
             fill(full)
 
-    message = error_of(lambda: asyncio.run(train(config, root, fill_in_time)))
+    # The second try finds the disk still full.
+    messages = [error_of(lambda: asyncio.run(train(config, root, fill_in_time)))]
+    fill(full)
+    messages.append(error_of(lambda: asyncio.run(train(config, root, fill_in_time))))
     (full / "filler").unlink()
     saved = [path.name for path in RunFolder(root).checkpoints.iterdir()]
     findings = audit(RunFolder(root)).findings
     asyncio.run(train(config, root))
     findings += audit(RunFolder(root)).findings
-    return message, saved, [*differences(outcome(root), calm), *map(str, findings)]
+    return messages, saved, [*differences(outcome(root), calm), *map(str, findings)]
 
 
 def main(start, calm, scratch, *places):
@@ -65,7 +68,7 @@ def main(start, calm, scratch, *places):
     message = error_of(lambda: Block(2**16, settings))
     (scratch / "filler").unlink()
     Block(2**16, settings)
-    results["scratch"] = message, None, []
+    results["scratch"] = [message], None, []
     print(json.dumps(results))
 
 

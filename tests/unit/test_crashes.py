@@ -229,9 +229,10 @@ def test_a_full_disk_stops_the_run_and_it_resumes_once_there_is_room(long, tmp_p
     results = json.loads(run(*sandbox, *script, cwd=ROOT))
 
     assert results.keys() == {place.name for place in places}
-    for name, (message, saved, faults) in results.items():
-        assert "No space left on device" in message or "disk is full" in message, name
-        assert name in message and "\n" not in message
+    for name, (messages, saved, faults) in results.items():
+        for message in messages:
+            assert "No space left on device" in message or "disk is full" in message, name
+            assert f"/{name}" in message and "\n" not in message
         assert saved == (None if name == "scratch" else ["step-3"]), name
         assert not faults, name
 

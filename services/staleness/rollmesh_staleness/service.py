@@ -24,7 +24,7 @@ from rollmesh_staleness.model import Limits
 from rollmesh_staleness.restore import restore_if_needed
 from rollmesh_staleness.runner import LedgerRunner
 from rollmesh_staleness.servicer import StalenessServicer
-from rollmesh_staleness.store import LedgerStore
+from rollmesh_staleness.store import LedgerStore, cause_of
 
 _TICK_S = 0.25
 # A longer time between two ticks means that the process, or its machine, stood still.
@@ -57,7 +57,9 @@ def open_ledger(
                 store.commit()
                 yield ledger
             except sqlite3.Error as error:
-                raise RunError(f"cannot write the ledger {path}: {error}") from error
+                raise RunError(
+                    f"cannot write the ledger {path}: {cause_of(error, path)}"
+                ) from error
 
 
 async def serve(server: Server, ledger: Ledger) -> None:

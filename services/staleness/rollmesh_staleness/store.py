@@ -1,5 +1,6 @@
 """The ledger's SQLite file. Writes gather in one transaction until `commit`."""
 
+import shutil
 import sqlite3
 import tempfile
 from contextlib import ExitStack, closing
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rollmesh.errors import InputError, Internal
+from rollmesh.limits import MIB
 from rollmesh.runs import formats
 from rollmesh_staleness.model import Evaluation, Reason, Run, State, Token
 
@@ -58,7 +60,9 @@ class LedgerStore:
                 unless_ready.pop_all()
         except (sqlite3.Error, UnicodeError) as error:
             if isinstance(error, sqlite3.OperationalError) and not _is_of_content(error):
-                raise InputError(f"cannot open the ledger {name}: {error}") from None
+                raise InputError(
+                    f"cannot open the ledger {name}: {cause_of(error, name)}"
+                ) from None
             raise DamagedLedger(name, error) from None
 
     def _prepare(self, name: Path) -> None:
@@ -197,6 +201,12 @@ def read_copy(path: Path) -> tuple[Run, bool]:
             return run, bool(db.execute("SELECT * FROM holds").fetchone())
     except (sqlite3.Error, UnicodeError) as error:
         raise DamagedLedger(path, error) from None
+
+
+def cause_of(error: sqlite3.Error, path: Path) -> str:
+    """SQLite may call a full disk an I/O error."""
+    is_full = path.parent.is_dir() and shutil.disk_usage(path.parent).free < MIB
+    return f"the disk is full ({error})" if is_full and "full" not in str(error) else str(error)
 
 
 def _is_of_content(error: sqlite3.Error) -> bool:
