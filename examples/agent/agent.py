@@ -1,4 +1,4 @@
-"""An ordinary agent on the `openai` client. It answers a question about a person from a record."""
+"""An ordinary agent on the `openai` client. It looks up where a person lives."""
 
 import json
 
@@ -13,35 +13,22 @@ LOOK_UP = {
         "required": ["person"],
     },
 }
-
-
-def exchange(question, person, record, answer):
-    function = {"name": "look_up", "arguments": json.dumps({"person": person})}
-    call = {"id": person, "type": "function", "function": function}
-    return [
-        {"role": "user", "content": question.format(person)},
-        {"role": "assistant", "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": person, "content": json.dumps(record)},
-        {"role": "assistant", "content": answer},
-    ]
-
-
-# This small model has never seen a tool. With fewer than two examples it hardly ever calls one.
+# This small model has never seen a tool, so it gets one example. Even then it nearly always makes
+# the result up, and that is what training changes.
+CALL = {"name": "look_up", "arguments": json.dumps({"person": "Tom"})}
 OPENING = [
     {"role": "system", "content": "Answer only."},
-    *exchange(
-        "Which pet does {} have?", "Tom", {"city": "Paris", "pet": "fish", "job": "teacher"}, "fish"
-    ),
-    *exchange(
-        "Which job does {} do?", "Ann", {"city": "Rome", "pet": "mouse", "job": "driver"}, "driver"
-    ),
+    {"role": "user", "content": "Which city does Tom live in?"},
+    {"role": "assistant", "tool_calls": [{"id": "a", "type": "function", "function": CALL}]},
+    {"role": "tool", "tool_call_id": "a", "content": "Tom is a teacher in Paris."},
+    {"role": "assistant", "content": "Paris"},
 ]
 
 
 def look_up(task, arguments):
     if arguments != {"person": task.metadata["person"]}:
         return "There is no such person."
-    return json.dumps(task.metadata["record"])
+    return task.metadata["record"]
 
 
 async def run(task):

@@ -25,8 +25,8 @@ class Agent(Frozen):
 def agent_to_proto(agent: Agent | None) -> pb.AgentSettings | None:
     if agent is None:
         return None
-    values = agent.model_dump(include=set(Agent.model_fields))
-    return pb.AgentSettings(**values | {"on_error": ERROR_POLICIES[agent.on_error]})
+    values = agent.model_dump(include=Agent.model_fields.keys() - {"on_error"})
+    return pb.AgentSettings(**values, on_error=ERROR_POLICIES[agent.on_error])
 
 
 def agent_from_proto(request: pb.GenerateRequest) -> Agent | None:

@@ -56,4 +56,4 @@ def test_the_example_runs_and_its_benchmark_fails_for_a_model_that_cannot_learn(
     program = sys.executable, "-m", "benchmarks.agent_learning"
     output = job.finish(job.spawn("--keep", job.run_dir, *flags, program=program), status=1)
     assert "0% at step 0, 0% at step 1; +0 points" in output
-    assert [line["prompt_message_count"] for line in job.samples()] == [10] * 8
+    assert [line["prompt_message_count"] for line in job.samples()] == [6] * 16

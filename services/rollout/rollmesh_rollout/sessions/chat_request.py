@@ -189,8 +189,8 @@ def _check_sampling(sampling: Sampling, order: Order, vocabulary_size: int) -> N
     except InvalidArgument as error:
         message = str(error).replace("sampling.", "")
         words = message.split()
-        name = "top_k" if "top_k" in words else next((w for w in words if w in _SAMPLING), None)
-        raise ApiError(message, name) from None
+        param = "top_k" if "top_k" in words else next((w for w in words if w in _SAMPLING), None)
+        raise ApiError(message, param) from None
 
 
 def _for_template(message: _Message) -> dict[str, Any]:

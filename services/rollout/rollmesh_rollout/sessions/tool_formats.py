@@ -61,7 +61,7 @@ class Llama3Json(ToolFormat):
             if not re.match(r'\s*\{\s*"(name"|type"\s*:\s*"function")', text):
                 return text, []
             content, rest = "", text
-        calls = []
+        calls: list[Call] = []
         while (rest := rest.lstrip("; \n")).startswith("{") or not calls:
             try:
                 value, rest = _leading_json(rest)

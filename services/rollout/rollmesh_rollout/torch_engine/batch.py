@@ -130,16 +130,18 @@ class Batch:
     def _admit(self) -> list[NewPrompt]:
         """Start waiting jobs in order of arrival. Even one too large to fit runs, alone."""
         prompts: list[NewPrompt] = []
+        tokens = 0
         while self._waiting:
             job = self._waiting[0]
             if not job.is_abandoned:
                 branch = _Branch(job, list(range(len(job.streams))))
-                tokens = sum(len(prompt.ids) for prompt in prompts) + len(job.prompt)
+                prompt = NewPrompt(job.prompt, _reusable(job), job.shares_prefix)
+                tokens += self._decoder.cost(prompt)
                 too_long = prompts and tokens > _PREFILL_TOKENS
                 if too_long or (self._branches and not self._fits([*self._branches, branch])):
                     break
                 self._branches.append(branch)
-                prompts.append(NewPrompt(job.prompt, _reusable(job)))
+                prompts.append(prompt)
             self._waiting.popleft()
         return prompts
 

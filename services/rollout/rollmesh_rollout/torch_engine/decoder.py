@@ -17,7 +17,9 @@ from rollmesh.policy.tree import Ints
 class NewPrompt(NamedTuple):
     ids: Sequence[int]
     # At most this many of its first tokens may come from what was kept, and so skip the model.
-    reusable: int
+    reusable: int = 0
+    # Whether it and other such prompts may keep one copy of the cache of what they begin with.
+    is_shared: bool = False
 
 
 class Decoder(Protocol):
@@ -35,11 +37,14 @@ class Decoder(Protocol):
         and one that is named twice forks.
         """
 
+    def cost(self, prompt: NewPrompt) -> int:
+        """How many of its tokens would go through the model."""
+
     def keep(self, row: int, ids: Sequence[int]) -> None:
         """Keep for later prompts the cache of a row of the last step, which was fed these ids."""
 
     def forget(self) -> None:
-        """Drop all that was kept."""
+        """Let no later prompt use any cache that exists now."""
 
     def clear(self) -> None:
         """End all rows, and free their memory."""
@@ -79,6 +84,9 @@ class PlainDecoder:
             self._caches.append(output.cache)
             logits.append(output.logits[0, -1].to(torch.float32, copy=True))
         return torch.stack(logits)
+
+    def cost(self, prompt: NewPrompt) -> int:
+        return len(prompt.ids)
 
     def keep(self, row: int, ids: Sequence[int]) -> None:
         """A model's own cache cannot in general be cut to a prefix, so nothing is kept."""

@@ -161,7 +161,7 @@ def _make_decoder(policy: Policy, prefix_tokens: int) -> Decoder:
         return PackedDecoder(policy, prefix_tokens)
     decoder = PlainDecoder(policy)
     try:
-        decoder.advance([], [], [NewPrompt([1, 2], 0)])
+        decoder.advance([], [], [NewPrompt([1, 2])])
         decoder.advance([0, 0], [3, 4], [])
     except Exception as error:
         raise InputError(
