@@ -46,6 +46,14 @@ QUESTION = [{"role": "user", "content": "go"}]
 MASKED = {"top_k": 12, "top_p": 0.9, "temperature": 0.7}
 
 
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def all_ids(row):
+    return [*row.prompt_token_ids, *row.token_ids]
+
+
 def call_text(key):
     return f"<tool_call>{_CALL_START}{key}{_CALL_END}</tool_call>"
 
