@@ -47,19 +47,24 @@ async def end_if_cut_off(
 
 
 async def _peer_out_of_reach(staleness: Channel, router: Channel, trainer: Channel) -> str | None:
-    ledger = staleness_stub(staleness)
-    status = await _outcome(ledger.GetStatus(staleness_pb2.GetStatusRequest(), timeout=_TIMEOUT_S))
-    if status is grpc.StatusCode.UNAVAILABLE:
+    # Health checks come first, since a status is too much work for a whole fleet to ask for.
+    if await _is_unreachable(staleness):
         ask = router_stub(router).DescribeRun(router_pb2.DescribeRunRequest(), timeout=_TIMEOUT_S)
         return None if isinstance(await _outcome(ask), grpc.StatusCode) else "the staleness service"
+    if not await _is_unreachable(trainer):
+        return None
+    ledger = staleness_stub(staleness)
+    status = await _outcome(ledger.GetStatus(staleness_pb2.GetStatusRequest(), timeout=_TIMEOUT_S))
     if isinstance(status, grpc.StatusCode):
         return None
-    if any(peer.role == staleness_pb2.ROLE_TRAINER for peer in status.peers):
-        check = health_stub(trainer).Check(health_pb2.HealthCheckRequest(), timeout=_TIMEOUT_S)
-        # A busy trainer answers late, which is another code.
-        if await _outcome(check) is grpc.StatusCode.UNAVAILABLE:
-            return "the trainer"
-    return None
+    is_up = any(peer.role == staleness_pb2.ROLE_TRAINER for peer in status.peers)
+    return "the trainer" if is_up else None
+
+
+async def _is_unreachable(peer: Channel) -> bool:
+    """A busy peer answers late, which is another code."""
+    check = health_stub(peer).Check(health_pb2.HealthCheckRequest(), timeout=_TIMEOUT_S)
+    return await _outcome(check) is grpc.StatusCode.UNAVAILABLE
 
 
 async def _outcome(call: Awaitable[Reply]) -> Reply | grpc.StatusCode:
