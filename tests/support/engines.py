@@ -43,7 +43,7 @@ def supports_of(sample):
 def as_version(model, settings):
     """The manifest and the block that a trainer would make of a model."""
     tensors = dict(model.named_parameters())
-    manifest = describe(shapes_of(tensors), torch.float32)
+    manifest = describe(shapes_of(tensors), model.dtype)
     block = Block(total_bytes(manifest), settings)
     for info, data in parts(manifest, block):
         as_tensor(info, data).copy_(tensors[info.name].detach())

@@ -39,6 +39,8 @@ CONFIGS = {
     "qwen3_moe": lambda: tf.Qwen3MoeConfig(
         **DECODER, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=24
     ),
+    # Its routers are linear layers that stay in float32.
+    "hunyuan": lambda: tf.HunYuanMoEV1Config(**DECODER, head_dim=8, num_experts=2, moe_topk=2),
     "llama3": lambda: tf.LlamaConfig(**DECODER, rope_parameters=_LLAMA3_ROPE),
     # These cannot share a row: a recurrence, attention of its own, and scaled logits.
     "mamba": lambda: tf.MambaConfig(**COMMON, hidden_size=32, num_hidden_layers=2, state_size=4),

@@ -166,6 +166,18 @@ async def test_an_update_reaches_fused_experts(tiny):
     assert sample.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
+async def test_an_update_in_bfloat16_reaches_a_layer_that_stays_in_float32(tiny):
+    new_model = tiny.reference("hunyuan", seed=1).bfloat16()
+    async with running_engine(tiny.folder("hunyuan"), dtype=torch.bfloat16) as rig:
+        assert rig.policy.packs
+        await rig.load(new_model, version=1)
+        (sample,) = await rig.generate(PROMPT, sampling())
+
+    logprobs = reference_logits(new_model.float(), PROMPT, sample.token_ids).log_softmax(-1)
+    expected = logprobs[range(len(logprobs)), list(sample.token_ids)]
+    assert sample.logprobs == pytest.approx(expected.tolist(), abs=0.25)
+
+
 async def test_the_text_keeps_a_special_tag_but_not_the_end_token(tiny):
     async with running_engine(tiny.folder("llama")) as rig:
         bias = {TAG: 100.0, END: 70.0}

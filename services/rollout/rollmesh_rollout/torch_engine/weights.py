@@ -55,10 +55,12 @@ class EngineWeights:
 class _Prepacked:
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._bias = bias
+        # Some routers stay in float32, whatever the type of the model and of its versions.
+        self._dtype = weight.dtype
         self.load(weight.detach())
 
     def load(self, weight: Tensor) -> None:
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.to(self._dtype), _USUAL_ROWS)
 
     def __call__(self, inputs: Tensor) -> Tensor:
         output: Tensor = torch.ops.mkldnn._linear_pointwise(
