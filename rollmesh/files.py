@@ -79,6 +79,7 @@ def remove_folder(path: Path) -> None:
         doomed = path.with_name(f".{path.name}.removed{PARTIAL}")
         remove_folder(doomed)
         path = path.rename(doomed)
+        sync(path.parent)
     if path.exists():
         shutil.rmtree(path)
 

@@ -57,7 +57,7 @@ class Disk:
                     self._commits += 1
                 what = f"{name} {_path(subject) if name == 'fsync' else subject}"
                 self._note(f"kill after {what}", self._as_it_is())
-                self._note(f"power cut after {what}", self._as_synced())
+                self._note(f"power cut after {what}", self.as_synced())
                 return result
 
         return watched
@@ -87,7 +87,7 @@ class Disk:
                     files[str(path.relative_to(self._root))] = path.read_bytes()
         return files
 
-    def _as_synced(self):
+    def as_synced(self):
         def walk(inode, prefix):
             for name, (child, is_folder) in self._synced.get(inode, {}).items():
                 if name == "ledger":

@@ -3,9 +3,10 @@ import os
 import pytest
 
 from rollmesh.errors import InputError, RunError
-from rollmesh.files import folder_written_atomically
+from rollmesh.files import folder_written_atomically, remove_folder, write_atomically
 from rollmesh.v1 import Group
 from rollmesh_trainer.journal import Journal
+from tests.support.crashes import Disk
 
 GROUP = Group(slot=7, prompt_token_ids=range(100))
 
@@ -42,3 +43,12 @@ def test_a_folder_that_fails_half_way_leaves_the_old_one(tmp_path):
         raise OSError("disk full")
     assert os.listdir(tmp_path) == ["final"]
     assert (tmp_path / "final" / "model").read_text() == "old"
+
+
+def test_a_removed_folder_does_not_come_back_after_a_power_cut(tmp_path):
+    disk = Disk(tmp_path)
+    with disk.watching():
+        write_atomically(tmp_path / "step-6" / "weights", b"of steps that are taken again")
+        assert "step-6/weights" in disk.as_synced()
+        remove_folder(tmp_path / "step-6")
+        assert "step-6/weights" not in disk.as_synced()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rollmesh.config.schema import TrainerSection
 from rollmesh.errors import RunError
-from rollmesh.files import folder_written_atomically, remove_folder
+from rollmesh.files import folder_written_atomically, remove_folder, sync
 from rollmesh.runs.checkpoint_record import seal, verify, whole_checkpoints
 from rollmesh_trainer.backend import Backend
 
@@ -35,6 +35,8 @@ class Checkpoints:
 
     def load(self) -> None:
         if self.version:
+            # Its writer may have died before this, and the journal is about to rely on it.
+            sync(self._folder)
             verify(self._path(self.version), self.version)
             self._backend.load_checkpoint(self._path(self.version))
 
