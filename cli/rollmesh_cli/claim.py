@@ -33,6 +33,8 @@ def claim_folder(
         version = _prepare_ledger(folder, record, data_digest)
         write_record(folder.record, record)
         folder.mesh.unlink(missing_ok=True)
+    except Aborted as refusal:
+        raise InputError(str(refusal)) from None
     except OSError as error:
         raise RunError(f"cannot write in {folder.root}: {error}") from error
     return record, version
@@ -69,13 +71,10 @@ def _prepare_ledger(folder: RunFolder, record: RunRecord, data_digest: str | Non
         record.run_id,
         clear_failure=True,
         copy=folder.ledger_copy,
+        data_digest=data_digest,
         patience_s=_PATIENCE_S,
     ) as ledger:
         if data_digest is not None:
-            try:
-                ledger.pin_data(data_digest)
-            except Aborted as refusal:
-                raise InputError(str(refusal)) from None
             ledger.return_leases("the run was stopped")
             ledger.store.commit()
         return ledger.run.version

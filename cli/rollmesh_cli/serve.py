@@ -103,7 +103,9 @@ class _Service:
             lifeline.report(**addresses)
 
         signals: list[int] = []
-        handling = asyncio.create_task(_settle_in_once_serving(server, signals))
+        handling = asyncio.create_task(
+            _settle_in_once_serving(server, signals, is_supervised=lifeline is not None)
+        )
         try:
             await self._serve(server, placement, signals)
         except grpc.aio.AioRpcError as error:
@@ -173,12 +175,15 @@ class _Service:
         adopt_transformers_logs()
 
 
-async def _settle_in_once_serving(server: Server, heard: list[int]) -> None:
+async def _settle_in_once_serving(server: Server, heard: list[int], *, is_supervised: bool) -> None:
     loop = asyncio.get_running_loop()
 
     def wind_up(number: int) -> None:
         heard.append(number)
         server.stopping.set()
+        # Slurm and systemd signal every process of a job, and the supervisor then adds its own.
+        if is_supervised:
+            return
         # A second signal then ends the process at once.
         for each in _SIGNALS:
             loop.remove_signal_handler(each)

@@ -22,7 +22,6 @@ MAX_RESTARTS = 4
 _FIRST_RESTART_PAUSE_S = 0.5
 _STOP_S = 10.0
 _CHECKPOINT_S = 900.0
-_CHECKPOINT_WITHOUT_LEDGER_S = 60.0
 _READY_POLL_S = 0.1
 _FROZEN_POLL_S = 1.0
 _FROZEN_WARNING_S = 5.0
@@ -123,9 +122,8 @@ class Supervisor:
         if driver:
             await driver.stop(_STOP_S)
         stops = [child.stop(_STOP_S) for child in children.values()]
-        if trainer and staleness:
-            patience_s = _CHECKPOINT_S if staleness.is_alive else _CHECKPOINT_WITHOUT_LEDGER_S
-            stops.append(trainer.stop(patience_s))
+        if trainer:
+            stops.append(trainer.stop(_CHECKPOINT_S))
         await all_of(*stops)
         if staleness:
             await staleness.stop(_STOP_S)

@@ -105,6 +105,7 @@ class TrainerSection(Frozen):
     checkpoint_every_s: Seconds = 1800.0
     journal_max_gb: float = Field(default=8.0, gt=0)
     export_every: Count | None = None
+    timeout_s: Seconds = 3600.0
 
 
 class SecuritySection(Frozen):

@@ -44,12 +44,14 @@ def scripted_config(job, steps, checkpoint_every):
     )
 
 
-async def train(config, root, before_group=lambda slot: None):
-    """What `rollmesh train --resume` does."""
+async def train(config, root, before_group=lambda slot: None, *, is_stopped=False):
+    """What `rollmesh train --resume` does. `is_stopped` is a SIGTERM to the trainer at once."""
     folder, credentials = RunFolder(root), Credentials.load()
     record, _ = claim_folder(folder, config, "the rows", resume=True)
     limits = Limits.of(config, holds=True)
     ledger_server, server = (Server("127.0.0.1:0", credentials) for _ in range(2))
+    if is_stopped:
+        server.stopping.set()
     peers = {"staleness": ledger_server.address, "trainer": server.address}
     with staleness.open_ledger(folder.ledger, limits, record.run_id, clear_failure=False) as ledger:
 
@@ -63,7 +65,8 @@ async def train(config, root, before_group=lambda slot: None):
             await _drive(config, peers, credentials, before_group)
             await asyncio.Event().wait()
 
-        assert await race(run_driver(), run_trainer(), staleness.serve(ledger_server, ledger))
+        ledger_service = staleness.serve(ledger_server, ledger)
+        assert await race(run_driver(), run_trainer(), ledger_service) is (not is_stopped)
 
 
 async def _drive(config, peers, credentials, before_group):

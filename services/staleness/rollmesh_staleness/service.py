@@ -39,9 +39,10 @@ def open_ledger(
     *,
     clear_failure: bool,
     copy: Path | None = None,
+    data_digest: str | None = None,
     patience_s: float = 0,
 ) -> Iterator[Ledger]:
-    """Open or create a ledger. If it refuses the limits, it stays as it was."""
+    """Open or create a ledger. If it refuses the limits or the data, it stays as it was."""
     taken = f"another staleness service is using {path}"
     with exclusive_lock(path.with_suffix(".lock"), taken, patience_s):
         if copy:
@@ -52,6 +53,8 @@ def open_ledger(
                 if run_id not in (None, ledger.run.run_id):
                     own = ledger.run.run_id
                     raise InputError(f"{path} belongs to the run {own}, not to {run_id}")
+                if data_digest is not None:
+                    ledger.pin_data(data_digest)
                 if clear_failure:
                     ledger.clear_failure()
                 store.commit()

@@ -61,6 +61,8 @@ class Backend:
         self._lock = threading.Lock()
         # An operation failed half way, so the other ranks may be anywhere in it.
         self._is_out_of_step = False
+        # Grows with every operation and every micro-batch.
+        self.progress = 0
 
     def score(self, rows: Sequence[Row]) -> dict[Row, NDArray[np.float32]]:
         """The log-probabilities of each row's sampled tokens, without a gradient."""
@@ -71,6 +73,7 @@ class Backend:
             found: list[torch.Tensor] = []
 
             def note(batch: MicroBatch, features: torch.Tensor, head: Head) -> torch.Tensor:
+                self.progress += 1
                 scores = score_tokens(batch, View(features, head), {})
                 if self._shard.reports_scores and not batch.is_filler:
                     found.append(scores.logprobs.cpu())
@@ -95,6 +98,7 @@ class Backend:
 
         def objective(batch: MicroBatch, features: torch.Tensor, head: Head) -> torch.Tensor:
             nonlocal tally
+            self.progress += 1
             # Several ranks could not agree on the moment, so they go on to the end.
             if abandon and abandon.is_set() and self.ranks.size == 1:
                 raise Abandoned
@@ -205,6 +209,7 @@ class Backend:
     def _together(self, operation: str, argument: object = None) -> Iterator[None]:
         use_device(self.ranks.device)
         with self._lock:
+            self.progress += 1
             if not self.ranks.rank:
                 self.ranks.spread([operation, argument])
             try:

@@ -28,6 +28,7 @@ from rollmesh_trainer.schedule import learning_rate
 from rollmesh_trainer.shelf import Shelf
 from rollmesh_trainer.step import Step, StepFigures
 from rollmesh_trainer.validation import version_range
+from rollmesh_trainer.watchdog import unless_stuck
 
 log = logging.getLogger(__name__)
 
@@ -64,24 +65,29 @@ class TrainingLoop:
         self._version = 0
         self._non_finite_steps = 0
 
-    async def run(self) -> None:
-        """Until the run is over or `stopping` is set. Either way it ends with a checkpoint."""
+    async def run(self) -> bool:
+        """Until the run is over or `stopping` is set. Either way it ends with a checkpoint.
+
+        Returns whether it is finished. The ledger says so before the final model is written.
+        """
         start = self._ledger.run.value
         self._checkpoints.go_back_to(start.weights.version)
         self._version = self._checkpoints.version
         await self._compute(self._checkpoints.load)
         logged = await asyncio.to_thread(rewind, self._folder, start, self._version)
-        await race(self._train(logged), self._reporter.keep_evaluations_logged())
+        has_model = await race(self._train(logged), self._reporter.keep_evaluations_logged())
         await self._save()
         run = await self._ledger.current_state()
         await self._let_go()
         if run.phase == staleness_pb2.RUN_PHASE_FAILED:
             raise RunError(run.failure)
+        return bool(has_model) and run.phase == staleness_pb2.RUN_PHASE_FINISHED
 
-    async def _train(self, logged: int) -> None:
+    async def _train(self, logged: int) -> bool:
+        """Returns whether it got as far as the final model."""
         published = self._ledger.run.value.weights
         if not await self._replay(published.version, logged):
-            return
+            return False
         weights = await self.shelf.export(self._version, self._compute)
         if published.digest not in ("", weights.digest):
             log.warning("version %d did not come out bit for bit as before", self._version)
@@ -93,7 +99,7 @@ class TrainingLoop:
             started = time.monotonic()
             prepared = await race(self._prepare_next_step(), self._interruption())
             if prepared is None:
-                return
+                return False
             step, batch = prepared
             await self._finish_step(step, batch, started)
         if steps:
@@ -101,6 +107,7 @@ class TrainingLoop:
         await self._checkpoint()
         self._reporter.enter(Phase.HELD)
         await self._interruption()
+        return True
 
     async def _interruption(self) -> None:
         await race(self._stopping.wait(), self._ledger.run.until(is_over))
@@ -264,4 +271,6 @@ class TrainingLoop:
         await self._compute(write)
 
     async def _compute(self, work: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+        result = asyncio.get_running_loop().run_in_executor(self._thread, work)
+        limit_s = self._config.trainer.timeout_s
+        return await unless_stuck(result, lambda: self._backend.progress, limit_s)

@@ -9,7 +9,7 @@ import torch
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
-from rollmesh.errors import InputError
+from rollmesh.errors import InputError, Stuck
 from rollmesh.files import exclusive_lock
 from rollmesh.generation.experts import RoutingShape
 from rollmesh.policy.loading import compute_dtype
@@ -19,7 +19,7 @@ from rollmesh.runs.advice import Advisor
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.record import RunRecord, previous_record, write_record
 from rollmesh.tasks import race
-from rollmesh.v1 import staleness_pb2, trainer_pb2, weights_pb2
+from rollmesh.v1 import trainer_pb2, weights_pb2
 from rollmesh.v1.trainer_pb2_grpc import add_TrainerServiceServicer_to_server
 from rollmesh.v1.weights_pb2_grpc import add_WeightsServiceServicer_to_server
 from rollmesh_trainer.architectures import check_layout
@@ -69,7 +69,7 @@ async def serve(
         routing = replayed_shape(config)
         backend = load_backend(config, Ranks(placement, config.trainer))
         teacher_url = config.teacher.url if config.teacher else None
-        is_finished = False
+        is_finished = is_stuck = False
         try:
             async with (
                 server.connect(staleness) as channel,
@@ -81,12 +81,18 @@ async def serve(
                     channel, previous.run_id if previous else run_id, server.stopping
                 )
                 write_record(folder.record, RunRecord(run_id=ledger.run_id, config=config))
-                await _train(server, config, folder, tokenizer, backend, ledger, teacher, routing)
-                is_finished = ledger.run.value.phase == staleness_pb2.RUN_PHASE_FINISHED
+                is_finished = await _train(
+                    server, config, folder, tokenizer, backend, ledger, teacher, routing
+                )
         except PeersGone as gone:
             log.warning("%s; the checkpoint and the journal have every published step", gone)
+        except Stuck:
+            is_stuck = True
+            raise
         finally:
-            backend.dismiss(is_finished=is_finished)
+            # That would wait for the stuck operation. The other ranks end when this one does.
+            if not is_stuck:
+                backend.dismiss(is_finished=is_finished)
         return is_finished
 
 
@@ -115,7 +121,7 @@ async def _train(
     ledger: LedgerLink,
     teacher: RemoteTeacher | None,
     routing: RoutingShape | None,
-) -> None:
+) -> bool:
     version = ledger.run.value.weights.version
     with open_trackers(config, folder, ledger.run_id, version) as trackers:
         journal = Journal(folder.journal)
@@ -136,13 +142,14 @@ async def _train(
         add_TrainerServiceServicer_to_server(intake, server.grpc)
         add_WeightsServiceServicer_to_server(weights, server.grpc)
         async with server.serving(trainer_pb2.DESCRIPTOR, weights_pb2.DESCRIPTOR):
-            await race(
+            is_finished: bool = await race(
                 loop.run(),
                 ledger.follow(server.address),
                 _raise(intake.disk_error),
                 _stop_when_a_rank_asks(backend.ranks, server),
                 *([teacher.stop_the_run_if_lost()] if teacher else []),
             )
+    return is_finished
 
 
 async def _raise(error: asyncio.Future[OSError]) -> NoReturn:
