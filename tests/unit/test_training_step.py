@@ -1,6 +1,7 @@
 """The trainer's numbers, against a naive padded implementation on plain transformers."""
 
 import math
+from copy import deepcopy
 from dataclasses import replace
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 from rollmesh.config.schema import OptimizerSection
 from rollmesh_trainer.checkpoints import Checkpoints
+from rollmesh_trainer.logbook import sample_ages
 from rollmesh_trainer.rows import Row
 from rollmesh_trainer.schedule import learning_rate
 from rollmesh_trainer.step import Step
@@ -63,6 +65,27 @@ async def test_each_loss_key_reaches_the_loss(job, tiny, setting, options):
         tiny.folder("llama"), model, job.load(setting), groups, **options
     )
     assert figures.loss != pytest.approx(naive_loss(naive_terms(model, groups)).item(), abs=1e-4)
+
+
+@pytest.mark.parametrize("normalization", ["token", "sequence", "constant"])
+async def test_an_episode_weighs_the_same_however_it_is_split_into_rows(job, tiny, normalization):
+    whole, *_ = await sampled_groups(tiny.folder("llama", seed=1), masked=False)
+    split = deepcopy(whole)
+    first = max(
+        split.samples, key=lambda sample: (sample.HasField("reward"), len(sample.token_ids))
+    )
+    first.episode = 0
+    second = split.samples.add()
+    second.CopyFrom(first)
+    first.loss_mask[1:] = [False] * (len(first.token_ids) - 1)
+    second.loss_mask[0] = False
+
+    config = job.load(f"algorithm.loss_normalization={normalization}", **NO_MASK)
+    (shard, backend), model = trainer(tiny.folder("llama"), config), tiny.reference("llama")
+    Step(backend, config, [split]).prepare()
+    naive_loss(naive_terms(model, [whole]), normalization=normalization).backward()
+    assert_same_gradient(shard, model)
+    assert sample_ages(3, [split]) == sample_ages(3, [whole])
 
 
 async def test_skipping_flat_groups_changes_only_the_work(job, tiny):

@@ -107,8 +107,11 @@ class Logbook:
 
 def sample_ages(step: int, groups: Sequence[generation_pb2.Group]) -> list[int]:
     """For each sample, the steps between its oldest token and the weights that trained on it."""
-    samples = (sample for group in groups for sample in group.samples)
-    return [step - 1 - min(span.version for span in sample.version_spans) for sample in samples]
+    return [
+        step - 1 - min(span.version for row in rows for span in group.samples[row].version_spans)
+        for group in groups
+        for rows in episode_rows(group)
+    ]
 
 
 def _timing(group: generation_pb2.Group) -> Line:

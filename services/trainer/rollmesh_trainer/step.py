@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from rollmesh.config.resolve import RunConfig
+from rollmesh.generation.groups import episode_rows
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh_trainer.advantages import BatchAdvantages, group_advantages, whiten
 from rollmesh_trainer.backend import Backend
@@ -92,29 +93,39 @@ class Step:
     def _plan_update(self, group_indices: list[int]) -> list[Row]:
         """The rows to compute. Those of skipped groups still count in the denominator."""
         replay_mask = self._config.sampling.use_rollout_sampling_mask
-        counted, computed = [], []
+        # The rows of each episode, which is one sample however its history forked.
+        counted: list[list[Row]] = []
+        computed: list[list[Row]] = []
         for index in group_indices:
             group, advantages = self.groups[index], self.advantages[index]
-            rows = [
-                replace(Row.of(group, sample, replay_mask=replay_mask), advantage=advantage)
-                for sample, advantage in zip(group.samples, advantages, strict=True)
-                if advantage is not None
+            episodes = [
+                [
+                    replace(Row.of(group, group.samples[p], replay_mask=replay_mask), advantage=its)
+                    for p in places
+                ]
+                for places in episode_rows(group)
+                if (its := advantages[places[0]]) is not None
             ]
-            counted += rows
-            if any(row.advantage for row in rows) or not self._config.algorithm.skips_flat_groups:
-                computed += rows
+            counted += episodes
+            if any(advantages) or not self._config.algorithm.skips_flat_groups:
+                computed += episodes
 
-        token_count = sum(len(row.targets) for row in counted)
+        token_count = sum(map(_token_count, counted))
 
-        def loss_share(row: Row) -> float:
+        def with_shares(episode: list[Row]) -> list[Row]:
             denominators = {
                 "token": token_count,
-                "sequence": len(counted) * len(row.targets),
+                "sequence": len(counted) * _token_count(episode),
                 "constant": len(counted) * self._config.sampling.max_new_tokens,
             }
-            return 1 / denominators[self._config.algorithm.loss_normalization]
+            share = 1 / denominators[self._config.algorithm.loss_normalization]
+            return [replace(row, loss_share=share) for row in episode]
 
-        return [replace(row, loss_share=loss_share(row)) for row in computed]
+        return [row for episode in computed for row in with_shares(episode)]
+
+
+def _token_count(rows: Sequence[Row]) -> int:
+    return sum(len(row.targets) for row in rows)
 
 
 def _finite(number: float) -> float | None:
