@@ -56,18 +56,18 @@ class EpisodeProcess:
     def __init__(self, pipe: _Pipe, pid: int) -> None:
         self._pipe = pipe
         self._pid = pid
-        self._has_returned = False
+        self._may_have_children = True
 
     async def run(self, task: AgentTask) -> Score:
         """Raises `CallFailed` if the agent raises or its process dies."""
         self._pipe.send(vars(task))
         reply = await self._pipe.receive()
-        self._has_returned = True
+        self._may_have_children = reply["has_children"]
         return Score(**reply["score"])
 
     def kill(self) -> None:
         # A search for descendants that have left the group is too slow for every episode.
-        if not self._has_returned:
+        if self._may_have_children:
             kill_tree(self._pid)
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._pid, signal.SIGKILL)

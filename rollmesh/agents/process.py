@@ -83,7 +83,8 @@ def _be_episode(function: Function, pipe: socket.socket, parent: int) -> NoRetur
             # Unlike `random`, it would give every child the same numbers.
             numpy_random.seed()
         _send(pipe, {"pid": os.getpid()})
-        _send(pipe, _run(function, AgentTask(**_receive(pipe))))
+        reply = _run(function, AgentTask(**_receive(pipe)))
+        _send(pipe, reply | {"has_children": _has_children()})
         # The worker ends this process, together with whatever it has started.
         pipe.recv(1)
     finally:
@@ -99,6 +100,15 @@ def _run(function: Function, task: AgentTask) -> dict[str, Any]:
         return {"score": asdict(read_result(result, "score"))}
     except BaseException as error:  # noqa: BLE001 - `agent.on_error` decides what an error means
         return {"error": describe_failure(error), "traceback": traceback.format_exc()[-10_000:]}
+
+
+def _has_children() -> bool:
+    """This process adopts orphans, so without a child it has no descendant at all."""
+    try:
+        os.waitpid(-1, os.WNOHANG)
+    except ChildProcessError:
+        return False
+    return True
 
 
 async def _awaited(result: Awaitable[Any]) -> Any:

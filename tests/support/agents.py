@@ -38,8 +38,9 @@ async def unruly(task):
         raise ValueError("no luck")
     if vice == "crashes":
         os.kill(os.getpid(), signal.SIGKILL)
-    if vice == "blocks":
+    if vice in ("blocks", "scores"):
         subprocess.Popen(["sleep", "987"], start_new_session=True)
+    if vice == "blocks":
         time.sleep(987)
     while vice == "insists":
         try:
