@@ -10,7 +10,7 @@ from rollmesh.generation.wire import ERROR_POLICIES, ERROR_POLICY_NAMES, validat
 from rollmesh.limits import MAX_TOKENS, MAX_TURNS
 from rollmesh.v1 import generation_pb2 as pb
 
-ToolParser = Literal["auto", "hermes", "llama3_json", "mistral", "qwen3_coder"]
+ToolParser = Literal["auto", "glm", "hermes", "llama3_json", "mistral", "qwen3_coder"]
 
 
 class Agent(Frozen):

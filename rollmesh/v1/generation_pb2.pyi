@@ -601,7 +601,7 @@ class AgentSettings(google.protobuf.message.Message):
     timeout_s: builtins.float
     """Seconds that the agent may take, not counting its waits for the model. Absent: no limit."""
     tool_parser: builtins.str
-    """How the model writes tool calls: "hermes", "llama3_json", "mistral" or "qwen3_coder".
+    """How the model writes tool calls: "glm", "hermes", "llama3_json", "mistral" or "qwen3_coder".
     Empty or "auto": as its chat template does.
     """
     on_error: global___RewardErrorPolicy.ValueType

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import asynccontextmanager
+from importlib.resources import files
 
 import aiohttp
 import openai
@@ -10,12 +11,14 @@ import pytest
 from rollmesh import AgentTask, run_tools
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import Unavailable
+from rollmesh_rollout.sessions.chat_request import ApiError
 from rollmesh_rollout.sessions.server import SessionServer
 from rollmesh_rollout.sessions.session import Session
 from rollmesh_rollout.sessions.tool_formats import Call, tool_format
 from tests.support.models import END, TAG
 from tests.support.models import TEMPLATE as PLAIN_TEMPLATE
 from tests.support.sessions import (
+    MASKED,
     QUESTION,
     TOOLS,
     Script,
@@ -54,7 +57,7 @@ def assistant(text):
 
 async def test_a_reply_has_its_calls_reasoning_and_usage_streamed_or_not(scripted, tokenizer):
     text = f"<think>hm</think>Wait.{call_text('a')}{call_text('b')}"
-    request = {"model": "gpt-x", "messages": QUESTION, "tools": TOOLS}
+    request = {"model": "gpt-x", "messages": QUESTION, "tools": TOOLS, "logprobs": True}
     async with scripted(text, text) as (_, client, engine):
         whole = await client.chat.completions.create(**request)
         options = {"include_usage": True}
@@ -71,6 +74,9 @@ async def test_a_reply_has_its_calls_reasoning_and_usage_streamed_or_not(scripte
         assert (reply.model, reply.choices[0].finish_reason) == ("gpt-x", "tool_calls")
         assert (message.content, message.reasoning_content) == ("Wait.", "hm")
         assert [json.loads(c.function.arguments)["key"] for c in message.tool_calls] == ["a", "b"]
+        drawn = reply.choices[0].logprobs.content
+        assert "".join(each.token for each in drawn) == f"{text}<end>"
+        assert {each.logprob for each in drawn} == {-0.5}
         assert reply.usage.prompt_tokens == len(engine.requests[0][0])
         assert reply.usage.completion_tokens == len(tokenizer.encode(f"{text}<end>")[1:])
 
@@ -95,6 +101,86 @@ async def test_inserted_ids_are_the_templates_own_and_carry_no_loss(scripted, ti
         assert tokenizer.decode(row.token_ids) == (
             f"{calls}<end>user: {results}<end>assistant:so<end>user: sure?<end>assistant:yes<end>"
         )
+
+
+RESULTS = "<tool_response>\n1\n</tool_response>\n<tool_response>\n2\n</tool_response>"
+LLAMA_ROLE = "<end><|start_header_id|>{}<|end_header_id|>\n\n".format
+# A published template, its end token, the format of its calls, and what follows two of them.
+PUBLISHED = [
+    ("glm4moe", "<|observation|>", "glm", f"<end>\n{RESULTS}<|assistant|>"),
+    # It refuses two calls in one message.
+    (
+        *("llama3_1", "<|eot_id|>", "llama3_json"),
+        f'{LLAMA_ROLE("ipython")}"1"{LLAMA_ROLE("ipython")}"2"{LLAMA_ROLE("assistant")}',
+    ),
+    # It speaks of tools, and ignores those that it is given.
+    ("phi4_mini", "<|end|>", "hermes", f"<end><|user|>{RESULTS}<end><|assistant|>"),
+    # It refuses an empty reply.
+    ("mistral_v2", "</s>", "hermes", f"<end> [INST] {RESULTS} [/INST]"),
+    # It asks for a format that no parser reads.
+    (
+        *("olmo3_instruct", "<|im_end|>", "hermes"),
+        f"<end>\n<|im_start|>user\n{RESULTS}<end>\n<|im_start|>assistant\n",
+    ),
+]
+
+
+def published(tiny, name, end):
+    source = (files("trl") / "chat_templates" / f"{name}.jinja").read_text()
+    tokenizer = Tokenizer(str(chat_folder(tiny, template=source.replace(end, "<end>"))))
+    tokenizer.context_length = None
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    ("name", "end", "parser", "seam"), PUBLISHED, ids=[each[0] for each in PUBLISHED]
+)
+async def test_published_templates_show_the_tools_and_take_whatever_the_model_writes(
+    scripted, tiny, name, end, parser, seam
+):
+    tokenizer, draw = published(tiny, name, end), MASKED | {"max_new_tokens": 300}
+    calls = tool_format(parser, "").write([Call("look_up", {"key": key}) for key in "ab"])
+    async with scripted("", calls, "ok", tokenizer=tokenizer, draw=draw) as (_, client, engine):
+        messages = [*QUESTION, (await ask(client, tools=TOOLS)).message, user("well?")]
+        reply = (await ask(client, messages, tools=TOOLS)).message
+        await ask(client, with_results(messages, reply, "1", "2"), tools=TOOLS)
+    first, second, third = (tokenizer.decode(prompt) for prompt, _ in engine.requests)
+    assert [json.loads(call.function.arguments)["key"] for call in reply.tool_calls] == ["a", "b"]
+    assert "look_up" in first and (parser != "hermes" or "<tool_call>" in first)
+    assert third == second + calls + seam
+
+
+async def test_a_required_call_begins_after_the_reasoning_that_a_template_opens(scripted, tiny):
+    tokenizer = published(tiny, "qwen3_thinking_2507", "<|im_end|>")
+    async with scripted(' "look_up"}</tool_call>', tokenizer=tokenizer) as (_, client, engine):
+        assert (await ask(client, tools=TOOLS, tool_choice="required")).message.tool_calls
+    assert tokenizer.decode(engine.requests[0][0]).endswith(
+        '<think>\n\n</think>\n\n<tool_call>\n{"name":'
+    )
+
+
+@pytest.mark.parametrize("text", ["same", call_text("a")])
+async def test_of_replies_that_read_the_same_the_one_that_is_sent_back_is_continued(
+    scripted, tokenizer, text
+):
+    replies = f"<think>x</think>{text}", f"<think>y</think>{text}", "ok"
+    async with scripted(*replies) as (session, client, _):
+        first, _ = [(await ask(client, tools=TOOLS)).message for _ in range(2)]
+        await ask(client, [*QUESTION, first, user("on")], tools=TOOLS)
+    assert sampled_text(tokenizer, rows_of(session)[-1]) == f"{replies[0]}<end>ok<end>"
+
+
+async def test_a_turn_that_ends_just_after_its_episode_is_not_added(tokenizer):
+    class Late(Script):
+        async def generate(self, *args, **options):
+            async for chunks in super().generate(*args, **options):
+                yield chunks
+            session.close()
+
+    session = Session(setting_for(Late(tokenizer, "a"), tokenizer), 0)
+    with pytest.raises(ApiError, match="the episode is over"):
+        await session.complete(json.dumps({"messages": QUESTION}).encode())
+    assert session.transcript.to_samples(1) == []
 
 
 async def test_sampled_ids_are_kept_where_their_text_would_tokenize_otherwise(scripted, tokenizer):
@@ -250,6 +336,7 @@ async def test_bad_input_gets_an_error_in_openais_shape_and_spoils_nothing(scrip
         ("stop", [""]),
         ("stop_token_ids", [9999]),
         ("input_ids", [1]),
+        ("top_logprobs", 2),
         ("response_format", {"type": "json_object"}),
     ]
     async with scripted("fine") as (_, client, _), aiohttp.ClientSession() as http:
@@ -310,6 +397,11 @@ async def test_a_fault_of_the_engine_fails_the_group_even_if_the_agent_catches_i
         ("ipython", '<|python_tag|>{"name": "f", "parameters": {"n": 1, "s": "2"}}'),
         ("[TOOL_CALLS]", '[TOOL_CALLS] [{"name": "f", "arguments": {"n": 1, "s": "2"}}]'),
         ("[TOOL_CALLS]", '[TOOL_CALLS]f[ARGS]{"n": 1, "s": "2"}'),
+        (
+            "<tool_call><arg_key>",
+            "<tool_call>f\n<arg_key>n</arg_key>\n<arg_value>1</arg_value>"
+            "<arg_key>s</arg_key><arg_value>2</arg_value></tool_call>",
+        ),
         (
             "<tool_call><function=",
             "<tool_call>\n<function=f>\n<parameter=n>\n1\n</parameter>\n"

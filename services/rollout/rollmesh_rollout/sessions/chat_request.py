@@ -17,11 +17,11 @@ _MAX_CHOICES = 128
 # They change nothing that is sampled.
 _IGNORED = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
-    *("prompt_cache_key", "prompt_cache_retention", "reasoning_effort", "verbosity"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    *("reasoning_effort", "verbosity"),
 }
 # What a session cannot do, with the value that asks for none of it.
 _UNSUPPORTED = {
-    "logprobs": False,
     "top_logprobs": 0,
     "response_format": {"type": "text"},
     "modalities": ["text"],
@@ -89,6 +89,7 @@ class _Body(_Shape):
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     n: int = Field(default=1, ge=1, le=_MAX_CHOICES)
     seed: int | None = None
+    logprobs: bool = False
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
 
@@ -106,6 +107,7 @@ class ChatRequest:
     sampling: Sampling
     choices: int
     seed: int | None
+    wants_logprobs: bool
     stream: bool
     streams_usage: bool
 
@@ -150,6 +152,7 @@ def read_chat_request(data: bytes, order: Order, vocabulary_size: int) -> ChatRe
         choices=body.n,
         # One seed would make all episodes of a training group the same.
         seed=None if order.is_training else body.seed,
+        wants_logprobs=body.logprobs,
         stream=body.stream,
         streams_usage=bool(body.stream_options.include_usage),
     )

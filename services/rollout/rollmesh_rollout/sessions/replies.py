@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,8 @@ class Choice:
     finish_reason: str
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    # Each sampled token's text and log-probability, if the call asked for them.
+    drawn: Sequence[tuple[str, float]] = ()
 
 
 def read_reply(
@@ -70,8 +72,8 @@ def as_openai(message: Message) -> Message:
 
 def completion(request: ChatRequest, choices: list[Choice]) -> dict[str, Any]:
     listed = [
-        {"index": index, "message": as_openai(c.message), "finish_reason": c.finish_reason}
-        for index, c in enumerate(choices)
+        {"index": index, "message": as_openai(choice.message), **_ending(request, choice)}
+        for index, choice in enumerate(choices)
     ]
     return _head(request, "chat.completion") | {"choices": listed, "usage": _usage(choices)}
 
@@ -83,8 +85,7 @@ def completion_chunks(request: ChatRequest, choices: list[Choice]) -> Iterator[d
         calls = enumerate(message.pop("tool_calls", ()))
         for delta in (message, *({"tool_calls": [{"index": i, **call}]} for i, call in calls)):
             yield head | {"choices": [{"index": index, "delta": delta, "finish_reason": None}]}
-        end = {"index": index, "delta": {}, "finish_reason": choice.finish_reason}
-        yield head | {"choices": [end]}
+        yield head | {"choices": [{"index": index, "delta": {}, **_ending(request, choice)}]}
     if request.streams_usage:
         yield head | {"choices": [], "usage": _usage(choices)}
 
@@ -92,6 +93,15 @@ def completion_chunks(request: ChatRequest, choices: list[Choice]) -> Iterator[d
 def _head(request: ChatRequest, kind: str) -> dict[str, Any]:
     name = f"chatcmpl-{secrets.token_hex(12)}"
     return {"id": name, "object": kind, "created": int(time.time()), "model": request.model}
+
+
+def _ending(request: ChatRequest, choice: Choice) -> dict[str, Any]:
+    tokens: list[dict[str, Any]] = [
+        {"token": text, "logprob": logprob, "bytes": None, "top_logprobs": []}
+        for text, logprob in choice.drawn
+    ]
+    logprobs = {"content": tokens} if request.wants_logprobs else None
+    return {"finish_reason": choice.finish_reason, "logprobs": logprobs}
 
 
 def _usage(choices: list[Choice]) -> dict[str, int]:

@@ -91,8 +91,7 @@ class Session:
             result = await race(self._is_closed.until(bool), choices)
         finally:
             self._calls.set(self._calls.value - 1)
-        if self._is_closed.value:
-            raise ApiError("the episode is over", code="episode_over")
+        self._require_open()
         return request, result
 
     async def until_stopped(self) -> None:
@@ -112,6 +111,10 @@ class Session:
     def close(self) -> None:
         """Turns that are still being sampled are given up."""
         self._is_closed.set(True)
+
+    def _require_open(self) -> None:
+        if self._is_closed.value:
+            raise ApiError("the episode is over", code="episode_over")
 
     async def _run_out_of_time(self) -> None:
         """The clock stands while the model works, so a busy engine cuts no episode short."""
@@ -133,8 +136,8 @@ class Session:
         tokenizer, is_required = self._setting.tokenizer, request.tool_choice == "required"
         template = Template(tokenizer, self._format, request.tools, request.variables)
         opening = self._format.opening(request.required_tool) if is_required else ""
-        parent, new = self.transcript.find(request.messages, template)
-        sampled = 0
+        continued, added = self.transcript.find(request.messages, template)
+        parent, new, sampled = continued, added, 0
         try:
             while True:
                 if (
@@ -148,6 +151,8 @@ class Session:
                     raise ApiError(str(error), "messages") from None
                 row = self.transcript.row_for(context)
                 chunks = await self._sample(request, index, context, row)
+                # The rows may already be on their way out.
+                self._require_open()
                 ids = [token for chunk in chunks for token in chunk.token_ids]
                 sampled += len(ids)
                 text = tokenizer.decode_response(ids)
@@ -167,9 +172,14 @@ class Session:
             self.limit = self.limit or str(limit)
             # An ordinary loop ends at a reply without a tool call, and can still give its score.
             return Choice({"role": "assistant", "content": ""}, "length", 0, sampled)
-        self.transcript.remember(parent, request.messages)
+        self.transcript.remember(parent, continued, added)
         reason = "tool_calls" if "tool_calls" in reply else "length" if is_cut else "stop"
-        return Choice(reply, reason, len(context.ids) + len(ids) - sampled, sampled)
+        drawn = [
+            (tokenizer.decode([token]), float(logprob))
+            for chunk in (chunks if request.wants_logprobs else ())
+            for token, logprob in zip(chunk.token_ids, chunk.logprobs, strict=True)
+        ]
+        return Choice(reply, reason, len(context.ids) + len(ids) - sampled, sampled, drawn)
 
     async def _sample(
         self, request: ChatRequest, index: int, context: Context, row: Row

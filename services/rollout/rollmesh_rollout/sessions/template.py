@@ -8,6 +8,7 @@ from rollmesh.data.rows import Messages
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InvalidArgument
 from rollmesh.jsontext import to_json
+from rollmesh_rollout.sessions.abilities import abilities_of
 from rollmesh_rollout.sessions.tool_formats import Call, ToolFormat
 
 
@@ -21,11 +22,13 @@ class Template:
     variables: dict[str, Any]
 
     def render(self, messages: Messages) -> str:
-        source, tools = self.tokenizer.template_source, self.tools
-        if "tool_calls" not in source:
+        can, tools = abilities_of(self.tokenizer, self.tool_format), self.tools
+        if not can.write_calls:
             messages = self._as_plain_turns(messages)
-        if tools and "tools" not in source:
-            messages = self._with_tools_described(messages)
+        elif not can.write_parallel_calls:
+            messages = [single for message in messages for single in _one_call_each(message)]
+        if tools and not can.list_tools:
+            messages, tools = self._with_tools_described(messages), []
         return self.tokenizer.render(messages, self.variables | ({"tools": tools} if tools else {}))
 
     def after_reply(self, messages: Messages, place: int, last_id: int) -> str:
@@ -34,9 +37,10 @@ class Template:
         The reply itself is never compared, so a template may rewrite it, or drop its reasoning.
         """
         mark, reply = secrets.token_hex(16), messages[place]
+        earlier = [_emptied(message) for message in messages[:place]]
 
         def behind_mark(stand_in: dict[str, Any], later: Messages) -> str:
-            _, found, text = self.render([*messages[:place], stand_in, *later]).rpartition(mark)
+            _, found, text = self.render([*earlier, stand_in, *later]).rpartition(mark)
             return text if found else ""
 
         ends = [text for end in self.tokenizer.end_token_ids if (text := self._text_of(end))]
@@ -44,7 +48,7 @@ class Template:
         if calls := reply.get("tool_calls"):
             # A template may need the calls to write their results.
             last = calls[-1] | {"function": calls[-1]["function"] | {"arguments": {"a": mark}}}
-            stand_in = reply | {"tool_calls": [*calls[:-1], last]}
+            stand_in = _emptied(reply) | {"tool_calls": [*calls[:-1], last]}
             text = behind_mark(stand_in, later)
             text = text[min((text.index(end) for end in ends if end in text), default=len(text)) :]
         if not text:
@@ -74,7 +78,7 @@ class Template:
         return self.tokenizer.decode([token])
 
     def _as_plain_turns(self, messages: Messages) -> Messages:
-        """For a template that knows no tools: calls are text, and results are the user's turn."""
+        """Calls are text, and results are the user's turn."""
         plain: Messages = []
         tags, follows_result = self.tool_format, False
         for message in messages:
@@ -99,3 +103,16 @@ class Template:
         if first["role"] == "system":
             return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
         return [first | {"content": f"{text}\n\n{first['content']}"}, *rest]
+
+
+def _emptied(message: dict[str, Any]) -> dict[str, Any]:
+    """A template may refuse what a model wrote, such as nothing at all."""
+    if message["role"] != "assistant":
+        return message
+    if calls := message.get("tool_calls"):
+        return {"role": "assistant", "content": "", "tool_calls": calls}
+    return {"role": "assistant", "content": "."}
+
+
+def _one_call_each(message: dict[str, Any]) -> Messages:
+    return [message | {"tool_calls": [call]} for call in message.get("tool_calls", ())] or [message]

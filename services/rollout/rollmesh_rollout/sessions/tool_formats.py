@@ -113,8 +113,7 @@ class Qwen3Coder(ToolFormat):
     def write(self, calls: list[Call]) -> str:
         def block(call: Call) -> str:
             parameters = "".join(
-                f"<parameter={key}>\n{value if isinstance(value, str) else to_json(value)}"
-                "\n</parameter>\n"
+                f"<parameter={key}>\n{_as_text(value)}\n</parameter>\n"
                 for key, value in call.arguments.items()
             )
             return f"{self.opening(call.name)}{parameters}</function>\n</tool_call>"
@@ -139,7 +138,37 @@ class Qwen3Coder(ToolFormat):
         return Call(name, arguments)
 
 
+class Glm(ToolFormat):
+    def write(self, calls: list[Call]) -> str:
+        def block(call: Call) -> str:
+            pairs = "".join(
+                f"\n<arg_key>{key}</arg_key>\n<arg_value>{_as_text(value)}</arg_value>"
+                for key, value in call.arguments.items()
+            )
+            return f"{self.opening(call.name)}{pairs}\n</tool_call>"
+
+        return "\n".join(map(block, calls))
+
+    def opening(self, name: str | None) -> str:
+        return f"<tool_call>{name or ''}"
+
+    def _read(self, block: str, schemas: Schemas) -> Call:
+        inside, end, _ = block.rpartition(self.call_end)
+        head, *pairs = inside.split("<arg_key>")
+        if not end:
+            return Call("", {}, "the tool call lacks </tool_call>")
+        name, arguments = head.strip(), {}
+        for pair in pairs:
+            key, _, rest = pair.partition("</arg_key>")
+            value, end, _ = rest.partition("<arg_value>")[2].rpartition("</arg_value>")
+            if not end:
+                return Call(name, {}, "an <arg_key> of the tool call lacks its <arg_value>")
+            arguments[key] = _typed(value, _get(schemas, name, "properties", key))
+        return Call(name, arguments)
+
+
 _FORMATS = {
+    "glm": Glm(),
     "hermes": ToolFormat(),
     "llama3_json": Llama3Json(),
     "mistral": Mistral(),
@@ -148,6 +177,7 @@ _FORMATS = {
 # The first of these that a template has tells its format.
 _SIGNS = {
     "<function=": "qwen3_coder",
+    "<arg_key>": "glm",
     "<tool_call>": "hermes",
     "[TOOL_CALLS]": "mistral",
     "ipython": "llama3_json",
@@ -205,6 +235,10 @@ def _get(value: Any, *keys: str) -> Any:
     for key in keys:
         value = value.get(key) if isinstance(value, Mapping) else None
     return value
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else to_json(value)
 
 
 def _as_json(call: Call, key: str = "arguments") -> str:

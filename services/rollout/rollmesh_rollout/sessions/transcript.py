@@ -50,14 +50,17 @@ class Context:
     def of(cls, parent: Turn | None, template: Template, new: Messages, opening: str) -> "Context":
         """`new` follows the parent's reply, and `opening` begins the next one."""
         if parent is None:
-            messages = new
-            text = template.render(messages) + opening
-            ids = template.tokenizer.encode(text)
+            messages, kept = new, []
+            text = template.render(messages)
         else:
             messages, kept = [*parent.messages, *new], parent.row.ids[: parent.end]
-            text = template.after_reply(messages, len(parent.messages) - 1, kept[-1]) + opening
-            ids = kept + template.encode_piece(text)
-        return cls(parent, template, messages, ids, text.rstrip().endswith("<think>"))
+            text = template.after_reply(messages, len(parent.messages) - 1, kept[-1])
+        is_thinking = text.rstrip().endswith("<think>")
+        if is_thinking and opening:
+            # A call cannot begin inside the reasoning.
+            text, is_thinking = f"{text}\n</think>\n\n", False
+        encode = template.encode_piece if parent else template.tokenizer.encode
+        return cls(parent, template, messages, kept + encode(text + opening), is_thinking)
 
 
 class Transcript:
@@ -66,19 +69,23 @@ class Transcript:
         # Each row's last turn, with the newest last.
         self._last_turns: dict[Row, Turn] = {}
         # The turns that the agent was given, each with the conversation as the agent holds it.
-        self._given: list[tuple[list[Any], Turn]] = []
+        self._given: dict[Turn, list[Any]] = {}
 
     def find(self, messages: Messages, template: Template) -> tuple[Turn | None, Messages]:
         """The latest of the longest turns that these messages continue, and what they add."""
         gist = [_gist(message) for message in messages]
-        found, length = None, 0
-        for held, turn in self._given:
-            if len(held) >= length and held == gist[: len(held)] and turn.template == template:
-                found, length = turn, len(held)
+        fitting = [
+            (len(held), _is_echo(messages[len(held) - 1], turn.messages[-1]), age, turn)
+            for age, (turn, held) in enumerate(self._given.items())
+            if held == gist[: len(held)] and turn.template == template
+        ]
+        length, _, _, found = max(fitting, default=(0, False, 0, None))
         return found, messages[length:]
 
-    def remember(self, turn: Turn, asked: Messages) -> None:
-        self._given.append(([_gist(m) for m in (*asked, turn.messages[-1])], turn))
+    def remember(self, turn: Turn, continued: Turn | None, added: Messages) -> None:
+        """Each call repeats the whole history, of which only the first copy is kept."""
+        earlier = self._given[continued] if continued else []
+        self._given[turn] = earlier + [_gist(m) for m in (*added, turn.messages[-1])]
 
     def row_for(self, context: Context) -> Row:
         """The parent's row if that still ends with the parent. Otherwise the history forks.
@@ -114,6 +121,13 @@ class Transcript:
             sample.prompt_token_ids.extend(row.ids[: row.prompt_length])
             samples.append(sample)
         return samples
+
+
+def _is_echo(sent: dict[str, Any], reply: dict[str, Any]) -> bool:
+    """Tells replies apart that read the same, by the ids of their calls or by their reasoning."""
+    if calls := reply.get("tool_calls"):
+        return bool(calls[0]["id"] == sent["tool_calls"][0]["id"])
+    return sent.get("reasoning_content") == reply.get("reasoning_content")
 
 
 def _gist(message: dict[str, Any]) -> Any:
