@@ -19,22 +19,33 @@ PARTIAL = ".partial"
 
 
 def write_atomically(path: Path, *pieces: bytes) -> None:
+    with partial_file(path) as partial:
+        with naming(path), partial.open("wb") as file:
+            file.writelines(pieces)
+        put_in_place(partial, path)
+
+
+@contextmanager
+def partial_file(path: Path) -> Iterator[Path]:
+    """A name to write under. What `put_in_place` has not moved by the end is removed."""
     make_folder(path.parent)
     partial = path.with_name(f".{path.name[:64]}.{uuid.uuid4().hex}{PARTIAL}")
-    with _naming(path):
-        try:
-            with partial.open("wb") as file:
-                file.writelines(pieces)
-            sync(partial)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+    try:
+        yield partial
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def put_in_place(partial: Path, path: Path) -> None:
+    with naming(path):
+        sync(partial)
+        partial.replace(path)
         sync(path.parent)
 
 
 def append(path: Path, data: bytes) -> None:
     """A crash may leave a part of `data` at the end of the file, which must exist."""
-    with _naming(path):
+    with naming(path):
         with path.open("ab") as file:
             file.write(data)
         sync(path)
@@ -94,7 +105,7 @@ def remove_unfinished(path: Path) -> None:
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def naming(path: Path) -> Iterator[None]:
     """The error of a full disk does not say which file met it."""
     try:
         yield

@@ -8,7 +8,6 @@ from functools import partial
 from rollmesh import limits
 from rollmesh.errors import InvalidArgument, Unavailable, require_run
 from rollmesh.rpc.admission import Quota
-from rollmesh.rpc.retry import chunks
 from rollmesh.rpc.server import Context
 from rollmesh.rpc.watch import is_over
 from rollmesh.v1 import staleness_pb2 as pb
@@ -20,6 +19,8 @@ from rollmesh_staleness.runner import LedgerRunner
 from rollmesh_staleness.store import LedgerStore
 
 _MAX_WAIT_S = 10.0
+# Small, since chunks that grew with the ledger would fragment the heap of a long run.
+_COPY_CHUNK_BYTES = 2**16
 _MAX_DETAIL_CHARACTERS = 2000
 _REASONS = {
     pb.RELEASE_REASON_FILTERED: Reason.FILTERED,
@@ -202,8 +203,8 @@ class StalenessServicer(StalenessServiceServicer):
         self, request: pb.CopyLedgerRequest, context: Context
     ) -> AsyncIterator[pb.CopyLedgerResponse]:
         require_run(request.run_id, self._run_id)
-        with self._copies.hold():
-            for chunk in chunks(await asyncio.to_thread(self._store.committed_copy)):
+        with self._copies.hold(), await asyncio.to_thread(self._store.committed_copy) as copy:
+            while chunk := await asyncio.to_thread(copy.read, _COPY_CHUNK_BYTES):
                 yield pb.CopyLedgerResponse(chunk=chunk)
 
 

@@ -6,7 +6,7 @@ import tempfile
 from contextlib import ExitStack, closing
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from rollmesh.errors import InputError, Internal
 from rollmesh.limits import MIB
@@ -89,8 +89,8 @@ class LedgerStore:
         """Discards what is not committed."""
         self._db.close()
 
-    def committed_copy(self) -> bytes:
-        """Safe on any thread: it has a connection of its own."""
+    def committed_copy(self) -> BinaryIO:
+        """A file that lasts until it is closed. Safe on any thread: it has its own connection."""
         try:
             with (
                 tempfile.TemporaryDirectory() as folder,
@@ -98,7 +98,7 @@ class LedgerStore:
             ):
                 copy = Path(folder) / "ledger.sqlite"
                 db.execute("VACUUM INTO ?", [str(copy)])
-                return copy.read_bytes()
+                return copy.open("rb")
         except (sqlite3.Error, OSError) as error:
             raise Internal(f"cannot copy the ledger in {tempfile.gettempdir()}: {error}") from error
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import uuid
+from pathlib import Path
 from typing import NoReturn, Self
 
 import grpc
@@ -106,14 +107,20 @@ class LedgerLink:
         request = pb.ListEvaluationsRequest(run_id=self.run_id)
         return list((await self._call(self._stub.ListEvaluations, request)).evaluations)
 
-    async def copy(self) -> list[bytes]:
-        async def attempt() -> list[bytes]:
-            request = pb.CopyLedgerRequest(run_id=self.run_id)
-            return [
-                part.chunk async for part in self._stub.CopyLedger(request, timeout=BULK_TIMEOUT_S)
-            ]
+    async def copy_to(self, path: Path) -> None:
+        """The ledger grows with the run, so it is never in memory as a whole."""
 
-        return await briefly_once(self._stopping, persistently(attempt))
+        async def attempt() -> None:
+            request = pb.CopyLedgerRequest(run_id=self.run_id)
+            parts = self._stub.CopyLedger(request, timeout=BULK_TIMEOUT_S)
+            try:
+                with path.open("wb") as file:
+                    async for part in parts:
+                        await asyncio.to_thread(file.write, part.chunk)
+            finally:
+                parts.cancel()
+
+        await briefly_once(self._stopping, persistently(attempt))
 
     async def _call(
         self, method: grpc.aio.UnaryUnaryMultiCallable[Request, Reply], request: Request

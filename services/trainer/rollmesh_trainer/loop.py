@@ -11,7 +11,7 @@ from typing import TypeVar
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import RunError
-from rollmesh.files import folder_written_atomically, write_atomically
+from rollmesh.files import folder_written_atomically, naming, partial_file, put_in_place
 from rollmesh.rpc.watch import is_over
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.lines import Line
@@ -249,9 +249,12 @@ class TrainingLoop:
         checkpoint = self._checkpoints.version
         if (await self._ledger.current_state()).weights.version < checkpoint:
             raise RunError(f"the ledger has gone back behind step {checkpoint}; resume the run")
-        pieces = await self._ledger.copy()
-        await self._reporter.log_evaluations()
-        await asyncio.to_thread(write_atomically, self._folder.ledger_copy, *pieces)
+        path = self._folder.ledger_copy
+        with partial_file(path) as copy:
+            with naming(path):
+                await self._ledger.copy_to(copy)
+            await self._reporter.log_evaluations()
+            await asyncio.to_thread(put_in_place, copy, path)
         await asyncio.to_thread(self._checkpoints.remove_others)
         for token_id in self._journal.token_ids:
             if is_spent(await self._ledger.step_of(token_id), checkpoint):
