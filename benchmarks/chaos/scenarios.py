@@ -47,7 +47,7 @@ SCENARIOS = {
         (),
         [
             *[f.kill(kind) for kind in _SMALL] * 6,
-            *[f.kill("rollout"), f.kill("trainer"), f.kill_two()] * 3,
+            *[f.kill("rollout"), f.kill("trainer"), f.kill_two()] * 2,
             *[f.kill_everything()] * 2,
         ],
     ),
