@@ -6,6 +6,8 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
+from rollmesh.errors import Refusal
+
 T = TypeVar("T")
 
 
@@ -54,6 +56,21 @@ async def cancel(*tasks: asyncio.Future[Any]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def to_its_end(work: Awaitable[T]) -> T:
+    """Like `asyncio.shield`, but a refusal that nobody is left to hear is not logged as a crash."""
+
+    async def outcome() -> T | Refusal:
+        try:
+            return await work
+        except Refusal as refusal:
+            return refusal
+
+    result = await asyncio.shield(outcome())
+    if isinstance(result, Refusal):
+        raise result
+    return result
 
 
 async def on_own_thread(work: Callable[[], T]) -> T:

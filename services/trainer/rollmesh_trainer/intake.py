@@ -17,6 +17,7 @@ from rollmesh.limits import MAX_JSON_DEPTH
 from rollmesh.rpc.parsing import parse
 from rollmesh.rpc.server import Context
 from rollmesh.runs.folder import RunFolder
+from rollmesh.tasks import to_its_end
 from rollmesh.telemetry.logs import fields, follow_group
 from rollmesh.v1 import generation_pb2, staleness_pb2
 from rollmesh.v1 import trainer_pb2 as pb
@@ -73,7 +74,7 @@ class Intake(TrainerServiceServicer):
             follow_group(first.capacity_token)
             group = await asyncio.to_thread(self._read_group, data)
             # A caller that goes away must not leave a journal entry and its commit half done.
-            outcome = await asyncio.shield(self._admit(first.capacity_token, group, data))
+            outcome = await to_its_end(self._admit(first.capacity_token, group, data))
         return pb.SubmitResponse(outcome=outcome)
 
     async def RecordEvaluation(
