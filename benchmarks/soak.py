@@ -5,6 +5,7 @@ After a warm-up, the last quarter of the run is set against the first.
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -30,6 +31,9 @@ _SETTINGS = (
     "eval.heldout.every=50",
     "trainer.skip_flat_groups=false",
 )
+# oneDNN keeps kernels for each new number of tokens in a pass. At their usual size these bounded
+# caches would still be filling after thousands of steps, and a leak could not be told from that.
+_KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "32", "LRU_CACHE_CAPACITY": "32"}
 _WARM_UP = 0.1
 # For each unit, the growth that still counts as flat: an amount and a share, added together.
 _SLACK = {
@@ -114,7 +118,8 @@ def soak(config: Path, steps: int, sets: list[str], every_s: float) -> Series:
     flags = set_flags([*_SETTINGS, *sets, f"run.steps={steps}"])
     with log.open("w") as output:
         command = [*ROLLMESH, "train", str(config), *flags]
-        launcher = psutil.Popen(command, stdout=output, stderr=output)
+        environment = _KERNEL_CACHES | dict(os.environ)
+        launcher = psutil.Popen(command, stdout=output, stderr=output, env=environment)
         try:
             series = watch(launcher, folder, every_s)
         finally:
