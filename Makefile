@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTO_BIN := .venv-protos/bin
 PROTO_SNAPSHOT := tools/protos.binpb
-PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
+PIP_INSTALL := -m pip install --quiet --disable-pip-version-check $(PIP_FLAGS)
 
 .PHONY: demo test lint protos protos-compatible protos-check sglang dashboards bench
 

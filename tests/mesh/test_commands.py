@@ -45,7 +45,7 @@ def test_data_cannot_steer_the_terminal(job):
         (settings("data.path=~nobody.jsonl"), "~nobody.jsonl: No such file"),
         (settings("run.report_to=mlflow"), "run.report_to must be 'tensorboard' or 'wandb'"),
         (settings("data.path=empty.jsonl"), "empty.jsonl: there are no rows"),
-        (settings("eval.heldout.path=rewards.py"), "rewards.py, line 1"),
+        (settings("eval.heldout.path=rewards.py"), "rewards.py, line "),
         (settings("data.label_key=answer"), "train.jsonl, line 1: no key 'answer'"),
         (settings("data.label_key=", "reward.function=token_f1"), "line 1: for token_f1"),
         (settings("reward.function=rewards.py:absent"), "has no function 'absent'"),

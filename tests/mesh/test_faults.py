@@ -60,11 +60,7 @@ def test_a_start_that_fails_half_way_names_the_cause_and_leaves_no_process(job, 
 
     assert "such as model.norm.weight" in job.train(*settings("model.name=model"), status=2)
     assert not job.processes()
-    # Nothing was trained, so the mended job may use the same folder.
-    job.train()
-
-
-def test_a_proxy_that_refuses_everything_is_ignored(job):
+    # Nothing was trained, so the mended job may use the same folder. It must ignore the proxy.
     with refusing_proxy() as variables:
         job.env |= variables
         job.train()
@@ -111,7 +107,6 @@ async def test_a_service_that_stays_frozen_is_killed_and_started_again(job, monk
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        (["reward.function=rewards.py:broken"], "no such column"),
         (["reward.function=rewards.py:broken", "reward.on_error=fail"], "train.jsonl, line"),
         (["reward.function=rewards.py:constant", "algorithm.drop_flat_groups=true"], "was 0.5"),
         (
@@ -150,7 +145,7 @@ def test_a_group_that_never_returns_is_named_tried_again_and_abandoned(job):
 
 def test_a_job_that_never_trained_can_be_mended_and_silent_rewards_draw_warnings(job):
     broken = settings("reward.function=rewards.py:broken", "staleness.max_fruitless_groups=4")
-    job.train(*broken, status=1)
+    assert "no such column" in job.train(*broken, status=1).splitlines()[-1]
     (job.folder / "silent.py").write_text("def score(sample): ...")
     write_rows(job.folder / "test.jsonl", [{"prompt": p, "label": ""} for p in ("a", "a" * 999)])
     output = job.train(
