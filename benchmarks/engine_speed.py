@@ -22,7 +22,11 @@ from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.generation.settings import Sampling
 from rollmesh.policy.loading import compute_dtype, load_model
 from rollmesh.policy.policy import Policy
+from rollmesh.policy.tensors import as_tensor, describe, shapes_of
 from rollmesh.tasks import race
+from rollmesh.v1 import WeightsId
+from rollmesh.weights.block import Block
+from rollmesh.weights.manifest import manifest_digest, parts, tensor_digest, total_bytes
 from rollmesh_cli.cores import usable_cores
 from rollmesh_rollout.engine import Engine
 from rollmesh_rollout.sglang.setup import make_engine
@@ -73,6 +77,17 @@ def with_generate(model: Any, end_ids: frozenset[int], work: Work) -> int:
     )
 
 
+async def serve(engine: Engine, model: Any, config: RunConfig) -> None:
+    """An engine samples only once it has a version."""
+    tensors = dict(model.named_parameters())
+    manifest = describe(shapes_of(tensors), model.dtype)
+    block = Block(total_bytes(manifest), config.weights)
+    for info, data in parts(manifest, block):
+        as_tensor(info, data).copy_(tensors[info.name].detach())
+        info.digest = tensor_digest(data)
+    await engine.load_weights(WeightsId(digest=manifest_digest(manifest)), manifest, block)
+
+
 async def alternate(
     systems: dict[str, Callable[[Work], Awaitable[int]]], rounds: int, vocabulary: int
 ) -> dict[str, float]:
@@ -97,12 +112,16 @@ async def compare(config: RunConfig, rounds: int) -> dict[str, float]:
     if config.rollout.engine == "sglang":
         engines[SGLANG] = make_engine(config, tokenizer, 0)
     systems = {name: partial(with_engine, engine) for name, engine in engines.items()}
-    plain = partial(with_generate, load_model(source, dtype, cpu), tokenizer.end_token_ids)
+    model = load_model(source, dtype, cpu)
+    plain = partial(with_generate, model, tokenizer.end_token_ids)
     systems["transformers' generate"] = partial(asyncio.to_thread, plain)
-    return await race(
-        alternate(systems, rounds, tokenizer.vocabulary_size),
-        *(engine.run() for engine in engines.values()),
-    )
+
+    async def measure() -> dict[str, float]:
+        for engine in engines.values():
+            await serve(engine, model, config)
+        return await alternate(systems, rounds, tokenizer.vocabulary_size)
+
+    return await race(measure(), *(engine.run() for engine in engines.values()))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
