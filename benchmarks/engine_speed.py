@@ -16,17 +16,16 @@ import numpy as np
 import torch
 
 from benchmarks.harness import add_set_flag
+from benchmarks.versions import as_version
 from rollmesh.config.load import load_config
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.generation.settings import Sampling
 from rollmesh.policy.loading import compute_dtype, load_model
 from rollmesh.policy.policy import Policy
-from rollmesh.policy.tensors import as_tensor, describe, shapes_of
 from rollmesh.tasks import race
 from rollmesh.v1 import WeightsId
-from rollmesh.weights.block import Block
-from rollmesh.weights.manifest import manifest_digest, parts, tensor_digest, total_bytes
+from rollmesh.weights.manifest import manifest_digest
 from rollmesh_cli.cores import usable_cores
 from rollmesh_rollout.engine import Engine
 from rollmesh_rollout.sglang.setup import make_engine
@@ -79,12 +78,7 @@ def with_generate(model: Any, end_ids: frozenset[int], work: Work) -> int:
 
 async def serve(engine: Engine, model: Any, config: RunConfig) -> None:
     """An engine samples only once it has a version."""
-    tensors = dict(model.named_parameters())
-    manifest = describe(shapes_of(tensors), model.dtype)
-    block = Block(total_bytes(manifest), config.weights)
-    for info, data in parts(manifest, block):
-        as_tensor(info, data).copy_(tensors[info.name].detach())
-        info.digest = tensor_digest(data)
+    manifest, block = as_version(model, config.weights)
     await engine.load_weights(WeightsId(digest=manifest_digest(manifest)), manifest, block)
 
 

@@ -7,17 +7,16 @@ from contextlib import asynccontextmanager
 
 import torch
 
+from benchmarks.versions import as_version
 from rollmesh.config.resolve import ResolvedWeights
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.generation.settings import Sampling
 from rollmesh.generation.supports import Supports
 from rollmesh.policy.loading import load_model
 from rollmesh.policy.policy import Policy
-from rollmesh.policy.tensors import as_tensor, describe, shapes_of
 from rollmesh.tasks import cancel
 from rollmesh.v1 import WeightsId
-from rollmesh.weights.block import Block
-from rollmesh.weights.manifest import manifest_digest, parts, tensor_digest, total_bytes
+from rollmesh.weights.manifest import manifest_digest
 from rollmesh_rollout.drafts import Draft
 from rollmesh_rollout.sglang.setup import make_engine
 from rollmesh_rollout.torch_engine.engine import TorchEngine
@@ -38,17 +37,6 @@ def supports_of(sample):
     supports = Supports.from_proto(sample.supports)
     bounds = zip(supports.offsets[:-1], supports.offsets[1:], strict=True)
     return [supports.ids[start:end].tolist() for start, end in bounds]
-
-
-def as_version(model, settings):
-    """The manifest and the block that a trainer would make of a model."""
-    tensors = dict(model.named_parameters())
-    manifest = describe(shapes_of(tensors), model.dtype)
-    block = Block(total_bytes(manifest), settings)
-    for info, data in parts(manifest, block):
-        as_tensor(info, data).copy_(tensors[info.name].detach())
-        info.digest = tensor_digest(data)
-    return manifest, block
 
 
 def greedy_reference(model, prompt, max_new_tokens, **options):
