@@ -13,19 +13,27 @@ from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.policy.loading import empty_model
 from rollmesh.policy.tree import PrefixTree
 from rollmesh.runs.lines import Line
+from rollmesh_cli.cores import usable_cores
 
-_SIZE = 1536
+_SIZES = {"cpu": 1536, "cuda": 8192}
 _NOWHERE = Origin("", "", "", "")
 
 
-def matmul_rate(dtype: torch.dtype) -> float:
-    """The best FLOP/s of a large square product, on all cores."""
-    matrix, seconds = torch.randn(_SIZE, _SIZE).to(dtype), []
+def hardware(device: torch.device) -> str:
+    cores = f"{usable_cores()} cores"
+    return f"{torch.cuda.get_device_name(device)} and {cores}" if device.type == "cuda" else cores
+
+
+def matmul_rate(dtype: torch.dtype, device: torch.device) -> float:
+    """The best FLOP/s of a large square product, on all cores or a GPU."""
+    size = _SIZES[device.type]
+    matrix, seconds = torch.randn(size, size).to(device, dtype), []
     for _ in range(10):
         started = time.perf_counter()
-        matrix @ matrix
+        # Reading a result waits for a GPU.
+        (matrix @ matrix)[0, 0].item()
         seconds.append(time.perf_counter() - started)
-    return 2 * _SIZE**3 / min(seconds)
+    return 2 * size**3 / min(seconds)
 
 
 class FlopCounter:

@@ -1,4 +1,4 @@
-"""rollmesh beside TRL, in alternating runs on the same cores and compute type.
+"""rollmesh beside TRL, in alternating runs on the same hardware and compute type.
 
 A run's steps are timed from the start of the first to the end of the last. For rollmesh that takes
 in sampling, scoring, the journal, the ledger and every weight transfer, but no evaluation.
@@ -11,15 +11,15 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
 import torch
 
-from benchmarks.arithmetic import FlopCounter, matmul_rate
-from benchmarks.harness import ROLLMESH, add_set_flag, run_measured, set_flags
+from benchmarks.arithmetic import FlopCounter, hardware, matmul_rate
+from benchmarks.harness import ROLLMESH, add_gpu_flag, add_set_flag, run_measured, set_flags
 from rollmesh.config.load import load_config
-from rollmesh.policy.loading import compute_dtype
+from rollmesh.policy.loading import compute_dtype, pick_device
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.lines import Line, read_lines
 from rollmesh.runs.samples import numbered_files
@@ -44,6 +44,7 @@ class Workload:
     sets: list[str]
     variants: Sequence[str] = ()
     peer_flags: Sequence[str] = ()
+    gpus: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -75,8 +76,10 @@ class Watcher:
 
 def command_of(system: str, work: Workload) -> list[str]:
     if system == PEER:
-        return [sys.executable, "-m", "benchmarks.trl_grpo", str(work.config), *work.peer_flags]
-    flags = set_flags([*VARIANTS.get(system, ()), "rollout.gpus=[]", "trainer.gpus=[]"])
+        flags = [*work.peer_flags, *(["--gpu"] if work.gpus else [])]
+        return [sys.executable, "-m", "benchmarks.trl_grpo", str(work.config), *flags]
+    gpus = [f"{service}.gpus={list(work.gpus)}" for service in ("rollout", "trainer")]
+    flags = set_flags([*VARIANTS.get(system, ()), *gpus])
     if system != EVALUATING and work.config == DEMO:
         flags += ["--unset", "eval"]
     return [*ROLLMESH, "train", str(work.config), *flags]
@@ -119,10 +122,10 @@ def mesh_share(timeline: list[Line]) -> float:
 
 
 def compare(name: str, work: Workload, seeds: Sequence[int]) -> None:
-    config = load_config(work.config, work.sets)
-    dtype = compute_dtype(config.model.dtype, torch.device("cpu"))
-    rate, counter = matmul_rate(dtype), FlopCounter(config)
-    print(f"\n{name}: {dtype} on {usable_cores()} cores, at most {rate / 1e9:.0f} GFLOP/s")
+    config, device = load_config(work.config, work.sets), pick_device(work.gpus)
+    dtype = compute_dtype(config.model.dtype, device)
+    rate, counter = matmul_rate(dtype, device), FlopCounter(config)
+    print(f"\n{name}: {dtype} on {hardware(device)}, at most {rate / 1e9:.0f} GFLOP/s")
     results: dict[str, list[Result]] = {system: [] for system in (PEER, OURS, *work.variants)}
     for seed in seeds:
         for system, runs in results.items():
@@ -176,18 +179,19 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--gsm8k", type=Path, help="the folder of GSM8K's train.jsonl")
     parser.add_argument("--only", nargs="+", choices=["demo", "gsm8k-bfloat16", "gsm8k-float32"])
     parser.add_argument("--variants", nargs="*", choices=VARIANTS, default=list(VARIANTS))
+    add_gpu_flag(parser)
     add_set_flag(parser)
     args = parser.parse_args(argv)
     torch.set_num_threads(usable_cores())
     found = workloads(args.gsm8k, args.sets, args.variants)
     if not args.gsm8k:
         print("The GSM8K work is left out, since --gsm8k names no folder.")
-    if not args.only and compute_dtype("auto", torch.device("cpu")) == torch.float32:
+    if not args.only and compute_dtype("auto", pick_device(args.gpus)) == torch.float32:
         print("bfloat16 is left out, since this processor would emulate it.")
         found.pop("gsm8k-bfloat16", None)
     for name, work in found.items():
         if name in (args.only or found):
-            compare(name, work, args.seeds)
+            compare(name, replace(work, gpus=args.gpus), args.seeds)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The torch engine's tokens a second, beside transformers' `generate` and SGLang on this CPU.
+"""The torch engine's tokens a second, beside transformers' `generate` and, on a CPU, SGLang.
 
 All three sample the same 32 unrelated prompts, of uneven length and with uneven limits.
 """
@@ -15,13 +15,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.harness import add_set_flag
+from benchmarks.arithmetic import hardware
+from benchmarks.harness import add_gpu_flag, add_set_flag
 from benchmarks.versions import as_version
 from rollmesh.config.load import load_config
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.generation.settings import Sampling
-from rollmesh.policy.loading import compute_dtype, load_model
+from rollmesh.policy.loading import compute_dtype, load_model, pick_device
 from rollmesh.policy.policy import Policy
 from rollmesh.tasks import race
 from rollmesh.v1 import WeightsId
@@ -60,7 +61,7 @@ async def with_engine(engine: Engine, work: Work) -> int:
 
 def with_generate(model: Any, end_ids: frozenset[int], work: Work) -> int:
     """One padded batch. Each row counts up to its own limit or end."""
-    prompts = [torch.tensor(prompt) for prompt, _ in work]
+    prompts = [torch.tensor(prompt, device=model.device) for prompt, _ in work]
     pad = partial(torch.nn.utils.rnn.pad_sequence, batch_first=True, padding_side="left")
     ids = pad(prompts)
     output = model.generate(
@@ -98,15 +99,15 @@ async def alternate(
 
 
 async def compare(config: RunConfig, rounds: int) -> dict[str, float]:
-    source, cpu = config.model.source, torch.device("cpu")
-    tokenizer, dtype = Tokenizer(source), compute_dtype(config.model.dtype, cpu)
-    print(f"{dtype} on {usable_cores()} cores")
-    policy = Policy(load_model(source, dtype, cpu))
+    source, device = config.model.source, pick_device(config.rollout.gpus)
+    tokenizer, dtype = Tokenizer(source), compute_dtype(config.model.dtype, device)
+    print(f"{dtype} on {hardware(device)}")
+    policy = Policy(load_model(source, dtype, device))
     engines: dict[str, Engine] = {OURS: TorchEngine(policy, tokenizer, SEQUENCES)}
     if config.rollout.engine == "sglang":
         engines[SGLANG] = make_engine(config, tokenizer, 0)
     systems = {name: partial(with_engine, engine) for name, engine in engines.items()}
-    model = load_model(source, dtype, cpu)
+    model = load_model(source, dtype, device)
     plain = partial(with_generate, model, tokenizer.end_token_ids)
     systems["transformers' generate"] = partial(asyncio.to_thread, plain)
 
@@ -122,10 +123,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--without-sglang", action="store_true", help="else run `make sglang`")
+    add_gpu_flag(parser)
     add_set_flag(parser)
     args = parser.parse_args(argv)
-    sets = ["rollout.gpus=[]"]
-    if not args.without_sglang:
+    sets = [f"rollout.gpus={list(args.gpus)}"]
+    # `make sglang` builds it for a CPU.
+    if not (args.without_sglang or args.gpus):
         sets += ["rollout.engine=sglang", f"rollout.engine_python={ROOT}/.venv-sglang/bin/python"]
     config = load_config(ROOT / "examples/lookup/config.toml", [*sets, *args.sets])
     torch.set_num_threads(usable_cores())

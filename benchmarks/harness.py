@@ -58,6 +58,18 @@ def add_set_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_gpu_flag(parser: argparse.ArgumentParser) -> None:
+    """`gpus` is then the value for the config's keys of that name."""
+    parser.add_argument(
+        "--gpu",
+        dest="gpus",
+        action="store_const",
+        const=(0,),
+        default=(),
+        help="compute on the first GPU",
+    )
+
+
 def set_flags(assignments: Sequence[str]) -> list[str]:
     return [word for assignment in assignments for word in ("--set", assignment)]
 

@@ -1,4 +1,4 @@
-"""Trains a rollmesh config's job with TRL's GRPOTrainer on the CPU, and logs as rollmesh does."""
+"""Trains a rollmesh config's job with TRL's GRPOTrainer, and logs as rollmesh does."""
 
 import argparse
 import os
@@ -16,13 +16,13 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from benchmarks.harness import add_set_flag
+from benchmarks.harness import add_gpu_flag, add_set_flag
 from rollmesh import RewardSample
 from rollmesh.config.load import load_config
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.dataset import RunData, load_run_data
 from rollmesh.data.tokenizer import Tokenizer
-from rollmesh.policy.loading import compute_dtype
+from rollmesh.policy.loading import compute_dtype, pick_device
 from rollmesh.rewards.builtin import BUILT_INS
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.lines import Line, encode_lines
@@ -70,7 +70,7 @@ class Meter(TrainerCallback):
                 add_generation_prompt=True,
                 padding=True,
                 return_tensors="pt",
-            )
+            ).to(model.device)
             length = section.sampling.max_new_tokens
             ids = model.eval().generate(**inputs, do_sample=False, max_new_tokens=length)
             model.train()
@@ -103,15 +103,15 @@ def as_rows(config: RunConfig, dataset: Any) -> list[Line]:
     ]
 
 
-def train(config: RunConfig, dtype: torch.dtype, folder: RunFolder, micro_batch: int) -> None:
+def train(config: RunConfig, device: torch.device, folder: RunFolder, micro_batch: int) -> None:
     samples = config.run.groups_per_step * config.sampling.group_size
     micro_batch = micro_batch or samples
     sampling, optimizer = config.sampling, config.optimizer
     warms_up = optimizer.schedule == "constant" and optimizer.warmup_steps
     settings = GRPOConfig(
         output_dir=str(folder.root),
-        use_cpu=True,
-        bf16=dtype == torch.bfloat16,
+        use_cpu=device.type == "cpu",
+        bf16=compute_dtype(config.model.dtype, device) == torch.bfloat16,
         activation_checkpointing=False,
         use_cache=True,
         max_steps=config.run.steps,
@@ -152,10 +152,10 @@ def main() -> None:
     parser.add_argument("config", type=Path)
     parser.add_argument("--run-dir", type=Path, required=True)
     parser.add_argument("--micro-batch", type=int, default=0, help="samples in a backward pass")
+    add_gpu_flag(parser)
     add_set_flag(parser)
     args = parser.parse_args()
     config = load_config(args.config, args.sets)
-    dtype = compute_dtype(config.model.dtype, torch.device("cpu"))
     torch.set_num_threads(usable_cores())
 
     # Without Triton, TRL makes logits for prompt and padding positions and discards them. This
@@ -165,7 +165,7 @@ def main() -> None:
     trl.trainer.utils._use_triton = lambda device: True
 
     args.run_dir.mkdir(parents=True, exist_ok=True)
-    train(config, dtype, RunFolder(args.run_dir), args.micro_batch)
+    train(config, pick_device(args.gpus), RunFolder(args.run_dir), args.micro_batch)
 
 
 if __name__ == "__main__":
