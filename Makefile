@@ -4,13 +4,16 @@ PROTO_BIN := .venv-protos/bin
 PROTO_SNAPSHOT := tools/protos.binpb
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check $(PIP_FLAGS)
 
-.PHONY: demo test lint protos protos-compatible protos-check sglang dashboards bench
+.PHONY: demo test test-gpu lint protos protos-compatible protos-check sglang dashboards bench
 
 demo: .venv/.train
 	$(BIN)/rollmesh demo
 
 test: .venv/.dev
 	$(BIN)/pytest --numprocesses=2 --durations=15
+
+test-gpu: .venv/.dev
+	$(BIN)/pytest --gpu --numprocesses=4
 
 lint: .venv/.dev protos-check
 	$(BIN)/ruff check .

@@ -15,6 +15,21 @@ gc.freeze()
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the tests marked gpu, on one GPU")
+
+
+def pytest_configure(config):
+    """Like a job, the tests take a GPU if they see one. Their references stay on the CPU."""
+    config.addinivalue_line("markers", "gpu: it runs on a CPU, and with --gpu on a GPU")
+    if not config.getoption("gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif torch.cuda.device_count():
+        config.option.markexpr = config.option.markexpr or "gpu"
+    else:
+        raise pytest.UsageError("--gpu: torch finds no GPU")
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     return TinyModels(tmp_path_factory.mktemp("models"))

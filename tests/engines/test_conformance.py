@@ -28,9 +28,10 @@ pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 PROMPT = [5, 17, 99, 3, 41]
 NEVER_ENDS = {END: -100.0}
+ENGINES = [pytest.param("torch", marks=pytest.mark.gpu), "sglang"]
 
 
-@pytest_asyncio.fixture(scope="module", loop_scope="module", params=["torch", "sglang"])
+@pytest_asyncio.fixture(scope="module", loop_scope="module", params=ENGINES)
 async def started(request, tiny, tmp_path_factory):
     with Job(tmp_path_factory.mktemp("engine"), tiny.folder("llama")) as job:
         # A bucket so small that a version takes several rounds.

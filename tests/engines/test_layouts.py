@@ -20,7 +20,7 @@ from tests.support.rank_pool import RATE, run_cases
 from tests.support.routing import reroute, with_forced_routing
 from tests.support.training import naive_kl, naive_loss, naive_terms, sampled_groups
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
 
 MEGATRON = "trainer.backend=megatron"
 TP, PP, EP = (f"trainer.{kind}_parallel=2" for kind in ("tensor", "pipeline", "expert"))

@@ -30,6 +30,7 @@ def kill_and_await_the_next(job, name):
     wait_until(lambda: job.services()[name]["pid"] != pid)
 
 
+@pytest.mark.gpu
 def test_a_run_resumes_after_a_kill_with_groups_waiting_and_after_each_signal(job):
     gated = f"{{function='rewards.py:gated',mode='group',kwargs={{folder='{job.folder}'}}}}"
     flags = [
@@ -151,6 +152,7 @@ def test_a_second_launcher_is_refused_and_restarts_slow_down_until_the_limit(job
     assert checkpoints(job) == [f"step-{steps}"]
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("release", sorted(path.name for path in FIXTURES.glob("run-*")))
 def test_the_run_that_a_release_left_is_resumed(job, release):
     """If this fails, a stored format has changed. Read the old one too: never remake a fixture

@@ -29,6 +29,7 @@ def group_reward(name, **kwargs):
     return settings(f"reward.function=rewards.py:{name}", "reward.mode=group", *arguments)
 
 
+@pytest.mark.gpu
 def test_an_asynchronous_run_learns_and_leaves_a_complete_folder(job):
     output = job.train(
         *settings("run.steps=20", "sampling.group_size=8", "eval.heldout.every=10"),
@@ -94,6 +95,7 @@ def test_evaluations_with_per_sample_rewards_leave_training_its_group_reward(job
     assert trained == [(rank, {"group_size": 4}) for rank in range(4)] * 8
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("kind", "flags", "transport"),
     [
@@ -110,6 +112,7 @@ def test_the_trainer_matches_the_sampler_at_every_version(job, tiny, kind, flags
     assert (3, transport) in [(line["version"], line["transport"]) for line in loads]
 
 
+@pytest.mark.gpu
 def test_a_run_in_bfloat16_stays_close_to_its_sampler(job):
     job.train(*settings(SYNCHRONOUS, "model.dtype=bfloat16"))
     assert all(1e-4 < line["logprob_gap"] < 0.1 for line in job.metrics())

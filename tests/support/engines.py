@@ -12,7 +12,7 @@ from rollmesh.config.resolve import ResolvedWeights
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.generation.settings import Sampling
 from rollmesh.generation.supports import Supports
-from rollmesh.policy.loading import load_model
+from rollmesh.policy.loading import load_model, pick_device
 from rollmesh.policy.policy import Policy
 from rollmesh.tasks import cancel
 from rollmesh.v1 import WeightsId
@@ -26,7 +26,7 @@ WEIGHTS = ResolvedWeights(bucket_bytes=2**30, scratch_path=None)
 
 
 def load_policy(folder, dtype=torch.float32):
-    return Policy(load_model(str(folder), dtype, torch.device("cpu")))
+    return Policy(load_model(str(folder), dtype, pick_device(None)))
 
 
 def sampling(**changes):

@@ -7,12 +7,14 @@ import gc
 import importlib
 import json
 import multiprocessing
+import os
 import subprocess
 import sys
 from dataclasses import asdict
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 from rollmesh.config.load import load_config
@@ -45,7 +47,7 @@ def run_cases(job, cases):
     It may start from a `checkpoint`. If it `publishes`, it also leaves an export and a digest.
     """
     (job.folder / "cases.json").write_text(json.dumps(cases))
-    env = job.env | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    env = job.env | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     subprocess.run([sys.executable, "-m", __name__, job.config], cwd=ROOT, env=env, check=True)
 
 
@@ -70,6 +72,10 @@ def lead(backend, config, case, folder):
 
 
 def be_a_rank(path, cases, placement):
+    # NCCL lets ranks share a GPU only if it takes them for different machines.
+    os.environ["NCCL_HOSTID"] = f"rank-{placement.rank}"
+    # So that even a tiny tensor is read and gathered in several slices.
+    pieces._SLICE_ELEMENTS = 2000
     ranks = None
     for case in cases:
         config = load_config(path, [*case["sets"], f"trainer.ranks={placement.size}"])
@@ -90,24 +96,23 @@ def be_a_rank(path, cases, placement):
 
 
 def main():
-    """The ranks are forks of this process, so that their imports are made once."""
-    # So that even a tiny tensor is read and gathered in several slices.
-    pieces._SLICE_ELEMENTS = 2000
+    """The ranks are forks, so that their imports are made once. CUDA would not survive that."""
+    method = "spawn" if torch.cuda.device_count() else "fork"
     gc.disable()
-    for module in _SLOW_IMPORTS:
+    for module in _SLOW_IMPORTS if method == "fork" else ():
         importlib.import_module(module)
     gc.freeze()
     gc.enable()
 
-    path, forks = Path(sys.argv[1]), multiprocessing.get_context("fork")
+    path, starts = Path(sys.argv[1]), multiprocessing.get_context(method)
     cases = json.loads(path.with_name("cases.json").read_text())
     for size in sorted({case["size"] for case in cases}):
         theirs = [case for case in cases if case["size"] == size]
         meeting_point = path.with_name(f"store-{size}").as_uri()
         running = {}
         for rank in range(size):
-            placement = Placement(rank, size, rank, size, meeting_point)
-            process = forks.Process(target=be_a_rank, args=[path, theirs, placement], daemon=True)
+            placement = Placement(rank, size, meeting_point=meeting_point)
+            process = starts.Process(target=be_a_rank, args=[path, theirs, placement], daemon=True)
             process.start()
             running[process.sentinel] = process
         while running:

@@ -49,7 +49,7 @@ def assert_same_gradient(shard, model, tolerance=1e-4):
     scale = max(float(parameter.grad.abs().max()) for parameter in model.parameters())
     assert scale > 1e-3
     for name, parameter in model.named_parameters():
-        got = shard.parameters[name].grad
+        got = shard.parameters[name].grad.cpu()
         torch.testing.assert_close(got, parameter.grad, rtol=0, atol=tolerance * scale, msg=name)
 
 

@@ -22,6 +22,8 @@ from tests.support.training import (
     trainer,
 )
 
+pytestmark = pytest.mark.gpu
+
 OWN = """
 import torch
 

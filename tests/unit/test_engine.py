@@ -30,6 +30,8 @@ from tests.support.models import (
     reference_logits,
 )
 
+pytestmark = pytest.mark.gpu
+
 PROMPT = [5, 17, 99, 3, 41]
 NEVER_ENDS = {END: -100.0}
 

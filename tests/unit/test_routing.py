@@ -39,6 +39,8 @@ from tests.support.training import (
     trainer,
 )
 
+pytestmark = pytest.mark.gpu
+
 REPLAY = "algorithm.routing_replay=true"
 SHAPE = RoutingShape(layers=(0, 1), experts=4, experts_per_token=2)
 ROUTED = DECODER | {"num_experts_per_tok": 2, "moe_intermediate_size": 16}

@@ -27,6 +27,8 @@ from tests.support.sessions import (
     user,
 )
 
+pytestmark = pytest.mark.gpu
+
 
 async def test_turns_reuse_their_prefix_until_the_weights_change(tiny):
     folder, passes = caller_folder(tiny), []

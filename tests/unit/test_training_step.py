@@ -23,6 +23,8 @@ from tests.support.training import (
     trainer,
 )
 
+pytestmark = pytest.mark.gpu
+
 
 def assert_step_is_naive(folder, model, config, groups, **options):
     shard, backend = trainer(folder, config)
@@ -144,13 +146,13 @@ async def test_the_optimizer_is_adamw_with_clipping_and_a_flat_batch_is_a_step(j
         step.prepare()
         # The same gradient on both sides: Adam magnifies rounding in the smallest entries.
         for name, parameter in model.named_parameters():
-            parameter.grad = shard.parameters[name].grad.clone()
+            parameter.grad = shard.parameters[name].grad.to("cpu", copy=True)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
         optimizer.step()
         figures = step.finish(1e-2)
         assert (figures.grad_norm == 0) == (len(batch) == 1)
         for name, parameter in model.named_parameters():
-            torch.testing.assert_close(shard.parameters[name], parameter)
+            torch.testing.assert_close(shard.parameters[name].cpu(), parameter)
 
 
 @pytest.mark.parametrize("masked", [True, False])
