@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from rollmesh.policy.cpu_attention import Block, BlockAttention
 from rollmesh.policy.tree import Ints, PrefixTree
 
 IMPLEMENTATION = "rollmesh"
@@ -32,8 +33,8 @@ class TreeAttention:
         self._tree = tree
         self._asking = torch.arange(len(tree)) if asking is None else torch.from_numpy(asking)
         self._device = device
-        self._block_size = 128 if device.type == "cpu" else 1024
-        self._blocks: dict[int | None, list[tuple[Tensor, Tensor]]] = {}
+        self._block_size = 64 if device.type == "cpu" else 1024
+        self._blocks: dict[int | None, list[Block]] = {}
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
@@ -44,32 +45,43 @@ class TreeAttention:
             key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
             return self._attend(query, key, value, scale, window)
         with torch.autocast("cpu", enabled=False):
-            output = self._attend(widened(query), widened(key), widened(value), scale, window)
+            # The kernel takes no values of another size than the keys.
+            if self._is_causal(window) or value.shape[-1] != key.shape[-1]:
+                output = self._attend(widened(query), widened(key), widened(value), scale, window)
+            else:
+                output = BlockAttention.apply(query, key, value, self._plan(window), scale)
         return output.to(value.dtype)
+
+    def _is_causal(self, window: int | None) -> bool:
+        is_square = self._tree.is_chain and len(self._asking) == len(self._tree)
+        return is_square and (window is None or len(self._tree) <= window)
 
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
     ) -> Tensor:
         options: dict[str, Any] = {"scale": scale, "enable_gqa": query.shape[1] != key.shape[1]}
-        is_square = self._tree.is_chain and len(self._asking) == len(self._tree)
-        if is_square and (window is None or len(self._tree) <= window):
+        if self._is_causal(window):
             return scaled_dot_product_attention(query, key, value, is_causal=True, **options)
-
-        if window not in self._blocks:
-            blocks = self._asking.split(self._block_size)
-            self._blocks[window] = [self._plan_block(queries, window) for queries in blocks]
         outputs = [
             scaled_dot_product_attention(
-                queries, key.index_select(2, seen), value.index_select(2, seen), visible, **options
+                queries, key.index_select(2, seen), value.index_select(2, seen), mask, **options
             )
-            for queries, (seen, visible) in zip(
-                query.split(self._block_size, dim=2), self._blocks[window], strict=True
+            for queries, (_, seen, mask) in zip(
+                query.split(self._block_size, dim=2), self._plan(window), strict=True
             )
         ]
         return torch.cat(outputs, dim=2)
 
-    def _plan_block(self, queries: Tensor, window: int | None) -> tuple[Tensor, Tensor]:
-        """The nodes that a block may see, and which of them each of its queries does."""
+    def _plan(self, window: int | None) -> list[Block]:
+        if window not in self._blocks:
+            starts = range(0, len(self._asking), self._block_size)
+            self._blocks[window] = [
+                self._plan_block(slice(start, start + self._block_size), window) for start in starts
+            ]
+        return self._blocks[window]
+
+    def _plan_block(self, rows: slice, window: int | None) -> Block:
+        queries = self._asking[rows]
         ends, positions = torch.from_numpy(self._tree.ends), torch.from_numpy(self._tree.positions)
         seen = (ends[: int(queries[-1]) + 1] > queries[0]).nonzero()[:, 0]
         visible = (seen <= queries[:, None]) & (queries[:, None] < ends[seen])
@@ -77,7 +89,9 @@ class TreeAttention:
             visible &= positions[queries, None] - positions[seen] < window
             needed = visible.any(dim=0)
             seen, visible = seen[needed], visible[:, needed]
-        return seen.to(self._device), visible.to(self._device)
+        if self._device.type == "cpu":
+            return rows, seen, torch.where(visible, 0.0, -torch.inf)
+        return rows, seen.to(self._device), visible.to(self._device)
 
 
 def widened(tensor: Tensor) -> Tensor:

@@ -1,16 +1,19 @@
 """A transformers model, run on prefix trees if it proves that it can be."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Linear
 
 from rollmesh.errors import first_line
 from rollmesh.policy import attention
 from rollmesh.policy.attention import Attention, TreeAttention, widened
 from rollmesh.policy.heads import Head, IdentityHead, LinearHead, ScaledHead
+from rollmesh.policy.lean import LeanStack, MakeProjection, Projection, has_lean_form
 from rollmesh.policy.tree import Ints, PrefixTree
 
 log = logging.getLogger(__name__)
@@ -31,7 +34,9 @@ class Policy:
         self.device: torch.device = model.device
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())
         self.cache_bytes_per_token = 0
+        self.lean: LeanStack | None = None
         self._has_sparse_gradients = False
+        self._windows: list[int | None] = []
         obstacle = _known_obstacle(model) or self._try_packing()
         self.packs = obstacle is None
         self._has_own_head = self.packs or self._head_matches()
@@ -52,6 +57,21 @@ class Policy:
         """
         self._has_sparse_gradients = self.model.get_input_embeddings().sparse = True
 
+    @torch.no_grad()
+    def use_lean_stack(self, dtype: torch.dtype, make: MakeProjection) -> None:
+        """Set `lean` and compute with it, if the model has that form and it proves the same."""
+        if not (self.packs and has_lean_form(self.model)):
+            return
+        tree = PrefixTree.of(_PROBE)
+        expected = self.features(tree).float()
+        self.lean = LeanStack(self.model, self._windows, self.model.dtype, _plain_projection)
+        gap = (self.features(tree) - expected).norm()
+        self.lean = None
+        if gap <= _PROBE_TOLERANCE[self.model.dtype] * expected.norm():
+            self.lean = LeanStack(self.model, self._windows, dtype, make)
+        else:
+            log.warning("this model's layers are not those of its type, so it runs a little slower")
+
     def features(self, tree: PrefixTree) -> Tensor:
         """For each node, what `head` turns into the logits of the token after it."""
         if self.packs:
@@ -60,9 +80,12 @@ class Policy:
         return (self._plain_features if self._has_own_head else self._plain_logits)(tree.tokens)
 
     def forward(self, tokens: Ints, positions: Ints, attend: Attention) -> Tensor:
+        ids, places = (torch.from_numpy(ints).to(self.device) for ints in (tokens, positions))
+        if self.lean:
+            return self.lean(ids, places, attend)
         output = self.model.base_model(
-            input_ids=torch.from_numpy(tokens).to(self.device)[None],
-            position_ids=torch.from_numpy(positions).to(self.device)[None],
+            input_ids=ids[None],
+            position_ids=places[None],
             use_cache=False,
             rollmesh_attention=attend,
         )
@@ -126,7 +149,7 @@ class Policy:
     def _compare_packed_pass(self, expected: Tensor) -> str | None:
         tree = PrefixTree.of(_PROBE)
         tree_attention = TreeAttention(tree, self.device)
-        windows = []
+        windows = self._windows
 
         def observed(
             query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
@@ -146,6 +169,13 @@ class Policy:
         if not (logits - expected).norm() <= _PROBE_TOLERANCE[self.model.dtype] * expected.norm():
             return "a packed sequence does not score as it does alone"
         return None
+
+
+def _plain_projection(layers: list[Linear]) -> Projection:
+    def project(prelude: Callable[..., Tensor], *inputs: Tensor) -> list[Tensor]:
+        return [layer(prelude(*inputs).to(layer.weight.dtype)) for layer in layers]
+
+    return project
 
 
 def _known_obstacle(model: Any) -> str | None:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from rollmesh.policy.loading import empty_model, load_model
 from rollmesh.policy.policy import Policy
@@ -15,6 +16,7 @@ from rollmesh.policy.tree import PrefixTree
 from rollmesh_trainer.anchors import Role, View
 from rollmesh_trainer.piece_files import PieceFiles
 from rollmesh_trainer.pieces import Piece, as_matrix, matrix_shape
+from rollmesh_trainer.projections import TrainedProjection
 from rollmesh_trainer.ranks import Ranks
 
 T = TypeVar("T")
@@ -55,10 +57,24 @@ class FsdpModel:
         with torch.no_grad():
             self.policy: Policy = self._root(lambda: Policy(model))
         self.put_away()
+        self._projections: list[TrainedProjection] = []
+        if not is_sharded:
+            self.policy.use_lean_stack(dtype, self._make_projection)
         if role == "reference" and not is_sharded:
             # Only what autocast would cast, so that it computes exactly as the policy does.
             linears = (m for layer in self.layers for m in layer.modules())
             _cast((m.weight for m in linears if type(m) is torch.nn.Linear), dtype)
+
+    def follow_masters(self) -> None:
+        """Before the first pass after the parameters may have changed."""
+        for projection in self._projections:
+            projection.refresh()
+
+    def recompute_layers(self) -> None:
+        if lean := self.policy.lean:
+            lean.layers = [partial(checkpoint, layer, use_reentrant=False) for layer in lean.layers]
+        for layer in self.layers:
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
     def compute(self, work: Callable[[], T]) -> T:
         """`work` may use `policy`. What needs a gradient must be among the tensors it returns."""
@@ -84,6 +100,10 @@ class FsdpModel:
                 row = matrix_shape((first, *shape[1:]))[0]
                 pieces.append(Piece(name, row, 0, as_matrix(own)))
         return pieces
+
+    def _make_projection(self, layers: list[torch.nn.Linear]) -> TrainedProjection:
+        self._projections.append(TrainedProjection(layers, self._dtype))
+        return self._projections[-1]
 
     def _shard(self) -> None:
         # One rank does without this import, which is slow.

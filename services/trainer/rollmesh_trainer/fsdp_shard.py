@@ -7,7 +7,6 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.policy.routers import Routers
@@ -34,8 +33,8 @@ class FsdpShard:
         self.parameters = model.parameters
         self.packs = model.policy.packs
         self._routers = Routers(model.policy.model) if config.algorithm.routing_replay else None
-        for layer in model.layers if config.trainer.recompute else ():
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        if config.trainer.recompute:
+            model.recompute_layers()
 
         # AdamW passes over a parameter that has no gradient, but a zero gradient still moves it
         # by its momentum. With all of them allocated, skipping a flat group changes nothing.
@@ -58,6 +57,7 @@ class FsdpShard:
             return objective(batch, policy.features(batch.tree), policy.head)
 
         self._gradient_is_zero &= not backward
+        self._model.follow_masters()
         for batch in batches:
             with self._routers.replaying(batch.experts) if self._routers else nullcontext():
                 loss = self._model.compute(partial(loss_of, batch))

@@ -17,6 +17,7 @@ from rollmesh.policy.attention import TreeAttention, widened
 from rollmesh.policy.policy import Policy
 from rollmesh.policy.tree import Ints, PrefixTree
 from rollmesh_rollout.torch_engine.cache import PaddedCache
+from rollmesh_rollout.torch_engine.decode_attention import DecodeAttention
 from rollmesh_rollout.torch_engine.decoder import NewPrompt
 from rollmesh_rollout.torch_engine.prefixes import PrefixStore
 
@@ -72,7 +73,10 @@ class PackedDecoder:
             np.array([rows[i].prompt_length + rows[i].length - 1 for i in order], np.int64)
         ]
         device = self._policy.device
-        decode = _Decode([rows[i] for i in order], cached_prompts, device) if rows else None
+        decode = None
+        if rows:
+            spans = [(r.prompt.cache_row, r.prompt_length, r.length) for r in rows]
+            decode = DecodeAttention(np.array(spans)[order], cached_prompts, device)
         prefill = None
         if prompts:
             tree = PrefixTree.of(sequences)
@@ -228,66 +232,3 @@ class _Prefill:
 def _copies(nodes: Ints, cache_row: int) -> Ints:
     """Each node, with the row and the place in a cache that it goes to."""
     return np.stack([nodes, np.full_like(nodes, cache_row), np.arange(len(nodes))])
-
-
-class _Decode:
-    """Attention of one new token in each row, over its prompt and then its own answer."""
-
-    def __init__(self, rows: list[_Row], prompt_count: int, device: torch.device) -> None:
-        members: list[list[int]] = [[] for _ in range(prompt_count)]
-        places = []
-        for index, row in enumerate(rows):
-            places.append(len(members[row.prompt.cache_row]))
-            members[row.prompt.cache_row].append(index)
-        width = max(places) + 1
-
-        def tensor(values: Sequence[object]) -> Tensor:
-            return torch.tensor(values, device=device)
-
-        # The rows of each prompt, padded with row 0, whose results there are never read.
-        self._members = tensor([indices + [0] * (width - len(indices)) for indices in members])
-        self._places = tensor(places)
-        self._prompt_rows = tensor([row.prompt.cache_row for row in rows])
-        self._rows = torch.arange(len(rows), device=device)
-        self._newest = tensor([row.length - 1 for row in rows])
-        self._prompt_width = max(row.prompt_length for row in rows)
-        self._answer_width = max(row.length for row in rows)
-
-        # How far back each cached key lies from the row's new token. Padding gets less than 0.
-        prompt_lengths = tensor([row.prompt_length for row in rows])[:, None]
-        to_prompt_end = prompt_lengths - torch.arange(self._prompt_width, device=device)
-        in_prompt = torch.where(to_prompt_end > 0, to_prompt_end + self._newest[:, None], -1)
-        in_answer = self._newest[:, None] - torch.arange(self._answer_width, device=device)
-        self._distances = torch.cat([in_prompt, in_answer], dim=1)[:, None, None]
-        self._padding = self._distances < 0
-
-    def attend(
-        self,
-        inputs: list[Tensor],
-        prompt_cache: list[Tensor],
-        answer_cache: list[Tensor],
-        scale: float,
-        window: int | None,
-    ) -> Tensor:
-        query, key, value = inputs
-        count, heads, size = query.shape
-        for stored, new in zip(answer_cache, (key, value), strict=True):
-            stored[self._rows, :, self._newest] = new
-        prompt_keys, prompt_values = (
-            stored[: len(self._members), :, : self._prompt_width] for stored in prompt_cache
-        )
-        keys, values = (stored[:count, :, : self._answer_width] for stored in answer_cache)
-
-        query = (query * scale).reshape(count, key.shape[1], -1, size)
-        scores = torch.cat([self._times_prompt(query, prompt_keys.mT), query @ keys.mT], dim=-1)
-        hidden = self._padding if window is None else self._padding | (self._distances >= window)
-        weights = scores.masked_fill_(hidden, -torch.inf).softmax(-1, dtype=torch.float32)
-        on_prompt, on_answer = weights.to(value.dtype).tensor_split([self._prompt_width], dim=-1)
-        output = self._times_prompt(on_prompt, prompt_values) + on_answer @ values
-        return output.reshape(count, heads, -1).transpose(0, 1)[None]
-
-    def _times_prompt(self, by_row: Tensor, by_prompt: Tensor) -> Tensor:
-        """[rows, heads, n, a] times each row's own [heads, a, b], reading each prompt's once."""
-        gathered = by_row[self._members].transpose(1, 2)
-        product = (gathered.flatten(2, 3) @ by_prompt).view(*gathered.shape[:4], -1)
-        return product[self._prompt_rows, :, self._places]

@@ -1,7 +1,7 @@
 """The engine's weights, in the layout that its device multiplies fastest."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -28,45 +28,80 @@ class EngineWeights:
     """
 
     def __init__(self, policy: Policy) -> None:
+        model = policy.model
         self.shapes = shapes_of(policy.parameters)
         self._plain = policy.parameters
-        self._prepacked: dict[str, list[_Prepacked]] = defaultdict(list)
-        names = {id(parameter): name for name, parameter in self._plain.items()}
-        layers: list[Any] = [m for m in policy.model.modules() if type(m) is Linear]
-        if not (_can_prepack(policy) and _are_only_called(layers, policy)):
-            return
-        uses = [id(p) for _, p in policy.model.named_parameters(remove_duplicate=False)]
-        for layer in layers:
-            name = names[id(layer.weight)]
-            if uses.count(id(layer.weight)) == 1:
-                del self._plain[name]
-            layer.forward = _Prepacked(layer.weight, layer.bias)
-            layer.weight = _stand_in(layer.weight)
-            self._prepacked[name].append(layer.forward)
+        self._loaders: dict[str, list[Callable[[Tensor], None]]] = defaultdict(list)
+        self._names = {id(parameter): name for name, parameter in self._plain.items()}
+        self._uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
+        self._prepacks = _can_prepack(policy)
+        policy.use_lean_stack(model.dtype, self._take_over)
+        layers: list[Any] = [m for m in model.modules() if type(m) is Linear]
+        if policy.lean:
+            layers = [model.get_output_embeddings()]
+        if self._prepacks and (policy.lean or _are_only_called(layers, policy)):
+            for layer in layers:
+                layer.forward = self._take_over([layer]).multiply
 
     @torch.no_grad()
     def load(self, name: str, values: Tensor) -> None:
+        """The model is whole again once every tensor of a version has been loaded."""
         if name in self._plain:
             self._plain[name].copy_(values)
-        for layer in self._prepacked[name]:
-            layer.load(values)
+        for load in self._loaders[name]:
+            load(values)
+
+    @torch.no_grad()
+    def _take_over(self, layers: list[Linear]) -> "_Fused":
+        fused = _Fused(layers, prepacks=self._prepacks)
+        for index, layer in enumerate(layers):
+            name = self._names[id(layer.weight)]
+            self._loaders[name].append(partial(fused.load, index))
+            if self._uses[id(layer.weight)] == 1:
+                del self._plain[name]
+            layer.weight = _stand_in(layer.weight)
+        return fused
 
 
-class _Prepacked:
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self._bias = bias
+class _Fused:
+    """Linear layers that read one input, as one product."""
+
+    def __init__(self, layers: list[Linear], *, prepacks: bool) -> None:
+        self._prepacks = prepacks
+        self._widths = [len(layer.weight) for layer in layers]
         # Some routers stay in float32, whatever the type of the model and of its versions.
-        self._dtype = weight.dtype
-        self.load(weight.detach())
+        self._like = layers[0].weight.new_empty(0, layers[0].weight.shape[1])
+        self._bias = None
+        if layers[0].bias is not None:
+            self._bias = torch.cat([layer.bias for layer in layers])
+            for layer, part in zip(layers, self._bias.split(self._widths), strict=True):
+                layer.bias.data = part
+        self._arrived: dict[int, Tensor] = {}
+        for index, layer in enumerate(layers):
+            self.load(index, layer.weight.detach())
 
-    def load(self, weight: Tensor) -> None:
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.to(self._dtype), _USUAL_ROWS)
+    def load(self, index: int, values: Tensor) -> None:
+        is_alone = self._prepacks and len(self._widths) == 1
+        # `values` is only lent, so it is copied unless it is packed at once.
+        self._arrived[index] = values.to(self._like, copy=not is_alone)
+        if len(self._arrived) == len(self._widths):
+            parts = [self._arrived.pop(place) for place in range(len(self._widths))]
+            weight = torch.cat(parts) if len(parts) > 1 else parts[0]
+            if self._prepacks:
+                weight = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
+            self._weight = weight
 
-    def __call__(self, inputs: Tensor) -> Tensor:
+    def multiply(self, inputs: Tensor) -> Tensor:
+        if not self._prepacks:
+            return linear(inputs, self._weight, self._bias)
         output: Tensor = torch.ops.mkldnn._linear_pointwise(
             inputs, self._weight, self._bias, "none", [], ""
         )
         return output
+
+    def __call__(self, prelude: Callable[..., Tensor], *inputs: Tensor) -> Sequence[Tensor]:
+        output = self.multiply(prelude(*inputs).to(self._like.dtype))
+        return output.split_with_sizes(self._widths, dim=1) if len(self._widths) > 1 else [output]
 
 
 def _can_prepack(policy: Policy) -> bool:
