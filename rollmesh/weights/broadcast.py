@@ -1,6 +1,5 @@
 """The sending end of a torch.distributed broadcast to the ranks of one SGLang server."""
 
-import math
 import os
 import socket
 import uuid
@@ -18,6 +17,7 @@ from rollmesh.policy.stored_names import stored_parts
 from rollmesh.policy.tensors import as_tensor
 from rollmesh.v1 import weights_pb2 as pb
 from rollmesh.weights.block import Block
+from rollmesh.weights.buckets import in_buckets
 from rollmesh.weights.manifest import regions
 
 # Always the same, so that a new worker can close the group that an earlier one left.
@@ -31,15 +31,9 @@ _TIMEOUT = timedelta(seconds=120)
 
 def plan_rounds(manifest: pb.Manifest, bucket_bytes: int) -> list[range]:
     """Runs of tensors, each within a bucket unless it is one tensor."""
-    firsts, size = [], math.inf
-    for index, (_, region) in enumerate(regions(manifest)):
-        size += region.stop - region.start
-        if size > min(bucket_bytes, _MAX_ROUND_BYTES):
-            firsts.append(index)
-            size = region.stop - region.start
-    return [
-        range(*bounds) for bounds in zip(firsts, [*firsts[1:], len(manifest.tensors)], strict=True)
-    ]
+    sizes = (region.stop - region.start for _, region in regions(manifest))
+    rounds = in_buckets(enumerate(sizes), min(bucket_bytes, _MAX_ROUND_BYTES))
+    return [range(indices[0], indices[-1] + 1) for indices in rounds]
 
 
 def describe_round(model_type: str, infos: Sequence[pb.TensorInfo]) -> dict[str, list[Any]]:

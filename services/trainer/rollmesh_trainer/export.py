@@ -12,8 +12,8 @@ from transformers import AutoConfig, GenerationConfig
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.policy.stored_names import stored_parts
+from rollmesh.weights.buckets import in_buckets
 from rollmesh_trainer.gathering import Gatherer
-from rollmesh_trainer.piece_files import in_buckets
 from rollmesh_trainer.ranks import Ranks
 from rollmesh_trainer.shard import Shard
 

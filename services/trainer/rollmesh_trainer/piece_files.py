@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
 import torch
 from safetensors import safe_open
@@ -13,9 +13,8 @@ from safetensors.torch import save_file
 
 from rollmesh.errors import InputError
 from rollmesh.policy.stored_names import stored_parts, weight_files
+from rollmesh.weights.buckets import in_buckets
 from rollmesh_trainer.pieces import Piece, in_slices, matrix_shape
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -73,20 +72,6 @@ def write_pieces(folder: Path, kind: str, rank: int, pieces: Iterable[Piece], bu
     for index, some in enumerate(in_buckets(own, bucket)):
         tensors = {f"{p.name}/{p.row}/{p.column}": p.values.cpu() for p in some}
         save_file(tensors, folder / f"{kind}-{rank:05d}-{index:04d}.safetensors")
-
-
-def in_buckets(sized: Iterable[tuple[T, int]], bucket_bytes: int) -> Iterator[list[T]]:
-    """Each list is within a bucket, unless it has one item."""
-    items: list[T] = []
-    total = 0
-    for item, size in sized:
-        if items and total + size > bucket_bytes:
-            yield items
-            items, total = [], 0
-        items.append(item)
-        total += size
-    if items:
-        yield items
 
 
 def _entries(files: Iterable[Path]) -> Iterator[_Stored]:
