@@ -38,7 +38,8 @@ class _Header:
         return names
 
 
-def read_csv(path: Path, wanted: Wanted, usual_delimiter: str) -> Iterator[Record]:
+def read_csv(path: Path, wanted: Wanted, usual_delimiter: str | None) -> Iterator[Record]:
+    """`usual_delimiter` is that of the file's ending. Without one, it may be no table at all."""
     csv.field_size_limit(MAX_REQUEST_BYTES)
     header = _find_header(path, wanted, usual_delimiter)
     if header is None:
@@ -83,14 +84,14 @@ def read_csv(path: Path, wanted: Wanted, usual_delimiter: str) -> Iterator[Recor
             raise InputError(f"{path}, line {line}: {error}") from None
 
 
-def _find_header(path: Path, wanted: Wanted, usual_delimiter: str) -> _Header | None:
+def _find_header(path: Path, wanted: Wanted, usual_delimiter: str | None) -> _Header | None:
     """The first line that names the wanted columns. That also settles the delimiter."""
     with open_text(path) as stream:
         lines = list(islice(stream, _HEADER_WITHIN_LINES))
     candidates = [
         _Header(number, delimiter, next(csv.reader([text], delimiter=delimiter)))
         for number, text in enumerate(lines, start=1)
-        for delimiter in dict.fromkeys(usual_delimiter + _DELIMITERS)
+        for delimiter in dict.fromkeys((usual_delimiter or "") + _DELIMITERS)
     ]
     candidates = [header for header in candidates if header.names]
 
@@ -102,6 +103,12 @@ def _find_header(path: Path, wanted: Wanted, usual_delimiter: str) -> _Header | 
     if best is None:
         return None
     if not keys_found(best):
+        if usual_delimiter is None:
+            raise InputError(
+                f"{path}: unknown format; the file is not JSON, Parquet or Arrow, and has no CSV "
+                f"header that names {wanted.prompt_keys[0]!r}. Convert it to one of these, or if "
+                f"it is a table, set {wanted.table}.prompt_key to its column of prompts"
+            )
         # Only the message about the missing key is left to get right: skip titles.
         return next((header for header in candidates if sum(map(bool, header.names)) > 1), best)
     cells = [re.sub(r'^( +)"(.*)"$', r"\1\2", cell) for cell in best.cells]

@@ -21,6 +21,7 @@ from rollmesh.errors import InputError
 _SLICE = re.compile(r"(.+)@\[\s*(-?\d+)?\s*:\s*(-?\d+)?\s*\]")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_NAME = re.compile(r".*\.(jsonl?|ndjson|parquet|pq|arrow|csv|tsv|txt|gz|xlsx?|zip)", re.I)
+_USUAL_DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _ARROW_MARKS = (b"ARROW1", b"\xff\xff\xff\xff")
 _UNREADABLE_MARKS = {
     b"PK\x03\x04": "a zip archive or a workbook; unpack it, or save the sheet as CSV",
@@ -111,11 +112,10 @@ def _read_file(path: Path, wanted: Wanted) -> Iterator[Record]:
         return (read_arrow if start.startswith(_ARROW_MARKS) else read_parquet)(path, wanted)
     with open_text(path) as stream:
         opens_as_json = stream.read(4096).lstrip().startswith(("{", "["))
-    if suffix in (".json", ".jsonl", ".ndjson") or (
-        opens_as_json and suffix not in (".csv", ".tsv")
-    ):
+    delimiter = _USUAL_DELIMITERS.get(suffix)
+    if suffix in (".json", ".jsonl", ".ndjson") or (opens_as_json and delimiter is None):
         return read_json(path, wanted)
-    return read_csv(path, wanted, "\t" if suffix == ".tsv" else ",")
+    return read_csv(path, wanted, delimiter)
 
 
 def _sliced(files: list[_File], span: slice) -> list[_File]:
