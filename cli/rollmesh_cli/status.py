@@ -27,7 +27,9 @@ _TIMEOUT_S = 10
 
 def show_status(target: str, config: RunConfig | None, *, as_json: bool) -> None:
     if is_address(target) and not Path(target).exists():
-        run = asyncio.run(_describe(target, Credentials.load(config)))
+        credentials = Credentials.load(config)
+        hint = "" if credentials.tls_ca else " (if it has TLS, add --config)"
+        run = asyncio.run(_describe(target, credentials, hint))
     else:
         run = _describe_folder(RunFolder(Path(target)))
     if as_json:
@@ -49,14 +51,19 @@ def _describe_folder(folder: RunFolder) -> DescribeRunResponse:
                 return _ended(last, steps, folder)
         raise RunError(
             f"no mesh is serving in {folder.root}, which has {logged} of {steps} steps: the run is "
-            "starting or has stopped. For a run in containers, give the router's address"
+            "starting or has stopped. For a run under `serve` or in containers, give the router's "
+            "address"
         )
     run_id, addresses = read_addresses(folder)
     credentials = Credentials.load(record.config)
     try:
         run = asyncio.run(_describe(addresses["router"], credentials))
     except RunError:
-        run = asyncio.run(_describe(addresses["staleness"], credentials))
+        hint = (
+            f". {folder.root} has {logged} of {steps} steps; if the run was killed, "
+            "--resume continues it"
+        )
+        run = asyncio.run(_describe(addresses["staleness"], credentials, hint))
     if run.status.run.run_id != run_id:
         raise RunError(f"the run in {folder.root} has stopped, and another has its address")
     return run
@@ -78,7 +85,7 @@ def _ended(last: Run, steps: int, folder: RunFolder) -> DescribeRunResponse:
     return run
 
 
-async def _describe(address: str, credentials: Credentials) -> DescribeRunResponse:
+async def _describe(address: str, credentials: Credentials, hint: str = "") -> DescribeRunResponse:
     """The address is the router's, which knows more about the workers, or the ledger's."""
     async with Channel(address, credentials) as channel:
         try:
@@ -96,10 +103,10 @@ async def _describe(address: str, credentials: Credentials) -> DescribeRunRespon
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.UNIMPLEMENTED:
                 raise InputError(f"{address} is neither a router nor a staleness service") from None
-            is_ours = error.code() == grpc.StatusCode.UNAUTHENTICATED
-            kind = InputError if is_ours else RunError
-            hint = "" if is_ours or credentials.tls_ca else " (if it has TLS, add --config)"
-            raise kind(f"no status from {address}: {error.details()}{hint}") from None
+            message = f"no status from {address}: {error.details()}"
+            if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+                raise InputError(message) from None
+            raise RunError(message + hint) from None
 
 
 def _facts(described: DescribeRunResponse) -> list[tuple[str, str]]:
