@@ -74,7 +74,9 @@ class Rig:
     def parameter(self, name):
         if name in self.policy.parameters:
             return self.policy.parameters[name]
-        return self.policy.model.get_submodule(name.rpartition(".")[0]).forward._weight.to_dense()
+        load = self.engine._parameters._loaders[name][0]
+        fused, (index,) = load.func.__self__, load.args
+        return fused._weight.to_dense().split(fused._widths)[index]
 
     def watch_passes(self, on_pass):
         """Calls `on_pass` with the number of tokens in each forward pass."""

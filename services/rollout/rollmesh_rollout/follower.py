@@ -70,10 +70,11 @@ class WeightFollower:
                 if not (is_transient(error) or error.code() in _WORTH_A_RETRY):
                     raise
                 problem = describe(error)
-            if problem != last_problem:
+            # Most often a later version has replaced it, and is about to be published.
+            await race(asyncio.sleep(RETRY_PAUSE_S), self._run.other_than(run))
+            if problem != last_problem and self._run.value.weights == run.weights:
                 log.warning("version %d is not to be had yet: %s", run.weights.version, problem)
-            last_problem = problem
-            await asyncio.sleep(RETRY_PAUSE_S)
+                last_problem = problem
 
     async def _load(self, run_id: str, weights: generation_pb2.WeightsId) -> None:
         started = time.monotonic()

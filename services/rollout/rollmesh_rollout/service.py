@@ -46,6 +46,7 @@ from rollmesh_rollout.worker import Worker
 
 log = logging.getLogger(__name__)
 
+_CPU_BATCH_SAMPLES = 32
 _REGISTER_INTERVAL_S = 1.0
 
 
@@ -188,10 +189,15 @@ def _load_engine(config: RunConfig, tokenizer: Tokenizer, index: int) -> Engine:
     policy = Policy(load_model(config.model.source, dtype, device))
     log.info("sampling in %s on %s, with %d threads", dtype, device, torch.get_num_threads())
     sharing = math.ceil(config.rollout.workers / len(config.rollout.gpus or [device]))
+    max_samples = config.rollout.max_batch_samples
+    if device.type == "cpu":
+        # A wider batch is hardly faster there, and would hold up the step that is due first.
+        step_samples = config.run.groups_per_step * config.sampling.group_size
+        max_samples = min(max_samples, max(step_samples, _CPU_BATCH_SAMPLES))
     return TorchEngine(
         policy,
         tokenizer,
-        config.rollout.max_batch_samples,
+        max_samples,
         engines_on_device=sharing,
         timeout_s=config.rollout.engine_timeout_s,
     )

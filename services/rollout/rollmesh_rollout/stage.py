@@ -28,7 +28,8 @@ class Stage:
         self.settings = settings
         # None while the block is empty or being written.
         self.holding = Watched[Holding | None](None)
-        self._engine = engine
+        self.is_relay = False
+        self.engine = engine
         self._block: Block | None = None
 
     @property
@@ -52,6 +53,11 @@ class Stage:
         await self._retire()
         self._block = block
 
+    async def give_back(self) -> None:
+        """Unless other workers fetch from this one. The trainer can then reuse its block."""
+        if not self.is_relay:
+            await self._retire()
+
     async def _retire(self) -> None:
         if old := self.holding.value:
             with suppress(TimeoutError):
@@ -70,7 +76,7 @@ class Stage:
     async def hand_to_engine(self, weights: generation_pb2.WeightsId) -> None:
         holding = self.holding.value
         assert holding is not None and holding.digest == weights.digest
-        await self._engine.load_weights(weights, holding.manifest, holding.block)
+        await self.engine.load_weights(weights, holding.manifest, holding.block)
 
 
 class RelayServicer(WeightsServiceServicer):
@@ -86,6 +92,7 @@ class RelayServicer(WeightsServiceServicer):
     ) -> AsyncIterator[pb.FetchWeightsResponse]:
         require_run(request.run_id, self._run.value.run_id)
         wanted, holding = request.weights, self._stage.holding
+        self._stage.is_relay = True
 
         def is_replaced(run: staleness_pb2.RunState) -> bool:
             """By a later version, or by a replay of this one."""
@@ -95,6 +102,7 @@ class RelayServicer(WeightsServiceServicer):
             async with asyncio.timeout(_WAIT_FOR_VERSION_S):
                 await race(
                     holding.until(lambda _: self._stage.digest == wanted.digest),
+                    self._stage.engine.serving.until(lambda its: its.digest == wanted.digest),
                     self._run.until(is_replaced),
                 )
         if holding.value is None or holding.value.digest != wanted.digest:

@@ -70,6 +70,7 @@ class SharedMemoryTransport:
         await self._stage.borrow(block)
         await self._stage.complete(manifest)
         await self._stage.hand_to_engine(offer.weights)
+        await self._stage.give_back()
         return Delivery("shared_memory", block.size)
 
 

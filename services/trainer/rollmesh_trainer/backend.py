@@ -64,6 +64,13 @@ class Backend:
         # Grows with every operation and every micro-batch.
         self.progress = 0
 
+    def claim_memory(self) -> None:
+        """For the gradient and the optimizer. The first step would otherwise wait for it."""
+        with self._together("claim_memory"):
+            self._shard.zero_gradient()
+            for kind in KINDS:
+                self._shard.pieces(kind)
+
     def score(self, rows: Sequence[Row]) -> dict[Row, NDArray[np.float32]]:
         """The log-probabilities of each row's sampled tokens, without a gradient."""
         if not rows and not self.ranks.rank:
@@ -186,6 +193,7 @@ class Backend:
     def follow(self) -> bool:
         """The life of every rank but 0. Returns whether the run is finished."""
         operations: dict[str, Callable[[Any], object]] = {
+            "claim_memory": lambda _: self.claim_memory(),
             "score": lambda _: self.score(()),
             "accumulate": lambda _: self.accumulate(()),
             "apply": self.apply,

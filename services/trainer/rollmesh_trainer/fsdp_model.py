@@ -18,6 +18,7 @@ from rollmesh_trainer.piece_files import PieceFiles
 from rollmesh_trainer.pieces import Piece, as_matrix, matrix_shape
 from rollmesh_trainer.projections import TrainedProjection
 from rollmesh_trainer.ranks import Ranks
+from rollmesh_trainer.sideline import Sideline
 
 T = TypeVar("T")
 
@@ -57,6 +58,7 @@ class FsdpModel:
         with torch.no_grad():
             self.policy: Policy = self._root(lambda: Policy(model))
         self.put_away()
+        self.sideline = Sideline(ranks.device)
         self._projections: list[TrainedProjection] = []
         if not is_sharded:
             self.policy.use_lean_stack(dtype, self._make_projection)
@@ -68,7 +70,8 @@ class FsdpModel:
     def follow_masters(self) -> None:
         """Before the first pass after the parameters may have changed."""
         for projection in self._projections:
-            projection.refresh()
+            self.sideline.do(projection.refresh)
+        self.sideline.finish()
 
     def recompute_layers(self) -> None:
         if lean := self.policy.lean:
@@ -102,7 +105,7 @@ class FsdpModel:
         return pieces
 
     def _make_projection(self, layers: list[torch.nn.Linear]) -> TrainedProjection:
-        self._projections.append(TrainedProjection(layers, self._dtype))
+        self._projections.append(TrainedProjection(layers, self._dtype, self.sideline))
         return self._projections[-1]
 
     def _shard(self) -> None:

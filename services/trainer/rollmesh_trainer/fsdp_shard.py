@@ -1,21 +1,30 @@
 """The `fsdp` back end: a transformers model and torch's AdamW."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.adamw import adamw
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.policy.routers import Routers
+from rollmesh.weights.buckets import in_buckets
 from rollmesh_trainer.anchors import Anchor, Role
 from rollmesh_trainer.fsdp_model import FsdpAnchor, FsdpModel, local
 from rollmesh_trainer.micro_batches import MicroBatch
 from rollmesh_trainer.pieces import Piece
 from rollmesh_trainer.ranks import Ranks
 from rollmesh_trainer.shard import Kind, Objective, clip
+
+# The parts of the parameters that two threads can share out.
+_PORTIONS = 8
+# torch's defaults.
+_ADAMW: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8}
+_ADAMW |= {"amsgrad": False, "maximize": False, "fused": True}
 
 
 class FsdpShard:
@@ -36,16 +45,13 @@ class FsdpShard:
         if config.trainer.recompute:
             model.recompute_layers()
 
-        # AdamW passes over a parameter that has no gradient, but a zero gradient still moves it
-        # by its momentum. With all of them allocated, skipping a flat group changes nothing.
-        for parameter in self.parameters.values():
-            parameter.grad = torch.zeros_like(parameter)
         if ranks.size == 1 and ranks.device.type == "cpu":
             model.policy.use_sparse_gradients()
         self._gradient_is_zero = True
-        self._optimizer = torch.optim.AdamW(
-            self.parameters.values(), weight_decay=config.optimizer.weight_decay, fused=True
-        )
+        self._weight_decay = config.optimizer.weight_decay
+        self._states: dict[Tensor, dict[str, Tensor]] = {}
+        sizes = [(p, local(p).nbytes) for p in self.parameters.values() if local(p).numel()]
+        self._portions = list(in_buckets(sizes, sum(size for _, size in sizes) // _PORTIONS))
 
     def load_anchor(self, source: str, role: Role) -> Anchor:
         return FsdpAnchor(source, self._ranks, self._dtype, role)
@@ -62,23 +68,30 @@ class FsdpShard:
             with self._routers.replaying(batch.experts) if self._routers else nullcontext():
                 loss = self._model.compute(partial(loss_of, batch))
                 if backward:
-                    loss.backward()
+                    try:
+                        loss.backward()
+                    finally:
+                        self._model.sideline.finish()
             self._model.put_away()
 
     def zero_gradient(self) -> None:
+        # Every parameter has one, since even a zero gradient moves it by its momentum. So
+        # skipping a flat group changes nothing.
+        for parameter in self.parameters.values():
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
         if not self._gradient_is_zero:
-            self._optimizer.zero_grad(set_to_none=False)
+            self._in_portions(lambda portion: torch._foreach_zero_(_gradients(portion)))
         self._gradient_is_zero = True
 
     def step(self, learning_rate: float) -> float:
         norm = 0.0
         if not self._gradient_is_zero:
-            gradients = [local(p.grad) for p in self.parameters.values() if p.grad is not None]
+            gradients = _gradients(self.parameters.values())
             norm = clip(gradients, gradients, self._max_grad_norm, self._ranks)
             if not math.isfinite(norm):
                 return norm
-        self._optimizer.param_groups[0]["lr"] = learning_rate
-        self._optimizer.step()
+        self._in_portions(partial(self._update, learning_rate))
         return norm
 
     def pieces(self, kind: Kind) -> list[Piece]:
@@ -88,9 +101,34 @@ class FsdpShard:
         for parameter in self.parameters.values():
             self._state(parameter)["step"].fill_(optimizer_steps)
 
+    def _in_portions(self, work: Callable[[list[Tensor]], None]) -> None:
+        for portion in self._portions:
+            self._model.sideline.do(partial(work, portion))
+        self._model.sideline.finish()
+
+    def _update(self, learning_rate: float, portion: list[Tensor]) -> None:
+        states = [self._state(parameter) for parameter in portion]
+        adamw(
+            [local(parameter) for parameter in portion],
+            _gradients(portion),
+            exp_avgs=[state["exp_avg"] for state in states],
+            exp_avg_sqs=[state["exp_avg_sq"] for state in states],
+            max_exp_avg_sqs=[],
+            state_steps=[state["step"] for state in states],
+            lr=learning_rate,
+            weight_decay=self._weight_decay,
+            **_ADAMW,
+        )
+
     def _state(self, parameter: Tensor) -> dict[str, Tensor]:
-        state: dict[str, Tensor] = self._optimizer.state[parameter]
-        if not state:
-            state["step"] = torch.zeros((), device=self._ranks.device)
-            state["exp_avg"], state["exp_avg_sq"] = map(torch.zeros_like, (parameter, parameter))
-        return state
+        if parameter not in self._states:
+            self._states[parameter] = {
+                "step": torch.zeros((), device=self._ranks.device),
+                "exp_avg": torch.zeros_like(local(parameter)),
+                "exp_avg_sq": torch.zeros_like(local(parameter)),
+            }
+        return self._states[parameter]
+
+
+def _gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
+    return [local(parameter.grad) for parameter in parameters]

@@ -95,6 +95,8 @@ class TrainingLoop:
         if self._checkpoints.has_others:
             await self._let_go()
         steps = self._ledger.run.value.steps
+        if self._version < steps:
+            await self._compute(self._backend.claim_memory)
         while self._version < steps:
             started = time.monotonic()
             prepared = await race(self._prepare_next_step(), self._interruption())

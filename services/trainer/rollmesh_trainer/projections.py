@@ -1,6 +1,7 @@
 """The linear layers of the lean stack on one rank, with a backward pass that keeps little."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,12 +9,18 @@ from torch import Tensor
 from torch.nn import Linear
 from torch.nn.functional import linear
 
+from rollmesh_trainer.sideline import Sideline
+
 
 class TrainedProjection:
-    """Its backward pass adds straight into the layers' gradients, which must exist."""
+    """Its backward pass adds straight into the layers' gradients, which must exist.
 
-    def __init__(self, layers: list[Linear], dtype: torch.dtype) -> None:
+    They are complete once the sideline has finished.
+    """
+
+    def __init__(self, layers: list[Linear], dtype: torch.dtype, sideline: Sideline) -> None:
         self._layers = layers
+        self._sideline = sideline
         self._dtype = dtype
         # A copy only where the compute type is not the layer's own.
         self._weights = [layer.weight.detach().to(dtype) for layer in layers]
@@ -42,19 +49,23 @@ class TrainedProjection:
     def backward(self, features: Tensor, gradients: Sequence[Tensor]) -> Tensor:
         """Returns the gradient of the features."""
         narrow = features.to(self._dtype)
-        for layer, gradient in zip(self._layers, gradients, strict=True):
-            total = layer.weight.grad
-            assert total is not None
-            if total.dtype == self._dtype:
-                total.addmm_(gradient.T, narrow)
-            else:
-                total.add_(gradient.T @ narrow)
-            if layer.bias is not None:
-                layer.bias.grad += gradient.sum(0, dtype=total.dtype)
+        # Views, since autograd may add to a gradient in place if nothing else shares its memory.
+        self._sideline.do(partial(self._add_gradients, narrow, [each.T for each in gradients]))
         result = gradients[0] @ self._weights[0]
         for gradient, weight in zip(gradients[1:], self._weights[1:], strict=True):
             result.addmm_(gradient, weight)
         return result.to(features.dtype)
+
+    def _add_gradients(self, features: Tensor, by_output: list[Tensor]) -> None:
+        for layer, gradient in zip(self._layers, by_output, strict=True):
+            total = layer.weight.grad
+            assert total is not None
+            if total.dtype == self._dtype:
+                total.addmm_(gradient, features)
+            else:
+                total.add_(gradient @ features)
+            if layer.bias is not None:
+                layer.bias.grad += gradient.sum(1, dtype=total.dtype)
 
 
 class _Project(torch.autograd.Function):

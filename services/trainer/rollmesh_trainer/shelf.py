@@ -37,19 +37,24 @@ class Export(Holding):
 
 
 class Shelf:
-    """Two blocks, so that version v is still served while v + 1 is written."""
+    """One block does while every worker borrows it for a moment. Once one needs it for longer
+    there are two, so that version v is still served while v + 1 is written.
+    """
 
     def __init__(self, backend: Backend, settings: ResolvedWeights) -> None:
         self._backend = backend
         self._settings = settings
         self.layout = backend.manifest()
-        self.blocks = [Block(total_bytes(self.layout), settings) for _ in range(2)]
+        self.blocks = [Block(total_bytes(self.layout), settings)]
+        self.is_streamed = False
         self._exports: list[Export] = []
 
     async def export(
         self, version: int, compute: Callable[[Callable[[], pb.Manifest]], Awaitable[pb.Manifest]]
     ) -> WeightsId:
-        """Replace the older of the two with the backend's weights."""
+        """Replace the oldest with the backend's weights."""
+        if len(self.blocks) == 1 and (self.is_streamed or not self.blocks[0].try_to_lock()):
+            self.blocks.append(await asyncio.to_thread(Block, self.blocks[0].size, self._settings))
         self.blocks.reverse()
         if len(self._exports) == len(self.blocks):
             self._exports.pop().is_revoked = True

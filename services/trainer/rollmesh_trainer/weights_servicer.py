@@ -65,6 +65,7 @@ class WeightsServicer(WeightsServiceServicer):
     ) -> AsyncIterator[pb.FetchWeightsResponse]:
         require_run(request.run_id, self._run_id)
         export = self._shelf.find(request.weights)
+        self._shelf.is_streamed = True
         await self._shelf.prepare_delta(export, request.base_digest)
         async with aclosing(self._sender.stream(export, request)) as pieces:
             async for piece in pieces:
@@ -90,6 +91,7 @@ class WeightsServicer(WeightsServiceServicer):
         except RuntimeError as error:
             raise Unavailable(f"the engine did not join: {first_line(error)}") from error
         self._groups[group.invitation.group] = group
+        self._shelf.is_streamed = True
         try:
             yield pb.OpenBroadcastResponse()
             await asyncio.Event().wait()

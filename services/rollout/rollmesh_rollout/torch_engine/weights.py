@@ -87,6 +87,8 @@ class _Fused:
         if len(self._arrived) == len(self._widths):
             parts = [self._arrived.pop(place) for place in range(len(self._widths))]
             weight = torch.cat(parts) if len(parts) > 1 else parts[0]
+            # First, so that the new weight can take its memory.
+            self._weight = self._like
             if self._prepacks:
                 weight = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
             self._weight = weight
