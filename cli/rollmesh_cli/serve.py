@@ -174,8 +174,8 @@ class _Service:
         limit_threads(service, config, local_ranks, shares_cores=self.options.share_cores)
         # oneDNN compiles a kernel for each shape of a product. With its own limits of 1,024, the
         # two caches that keep them grow to most of a GB.
-        os.environ.setdefault("LRU_CACHE_CAPACITY", "256")
-        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "256")
+        os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
+        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
         adopt_transformers_logs()
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -64,15 +65,31 @@ class FsdpShard:
 
         self._gradient_is_zero &= not backward
         self._model.follow_masters()
+        if backward and policy.lean:
+            self._run_lean(batches, objective)
+            return
         for batch in batches:
             with self._routers.replaying(batch.experts) if self._routers else nullcontext():
                 loss = self._model.compute(partial(loss_of, batch))
                 if backward:
-                    try:
-                        loss.backward()
-                    finally:
-                        self._model.sideline.finish()
+                    loss.backward()
             self._model.put_away()
+
+    def _run_lean(self, batches: Sequence[MicroBatch], objective: Objective) -> None:
+        """A micro-batch's forward pass runs beside the backward pass of the one before."""
+        policy, sideline = self._model.policy, self._model.sideline
+        upcoming = sideline.ahead(partial(policy.features, batches[0].tree))
+        for batch, following in zip_longest(batches, batches[1:]):
+            features = upcoming()
+            # Two graphs, since autograd's order within one would depend on the threads' history.
+            cut = features.detach().requires_grad_()
+            self._model.compute(partial(objective, batch, cut, policy.head)).backward()
+            if following:
+                upcoming = sideline.ahead(partial(policy.features, following.tree))
+            try:
+                features.backward(cut.grad)
+            finally:
+                sideline.finish()
 
     def zero_gradient(self) -> None:
         # Every parameter has one, since even a zero gradient moves it by its momentum. So

@@ -1,10 +1,13 @@
-"""A second thread for the trainer, which gets a core whenever the workers leave one idle."""
+"""More threads for a trainer with one core. They use whichever core a worker leaves idle."""
 
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
 
 import torch
+
+T = TypeVar("T")
 
 # Each job that waits keeps its tensors alive.
 _MAX_WAITING = 8
@@ -20,7 +23,12 @@ class Sideline:
     def __init__(self, device: torch.device) -> None:
         is_worth_it = device.type == "cpu" and torch.get_num_threads() == 1
         self._thread = ThreadPoolExecutor(1, "sideline") if is_worth_it else None
+        self._ahead = ThreadPoolExecutor(1, "ahead") if is_worth_it else None
         self._jobs: deque[tuple[Future[object], Callable[[], object]]] = deque()
+
+    def ahead(self, job: Callable[[], T]) -> Callable[[], T]:
+        """Returns what gives the job's result. Without threads, the job runs only then."""
+        return self._ahead.submit(job).result if self._ahead else job
 
     def do(self, job: Callable[[], object]) -> None:
         while self._jobs and self._jobs[0][0].done():

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-_GROWTH = 1.5
+_ROW_GROWTH = 1.2
+_LENGTH_GROWTH = 1.5
 _MIN_SIZE = 16
 
 
@@ -62,10 +63,8 @@ class PaddedCache:
 
     def _reallocate(self, sources: Sequence[int | None], length: int) -> list[int]:
         kept = min(self._length, length)
-        self._rows, self._length = (
-            int(len(sources) * _GROWTH),
-            max(int(length * _GROWTH), _MIN_SIZE),
-        )
+        self._rows = int(len(sources) * _ROW_GROWTH)
+        self._length = max(int(length * _LENGTH_GROWTH), _MIN_SIZE)
         rows = list(range(len(sources)))
         moves = _moves(sources, rows)
         old, new = [move[0] for move in moves], [move[1] for move in moves]

@@ -42,6 +42,10 @@ class EngineWeights:
         if self._prepacks and (policy.lean or _are_only_called(layers, policy)):
             for layer in layers:
                 layer.forward = self._take_over([layer]).multiply
+        # One parameter that still lay in the model's file would keep all of that in memory.
+        for parameter in self._plain.values():
+            if parameter.is_cpu:
+                parameter.data = parameter.data.clone()
 
     @torch.no_grad()
     def load(self, name: str, values: Tensor) -> None:
@@ -57,6 +61,8 @@ class EngineWeights:
         for index, layer in enumerate(layers):
             name = self._names[id(layer.weight)]
             self._loaders[name].append(partial(fused.load, index))
+            if layer.bias is not None:
+                self._loaders[self._names[id(layer.bias)]].append(partial(fused.load_bias, index))
             if self._uses[id(layer.weight)] == 1:
                 del self._plain[name]
             layer.weight = _stand_in(layer.weight)
@@ -69,29 +75,28 @@ class _Fused:
     def __init__(self, layers: list[Linear], *, prepacks: bool) -> None:
         self._prepacks = prepacks
         self._widths = [len(layer.weight) for layer in layers]
-        # Some routers stay in float32, whatever the type of the model and of its versions.
-        self._like = layers[0].weight.new_empty(0, layers[0].weight.shape[1])
+        weight = torch.cat([layer.weight for layer in layers])
+        self._weight = _prepacked(weight) if prepacks else weight
         self._bias = None
         if layers[0].bias is not None:
             self._bias = torch.cat([layer.bias for layer in layers])
-            for layer, part in zip(layers, self._bias.split(self._widths), strict=True):
-                layer.bias.data = part
         self._arrived: dict[int, Tensor] = {}
-        for index, layer in enumerate(layers):
-            self.load(index, layer.weight.detach())
 
     def load(self, index: int, values: Tensor) -> None:
-        is_alone = self._prepacks and len(self._widths) == 1
-        # `values` is only lent, so it is copied unless it is packed at once.
-        self._arrived[index] = values.to(self._like, copy=not is_alone)
-        if len(self._arrived) == len(self._widths):
+        """In place, since a new allocation for every version would fragment the heap."""
+        if not self._prepacks:
+            self._weight.split(self._widths)[index].copy_(values)
+            return
+        # `values` is only lent. And some routers stay in float32, whatever the version's type.
+        is_last = len(self._arrived) + 1 == len(self._widths)
+        self._arrived[index] = values.to(self._weight.dtype, copy=not is_last)
+        if is_last:
             parts = [self._arrived.pop(place) for place in range(len(self._widths))]
-            weight = torch.cat(parts) if len(parts) > 1 else parts[0]
-            # First, so that the new weight can take its memory.
-            self._weight = self._like
-            if self._prepacks:
-                weight = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
-            self._weight = weight
+            self._weight.copy_(_prepacked(torch.cat(parts) if len(parts) > 1 else parts[0]))
+
+    def load_bias(self, index: int, values: Tensor) -> None:
+        assert self._bias is not None
+        self._bias.split(self._widths)[index].copy_(values)
 
     def multiply(self, inputs: Tensor) -> Tensor:
         if not self._prepacks:
@@ -102,8 +107,13 @@ class _Fused:
         return output
 
     def __call__(self, prelude: Callable[..., Tensor], *inputs: Tensor) -> Sequence[Tensor]:
-        output = self.multiply(prelude(*inputs).to(self._like.dtype))
+        output = self.multiply(prelude(*inputs).to(self._weight.dtype))
         return output.split_with_sizes(self._widths, dim=1) if len(self._widths) > 1 else [output]
+
+
+def _prepacked(weight: Tensor) -> Tensor:
+    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
+    return packed
 
 
 def _can_prepack(policy: Policy) -> bool:
