@@ -11,12 +11,25 @@ from pathlib import Path
 
 import psutil
 
+from rollmesh.limits import MIB
+from rollmesh_cli.process_setup import has_gpus
+
 _ANY_PORT = "127.0.0.1:0"
 _LOG_TAIL_BYTES = 100_000
 # A cluster's scheduler may have set it for us, and it would make the trainer one rank of many.
 _OF_A_RANK = {"RANK"}
 # The cores are for torch, whose share each service works out itself.
 _SINGLE_THREADED = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+# For tensors on a CPU. A process takes these only as it starts.
+_MALLOC_TUNING = (
+    # The caches of small pieces keep the holes between freed tensors from merging.
+    "tcache_count=0",
+    "mxfast=0",
+    # Freed memory is used again, by any thread. A fresh page costs more than the work on it.
+    "arena_max=1",
+    f"mmap_threshold={32 * MIB}",
+    f"trim_threshold={256 * MIB}",
+)
 
 
 class Child:
@@ -72,8 +85,7 @@ class Child:
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env={name: os.environ[name] for name in os.environ.keys() - _OF_A_RANK}
-                | _SINGLE_THREADED,
+                env=self._environment(),
                 # Ctrl-C then reaches the supervisor alone, which stops the services in order.
                 start_new_session=True,
             )
@@ -111,6 +123,13 @@ class Child:
         with suppress(ValueError, KeyError, TypeError):
             last = json.loads(last)["message"]
         return last[:1000]
+
+    def _environment(self) -> dict[str, str]:
+        environment = {name: os.environ[name] for name in os.environ.keys() - _OF_A_RANK}
+        if self._arguments[0] in ("trainer", "rollout") and not has_gpus():
+            tunables = ":".join(f"glibc.malloc.{each}" for each in _MALLOC_TUNING)
+            environment.setdefault("GLIBC_TUNABLES", tunables)
+        return environment | _SINGLE_THREADED
 
     async def _hear(self) -> bool:
         assert self._lifeline is not None

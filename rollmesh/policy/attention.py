@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from rollmesh.policy.cpu_attention import Block, BlockAttention
+from rollmesh.policy.cpu_attention import Block, attend_in_blocks
 from rollmesh.policy.tree import Ints, PrefixTree
 
 IMPLEMENTATION = "rollmesh"
@@ -49,7 +49,7 @@ class TreeAttention:
             if self._is_causal(window) or value.shape[-1] != key.shape[-1]:
                 output = self._attend(widened(query), widened(key), widened(value), scale, window)
             else:
-                output = BlockAttention.apply(query, key, value, self._plan(window), scale)
+                output = attend_in_blocks(query, key, value, self._plan(window), scale)
         return output.to(value.dtype)
 
     def _is_causal(self, window: int | None) -> bool:

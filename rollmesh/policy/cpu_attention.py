@@ -10,13 +10,19 @@ from torch import Tensor
 _FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
-# A block's queries, the keys that it may see, and which of those each query does.
+# A block's queries, the keys that it may see, and a mask of those for each query.
 Block = tuple[slice, Tensor, Tensor]
 
 
-class BlockAttention(torch.autograd.Function):
+def attend_in_blocks(
+    query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[Block], scale: float
+) -> Tensor:
     """All tensors are [1, heads, tokens, size]. A block's mask is added to its scores."""
+    output: Tensor = _InBlocks.apply(query, key, value, blocks, scale)  # type: ignore[no-untyped-call]
+    return output
 
+
+class _InBlocks(torch.autograd.Function):
     @staticmethod
     def forward(
         context: Any,

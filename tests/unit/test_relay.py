@@ -42,13 +42,13 @@ class Fleet:
         await self._stack.enter_async_context(server.serving(weights_pb2.DESCRIPTOR))
         return server
 
-    async def start(self):
+    async def start(self, workers=8):
         self.trainer = await self.serve(
             lambda registry: WeightsServicer(
                 self.shelf, "run", self._config.weights, registry, device=None, model_type="llama"
             )
         )
-        for _ in range(8):
+        for _ in range(workers):
             await self.add_worker()
 
     async def add_worker(self, *first_transports):
@@ -120,6 +120,7 @@ async def test_the_trainer_sends_two_copies_of_a_delta_or_of_the_whole(fleet):
 
 async def test_a_borrowed_version_stays_whole_however_far_the_trainer_goes(fleet, monkeypatch):
     stage = await fleet.add_worker(SharedMemoryTransport)
+    stage.is_relay = True
     await fleet.caught_up()
     held = stage.holding.value
     assert held.block.is_borrowed
@@ -134,6 +135,28 @@ async def test_a_borrowed_version_stays_whole_however_far_the_trainer_goes(fleet
     fleet.change(0.01)
     await fleet.publish()
     assert not stage.holding.value.block.is_borrowed
+
+
+async def test_one_block_does_until_a_worker_needs_it_for_longer(job, tiny):
+    async with AsyncExitStack() as stack:
+        fleet = Fleet(stack, job, tiny)
+        await fleet.start(workers=0)
+        stages = [await fleet.add_worker(SharedMemoryTransport) for _ in range(2)]
+        for _ in range(3):
+            fleet.change(1)
+            assert await fleet.publish() == 0
+            for stage in stages:
+                await asyncio.wait_for(stage.holding.until(lambda held: held is None), 20)
+        assert len(fleet.shelf.blocks) == 1
+
+        # A worker of another host is sent to one that has given the block back.
+        await fleet.add_worker()
+        await fleet.caught_up()
+        assert fleet.sent(fleet.trainer) == pytest.approx(fleet.size, rel=0.01)
+        fleet.change(0.01)
+        await fleet.publish()
+        assert len(fleet.shelf.blocks) == 2
+        assert any(stage.is_relay and stage.holding.value for stage in stages)
 
 
 async def test_workers_whose_relay_is_dead_fall_back_on_the_trainer(fleet):

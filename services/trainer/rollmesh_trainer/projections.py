@@ -30,7 +30,7 @@ class TrainedProjection:
                 layer.weight.data = weight
 
     def __call__(self, prelude: Callable[..., Tensor], *inputs: Tensor) -> Sequence[Tensor]:
-        outputs: Sequence[Tensor] = _Project.apply(self, prelude, *inputs)
+        outputs: Sequence[Tensor] = _Project.apply(self, prelude, *inputs)  # type: ignore[no-untyped-call]
         return outputs
 
     def refresh(self) -> None:
@@ -65,6 +65,7 @@ class TrainedProjection:
             else:
                 total.add_(gradient @ features)
             if layer.bias is not None:
+                assert layer.bias.grad is not None
                 layer.bias.grad += gradient.sum(1, dtype=total.dtype)
 
 

@@ -16,8 +16,8 @@ _MAX_WAITING = 8
 class Sideline:
     """Jobs may run in any order, and each gives the same bits on either thread.
 
-    That is what more of torch's own threads would not do. They also wait for each other in every
-    operation, which costs more than it gains when one of them shares its core.
+    So a replay is exact, as it would not be if the number of torch's own threads changed. Those
+    also wait for each other in every operation, which is slow when one of them shares its core.
     """
 
     def __init__(self, device: torch.device) -> None:

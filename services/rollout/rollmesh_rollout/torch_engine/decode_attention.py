@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rollmesh.policy.tree import Ints
@@ -93,5 +94,5 @@ class DecodeAttention:
             np.arange(len(self._newest) * heads) * length + self._newest.repeat(heads)
         )
 
-    def _tensor(self, values: Ints) -> Tensor:
+    def _tensor(self, values: NDArray[Any]) -> Tensor:
         return torch.from_numpy(values).to(self._device)
