@@ -89,8 +89,6 @@ class TreeAttention:
             visible &= positions[queries, None] - positions[seen] < window
             needed = visible.any(dim=0)
             seen, visible = seen[needed], visible[:, needed]
-        if self._device.type == "cpu":
-            return rows, seen, torch.where(visible, 0.0, -torch.inf)
         return rows, seen.to(self._device), visible.to(self._device)
 
 

@@ -10,14 +10,14 @@ from torch import Tensor
 _FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
-# A block's queries, the keys that it may see, and a mask of those for each query.
+# A block's queries, the keys that it may see, and which of those each query does.
 Block = tuple[slice, Tensor, Tensor]
 
 
 def attend_in_blocks(
     query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[Block], scale: float
 ) -> Tensor:
-    """All tensors are [1, heads, tokens, size]. A block's mask is added to its scores."""
+    """All tensors are [1, heads, tokens, size]."""
     output: Tensor = _InBlocks.apply(query, key, value, blocks, scale)  # type: ignore[no-untyped-call]
     return output
 
@@ -36,7 +36,7 @@ class _InBlocks(torch.autograd.Function):
         output, log_sums = _by_token(query), []
         for rows, seen, mask in blocks:
             inputs = queries[:, :, rows], _taken(keys, seen), _taken(values, seen)
-            output[:, :, rows], log_sum = _FORWARD(*inputs, attn_mask=mask, scale=scale)
+            output[:, :, rows], log_sum = _FORWARD(*inputs, attn_mask=_additive(mask), scale=scale)
             log_sums.append(log_sum)
         context.blocks, context.scale = blocks, scale
         context.save_for_backward(query, key, value, output, *log_sums)
@@ -56,12 +56,16 @@ class _InBlocks(torch.autograd.Function):
                 *(_taken(keys, seen), _taken(values, seen), outputs[:, :, rows], log_sum),
                 dropout_p=0.0,
                 is_causal=False,
-                attn_mask=mask,
+                attn_mask=_additive(mask),
                 scale=context.scale,
             )
             for total, part in zip((of_key, of_value), parts, strict=True):
                 total[0].transpose(0, 1).index_add_(0, seen, part[0].transpose(0, 1))
         return of_query, of_key.to(key.dtype), of_value.to(value.dtype), None, None
+
+
+def _additive(visible: Tensor) -> Tensor:
+    return torch.where(visible, 0.0, -torch.inf)
 
 
 def _by_token(like: Tensor) -> Tensor:

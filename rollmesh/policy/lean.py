@@ -29,7 +29,11 @@ MakeProjection = Callable[[list[Linear]], Projection]
 
 
 def has_lean_form(model: Any) -> bool:
-    return model.config.model_type in _MODEL_TYPES and model.config.hidden_act == "silu"
+    if model.config.model_type not in _MODEL_TYPES or model.config.hidden_act != "silu":
+        return False
+    # A projection reads only weights and biases, so it would miss what a quantized layer adds.
+    layers = [module for name, module in model.named_modules() if name.endswith("_proj")]
+    return all(type(layer) is Linear for layer in (*layers, model.get_output_embeddings()))
 
 
 class LeanStack:

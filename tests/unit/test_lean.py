@@ -86,6 +86,14 @@ async def test_the_sideline_changes_no_bit(job, tiny, monkeypatch, dtype):
         assert torch.equal(parameter, shards[1].parameters[name])
 
 
+def test_a_model_with_linear_layers_of_another_class_keeps_them(tiny):
+    policy = load_policy(tiny.folder("llama"))
+    policy.model.model.layers[0].self_attn.v_proj.__class__ = type("Scaled", (torch.nn.Linear,), {})
+    weights.EngineWeights(policy)
+
+    assert policy.packs and policy.lean is None
+
+
 def test_a_model_whose_layers_do_something_else_keeps_its_own(tiny, caplog):
     policy = load_policy(tiny.folder("llama"))
     policy.model.model.layers[0].mlp.act_fn = torch.nn.Tanh()

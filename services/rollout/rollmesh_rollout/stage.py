@@ -54,8 +54,8 @@ class Stage:
         self._block = block
 
     async def give_back(self) -> None:
-        """Unless other workers fetch from this one. The trainer can then reuse its block."""
-        if not self.is_relay:
+        """The trainer can then reuse its block. A worker from which others fetch keeps it."""
+        if self._block is not None and self._block.is_borrowed and not self.is_relay:
             await self._retire()
 
     async def _retire(self) -> None:

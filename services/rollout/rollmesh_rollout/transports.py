@@ -10,6 +10,7 @@ from typing import Protocol
 
 import grpc
 
+from rollmesh.errors import Unavailable
 from rollmesh.limits import CHUNK_BYTES
 from rollmesh.rpc.channels import Channel, weights_stub
 from rollmesh.rpc.retry import BULK_TIMEOUT_S, describe
@@ -53,6 +54,7 @@ class AlreadyStaged:
         if self._stage.digest != offer.weights.digest:
             return None
         await self._stage.hand_to_engine(offer.weights)
+        await self._stage.give_back()
         return Delivery("staged", 0)
 
 
@@ -64,6 +66,8 @@ class SharedMemoryTransport:
         manifest, handle = offer.description.manifest, offer.description.shared_memory
         try:
             block = Block(total_bytes(manifest), self._stage.settings, borrowing=handle)
+        except BlockingIOError:
+            raise Unavailable("the trainer is writing a later version in its place") from None
         except OSError as error:
             log.debug("the trainer's memory is out of reach: %s", error)
             return None

@@ -45,7 +45,8 @@ class Shelf:
         self._backend = backend
         self._settings = settings
         self.layout = backend.manifest()
-        self.blocks = [Block(total_bytes(self.layout), settings)]
+        count = 1 if settings.transport == "auto" else 2
+        self.blocks = [Block(total_bytes(self.layout), settings) for _ in range(count)]
         self.is_streamed = False
         self._exports: list[Export] = []
 

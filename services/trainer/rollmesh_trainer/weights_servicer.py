@@ -91,7 +91,6 @@ class WeightsServicer(WeightsServiceServicer):
         except RuntimeError as error:
             raise Unavailable(f"the engine did not join: {first_line(error)}") from error
         self._groups[group.invitation.group] = group
-        self._shelf.is_streamed = True
         try:
             yield pb.OpenBroadcastResponse()
             await asyncio.Event().wait()
