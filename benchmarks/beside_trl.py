@@ -100,7 +100,8 @@ def measure(system: str, work: Workload, seed: int, counter: FlopCounter) -> Res
     if system == PEER:
         seconds = sum(step["step_seconds"] for step in steps)
     else:
-        seconds = steps[-1]["time"] - steps[0]["time"] + steps[0]["step_seconds"]
+        starts = [group["started"] for group in timeline[0]["groups"]]
+        seconds = steps[-1]["time"] - min(steps[0]["time"] - steps[0]["step_seconds"], *starts)
     return Result(
         seconds_per_step=seconds / len(steps),
         tokens_per_step=statistics.fmean(step["response_tokens"] for step in steps),
@@ -112,12 +113,15 @@ def measure(system: str, work: Workload, seed: int, counter: FlopCounter) -> Res
 
 
 def mesh_share(timeline: list[Line]) -> float:
-    """Of a synchronous run, in which nothing overlaps: the time in which neither side computes."""
-    spans = [span for step in timeline for span in step["training"]]
-    for step in timeline:
+    """Of a synchronous run, in which nothing overlaps: the time in which neither side computes.
+
+    It counts from the end of the first step, so that every step has its weight sync.
+    """
+    spans = [span for step in timeline[1:] for span in step["training"]]
+    for step in timeline[1:]:
         groups = step["groups"]
         spans.append([min(g["started"] for g in groups), max(g["sampled"] for g in groups)])
-    whole = max(end for _, end in spans) - min(start for start, _ in spans)
+    whole = timeline[-1]["training"][-1][1] - timeline[0]["training"][-1][1]
     return 1 - sum(end - start for start, end in spans) / whole
 
 

@@ -15,6 +15,8 @@ from tests.support.training import (
     trainer,
 )
 
+pytestmark = pytest.mark.gpu
+
 LEAN = ["llama", "llama3", "sliding", "qwen2", "qwen3"]
 PROMPT = [5, 17, 99, 3, 41]
 
@@ -81,7 +83,8 @@ async def test_the_sideline_changes_no_bit(job, tiny, monkeypatch, dtype):
             take_step(backend, config, groups, 1e-2)
         shards.append(shard)
 
-    assert [bool(shard._model.sideline._thread) for shard in shards] == [True, False]
+    uses_threads = [bool(shard._model.sideline._thread) for shard in shards]
+    assert uses_threads == [not torch.cuda.is_available(), False]
     for name, parameter in shards[0].parameters.items():
         assert torch.equal(parameter, shards[1].parameters[name])
 
