@@ -7,14 +7,19 @@ import gc
 
 _USUAL_THRESHOLD = gc.get_threshold()
 
+_CALLS_THRESHOLD = 50_000
+
 
 def collect_rarely() -> None:
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
 
 
-def collect_as_usual() -> None:
-    """Once loading is over, since from then on a cycle may hold a large tensor."""
+def collect_as_usual(*, has_tensors: bool = True) -> None:
+    """Once loading is over, since from then on a cycle may hold a large tensor.
+
+    Without tensors, there are only thousands of open calls to search, whose cycles are small.
+    """
     gc.collect()
     gc.freeze()
-    gc.set_threshold(*_USUAL_THRESHOLD)
+    gc.set_threshold(*_USUAL_THRESHOLD if has_tensors else [_CALLS_THRESHOLD])

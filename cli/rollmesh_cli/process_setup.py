@@ -58,6 +58,9 @@ def require_trackers(config: RunConfig) -> None:
 
 def log_as_json(service: str, level: str) -> None:
     """Warnings and crashes too. Libraries log only from WARNING up."""
+    # The lines show none of these, and a group makes six lines. The logging HOWTO has the names.
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
+    logging._srcfile = None
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter(service))
     logging.basicConfig(handlers=[handler])

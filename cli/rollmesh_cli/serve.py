@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import grpc
 import prometheus_client
+import uvloop
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import InputError, RunError, Stuck
@@ -40,6 +41,8 @@ from rollmesh_trainer.placement import MEETING_POINT_VARIABLE, Placement
 log = logging.getLogger(__name__)
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
+# The services whose time goes into calls, and so into their event loop.
+_ALL_CALLS = ("router", "staleness", "driver")
 
 
 def run_service(options: ServeOptions, supervisor_fd: int | None) -> int:
@@ -57,7 +60,8 @@ def run_service(options: ServeOptions, supervisor_fd: int | None) -> int:
         service = _Service(options, config, record, options.load_credentials(config))
         log_as_json(options.service, options.log_level)
         allow_many_connections()
-        return asyncio.run(service.run(lifeline))
+        run = uvloop.run if options.service in _ALL_CALLS else asyncio.run
+        return run(service.run(lifeline))
     except Stuck as error:
         # No last words, so it is started again. An orderly exit would wait for that thread.
         log.error("%s", error)
@@ -91,6 +95,7 @@ class _Service:
             self.credentials,
             advertise=options.advertise,
             health_listen=options.health,
+            takes_bulk=options.service == "trainer",
         )
         prometheus_client.disable_created_metrics()
         metrics_address = metrics.export(server.registry, options.metrics)
@@ -104,7 +109,9 @@ class _Service:
 
         signals: list[int] = []
         handling = asyncio.create_task(
-            _settle_in_once_serving(server, signals, is_supervised=lifeline is not None)
+            _settle_in_once_serving(
+                server, options.service, signals, is_supervised=lifeline is not None
+            )
         )
         try:
             await self._serve(server, placement, signals)
@@ -179,7 +186,9 @@ class _Service:
         adopt_transformers_logs()
 
 
-async def _settle_in_once_serving(server: Server, heard: list[int], *, is_supervised: bool) -> None:
+async def _settle_in_once_serving(
+    server: Server, service: str, heard: list[int], *, is_supervised: bool
+) -> None:
     loop = asyncio.get_running_loop()
 
     def wind_up(number: int) -> None:
@@ -196,7 +205,7 @@ async def _settle_in_once_serving(server: Server, heard: list[int], *, is_superv
     await server.started.wait()
     for number in _SIGNALS:
         loop.add_signal_handler(number, wind_up, number)
-    collect_as_usual()
+    collect_as_usual(has_tensors=service not in _ALL_CALLS)
 
 
 async def _own_host(router: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any, Self, cast
 import grpc
 from grpc_health.v1 import health_pb2_grpc
 
-from rollmesh.limits import MAX_GROUP_BYTES, MAX_REQUEST_BYTES
+from rollmesh.limits import CHUNK_BYTES, MAX_GROUP_BYTES, MAX_REQUEST_BYTES
 from rollmesh.rpc.credentials import Credentials, authorization, channel_tls
 from rollmesh.v1 import (
     rollout_pb2_grpc,
@@ -37,6 +37,9 @@ _OPTIONS = [
     ("grpc.dns_min_time_between_resolutions_ms", 1000),
     ("grpc.use_local_subchannel_pool", 1),
 ]
+# To size its window, a receiver pings its peer when data arrives. On a link that carries a small
+# message now and then, that doubles the packets, and costs a third of a call.
+FIXED_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", CHUNK_BYTES)]
 
 
 class Channel:
@@ -46,13 +49,14 @@ class Channel:
     stands between the channel and its stubs, and adds the bearer token.
     """
 
-    def __init__(self, address: str, credentials: Credentials) -> None:
+    def __init__(self, address: str, credentials: Credentials, *, takes_bulk: bool = True) -> None:
+        options: list[tuple[str, object]] = [*_OPTIONS, *([] if takes_bulk else FIXED_WINDOW)]
         if credentials.tls_ca:
-            name = credentials.tls_server_name
-            options = [*_OPTIONS, *([("grpc.ssl_target_name_override", name)] if name else [])]
+            if name := credentials.tls_server_name:
+                options.append(("grpc.ssl_target_name_override", name))
             self._channel = grpc.aio.secure_channel(address, channel_tls(credentials), options)
         else:
-            self._channel = grpc.aio.insecure_channel(address, _OPTIONS)
+            self._channel = grpc.aio.insecure_channel(address, options)
         header = authorization(credentials)
         metadata = (("authorization", header),) if header else ()
 

@@ -1,6 +1,6 @@
 """Bytes from a caller, as a message whose every string and list is within its limit."""
 
-from collections.abc import Sized
+from functools import cache
 from typing import Any, TypeVar
 
 from google.protobuf.descriptor import FieldDescriptor
@@ -17,6 +17,8 @@ SMALL_BYTES = 2 * limits.MAX_FIELDS
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 _MAX_VARINT_BITS = 70
+_NUMBERS = (int, float)
+_SINGLE = (str, bytes, Message)
 
 
 def parse(kind: type[Parsed], data: bytes) -> Parsed:
@@ -32,21 +34,28 @@ def parse(kind: type[Parsed], data: bytes) -> Parsed:
 
 def require_within_limits(message: Message, prefix: str = "") -> None:
     for field, value in message.ListFields():
+        if isinstance(value, _NUMBERS):
+            continue
         path = prefix + field.name
         items: Any = (value,)
-        if isinstance(value, Sized) and not isinstance(value, str | bytes | Message):
+        if not isinstance(value, _SINGLE):
             items, most = value, limits.LONG_LISTS.get(field.name, limits.MAX_ENTRIES)
             if len(value) > most:
                 raise InvalidArgument(f"{path} has {len(value)} entries, and the limit is {most}")
         if field.type == FieldDescriptor.TYPE_STRING:
             _require_short(items, field.name, path)
-        elif field.message_type and field.message_type.GetOptions().map_entry:
+        elif field.message_type and _is_map_entry(field.message_type):
             for part, texts in (("key", value.keys()), ("value", value.values())):
                 texts = [text for text in texts if isinstance(text, str)]
                 _require_short(texts, f"{field.name}.{part}", f"a {part} of {path}")
         elif field.message_type:
             for item in items:
                 require_within_limits(item, f"{path}.")
+
+
+@cache
+def _is_map_entry(descriptor: Any) -> bool:
+    return bool(descriptor.GetOptions().map_entry)
 
 
 def _require_short(texts: Any, name: str, path: str) -> None:

@@ -14,7 +14,7 @@ from prometheus_client import CollectorRegistry
 from rollmesh.errors import InputError
 from rollmesh.limits import MAX_REQUEST_BYTES
 from rollmesh.rpc.addresses import split_address
-from rollmesh.rpc.channels import KEEPALIVE_MS, Channel
+from rollmesh.rpc.channels import FIXED_WINDOW, KEEPALIVE_MS, Channel
 from rollmesh.rpc.credentials import Credentials, server_tls
 from rollmesh.rpc.gate import Gate
 from rollmesh.rpc.reflection import enable_reflection, service_names
@@ -50,12 +50,11 @@ class Server:
         *,
         advertise: str | None = None,
         health_listen: str | None = None,
+        takes_bulk: bool = True,
     ) -> None:
         self.credentials = credentials
         self.registry = CollectorRegistry()
-        self.grpc = grpc.aio.server(
-            options=_OPTIONS, interceptors=[Gate(credentials, self.registry)]
-        )
+        self.grpc = grpc_server(Gate(credentials, self.registry), takes_bulk=takes_bulk)
         port = _bind(self.grpc, listen, server_tls(credentials) if credentials.tls_ca else None)
         self.address = advertise or f"{split_address(listen)[0]}:{port}"
         self.started = asyncio.Event()
@@ -66,11 +65,11 @@ class Server:
         self._servers = [self.grpc]
         if health_listen:
             # Mutual TLS turns a probe away before it can say that it only wants a health check.
-            self._servers.append(grpc.aio.server(options=_OPTIONS))
+            self._servers.append(grpc_server(takes_bulk=False))
             _bind(self._servers[-1], health_listen, None)
 
-    def connect(self, peer: str) -> Channel:
-        return Channel(peer, self.credentials)
+    def connect(self, peer: str, *, takes_bulk: bool = True) -> Channel:
+        return Channel(peer, self.credentials, takes_bulk=takes_bulk)
 
     async def report_health(self, *, is_serving: bool) -> None:
         """Calls are served either way."""
@@ -101,6 +100,15 @@ class Server:
             self.stopping.set()
             await self.report_unhealthy()
             await asyncio.gather(*(server.stop(_STOP_GRACE_S) for server in self._servers))
+
+
+def grpc_server(*interceptors: grpc.aio.ServerInterceptor, takes_bulk: bool) -> grpc.aio.Server:
+    options = [*_OPTIONS, *([] if takes_bulk else FIXED_WINDOW)]
+    server = grpc.aio.server(options=options, interceptors=interceptors)
+    # Generated code adds each method twice, as a generic handler and as a registered one. With
+    # the second kind, grpc.aio waits anew on every method's task for each call that arrives.
+    vars(server)["add_registered_method_handlers"] = lambda service, handlers: None
+    return server
 
 
 def _bind(server: grpc.aio.Server, listen: str, tls: grpc.ServerCredentials | None) -> int:

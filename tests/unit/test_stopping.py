@@ -31,7 +31,7 @@ from rollmesh_cli.main import main
 async def wind_up(server):
     input("winding up\\n")
 
-serve.collect_as_usual = lambda: print("ready", flush=True)
+serve.collect_as_usual = lambda **_: print("ready", flush=True)
 Server.report_unhealthy = wind_up
 main()
 """

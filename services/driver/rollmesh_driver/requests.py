@@ -1,6 +1,7 @@
 """Builds requests that carry all their settings."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import xxhash
 
@@ -31,10 +32,15 @@ class Requests:
         return self._data.evaluations[section.name].rows
 
     def for_training(self, token: CapacityToken) -> pb.GenerateRequest:
+        request = pb.GenerateRequest(capacity_token=token.id)
+        request.MergeFrom(self._training_settings)
+        return self._with_row(request, self.training_row(token.slot))
+
+    @cached_property
+    def _training_settings(self) -> pb.GenerateRequest:
         sampling = self._config.sampling
-        settings = pb.GenerateRequest(
+        return pb.GenerateRequest(
             purpose=pb.PURPOSE_TRAIN,
-            capacity_token=token.id,
             group_size=sampling.group_size,
             # The worker adds the slot, so that each has random streams of its own.
             sampling=sampling_to_proto(sampling, self._config.run.seed),
@@ -43,7 +49,6 @@ class Requests:
             reward=reward_to_proto(self._config.training_reward),
             agent=agent_to_proto(self._config.agent),
         )
-        return self._with_row(settings, self.training_row(token.slot))
 
     def for_evaluation(
         self, section: EvalSection, index: int, weights: pb.WeightsId

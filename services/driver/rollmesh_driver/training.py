@@ -23,6 +23,10 @@ log = logging.getLogger(__name__)
 # The size of one grant. It is no limit on the groups in flight: the loop asks again at once.
 _GRANT_SIZE = 1024
 _ACQUIRE_WAIT_S = 0.5
+# A grant costs a call and a commit, so with many groups in flight, the loop lets freed capacity
+# gather. The pause grows with their number: 1 ms for 100 groups.
+_PAUSE_PER_GROUP_S = 1e-5
+_LONGEST_PAUSE_S = 0.05
 
 
 class TrainingLoop:
@@ -63,6 +67,9 @@ class TrainingLoop:
                 task.add_done_callback(partial(self._note_done, token.id))
             if is_over(grant.run):
                 return
+            if len(grant.tokens) < _GRANT_SIZE:
+                pause_s = len(self._in_flight) * _PAUSE_PER_GROUP_S
+                await asyncio.sleep(min(pause_s, _LONGEST_PAUSE_S))
 
     def _note_done(self, token_id: str, _: object) -> None:
         self._done.append(token_id)

@@ -1,6 +1,7 @@
 """Puts the router together."""
 
 from contextlib import AsyncExitStack
+from functools import partial
 
 from rollmesh.rpc.channels import staleness_stub
 from rollmesh.rpc.server import Server
@@ -17,7 +18,7 @@ async def serve(server: Server, *, staleness: str | None, run_id: str | None) ->
         ledger = None
         if staleness:
             ledger = staleness_stub(await stack.enter_async_context(server.connect(staleness)))
-        fleet = Fleet(server.connect)
+        fleet = Fleet(partial(server.connect, takes_bulk=False))
         stack.push_async_callback(fleet.close)
         servicer = RouterServicer(fleet, ledger, RouterMetrics(server.registry, fleet), run_id)
         add_RouterServiceServicer_to_server(servicer, server.grpc)
