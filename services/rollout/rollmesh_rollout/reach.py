@@ -23,6 +23,8 @@ Reply = TypeVar("Reply")
 # Longer than the staleness service may go on listing a trainer whose machine has vanished.
 CUT_OFF_S = 120.0
 _LOOKS = 24
+# While all is well. Each look is two calls, from every worker of the fleet.
+_CALM_LOOKS = 4
 _TIMEOUT_S = 10.0
 
 
@@ -30,14 +32,14 @@ async def end_if_cut_off(
     staleness: Channel, router: Channel, trainer: Channel, limit_s: float = CUT_OFF_S
 ) -> NoReturn:
     """A peer that is down for everybody is waited for, so that no finished group is wasted."""
-    since = None
+    peer, since = None, time.monotonic()
     while True:
-        await asyncio.sleep(limit_s / _LOOKS)
+        was_well = peer is None
+        await asyncio.sleep(limit_s / (_CALM_LOOKS if was_well else _LOOKS))
         peer = await _peer_out_of_reach(staleness, router, trainer)
         if peer is None:
-            since = None
-        elif since is None:
             since = time.monotonic()
+        elif was_well:
             log.warning("%s is up, but this worker cannot reach it", peer)
         elif time.monotonic() - since >= limit_s:
             raise RunError(
