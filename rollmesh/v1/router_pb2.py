@@ -26,7 +26,7 @@ from rollmesh.v1 import generation_pb2 as rollmesh_dot_v1_dot_generation__pb2
 from rollmesh.v1 import staleness_pb2 as rollmesh_dot_v1_dot_staleness__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18rollmesh/v1/router.proto\x12\x0brollmesh.v1\x1a\x1crollmesh/v1/generation.proto\x1a\x1brollmesh/v1/staleness.proto\"C\n\x0fRegisterRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x03\"\x12\n\x10RegisterResponse\"\x14\n\x12ListWorkersRequest\"_\n\x06Worker\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12\x18\n\x10groups_in_flight\x18\x03 \x01(\x05\x12\x19\n\x11samples_in_flight\x18\x04 \x01(\x03\";\n\x13ListWorkersResponse\x12$\n\x07workers\x18\x01 \x03(\x0b\x32\x13.rollmesh.v1.Worker\"\x14\n\x12\x44\x65scribeRunRequest\"k\n\x13\x44\x65scribeRunResponse\x12.\n\x06status\x18\x01 \x01(\x0b\x32\x1e.rollmesh.v1.GetStatusResponse\x12$\n\x07workers\x18\x02 \x03(\x0b\x32\x13.rollmesh.v1.Worker2\x9c\x03\n\rRouterService\x12G\n\x08Generate\x12\x1c.rollmesh.v1.GenerateRequest\x1a\x1d.rollmesh.v1.GenerateResponse\x12U\n\x0eGenerateStream\x12\x1c.rollmesh.v1.GenerateRequest\x1a#.rollmesh.v1.GenerateStreamResponse0\x01\x12G\n\x08Register\x12\x1c.rollmesh.v1.RegisterRequest\x1a\x1d.rollmesh.v1.RegisterResponse\x12P\n\x0bListWorkers\x12\x1f.rollmesh.v1.ListWorkersRequest\x1a .rollmesh.v1.ListWorkersResponse\x12P\n\x0b\x44\x65scribeRun\x12\x1f.rollmesh.v1.DescribeRunRequest\x1a .rollmesh.v1.DescribeRunResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18rollmesh/v1/router.proto\x12\x0brollmesh.v1\x1a\x1crollmesh/v1/generation.proto\x1a\x1brollmesh/v1/staleness.proto\"W\n\x0fRegisterRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x03\x12\x12\n\nfleet_size\x18\x04 \x01(\x05\"&\n\x10RegisterResponse\x12\x12\n\nfleet_size\x18\x01 \x01(\x05\"\x14\n\x12ListWorkersRequest\"_\n\x06Worker\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12\x18\n\x10groups_in_flight\x18\x03 \x01(\x05\x12\x19\n\x11samples_in_flight\x18\x04 \x01(\x03\";\n\x13ListWorkersResponse\x12$\n\x07workers\x18\x01 \x03(\x0b\x32\x13.rollmesh.v1.Worker\"\x14\n\x12\x44\x65scribeRunRequest\"k\n\x13\x44\x65scribeRunResponse\x12.\n\x06status\x18\x01 \x01(\x0b\x32\x1e.rollmesh.v1.GetStatusResponse\x12$\n\x07workers\x18\x02 \x03(\x0b\x32\x13.rollmesh.v1.Worker2\x9c\x03\n\rRouterService\x12G\n\x08Generate\x12\x1c.rollmesh.v1.GenerateRequest\x1a\x1d.rollmesh.v1.GenerateResponse\x12U\n\x0eGenerateStream\x12\x1c.rollmesh.v1.GenerateRequest\x1a#.rollmesh.v1.GenerateStreamResponse0\x01\x12G\n\x08Register\x12\x1c.rollmesh.v1.RegisterRequest\x1a\x1d.rollmesh.v1.RegisterResponse\x12P\n\x0bListWorkers\x12\x1f.rollmesh.v1.ListWorkersRequest\x1a .rollmesh.v1.ListWorkersResponse\x12P\n\x0b\x44\x65scribeRun\x12\x1f.rollmesh.v1.DescribeRunRequest\x1a .rollmesh.v1.DescribeRunResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,19 +34,19 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'rollmesh.v1.router_pb2', _g
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_REGISTERREQUEST']._serialized_start=100
-  _globals['_REGISTERREQUEST']._serialized_end=167
-  _globals['_REGISTERRESPONSE']._serialized_start=169
-  _globals['_REGISTERRESPONSE']._serialized_end=187
-  _globals['_LISTWORKERSREQUEST']._serialized_start=189
-  _globals['_LISTWORKERSREQUEST']._serialized_end=209
-  _globals['_WORKER']._serialized_start=211
-  _globals['_WORKER']._serialized_end=306
-  _globals['_LISTWORKERSRESPONSE']._serialized_start=308
-  _globals['_LISTWORKERSRESPONSE']._serialized_end=367
-  _globals['_DESCRIBERUNREQUEST']._serialized_start=369
-  _globals['_DESCRIBERUNREQUEST']._serialized_end=389
-  _globals['_DESCRIBERUNRESPONSE']._serialized_start=391
-  _globals['_DESCRIBERUNRESPONSE']._serialized_end=498
-  _globals['_ROUTERSERVICE']._serialized_start=501
-  _globals['_ROUTERSERVICE']._serialized_end=913
+  _globals['_REGISTERREQUEST']._serialized_end=187
+  _globals['_REGISTERRESPONSE']._serialized_start=189
+  _globals['_REGISTERRESPONSE']._serialized_end=227
+  _globals['_LISTWORKERSREQUEST']._serialized_start=229
+  _globals['_LISTWORKERSREQUEST']._serialized_end=249
+  _globals['_WORKER']._serialized_start=251
+  _globals['_WORKER']._serialized_end=346
+  _globals['_LISTWORKERSRESPONSE']._serialized_start=348
+  _globals['_LISTWORKERSRESPONSE']._serialized_end=407
+  _globals['_DESCRIBERUNREQUEST']._serialized_start=409
+  _globals['_DESCRIBERUNREQUEST']._serialized_end=429
+  _globals['_DESCRIBERUNRESPONSE']._serialized_start=431
+  _globals['_DESCRIBERUNRESPONSE']._serialized_end=538
+  _globals['_ROUTERSERVICE']._serialized_start=541
+  _globals['_ROUTERSERVICE']._serialized_end=953
 # @@protoc_insertion_point(module_scope)

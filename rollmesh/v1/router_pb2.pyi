@@ -22,20 +22,27 @@ class RegisterRequest(google.protobuf.message.Message):
     RUN_ID_FIELD_NUMBER: builtins.int
     ADDRESS_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
+    FLEET_SIZE_FIELD_NUMBER: builtins.int
     run_id: builtins.str
     """The run whose weights the worker follows."""
     address: builtins.str
     """Where the router can reach the worker, as host:port."""
     version: builtins.int
     """The weight version that the worker serves."""
+    fleet_size: builtins.int
+    """From the worker's last reply, if it has had one. A router that has just restarted holds its
+    requests until nine tenths of that many are back, or for 5 seconds, so that the first to
+    return do not get them all.
+    """
     def __init__(
         self,
         *,
         run_id: builtins.str = ...,
         address: builtins.str = ...,
         version: builtins.int = ...,
+        fleet_size: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "run_id", b"run_id", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "fleet_size", b"fleet_size", "run_id", b"run_id", "version", b"version"]) -> None: ...
 
 global___RegisterRequest = RegisterRequest
 
@@ -45,9 +52,15 @@ class RegisterResponse(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    FLEET_SIZE_FIELD_NUMBER: builtins.int
+    fleet_size: builtins.int
+    """The number of healthy workers."""
     def __init__(
         self,
+        *,
+        fleet_size: builtins.int = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fleet_size", b"fleet_size"]) -> None: ...
 
 global___RegisterResponse = RegisterResponse
 

@@ -505,6 +505,50 @@ class CheckTokenResponse(google.protobuf.message.Message):
 global___CheckTokenResponse = CheckTokenResponse
 
 @typing.final
+class CheckTokensRequest(google.protobuf.message.Message):
+    """Asks about several capacity tokens."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_ID_FIELD_NUMBER: builtins.int
+    IDS_FIELD_NUMBER: builtins.int
+    run_id: builtins.str
+    """The run."""
+    @property
+    def ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Their ids."""
+
+    def __init__(
+        self,
+        *,
+        run_id: builtins.str = ...,
+        ids: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ids", b"ids", "run_id", b"run_id"]) -> None: ...
+
+global___CheckTokensRequest = CheckTokensRequest
+
+@typing.final
+class CheckTokensResponse(google.protobuf.message.Message):
+    """Describes several capacity tokens."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CHECKS_FIELD_NUMBER: builtins.int
+    @property
+    def checks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CheckTokenResponse]:
+        """One for each id, in the same order."""
+
+    def __init__(
+        self,
+        *,
+        checks: collections.abc.Iterable[global___CheckTokenResponse] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checks", b"checks"]) -> None: ...
+
+global___CheckTokensResponse = CheckTokensResponse
+
+@typing.final
 class WatchVersionRequest(google.protobuf.message.Message):
     """Subscribes to the run's state."""
 
@@ -895,6 +939,54 @@ class CommitResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["token", b"token"]) -> None: ...
 
 global___CommitResponse = CommitResponse
+
+@typing.final
+class CommitTokensRequest(google.protobuf.message.Message):
+    """Reports several journaled groups."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_ID_FIELD_NUMBER: builtins.int
+    EPOCH_FIELD_NUMBER: builtins.int
+    IDS_FIELD_NUMBER: builtins.int
+    run_id: builtins.str
+    """The run."""
+    epoch: builtins.int
+    """The trainer's epoch."""
+    @property
+    def ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The ids of the groups' capacity tokens."""
+
+    def __init__(
+        self,
+        *,
+        run_id: builtins.str = ...,
+        epoch: builtins.int = ...,
+        ids: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["epoch", b"epoch", "ids", b"ids", "run_id", b"run_id"]) -> None: ...
+
+global___CommitTokensRequest = CommitTokensRequest
+
+@typing.final
+class CommitTokensResponse(google.protobuf.message.Message):
+    """The result of several commits."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: builtins.int
+    @property
+    def tokens(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CapacityToken]:
+        """The capacity tokens as they now stand, in the order of the ids."""
+
+    def __init__(
+        self,
+        *,
+        tokens: collections.abc.Iterable[global___CapacityToken] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["tokens", b"tokens"]) -> None: ...
+
+global___CommitTokensResponse = CommitTokensResponse
 
 @typing.final
 class ClaimBatchRequest(google.protobuf.message.Message):

@@ -59,6 +59,11 @@ class StalenessServiceStub(object):
                 request_serializer=rollmesh_dot_v1_dot_staleness__pb2.CheckTokenRequest.SerializeToString,
                 response_deserializer=rollmesh_dot_v1_dot_staleness__pb2.CheckTokenResponse.FromString,
                 _registered_method=True)
+        self.CheckTokens = channel.unary_unary(
+                '/rollmesh.v1.StalenessService/CheckTokens',
+                request_serializer=rollmesh_dot_v1_dot_staleness__pb2.CheckTokensRequest.SerializeToString,
+                response_deserializer=rollmesh_dot_v1_dot_staleness__pb2.CheckTokensResponse.FromString,
+                _registered_method=True)
         self.WatchVersion = channel.unary_stream(
                 '/rollmesh.v1.StalenessService/WatchVersion',
                 request_serializer=rollmesh_dot_v1_dot_staleness__pb2.WatchVersionRequest.SerializeToString,
@@ -98,6 +103,11 @@ class StalenessServiceStub(object):
                 '/rollmesh.v1.StalenessService/Commit',
                 request_serializer=rollmesh_dot_v1_dot_staleness__pb2.CommitRequest.SerializeToString,
                 response_deserializer=rollmesh_dot_v1_dot_staleness__pb2.CommitResponse.FromString,
+                _registered_method=True)
+        self.CommitTokens = channel.unary_unary(
+                '/rollmesh.v1.StalenessService/CommitTokens',
+                request_serializer=rollmesh_dot_v1_dot_staleness__pb2.CommitTokensRequest.SerializeToString,
+                response_deserializer=rollmesh_dot_v1_dot_staleness__pb2.CommitTokensResponse.FromString,
                 _registered_method=True)
         self.ClaimBatch = channel.unary_unary(
                 '/rollmesh.v1.StalenessService/ClaimBatch',
@@ -158,6 +168,15 @@ class StalenessServiceServicer(object):
         """Describes a capacity token. It changes nothing, so it is safe to retry.
 
         NOT_FOUND: the capacity token was never granted.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CheckTokens(self, request, context):
+        """`CheckToken` for several at once. It changes nothing, so it is safe to retry.
+
+        NOT_FOUND: one of the capacity tokens was never granted.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -240,6 +259,16 @@ class StalenessServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CommitTokens(self, request, context):
+        """`Commit` for several at once, and as safe to retry. An error leaves them all as they were.
+
+        NOT_FOUND: one of the capacity tokens was never granted.
+        FAILED_PRECONDITION: `epoch` is not the newest.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ClaimBatch(self, request, context):
         """Hands over the batch that is trained at `version`. An empty reply means that it is not ready.
         Safe to retry: a version always returns the same batch.
@@ -294,6 +323,11 @@ def add_StalenessServiceServicer_to_server(servicer, server):
                     request_deserializer=rollmesh_dot_v1_dot_staleness__pb2.CheckTokenRequest.FromString,
                     response_serializer=rollmesh_dot_v1_dot_staleness__pb2.CheckTokenResponse.SerializeToString,
             ),
+            'CheckTokens': grpc.unary_unary_rpc_method_handler(
+                    servicer.CheckTokens,
+                    request_deserializer=rollmesh_dot_v1_dot_staleness__pb2.CheckTokensRequest.FromString,
+                    response_serializer=rollmesh_dot_v1_dot_staleness__pb2.CheckTokensResponse.SerializeToString,
+            ),
             'WatchVersion': grpc.unary_stream_rpc_method_handler(
                     servicer.WatchVersion,
                     request_deserializer=rollmesh_dot_v1_dot_staleness__pb2.WatchVersionRequest.FromString,
@@ -333,6 +367,11 @@ def add_StalenessServiceServicer_to_server(servicer, server):
                     servicer.Commit,
                     request_deserializer=rollmesh_dot_v1_dot_staleness__pb2.CommitRequest.FromString,
                     response_serializer=rollmesh_dot_v1_dot_staleness__pb2.CommitResponse.SerializeToString,
+            ),
+            'CommitTokens': grpc.unary_unary_rpc_method_handler(
+                    servicer.CommitTokens,
+                    request_deserializer=rollmesh_dot_v1_dot_staleness__pb2.CommitTokensRequest.FromString,
+                    response_serializer=rollmesh_dot_v1_dot_staleness__pb2.CommitTokensResponse.SerializeToString,
             ),
             'ClaimBatch': grpc.unary_unary_rpc_method_handler(
                     servicer.ClaimBatch,
@@ -463,6 +502,33 @@ class StalenessService(object):
             '/rollmesh.v1.StalenessService/CheckToken',
             rollmesh_dot_v1_dot_staleness__pb2.CheckTokenRequest.SerializeToString,
             rollmesh_dot_v1_dot_staleness__pb2.CheckTokenResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CheckTokens(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rollmesh.v1.StalenessService/CheckTokens',
+            rollmesh_dot_v1_dot_staleness__pb2.CheckTokensRequest.SerializeToString,
+            rollmesh_dot_v1_dot_staleness__pb2.CheckTokensResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -679,6 +745,33 @@ class StalenessService(object):
             '/rollmesh.v1.StalenessService/Commit',
             rollmesh_dot_v1_dot_staleness__pb2.CommitRequest.SerializeToString,
             rollmesh_dot_v1_dot_staleness__pb2.CommitResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CommitTokens(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rollmesh.v1.StalenessService/CommitTokens',
+            rollmesh_dot_v1_dot_staleness__pb2.CommitTokensRequest.SerializeToString,
+            rollmesh_dot_v1_dot_staleness__pb2.CommitTokensResponse.FromString,
             options,
             channel_credentials,
             insecure,

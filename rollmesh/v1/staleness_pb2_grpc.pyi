@@ -65,6 +65,15 @@ class StalenessServiceStub:
     NOT_FOUND: the capacity token was never granted.
     """
 
+    CheckTokens: grpc.UnaryUnaryMultiCallable[
+        rollmesh.v1.staleness_pb2.CheckTokensRequest,
+        rollmesh.v1.staleness_pb2.CheckTokensResponse,
+    ]
+    """`CheckToken` for several at once. It changes nothing, so it is safe to retry.
+
+    NOT_FOUND: one of the capacity tokens was never granted.
+    """
+
     WatchVersion: grpc.UnaryStreamMultiCallable[
         rollmesh.v1.staleness_pb2.WatchVersionRequest,
         rollmesh.v1.staleness_pb2.WatchVersionResponse,
@@ -137,6 +146,16 @@ class StalenessServiceStub:
     capacity token that is no longer leased stays as it is, and the reply shows how.
 
     NOT_FOUND: the capacity token was never granted.
+    FAILED_PRECONDITION: `epoch` is not the newest.
+    """
+
+    CommitTokens: grpc.UnaryUnaryMultiCallable[
+        rollmesh.v1.staleness_pb2.CommitTokensRequest,
+        rollmesh.v1.staleness_pb2.CommitTokensResponse,
+    ]
+    """`Commit` for several at once, and as safe to retry. An error leaves them all as they were.
+
+    NOT_FOUND: one of the capacity tokens was never granted.
     FAILED_PRECONDITION: `epoch` is not the newest.
     """
 
@@ -218,6 +237,15 @@ class StalenessServiceAsyncStub:
     NOT_FOUND: the capacity token was never granted.
     """
 
+    CheckTokens: grpc.aio.UnaryUnaryMultiCallable[
+        rollmesh.v1.staleness_pb2.CheckTokensRequest,
+        rollmesh.v1.staleness_pb2.CheckTokensResponse,
+    ]
+    """`CheckToken` for several at once. It changes nothing, so it is safe to retry.
+
+    NOT_FOUND: one of the capacity tokens was never granted.
+    """
+
     WatchVersion: grpc.aio.UnaryStreamMultiCallable[
         rollmesh.v1.staleness_pb2.WatchVersionRequest,
         rollmesh.v1.staleness_pb2.WatchVersionResponse,
@@ -290,6 +318,16 @@ class StalenessServiceAsyncStub:
     capacity token that is no longer leased stays as it is, and the reply shows how.
 
     NOT_FOUND: the capacity token was never granted.
+    FAILED_PRECONDITION: `epoch` is not the newest.
+    """
+
+    CommitTokens: grpc.aio.UnaryUnaryMultiCallable[
+        rollmesh.v1.staleness_pb2.CommitTokensRequest,
+        rollmesh.v1.staleness_pb2.CommitTokensResponse,
+    ]
+    """`Commit` for several at once, and as safe to retry. An error leaves them all as they were.
+
+    NOT_FOUND: one of the capacity tokens was never granted.
     FAILED_PRECONDITION: `epoch` is not the newest.
     """
 
@@ -380,6 +418,17 @@ class StalenessServiceServicer(metaclass=abc.ABCMeta):
         """
 
     @abc.abstractmethod
+    def CheckTokens(
+        self,
+        request: rollmesh.v1.staleness_pb2.CheckTokensRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[rollmesh.v1.staleness_pb2.CheckTokensResponse, collections.abc.Awaitable[rollmesh.v1.staleness_pb2.CheckTokensResponse]]:
+        """`CheckToken` for several at once. It changes nothing, so it is safe to retry.
+
+        NOT_FOUND: one of the capacity tokens was never granted.
+        """
+
+    @abc.abstractmethod
     def WatchVersion(
         self,
         request: rollmesh.v1.staleness_pb2.WatchVersionRequest,
@@ -467,6 +516,18 @@ class StalenessServiceServicer(metaclass=abc.ABCMeta):
         capacity token that is no longer leased stays as it is, and the reply shows how.
 
         NOT_FOUND: the capacity token was never granted.
+        FAILED_PRECONDITION: `epoch` is not the newest.
+        """
+
+    @abc.abstractmethod
+    def CommitTokens(
+        self,
+        request: rollmesh.v1.staleness_pb2.CommitTokensRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[rollmesh.v1.staleness_pb2.CommitTokensResponse, collections.abc.Awaitable[rollmesh.v1.staleness_pb2.CommitTokensResponse]]:
+        """`Commit` for several at once, and as safe to retry. An error leaves them all as they were.
+
+        NOT_FOUND: one of the capacity tokens was never granted.
         FAILED_PRECONDITION: `epoch` is not the newest.
         """
 

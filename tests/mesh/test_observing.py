@@ -96,7 +96,7 @@ def test_the_ledgers_metrics_say_what_is_held_up_and_why(parked):
     assert metrics["rollmesh_capacity_tokens_ended_total", "trained"] == 2 * STEPS_TAKEN
     assert metrics["rollmesh_published_version"] == STEPS_TAKEN
     assert metrics["rollmesh_evaluation_reward", "heldout"] == parked.evals()[-1]["reward"]
-    assert metrics["rollmesh_rpc_calls_total", "OK", "StalenessService/Commit"] == 2 * STEPS_TAKEN
+    assert metrics["rollmesh_rpc_calls_total", "OK", "StalenessService/ClaimBatch"] >= STEPS_TAKEN
 
 
 def test_the_trainers_metrics_agree_with_its_folder_and_have_bounded_labels(parked):

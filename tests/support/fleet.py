@@ -58,10 +58,11 @@ async def start_fleet(stack, count):
     )
 
 
-async def start_ledger(stack, tmp_path):
-    """With a budget of one capacity token, and one attempt for its slot."""
-    ones = dict.fromkeys(("steps", "groups_per_step", "max_concurrent_groups", "max_attempts"), 1)
-    rest = {"lease_s": 600, "group_timeout_s": 600, "max_fruitless_groups": 1}
+async def start_ledger(stack, tmp_path, tokens=1):
+    """With a budget of `tokens` capacity tokens, and one attempt for each slot."""
+    sizes = dict.fromkeys(("groups_per_step", "max_concurrent_groups"), tokens)
+    ones = dict.fromkeys(("steps", "max_attempts", "max_fruitless_groups"), 1)
+    rest = {"lease_s": 600, "group_timeout_s": 600, **sizes}
     budget = Limits(max_staleness=0, lookahead=0, on_straggler="wait", **ones, **rest)
     opened = staleness_service.open_ledger(tmp_path / "ledger", budget, "run", clear_failure=False)
     ledger = stack.enter_context(opened)

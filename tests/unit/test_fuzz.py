@@ -76,6 +76,7 @@ async def test_no_mutant_of_any_request_harms_the_staleness_service(tmp_path, ca
             "Renew": pb.RenewRequest(capacity_tokens=ids),
             "Release": pb.ReleaseRequest(capacity_token=ids[0], reason="RELEASE_REASON_FAILED"),
             "CheckToken": pb.CheckTokenRequest(capacity_token=ids[1]),
+            "CheckTokens": pb.CheckTokensRequest(ids=ids[1:3]),
             "WatchVersion": pb.WatchVersionRequest(peer=pb.Peer(role=pb.ROLE_DRIVER)),
             "GetStatus": pb.GetStatusRequest(),
             "ReleaseHold": pb.ReleaseHoldRequest(
@@ -83,6 +84,7 @@ async def test_no_mutant_of_any_request_harms_the_staleness_service(tmp_path, ca
             ),
             "ListEvaluations": pb.ListEvaluationsRequest(),
             "Commit": pb.CommitRequest(epoch=epoch, capacity_token=ids[2]),
+            "CommitTokens": pb.CommitTokensRequest(epoch=epoch, ids=ids[2:4]),
             "ClaimBatch": pb.ClaimBatchRequest(epoch=epoch),
             "Publish": pb.PublishRequest(epoch=epoch, weights=weights),
             "PinData": pb.PinDataRequest(digest="data"),

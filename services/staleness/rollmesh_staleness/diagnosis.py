@@ -1,10 +1,10 @@
 """Why the run is not further on: each cause has a name for metrics, and words for people."""
 
-from collections import Counter
 from collections.abc import Collection
 from enum import StrEnum
 
 from rollmesh.v1 import staleness_pb2 as pb
+from rollmesh_staleness import rules
 from rollmesh_staleness.ledger import Ledger
 from rollmesh_staleness.model import State
 
@@ -26,12 +26,8 @@ class Closed(StrEnum):
     CONCURRENCY = "concurrency"
 
 
-def token_counts(ledger: Ledger) -> Counter[State]:
-    return Counter(token.state for token in ledger.outstanding.values())
-
-
 def waiting_for(ledger: Ledger, peers: Collection[pb.Peer]) -> tuple[Wait | None, str]:
-    run, needed, counts = ledger.run, ledger.limits.groups_per_step, token_counts(ledger)
+    run, needed, counts = ledger.run, ledger.limits.groups_per_step, ledger.counts
     roles = {peer.role for peer in peers}
     if not ledger.is_running:
         return None, ""
@@ -48,10 +44,10 @@ def waiting_for(ledger: Ledger, peers: Collection[pb.Peer]) -> tuple[Wait | None
         if pb.ROLE_DRIVER not in roles:
             return Wait.DRIVER, f"a driver to run {evaluation}"
         return Wait.EVALUATION, evaluation
-    leased = [token for token in ledger.outstanding.values() if token.state is State.LEASED]
-    if not leased:
+    if not counts[State.LEASED]:
         return Wait.DRIVER, "a driver to acquire capacity tokens"
-    oldest = min(leased, key=lambda token: (token.deadline, token.slot)).slot
+    leased = (token for token in ledger.outstanding.values() if token.state is State.LEASED)
+    oldest = min(leased, key=rules.urgency).slot
     if (ready := counts[State.COMMITTED]) >= needed:
         return Wait.STRAGGLER, f"a straggler, slot {oldest}"
     return Wait.GROUPS, f"groups: {ready} of {needed} are in, and slot {oldest} is the oldest"

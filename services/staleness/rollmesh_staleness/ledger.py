@@ -39,6 +39,8 @@ class Ledger:
         self.endings: Counter[str] = Counter()
         self.run = store.run() or Run(new_run_id, limits.groups_per_step, limits.max_staleness)
         self._outstanding = {token.id: token for token in store.outstanding_tokens()}
+        # The outstanding capacity tokens, by state.
+        self.counts = Counter(token.state for token in self._outstanding.values())
         self._leases = {
             token.id: _Lease(clock(), clock())
             for token in self._outstanding.values()
@@ -74,7 +76,8 @@ class Ledger:
 
     def next_batch(self) -> list[Token]:
         """What could be claimed now, given that the current version's batch is not yet."""
-        if self.run.version == self.limits.steps:
+        is_short = self.counts[State.COMMITTED] < self.limits.groups_per_step
+        if is_short or self.run.version == self.limits.steps:
             return []
         return rules.choose_batch(self.limits, self.run.version, self._outstanding.values())
 
@@ -120,15 +123,16 @@ class Ledger:
         if not self.is_running:
             return
         now, limits = self._clock(), self.limits
-        for token_id, lease in list(self._leases.items()):
-            if now - lease.granted_at >= limits.group_timeout_s:
-                detail = f"it ran past staleness.group_timeout_s ({limits.group_timeout_s:g} s)"
-            elif now - lease.renewed_at >= limits.lease_s:
-                detail = (
-                    f"its lease was not renewed within staleness.lease_s ({limits.lease_s:g} s)"
-                )
-            else:
-                continue
+        timeout_s, lease_s = limits.group_timeout_s, limits.lease_s
+        overdue = [
+            token_id
+            for token_id, lease in self._leases.items()
+            if now - lease.granted_at >= timeout_s or now - lease.renewed_at >= lease_s
+        ]
+        for token_id in overdue:
+            detail = f"its lease was not renewed within staleness.lease_s ({lease_s:g} s)"
+            if now - self._leases[token_id].granted_at >= timeout_s:
+                detail = f"it ran past staleness.group_timeout_s ({timeout_s:g} s)"
             self._end(self._outstanding[token_id], State.EXPIRED, None, detail)
 
     def extend_leases(self, seconds: float) -> None:
@@ -162,8 +166,14 @@ class Ledger:
         token = self.token(token_id)
         if token.state is not State.LEASED:
             return token
-        self._update_run(fruitless=0, fruitless_cause="")
+        if self.run.fruitless:
+            self._update_run(fruitless=0, fruitless_cause="")
         return self._save(replace(token, state=State.COMMITTED))
+
+    def commit_all(self, epoch: int, token_ids: Iterable[str]) -> list[Token]:
+        self._require_epoch(epoch)
+        known = [self.token(token_id) for token_id in token_ids]
+        return [self.commit(epoch, token.id) for token in known]
 
     def claim_batch(self, epoch: int, version: int) -> tuple[list[Token], list[Token]]:
         """The batch, and what ended untrained before it. Both are empty while it is not ready."""
@@ -251,10 +261,13 @@ class Ledger:
 
     def _save(self, token: Token) -> Token:
         self.store.save_token(token)
+        if before := self._outstanding.get(token.id):
+            self.counts[before.state] -= 1
         if token.state is not State.LEASED:
             self._leases.pop(token.id, None)
         if token.state in (State.LEASED, State.COMMITTED, State.CLAIMED):
             self._outstanding[token.id] = token
+            self.counts[token.state] += 1
         else:
             del self._outstanding[token.id]
             self.endings[token.reason or token.state] += 1

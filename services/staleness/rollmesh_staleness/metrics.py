@@ -11,7 +11,7 @@ from rollmesh_staleness.model import Reason, State
 
 
 def read_ledger(ledger: Ledger, peers: Collection[pb.Peer]) -> Iterator[Metric]:
-    counts, run = diagnosis.token_counts(ledger), ledger.run
+    counts, run = ledger.counts, ledger.run
     outstanding = (State.LEASED, State.COMMITTED, State.CLAIMED)
     yield _gauges(
         "rollmesh_capacity_tokens",

@@ -1,8 +1,12 @@
 """The arithmetic of admission, batches and holds."""
 
-from collections.abc import Collection, Iterable
+from collections import Counter
+from collections.abc import Collection
+from operator import attrgetter
 
 from rollmesh_staleness.model import Limits, State, Token
+
+urgency = attrgetter("deadline", "slot")
 
 
 def free_tokens(limits: Limits, version: int, leased: int, outstanding: int) -> int:
@@ -13,16 +17,18 @@ def free_tokens(limits: Limits, version: int, leased: int, outstanding: int) -> 
 
 def choose_batch(limits: Limits, version: int, unclaimed: Collection[Token]) -> list[Token]:
     """The batch to train at `version`, or nothing if it has to wait."""
-    committed = _by_urgency(token for token in unclaimed if token.state is State.COMMITTED)
-    batch = committed[: limits.groups_per_step]
+    committed = [token for token in unclaimed if token.state is State.COMMITTED]
+    batch = sorted(committed, key=urgency)[: limits.groups_per_step]
     if len(batch) < limits.groups_per_step:
         return []
     if limits.on_straggler == "wait":
-        chosen = {token.id for token in batch}
-        rest = _by_urgency(token for token in unclaimed if token.id not in chosen)
+        rest = Counter(token.deadline for token in unclaimed)
+        rest -= Counter(token.deadline for token in batch)
+        due = 0
         # Before deadline d there are d - version more batches to be part of.
-        for place, token in enumerate(rest, start=1):
-            if place > (token.deadline - version) * limits.groups_per_step:
+        for deadline, count in sorted(rest.items()):
+            due += count
+            if due > (deadline - version) * limits.groups_per_step:
                 return []
     return batch
 
@@ -33,7 +39,3 @@ def due_evaluations(limits: Limits, version: int) -> list[str]:
         for name, every in limits.evaluations.items()
         if version in (0, limits.steps) or (every is not None and version % every == 0)
     ]
-
-
-def _by_urgency(tokens: Iterable[Token]) -> list[Token]:
-    return sorted(tokens, key=lambda token: (token.deadline, token.slot))

@@ -1,13 +1,14 @@
-"""Runs the ledger off the event loop, and answers only after the commit."""
+"""Runs operations on the ledger, and answers only after the commit."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn, TypeVar
 
 from rollmesh.errors import Refusal
 from rollmesh.tasks import Watched
 from rollmesh_staleness.ledger import Ledger
+from rollmesh_staleness.model import State, Token
 from rollmesh_staleness.views import run_message
 
 T = TypeVar("T")
@@ -15,7 +16,10 @@ Operation = Callable[[Ledger], Any]
 
 
 class LedgerRunner:
-    """Whatever queues up during one commit shares the next, since commits are the bottleneck."""
+    """Whatever queues up during one commit shares the next.
+
+    Only the commit has a thread. There, each SQL statement and log line would hand over the GIL.
+    """
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
@@ -27,6 +31,18 @@ class LedgerRunner:
         result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._queue.put_nowait((operation, result))
         return await result
+
+    async def check(self, token_ids: Sequence[str]) -> tuple[list[Token], int]:
+        """Capacity tokens and the version, all as they are on disk."""
+        found = map(self._ledger.outstanding.get, token_ids)
+        leased = [token for token in found if token and token.state is State.LEASED]
+        # These need not wait for a commit: an id is told only after that of its grant, and no
+        # change leads back to this state.
+        if len(leased) == len(token_ids):
+            return leased, self.run.value.weights.version
+        return await self.apply(
+            lambda ledger: ([*map(ledger.token, token_ids)], ledger.run.version)
+        )
 
     async def apply_until(
         self, operation: Callable[[Ledger], T], is_ready: Callable[[T], object], wait_s: float
@@ -52,9 +68,10 @@ class LedgerRunner:
                 batch = [await self._queue.get()]
                 batch += [self._queue.get_nowait() for _ in range(self._queue.qsize())]
                 batch = [entry for entry in batch if not entry[1].cancelled()]
-                operations = [operation for operation, _ in batch]
-                outcomes = await loop.run_in_executor(thread, self._transact, operations)
-                self._announce_changes()
+                outcomes = [self._outcome(operation) for operation, _ in batch]
+                if self._ledger.store.has_changes:
+                    await loop.run_in_executor(thread, self._ledger.store.commit)
+                    self._announce_changes()
                 for (_, result), outcome in zip(batch, outcomes, strict=True):
                     if result.cancelled():
                         continue
@@ -70,12 +87,8 @@ class LedgerRunner:
             if (run := run_message(self._ledger)) != self.run.value:
                 self.run.set(run)
 
-    def _transact(self, operations: list[Operation]) -> list[Any]:
-        outcomes = []
-        for operation in operations:
-            try:
-                outcomes.append(operation(self._ledger))
-            except Refusal as refusal:
-                outcomes.append(refusal)
-        self._ledger.store.commit()
-        return outcomes
+    def _outcome(self, operation: Operation) -> Any:
+        try:
+            return operation(self._ledger)
+        except Refusal as refusal:
+            return refusal

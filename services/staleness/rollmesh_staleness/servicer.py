@@ -40,7 +40,6 @@ class StalenessServicer(StalenessServiceServicer):
         self._stopped.add_done_callback(lambda _: runner.run.set(runner.run.value))
         self._run_id = runner.run.value.run_id
         self._copies = Quota(limits.MAX_LEDGER_COPIES, "copies of the ledger at once")
-        # Replaced and never changed, since the ledger's thread reads it.
         self.peers: tuple[pb.Peer, ...] = ()
 
     async def Acquire(self, request: pb.AcquireRequest, context: Context) -> pb.AcquireResponse:
@@ -79,10 +78,20 @@ class StalenessServicer(StalenessServiceServicer):
         self, request: pb.CheckTokenRequest, context: Context
     ) -> pb.CheckTokenResponse:
         require_run(request.run_id, self._run_id)
-        token, version = await self._runner.apply(
-            lambda ledger: (ledger.token(request.capacity_token), ledger.run.version)
-        )
+        (token,), version = await self._runner.check([request.capacity_token])
         return pb.CheckTokenResponse(token=views.token_message(token), version=version)
+
+    async def CheckTokens(
+        self, request: pb.CheckTokensRequest, context: Context
+    ) -> pb.CheckTokensResponse:
+        require_run(request.run_id, self._run_id)
+        tokens, version = await self._runner.check(request.ids)
+        return pb.CheckTokensResponse(
+            checks=[
+                pb.CheckTokenResponse(token=views.token_message(token), version=version)
+                for token in tokens
+            ]
+        )
 
     async def WatchVersion(
         self, request: pb.WatchVersionRequest, context: Context
@@ -172,6 +181,15 @@ class StalenessServicer(StalenessServiceServicer):
             lambda ledger: ledger.commit(request.epoch, request.capacity_token)
         )
         return pb.CommitResponse(token=views.token_message(token))
+
+    async def CommitTokens(
+        self, request: pb.CommitTokensRequest, context: Context
+    ) -> pb.CommitTokensResponse:
+        require_run(request.run_id, self._run_id)
+        tokens = await self._runner.apply(
+            lambda ledger: ledger.commit_all(request.epoch, request.ids)
+        )
+        return pb.CommitTokensResponse(tokens=map(views.token_message, tokens))
 
     async def ClaimBatch(
         self, request: pb.ClaimBatchRequest, context: Context

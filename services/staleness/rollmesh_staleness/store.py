@@ -4,7 +4,6 @@ import shutil
 import sqlite3
 import tempfile
 from contextlib import ExitStack, closing
-from dataclasses import fields
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -52,7 +51,7 @@ class LedgerStore:
         self._path = path
         name = shown_as or Path(path)
         try:
-            # It is opened on one thread and then used on another, but never on both at once.
+            # It commits on a thread of its own, but is never used on two at once.
             self._db = sqlite3.connect(path, check_same_thread=False)
             with ExitStack() as unless_ready:
                 unless_ready.callback(self._db.close)
@@ -81,6 +80,10 @@ class LedgerStore:
     def revision(self) -> int:
         """Grows with every write."""
         return self._db.total_changes
+
+    @property
+    def has_changes(self) -> bool:
+        return self._db.in_transaction
 
     def commit(self) -> None:
         self._db.commit()
@@ -215,7 +218,7 @@ def _is_of_content(error: sqlite3.Error) -> bool:
 
 
 def _values(record: Run | Token | Evaluation) -> list[object]:
-    return [getattr(record, column.name) for column in fields(record)]
+    return [getattr(record, column) for column in record.__match_args__]
 
 
 def _token(*row: Any) -> Token:

@@ -7,18 +7,20 @@ from rollmesh.v1 import generation_pb2
 from rollmesh.v1 import staleness_pb2 as pb
 from rollmesh_staleness import diagnosis
 from rollmesh_staleness.ledger import Ledger
-from rollmesh_staleness.model import Evaluation, State, Token
+from rollmesh_staleness.model import Evaluation, Reason, State, Token
+
+_STATES = {state: pb.TokenState.Value(f"TOKEN_STATE_{state.name}") for state in State}
+_REASONS = {reason: pb.ReleaseReason.Value(f"RELEASE_REASON_{reason.name}") for reason in Reason}
 
 
 def token_message(token: Token) -> pb.CapacityToken:
-    reason = token.reason.name if token.reason else "UNSPECIFIED"
     return pb.CapacityToken(
         id=token.id,
         slot=token.slot,
         floor=token.floor,
         deadline=token.deadline,
-        state=pb.TokenState.Value(f"TOKEN_STATE_{token.state.name}"),
-        reason=pb.ReleaseReason.Value(f"RELEASE_REASON_{reason}"),
+        state=_STATES[token.state],
+        reason=_REASONS[token.reason] if token.reason else pb.RELEASE_REASON_UNSPECIFIED,
         detail=token.detail,
         step=token.step,
     )
@@ -55,7 +57,7 @@ def run_message(ledger: Ledger) -> pb.RunState:
 
 
 def status_message(ledger: Ledger, peers: Collection[pb.Peer]) -> pb.GetStatusResponse:
-    counts = diagnosis.token_counts(ledger)
+    counts = ledger.counts
     return pb.GetStatusResponse(
         run=run_message(ledger),
         leased=counts[State.LEASED],

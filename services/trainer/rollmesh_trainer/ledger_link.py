@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import uuid
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import NoReturn, Self
 
 import grpc
 
 from rollmesh.errors import RunError
+from rollmesh.rpc.batching import Batcher
 from rollmesh.rpc.channels import Channel, staleness_stub
 from rollmesh.rpc.retry import (
     BULK_TIMEOUT_S,
@@ -39,6 +41,8 @@ class LedgerLink:
         self._epoch = start.epoch
         self.run_id = start.run.run_id
         self.run = Watched(start.run)
+        self._checks = Batcher(self._check_all)
+        self._commits = Batcher(self._commit_all)
 
     @classmethod
     async def take_over(cls, channel: Channel, run_id: str | None, stopping: asyncio.Event) -> Self:
@@ -62,8 +66,7 @@ class LedgerLink:
         return (await self._call(self._stub.GetStatus, pb.GetStatusRequest(run_id=self.run_id))).run
 
     async def check(self, token_id: str) -> pb.CheckTokenResponse:
-        request = pb.CheckTokenRequest(run_id=self.run_id, capacity_token=token_id)
-        return await self._call(self._stub.CheckToken, request)
+        return await _shared_or_alone(token_id, self._checks, self._check_all)
 
     async def step_of(self, token_id: str) -> int | None:
         """0 until the capacity token is claimed or has ended, and None if it was never granted."""
@@ -75,8 +78,7 @@ class LedgerLink:
             return None
 
     async def commit(self, token_id: str) -> pb.CapacityToken:
-        request = pb.CommitRequest(run_id=self.run_id, epoch=self._epoch, capacity_token=token_id)
-        return (await self._call(self._stub.Commit, request)).token
+        return await _shared_or_alone(token_id, self._commits, self._commit_all)
 
     async def filter(self, token_id: str, cause: str) -> pb.CapacityToken:
         request = pb.ReleaseRequest(
@@ -122,7 +124,36 @@ class LedgerLink:
 
         await briefly_once(self._stopping, persistently(attempt))
 
+    async def _check_all(self, ids: list[str]) -> Sequence[pb.CheckTokenResponse]:
+        if len(ids) == 1:
+            one = pb.CheckTokenRequest(run_id=self.run_id, capacity_token=ids[0])
+            return [await self._call(self._stub.CheckToken, one)]
+        several = pb.CheckTokensRequest(run_id=self.run_id, ids=ids)
+        return (await self._call(self._stub.CheckTokens, several)).checks
+
+    async def _commit_all(self, ids: list[str]) -> Sequence[pb.CapacityToken]:
+        if len(ids) == 1:
+            one = pb.CommitRequest(run_id=self.run_id, epoch=self._epoch, capacity_token=ids[0])
+            return [(await self._call(self._stub.Commit, one)).token]
+        several = pb.CommitTokensRequest(run_id=self.run_id, epoch=self._epoch, ids=ids)
+        return (await self._call(self._stub.CommitTokens, several)).tokens
+
     async def _call(
         self, method: grpc.aio.UnaryUnaryMultiCallable[Request, Reply], request: Request
     ) -> Reply:
         return await briefly_once(self._stopping, call(method, request))
+
+
+async def _shared_or_alone(
+    token_id: str,
+    shared: Batcher[str, Reply],
+    send: Callable[[list[str]], Awaitable[Sequence[Reply]]],
+) -> Reply:
+    """One unknown capacity token fails a whole call, so then each is asked about alone."""
+    try:
+        return await shared.ask(token_id)
+    except grpc.aio.AioRpcError as error:
+        if error.code() != grpc.StatusCode.NOT_FOUND:
+            raise
+    (reply,) = await send([token_id])
+    return reply
