@@ -8,7 +8,7 @@ import pytest
 
 from rollmesh import v1
 from rollmesh.v1 import router_pb2
-from rollmesh_router.policy import DETOUR, Load, choose
+from rollmesh_router.policy import MOST_LOAD, Load, choose
 from rollmesh_router.prefixes import SHORTEST_BYTES, PrefixIndex, marks_of
 from tests.support.fleet import start_fleet
 from tests.support.requests import request
@@ -41,9 +41,11 @@ def test_a_turn_finds_its_own_session_behind_a_shared_system_prompt(form, system
     for name in "ab":
         index.record(marks(system, text(name)), workers[name])
     for name in "ab":
-        assert index.holders(marks(system, text(name), "more"), workers) == [workers[name]]
-    assert index.holders(marks(system, text("c")), workers) == [workers["a"], workers["b"]]
-    assert index.holders(marks(text("other"), text("a")), workers) == []
+        assert index.holders(marks(system, text(name), "more"), workers)[0] == [workers[name]]
+    assert index.holders(marks(system, text("a")), workers) == ([workers["a"]], 1)
+    holders, share = index.holders(marks(system, text("c")), workers)
+    assert holders == [workers["a"], workers["b"]] and 0 < share < 1
+    assert index.holders(marks(text("other"), text("a")), workers) == ([], 0)
 
 
 def test_a_short_prompt_has_no_marks_and_a_long_one_has_few():
@@ -55,16 +57,19 @@ def test_the_index_forgets_the_least_recently_used():
     index, workers = PrefixIndex(max_marks=2), {"a": Load("a")}
     for mark in (1, 2, 1, 3):
         index.record([mark], workers["a"])
-    assert [bool(index.holders([mark], workers)) for mark in (1, 2, 3)] == [True, False, True]
+    assert [bool(index.holders([mark], workers)[0]) for mark in (1, 2, 3)] == [True, False, True]
 
 
 def test_a_holder_is_passed_over_once_it_is_overloaded_or_tried():
     least, holder = Load("least", samples=6), Load("holder", samples=10)
-    assert choose([least, holder], [holder], ()) is holder
-    assert choose([least, holder], [holder], {"holder"}) is least
-    assert choose([least, holder], [holder], {"holder", "least"}) is least
+    assert choose([least, holder], [holder], 0.5, ()) is holder
+    assert choose([least, holder], [holder], 0.5, {"holder"}) is least
+    assert choose([least, holder], [holder], 0.5, {"holder", "least"}) is least
     holder.samples += 1
-    assert choose([least, holder], [holder], ()) is least
+    assert choose([least, holder], [holder], 0.5, ()) is least
+    assert choose([least, holder], [holder], 1, ()) is holder, "more of the prompt is worth more"
+    holder.samples = 12
+    assert choose([least, holder, *[least] * 3], [holder], 1, ()) is least, "far above the mean"
 
 
 @pytest.mark.parametrize("distinct", [1, 5, 200])
@@ -73,11 +78,11 @@ def test_no_mix_of_prompts_leaves_a_worker_idle_or_piles_on_one(distinct):
     rng = random.Random(0)
     for count in range(1, 400):
         marks = marks_of(v1.Prompt(text=text("system") + text(rng.randrange(distinct))))
-        worker = choose(workers.values(), index.holders(marks, workers), ())
+        worker = choose(workers.values(), *index.holders(marks, workers), ())
         index.record(marks, worker)
         worker.samples += 1
         loads = [worker.samples for worker in workers.values()]
-        assert max(loads) - min(loads) <= 1 + DETOUR * count / 16
+        assert max(loads) <= 1 + min(min(loads) + count / 16, MOST_LOAD * count / 16)
         assert max(loads) == 1 or count > 16
 
 

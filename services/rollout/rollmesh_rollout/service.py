@@ -18,13 +18,14 @@ from rollmesh.policy.loading import compute_dtype, load_model, pick_device
 from rollmesh.policy.policy import Policy
 from rollmesh.rewards.listing import ListedRewards
 from rollmesh.rewards.pool import RewardPool
-from rollmesh.rpc.channels import Channel, router_stub, staleness_stub, weights_stub
+from rollmesh.rpc.channels import Channel, staleness_stub, weights_stub
+from rollmesh.rpc.registration import stay_registered
 from rollmesh.rpc.retry import PATIENCE_S, call
 from rollmesh.rpc.server import Server
 from rollmesh.rpc.watch import follow_run
 from rollmesh.tasks import Watched, race
 from rollmesh.telemetry.logs import fields
-from rollmesh.v1 import rollout_pb2, router_pb2, staleness_pb2, weights_pb2, weights_pb2_grpc
+from rollmesh.v1 import rollout_pb2, staleness_pb2, weights_pb2, weights_pb2_grpc
 from rollmesh.v1.rollout_pb2_grpc import add_RolloutServiceServicer_to_server
 from rollmesh.v1.weights_pb2_grpc import add_WeightsServiceServicer_to_server
 from rollmesh_rollout.engine import Engine
@@ -47,7 +48,6 @@ from rollmesh_rollout.worker import Worker
 log = logging.getLogger(__name__)
 
 _CPU_BATCH_SAMPLES = 32
-_REGISTER_INTERVAL_S = 1.0
 
 
 async def serve(
@@ -67,8 +67,8 @@ async def serve(
     async with (
         RewardPool(config.base_dir, config.reward.max_concurrent, server.registry) as rewards,
         running_episodes(config, server.registry) as episodes,
-        server.connect(staleness) as staleness_channel,
-        server.connect(router) as router_channel,
+        server.connect(staleness, takes_bulk=False) as staleness_channel,
+        server.connect(router, takes_bulk=False) as router_channel,
         server.connect(trainer) as trainer_channel,
     ):
         await rewards.check(config.rewards)
@@ -205,11 +205,8 @@ def _load_engine(config: RunConfig, tokenizer: Tokenizer, index: int) -> Engine:
 
 async def _stay_registered(worker: Worker, channel: Channel) -> NoReturn:
     """A late worker catches up before it gets traffic."""
-    router = router_stub(channel)
-    while True:
-        weights = await worker.engine.serving.until(lambda weights: weights.digest)
-        request = router_pb2.RegisterRequest(
-            run_id=worker.run_id, address=worker.address, version=weights.version
-        )
-        await call(router.Register, request)
-        await asyncio.sleep(_REGISTER_INTERVAL_S)
+
+    async def version() -> int:
+        return (await worker.engine.serving.until(lambda weights: weights.digest)).version
+
+    await stay_registered(channel, worker.run_id, worker.address, version)

@@ -22,6 +22,9 @@ log = logging.getLogger(__name__)
 _WAIT_FOR_WORKER_S = 30
 _REGISTRATIONS_PER_S = 64
 _LONGEST_REGISTRATION_S = 30
+# After a restart, requests wait for this share of the earlier fleet, for this long at most.
+_GATHER_SHARE = 0.9
+_GATHER_S = 5
 
 
 class Member(Load):
@@ -45,8 +48,10 @@ class Fleet:
         self.healthy = Watched[dict[str, Member]]({})
         # Of the requests whose prefix some worker holds, those that went there, and the others.
         self.followed = self.diverted = 0
+        self._has_routed = False
+        self._earlier_size = 0
 
-    async def register(self, address: str, version: int) -> None:
+    async def register(self, address: str, version: int, earlier_size: int) -> None:
         """Late replies pace a large fleet. Unlike a longer pause, they end when the router does."""
         if address not in self._members:
             if len(self._members) >= limits.MAX_WORKERS:
@@ -56,6 +61,7 @@ class Fleet:
             self._monitors.add(monitor)
             monitor.add_done_callback(self._monitors.discard)
         member = self._members[address]
+        self._earlier_size = max(self._earlier_size, earlier_size)
         if member.version != version:
             # No request uses a cache that older weights made.
             member.version, member.cache = version, next(self._caches)
@@ -70,9 +76,11 @@ class Fleet:
     async def assign(
         self, samples: int, marks: Sequence[int], already_tried: Collection[str]
     ) -> AsyncIterator[Member]:
+        if not self._has_routed:
+            await self._gather()
         healthy = self.healthy.value or await self._first_healthy()
-        holders = self._prefixes.holders(marks, healthy)
-        member = choose(healthy.values(), holders, already_tried)
+        holders, share_held = self._prefixes.holders(marks, healthy)
+        member = choose(healthy.values(), holders, share_held, already_tried)
         self._prefixes.record(marks, member)
         if member in holders:
             self.followed += 1
@@ -91,6 +99,18 @@ class Fleet:
 
     async def close(self) -> None:
         await cancel(*self._monitors)
+
+    async def _gather(self) -> None:
+        """A request never moves, so the first workers to return would keep the whole backlog."""
+        await self._first_healthy()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_GATHER_S):
+                await self.healthy.until(
+                    lambda back: self._has_routed or len(back) >= _GATHER_SHARE * self._earlier_size
+                )
+        if not self._has_routed:
+            self._has_routed = True
+            self.healthy.set(self.healthy.value)
 
     async def _first_healthy(self) -> dict[str, Member]:
         try:

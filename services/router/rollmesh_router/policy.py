@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import TypeVar
 
-# How far beyond the least loaded worker a prompt is followed, as a share of the mean load.
-DETOUR = 0.5
+# No prompt is followed to a worker with more than this many times the mean load.
+MOST_LOAD = 1.5
 
 
 @dataclass(eq=False, slots=True)
@@ -23,9 +23,15 @@ Worker = TypeVar("Worker", bound=Load)
 
 
 def choose(
-    workers: Collection[Worker], holders: Collection[Worker], already_tried: Collection[str]
+    workers: Collection[Worker],
+    holders: Collection[Worker],
+    share_held: float,
+    already_tried: Collection[str],
 ) -> Worker:
     """A holder of the prompt's prefix unless it is overloaded, and else the least loaded worker.
+
+    The more of the prompt it holds, the further it may be ahead of the least loaded: by the mean
+    load for all of it. So a system prompt alone hardly tilts the fleet.
 
     There is no cap here: a full worker queues, and only the ledger limits the total.
     """
@@ -34,7 +40,8 @@ def choose(
     least = min(loads)
     if holders := _untried(holders, already_tried):
         holder = min(holders, key=attrgetter("samples", "requests_taken"))
-        if holder.samples - least <= DETOUR * sum(loads) / len(loads):
+        mean = sum(loads) / len(loads)
+        if holder.samples <= min(least + share_held * mean, MOST_LOAD * mean):
             return holder
     tied = [worker for worker in candidates if worker.samples == least]
     return min(tied, key=attrgetter("requests_taken"))

@@ -56,16 +56,18 @@ class PrefixIndex:
         # For each mark, the workers' addresses, with the cache that each had then.
         self._seen: OrderedDict[int, dict[str, int]] = OrderedDict()
 
-    def holders(self, marks: Sequence[int], workers: Mapping[str, Worker]) -> list[Worker]:
-        """Those of `workers` that hold the longest prefix."""
-        for mark in reversed(marks):
+    def holders(
+        self, marks: Sequence[int], workers: Mapping[str, Worker]
+    ) -> tuple[list[Worker], float]:
+        """Those of `workers` that hold the longest prefix, and its share of the marks."""
+        for missed, mark in enumerate(reversed(marks)):
             if found := [
                 worker
                 for address, cache in self._seen.get(mark, {}).items()
                 if (worker := workers.get(address)) and worker.cache == cache
             ]:
-                return found
-        return []
+                return found, 1 - missed / len(marks)
+        return [], 0
 
     def record(self, marks: Sequence[int], worker: Worker) -> None:
         for mark in marks:

@@ -93,8 +93,8 @@ class RouterServicer(RouterServiceServicer):
         require_run(request.run_id, self._run_id or request.run_id)
         if not is_address(request.address):
             raise InvalidArgument("address must be host:port")
-        await self._fleet.register(request.address, request.version)
-        return pb.RegisterResponse()
+        await self._fleet.register(request.address, request.version, request.fleet_size)
+        return pb.RegisterResponse(fleet_size=len(self._fleet.healthy.value))
 
     async def ListWorkers(
         self, request: pb.ListWorkersRequest, context: Context
