@@ -7,6 +7,9 @@ group at a time, so the fleet's limit is known. No group's bytes and no weights 
 
 The rate is the lower of two: groups that reach a worker, and groups that the ledger commits. So
 the workers' queues cannot hide a mesh that falls behind.
+
+Each size has a mesh of its own. Its workers start once all the groups in flight have reached them,
+and its rounds are measured one after another.
 """
 
 import argparse
@@ -48,6 +51,10 @@ reward = {{ function = "exact_match" }}
 staleness = {{ max_concurrent_groups = {in_flight}, lookahead = {ahead}, max_staleness = 64 }}
 """
 ROWS, PROMPT_BYTES = 2048, 1000
+SPEED_UP = 16
+
+# The figures of each round, by the number of workers and their time for a group.
+Results = dict[tuple[int, float], list[dict[str, float]]]
 
 
 @dataclass
@@ -58,6 +65,7 @@ class Fleet:
     arrived: int = 0
     committed: int = 0
     tasks: list[asyncio.Task[None]] = field(default_factory=list)
+    started: asyncio.Event = field(default_factory=asyncio.Event)
     failure: asyncio.Future[None] = field(default_factory=asyncio.Future)
 
     def keep(self, work: Coroutine[Any, Any, NoReturn]) -> None:
@@ -72,14 +80,12 @@ class Fleet:
 class Trainer:
     """Makes the real trainer's calls to the ledger. A step takes it no time."""
 
-    def __init__(self, channel: Channel, epoch: int, link: LedgerLink) -> None:
-        self._stub, self._epoch, self._link = staleness_stub(channel), epoch, link
+    def __init__(self, link: LedgerLink) -> None:
+        self._link = link
 
     async def take_in(self, capacity_token: str) -> None:
-        check = pb.CheckTokenRequest(run_id=RUN_ID, capacity_token=capacity_token)
-        await call(self._stub.CheckToken, check)
-        commit = pb.CommitRequest(run_id=RUN_ID, epoch=self._epoch, capacity_token=capacity_token)
-        assert (await call(self._stub.Commit, commit)).token.state == pb.TOKEN_STATE_COMMITTED
+        await self._link.check(capacity_token)
+        assert (await self._link.commit(capacity_token)).state == pb.TOKEN_STATE_COMMITTED
 
     async def train(self) -> NoReturn:
         version = 0
@@ -91,9 +97,10 @@ class Trainer:
 
 async def add_worker(stack: AsyncExitStack, fleet: Fleet, trainer: Trainer, phase: float) -> None:
     """Its first group takes only `phase` of the time, so that the workers are out of step."""
-    to_ledger = await stack.enter_async_context(Channel(fleet.ledger, Credentials()))
-    ledger = staleness_stub(to_ledger)
-    run, free_at, share = Watched(pb.RunState(run_id=RUN_ID)), 0.0, phase
+    to_ledger = Channel(fleet.ledger, Credentials(), takes_bulk=False)
+    ledger = staleness_stub(await stack.enter_async_context(to_ledger))
+    run, turn = Watched(pb.RunState(run_id=RUN_ID)), asyncio.Lock()
+    free_at, share = 0.0, phase
 
     async def generate(request: v1.GenerateRequest) -> v1.GenerateResponse:
         nonlocal free_at, share
@@ -101,8 +108,12 @@ async def add_worker(stack: AsyncExitStack, fleet: Fleet, trainer: Trainer, phas
         floor = (await call(ledger.CheckToken, check)).token.floor
         await run.until(lambda state: state.weights.version >= floor)
         fleet.arrived += 1
-        free_at, share = max(free_at, time.monotonic()) + share * fleet.group_s, 1.0
-        await asyncio.sleep(free_at - time.monotonic())
+        await fleet.started.wait()
+        ready_at = time.monotonic()
+        async with turn:
+            # Counted from the end of the group before, so that late timers do not add up.
+            free_at, share = max(free_at, ready_at) + share * fleet.group_s, 1.0
+            await asyncio.sleep(free_at - time.monotonic())
         await trainer.take_in(request.capacity_token)
         fleet.committed += 1
         return v1.GenerateResponse(worker=address, outcome="SUBMIT_OUTCOME_COMMITTED")
@@ -139,9 +150,7 @@ async def observe(fleet: Fleet, services: list[Started], seconds: float) -> dict
     }
 
 
-async def measure(
-    job: Path, workers: int, args: argparse.Namespace
-) -> dict[tuple[int, float], dict[str, float]]:
+async def measure(job: Path, workers: int, args: argparse.Namespace) -> Results:
     """The largest fleet is then sped up beyond what the mesh can feed."""
     async with AsyncExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -153,35 +162,36 @@ async def measure(
         router, ledger = [await service.address() for service in services]
         fleet = Fleet(args.group_s, ledger, router)
         channel = await stack.enter_async_context(Channel(ledger, Credentials()))
-        start = await call(
-            staleness_stub(channel).TakeEpoch, pb.TakeEpochRequest(run_id=RUN_ID, request_id="1")
-        )
-        link = LedgerLink(staleness_stub(channel), start, asyncio.Event())
-        trainer = Trainer(channel, start.epoch, link)
+        trainer = Trainer(await LedgerLink.take_over(channel, RUN_ID, asyncio.Event()))
         # The driver calls its trainer only for evaluations, and there are none.
         peers = ["--router", router, "--staleness", ledger, "--trainer", router]
         services.append(simulated.start_service(stack, folder, "driver", *config, *peers))
 
         async def is_full() -> bool:
             services[-1].require_alive()
-            return fleet.arrived >= args.in_flight and (
-                fleet.arrived - fleet.committed >= 0.9 * args.in_flight
-                or fleet.arrived >= 2 * args.in_flight
-            )
+            return fleet.arrived >= args.in_flight
 
-        async def run() -> dict[tuple[int, float], dict[str, float]]:
+        results: Results = {}
+
+        async def take_rounds() -> None:
+            await asyncio.sleep(args.group_s + args.seconds / 4)
+            rounds = results[workers, fleet.group_s] = []
+            for _ in range(args.rounds):
+                rounds.append(await observe(fleet, services, args.seconds))
+                figures = {name: round(value, 2) for name, value in rounds[-1].items()}
+                print(f"{workers} workers, {fleet.group_s:g} s a group:", figures, flush=True)
+
+        async def run() -> Results:
             for number in range(workers):
                 await add_worker(stack, fleet, trainer, (number + 1) / workers)
             await simulated.until_registered(router, workers)
             fleet.keep(trainer.train())
             await simulated.eventually(is_full, "the workers' queues to fill")
-            await asyncio.sleep(args.seconds / 4)
-            results = {(workers, fleet.group_s): await observe(fleet, services, args.seconds)}
+            fleet.started.set()
+            await take_rounds()
             if workers == args.saturate:
-                queued_s = args.in_flight / workers * fleet.group_s
-                fleet.group_s /= 16
-                await asyncio.sleep(queued_s)
-                results[workers, fleet.group_s] = await observe(fleet, services, args.seconds)
+                fleet.group_s /= SPEED_UP
+                await take_rounds()
             return results
 
         try:
@@ -202,15 +212,18 @@ def write_job(job: Path, in_flight: int) -> None:
     (job / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def print_table(results: dict[tuple[int, float], list[dict[str, float]]]) -> None:
+def print_table(results: Results) -> None:
+    """Linear is the workers' own limit: their number over the time for a group."""
+    paced_s = max(group_s for _, group_s in results)
     names = ("router", "staleness", "driver", "simulation")
     costs = " | ".join(f"CPU ms a group: {name}" for name in names)
-    print(f"| Workers | Their limit | Groups a second | Share of the limit | In flight | {costs} |")
+    print(f"| Workers | Their limit | Groups a second | Ratio to linear | In flight | {costs} |")
     print("|---" * (5 + len(names)) + "|")
     for (workers, group_s), runs in results.items():
         median = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
         limit, rate = workers / group_s, median["rate"]
-        cells = [workers, f"{limit:.0f}", f"{rate:.0f}", f"{rate / limit:.0%}"]
+        ratio = f"{rate / limit:.2f}" if group_s == paced_s else "sped up"
+        cells = [workers, f"{limit:.0f}", f"{rate:.0f}", ratio]
         cells += [f"{median['in flight']:.0f}", *(f"{median[name]:.2f}" for name in names)]
         print(f"| {' | '.join(map(str, cells))} |")
 
@@ -226,13 +239,11 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
 
     simulated.prepare_process()
-    results: dict[tuple[int, float], list[dict[str, float]]] = {}
+    results: Results = {}
     with tempfile.TemporaryDirectory() as job:
         write_job(Path(job), args.in_flight)
-        for workers in args.workers * args.rounds:
-            for key, result in simulated.run(measure(Path(job), workers, args)).items():
-                results.setdefault(key, []).append(result)
-                print(key, {name: round(value, 2) for name, value in result.items()}, flush=True)
+        for workers in args.workers:
+            results |= simulated.run(measure(Path(job), workers, args))
     print_table(results)
 
 

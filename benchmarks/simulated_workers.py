@@ -12,15 +12,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
-import grpc
 import psutil
+import uvloop
 from grpc_health.v1 import health, health_pb2_grpc
 
 from benchmarks.harness import ROLLMESH
 from rollmesh import Client, Credentials, v1
-from rollmesh.rpc.channels import Channel, router_stub
-from rollmesh.rpc.retry import call
-from rollmesh.v1 import router_pb2
+from rollmesh.rpc import registration
+from rollmesh.rpc.channels import Channel
+from rollmesh.rpc.server import grpc_server
 from rollmesh.v1.rollout_pb2_grpc import (
     RolloutServiceServicer,
     add_RolloutServiceServicer_to_server,
@@ -29,11 +29,6 @@ from rollmesh_cli.process_setup import allow_many_connections
 
 RUN_ID = "simulated"
 _START_S = 120
-_REGISTER_INTERVAL_S = 1.0
-_SERVER_OPTIONS = [
-    ("grpc.keepalive_permit_without_calls", 1),
-    ("grpc.http2.min_ping_interval_without_data_ms", 1000),
-]
 
 Result = TypeVar("Result")
 Generate = Callable[[v1.GenerateRequest], Awaitable[v1.GenerateResponse]]
@@ -49,23 +44,22 @@ class _Servicer(RolloutServiceServicer):
 
 async def serve_worker(stack: AsyncExitStack, generate: Generate) -> str:
     """A gRPC server of its own, with a health service. Returns its address."""
-    server = grpc.aio.server(options=_SERVER_OPTIONS)
+    server = grpc_server(takes_bulk=False)
     add_RolloutServiceServicer_to_server(_Servicer(generate), server)
     health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
     port = server.add_insecure_port("127.0.0.1:0")
     await server.start()
-    stack.push_async_callback(server.stop, None)
+    # With no grace at all, gRPC prints a line for each connection.
+    stack.push_async_callback(server.stop, 0.05)
     return f"127.0.0.1:{port}"
 
 
 async def stay_registered(router: str, address: str, version: Callable[[], int]) -> NoReturn:
-    """As often as a real worker does."""
-    async with Channel(router, Credentials()) as channel:
-        stub = router_stub(channel)
-        while True:
-            request = router_pb2.RegisterRequest(run_id=RUN_ID, address=address, version=version())
-            await call(stub.Register, request)
-            await asyncio.sleep(_REGISTER_INTERVAL_S)
+    async def serving() -> int:
+        return version()
+
+    async with Channel(router, Credentials(), takes_bulk=False) as channel:
+        await registration.stay_registered(channel, RUN_ID, address, serving)
 
 
 async def until_registered(router: str, count: int) -> None:
@@ -134,7 +128,7 @@ def run(work: Awaitable[Result]) -> Result:
             await asyncio.wait(others, timeout=2)
         return result
 
-    return asyncio.run(then_settle())
+    return uvloop.run(then_settle())
 
 
 def cpu_seconds(process: psutil.Process) -> float:
