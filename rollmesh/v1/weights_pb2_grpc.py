@@ -27,7 +27,8 @@ if _version_not_supported:
 
 class WeightsServiceStub(object):
     """Serves weight versions. At the trainer, a version stays available at least until the next one is
-    published. A worker offers `FetchWeights` alone, and first waits for a version that it is fetching.
+    written, just before that is published. So after NOT_FOUND, wait for the next. A worker offers
+    `FetchWeights` alone, and first waits for a version that it is fetching.
     """
 
     def __init__(self, channel):
@@ -60,7 +61,8 @@ class WeightsServiceStub(object):
 
 class WeightsServiceServicer(object):
     """Serves weight versions. At the trainer, a version stays available at least until the next one is
-    published. A worker offers `FetchWeights` alone, and first waits for a version that it is fetching.
+    written, just before that is published. So after NOT_FOUND, wait for the next. A worker offers
+    `FetchWeights` alone, and first waits for a version that it is fetching.
     """
 
     def GetManifest(self, request, context):
@@ -145,7 +147,8 @@ def add_WeightsServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class WeightsService(object):
     """Serves weight versions. At the trainer, a version stays available at least until the next one is
-    published. A worker offers `FetchWeights` alone, and first waits for a version that it is fetching.
+    written, just before that is published. So after NOT_FOUND, wait for the next. A worker offers
+    `FetchWeights` alone, and first waits for a version that it is fetching.
     """
 
     @staticmethod

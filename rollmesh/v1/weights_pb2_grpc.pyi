@@ -19,7 +19,8 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 
 class WeightsServiceStub:
     """Serves weight versions. At the trainer, a version stays available at least until the next one is
-    published. A worker offers `FetchWeights` alone, and first waits for a version that it is fetching.
+    written, just before that is published. So after NOT_FOUND, wait for the next. A worker offers
+    `FetchWeights` alone, and first waits for a version that it is fetching.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -74,7 +75,8 @@ class WeightsServiceStub:
 
 class WeightsServiceAsyncStub:
     """Serves weight versions. At the trainer, a version stays available at least until the next one is
-    published. A worker offers `FetchWeights` alone, and first waits for a version that it is fetching.
+    written, just before that is published. So after NOT_FOUND, wait for the next. A worker offers
+    `FetchWeights` alone, and first waits for a version that it is fetching.
     """
 
     GetManifest: grpc.aio.UnaryUnaryMultiCallable[
@@ -128,7 +130,8 @@ class WeightsServiceAsyncStub:
 
 class WeightsServiceServicer(metaclass=abc.ABCMeta):
     """Serves weight versions. At the trainer, a version stays available at least until the next one is
-    published. A worker offers `FetchWeights` alone, and first waits for a version that it is fetching.
+    written, just before that is published. So after NOT_FOUND, wait for the next. A worker offers
+    `FetchWeights` alone, and first waits for a version that it is fetching.
     """
 
     @abc.abstractmethod
