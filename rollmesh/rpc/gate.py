@@ -107,10 +107,10 @@ class Gate(grpc.aio.ServerInterceptor):
                         await context.write(message)
 
         if handler.unary_stream:
-            return handler._replace(unary_stream=stream)
+            return handler._replace(unary_stream=_letting_go(stream))
         if handler.stream_unary:
-            return handler._replace(stream_unary=collect)
-        return handler._replace(unary_unary=reply)
+            return handler._replace(stream_unary=_letting_go(collect))
+        return handler._replace(unary_unary=_letting_go(reply))
 
     def _admits(self, metadata: Any) -> bool:
         if self._authorization is None:
@@ -143,6 +143,20 @@ class Gate(grpc.aio.ServerInterceptor):
             self._seconds.labels(method).observe(time.monotonic() - started)
         if code != grpc.StatusCode.OK:
             await context.abort(code, _trimmed(details), (PUSHBACK,) if is_overloaded else ())
+
+
+def _letting_go(behaviour: Any) -> Any:
+    """gRPC keeps an abort in a cycle, so its frames would hold the request until a collection."""
+
+    async def run(request: Any, context: _Context) -> Any:
+        try:
+            return await behaviour(request, context)
+        except grpc.aio.AbortError as abort:
+            del request
+            abort.__context__ = None
+            raise abort.with_traceback(None) from None
+
+    return run
 
 
 def _request_type(path: str) -> Any:

@@ -48,6 +48,13 @@ def test_a_turn_finds_its_own_session_behind_a_shared_system_prompt(form, system
     assert index.holders(marks(text("other"), text("a")), workers) == ([], 0)
 
 
+def test_the_share_held_is_of_the_prompts_length():
+    index, workers = PrefixIndex(), {"a": Load("a")}
+    known, new = (marks_of(v1.Prompt(text="s" * 8200 + rest * 57400)) for rest in "xy")
+    index.record(known, workers["a"])
+    assert index.holders(new, workers)[1] == pytest.approx(1 / 8, rel=0.06)
+
+
 def test_a_short_prompt_has_no_marks_and_a_long_one_has_few():
     assert marks_of(v1.Prompt(text="x" * (SHORTEST_BYTES - 2))) == []
     assert len(marks_of(v1.Prompt(text="x" * 2**20))) < 200
@@ -56,8 +63,8 @@ def test_a_short_prompt_has_no_marks_and_a_long_one_has_few():
 def test_the_index_forgets_the_least_recently_used():
     index, workers = PrefixIndex(max_marks=2), {"a": Load("a")}
     for mark in (1, 2, 1, 3):
-        index.record([mark], workers["a"])
-    assert [bool(index.holders([mark], workers)[0]) for mark in (1, 2, 3)] == [True, False, True]
+        index.record([(mark, 1)], workers["a"])
+    assert [index.holders([(mark, 1)], workers)[1] for mark in (1, 2, 3)] == [1, 0, 1]
 
 
 def test_a_holder_is_passed_over_once_it_is_overloaded_or_tried():

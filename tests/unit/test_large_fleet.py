@@ -1,9 +1,11 @@
 """What keeps the router's and the ledger's work small when there are many workers."""
 
 import asyncio
+import gc
 import subprocess
 import sys
 import threading
+import tracemalloc
 from contextlib import AsyncExitStack
 
 import grpc
@@ -66,6 +68,37 @@ async def test_a_restarted_router_spreads_its_backlog_over_the_workers_that_retu
     for worker in fleet.workers:
         worker.may_finish.set()
     await asyncio.gather(*calls)
+
+
+async def test_gathering_ends_even_if_no_caller_waits_for_all_of_it(stack, monkeypatch):
+    monkeypatch.setattr("rollmesh_router.fleet._GATHER_S", 0.4)
+    fleet = await start_fleet(stack, 1)
+    address, worker = fleet.servers[0].address, fleet.workers[0]
+    await fleet.stub.Register(
+        router_pb2.RegisterRequest(run_id="run", address=address, fleet_size=9)
+    )
+    for _ in range(10):
+        with pytest.raises(grpc.aio.AioRpcError, match="DEADLINE_EXCEEDED"):
+            await fleet.stub.Generate(request(), timeout=0.2)
+        if worker.started.value:
+            break
+    assert worker.started.value
+
+
+async def test_a_refused_request_is_freed_without_the_collector(stack):
+    fleet, too_long = await start_fleet(stack, 1), request()
+    too_long.capacity_token = "x" * 2**20
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for _ in range(10):
+            with pytest.raises(grpc.aio.AioRpcError, match="INVALID_ARGUMENT"):
+                await fleet.stub.Generate(too_long)
+        kept_bytes, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert kept_bytes < 4 * 2**20
 
 
 async def test_what_is_asked_during_a_call_shares_the_next_even_if_its_sender_is_cancelled():

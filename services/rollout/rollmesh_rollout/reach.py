@@ -32,14 +32,14 @@ async def end_if_cut_off(
     staleness: Channel, router: Channel, trainer: Channel, limit_s: float = CUT_OFF_S
 ) -> NoReturn:
     """A peer that is down for everybody is waited for, so that no finished group is wasted."""
-    peer, since = None, time.monotonic()
+    since = None
     while True:
-        was_well = peer is None
-        await asyncio.sleep(limit_s / (_CALM_LOOKS if was_well else _LOOKS))
+        await asyncio.sleep(limit_s / (_CALM_LOOKS if since is None else _LOOKS))
         peer = await _peer_out_of_reach(staleness, router, trainer)
         if peer is None:
+            since = None
+        elif since is None:
             since = time.monotonic()
-        elif was_well:
             log.warning("%s is up, but this worker cannot reach it", peer)
         elif time.monotonic() - since >= limit_s:
             raise RunError(

@@ -3,6 +3,8 @@
 import asyncio
 import itertools
 import logging
+import math
+import time
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
 
@@ -15,14 +17,15 @@ from rollmesh.rpc.channels import Channel, health_stub, rollout_stub
 from rollmesh.rpc.retry import describe
 from rollmesh.tasks import Watched, cancel
 from rollmesh_router.policy import Load, choose
-from rollmesh_router.prefixes import PrefixIndex
+from rollmesh_router.prefixes import Mark, PrefixIndex
 
 log = logging.getLogger(__name__)
 
 _WAIT_FOR_WORKER_S = 30
 _REGISTRATIONS_PER_S = 64
 _LONGEST_REGISTRATION_S = 30
-# After a restart, requests wait for this share of the earlier fleet, for this long at most.
+# After a restart, requests wait for this share of the earlier fleet, until this long after the
+# first worker is back.
 _GATHER_SHARE = 0.9
 _GATHER_S = 5
 
@@ -49,6 +52,7 @@ class Fleet:
         # Of the requests whose prefix some worker holds, those that went there, and the others.
         self.followed = self.diverted = 0
         self._has_routed = False
+        self._first_joined_at = math.inf
         self._earlier_size = 0
 
     async def register(self, address: str, version: int, earlier_size: int) -> None:
@@ -74,7 +78,7 @@ class Fleet:
 
     @asynccontextmanager
     async def assign(
-        self, samples: int, marks: Sequence[int], already_tried: Collection[str]
+        self, samples: int, marks: Sequence[Mark], already_tried: Collection[str]
     ) -> AsyncIterator[Member]:
         if not self._has_routed:
             await self._gather()
@@ -104,7 +108,7 @@ class Fleet:
         """A request never moves, so the first workers to return would keep the whole backlog."""
         await self._first_healthy()
         with suppress(TimeoutError):
-            async with asyncio.timeout(_GATHER_S):
+            async with asyncio.timeout(self._first_joined_at + _GATHER_S - time.monotonic()):
                 await self.healthy.until(
                     lambda back: self._has_routed or len(back) >= _GATHER_SHARE * self._earlier_size
                 )
@@ -130,6 +134,7 @@ class Fleet:
                         break
                     if member.address not in self.healthy.value:
                         log.info("worker %s joined", member.address)
+                        self._first_joined_at = min(self._first_joined_at, time.monotonic())
                         self.healthy.set(self.healthy.value | {member.address: member})
             except grpc.aio.AioRpcError as error:
                 cause = describe(error)

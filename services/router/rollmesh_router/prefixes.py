@@ -18,14 +18,17 @@ _MAX_MARKS = 2**17
 # Reading more would hold up the other requests.
 _MAX_TOKENS = 2**18
 
+# A prefix's hash, and its share of the prompt.
+Mark = tuple[int, float]
 
-def marks_of(prompt: Prompt) -> list[int]:
+
+def marks_of(prompt: Prompt) -> list[Mark]:
     """Hashes of ever longer prefixes, cut at the same places in every prompt, and of the whole."""
     data = memoryview(_as_bytes(prompt))
     marks, mark, start = [], 0, 0
     for end in _cuts(len(data)):
         mark, start = xxhash.xxh3_64_intdigest(data[start:end], seed=mark), end
-        marks.append(mark)
+        marks.append((mark, end / len(data)))
     return marks
 
 
@@ -57,20 +60,20 @@ class PrefixIndex:
         self._seen: OrderedDict[int, dict[str, int]] = OrderedDict()
 
     def holders(
-        self, marks: Sequence[int], workers: Mapping[str, Worker]
+        self, marks: Sequence[Mark], workers: Mapping[str, Worker]
     ) -> tuple[list[Worker], float]:
-        """Those of `workers` that hold the longest prefix, and its share of the marks."""
-        for missed, mark in enumerate(reversed(marks)):
+        """Those of `workers` that hold the longest prefix, and its share of the prompt."""
+        for mark, share in reversed(marks):
             if found := [
                 worker
                 for address, cache in self._seen.get(mark, {}).items()
                 if (worker := workers.get(address)) and worker.cache == cache
             ]:
-                return found, 1 - missed / len(marks)
+                return found, share
         return [], 0
 
-    def record(self, marks: Sequence[int], worker: Worker) -> None:
-        for mark in marks:
+    def record(self, marks: Sequence[Mark], worker: Worker) -> None:
+        for mark, _ in marks:
             self._seen.setdefault(mark, {})[worker.address] = worker.cache
             self._seen.move_to_end(mark)
         while len(self._seen) > self._max_marks:
