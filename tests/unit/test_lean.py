@@ -30,6 +30,9 @@ def take_step(backend, config, groups, rate):
 @pytest.mark.parametrize("prepacks", [True, False])
 @pytest.mark.parametrize("kind", LEAN)
 async def test_an_update_reaches_every_fused_layer(tiny, monkeypatch, kind, prepacks):
+    # So that a tiny weight has several bands, and a shorter last one.
+    monkeypatch.setattr(weights, "_BAND_BYTES", 1)
+    monkeypatch.setattr(weights, "_BLOCK_ROWS", 24)
     if not prepacks:
         monkeypatch.setattr(weights, "_can_prepack", lambda policy: False)
     new_model = tiny.reference(kind, seed=1)

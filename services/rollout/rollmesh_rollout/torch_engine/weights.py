@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,15 @@ from torch import Tensor
 from torch.nn import Linear, Parameter
 from torch.nn.functional import linear
 
+from rollmesh.limits import MIB
 from rollmesh.policy.policy import Policy
 from rollmesh.policy.tensors import shapes_of
 from rollmesh.policy.tree import PrefixTree
 
 _USUAL_ROWS = 32
+_BAND_BYTES = 8 * MIB
+# A multiple of the blocks in oneDNN's layouts, which it would otherwise pad.
+_BLOCK_ROWS = 192
 _PROBE = PrefixTree.of([np.array([3, 5, 7])])
 
 
@@ -73,10 +78,10 @@ class _Fused:
     """Linear layers that read one input, as one product."""
 
     def __init__(self, layers: list[Linear], *, prepacks: bool) -> None:
-        self._prepacks = prepacks
         self._widths = [len(layer.weight) for layer in layers]
-        weight = torch.cat([layer.weight for layer in layers])
-        self._weight = _prepacked(weight) if prepacks else weight
+        self._dtype = layers[0].weight.dtype
+        parts: list[Tensor] = [layer.weight for layer in layers]
+        self._weight = _Prepacked(_joined(parts)) if prepacks else torch.cat(parts)
         self._bias = None
         if layers[0].bias is not None:
             self._bias = torch.cat([layer.bias for layer in layers])
@@ -84,36 +89,56 @@ class _Fused:
 
     def load(self, index: int, values: Tensor) -> None:
         """In place, since a new allocation for every version would fragment the heap."""
-        if not self._prepacks:
+        if isinstance(self._weight, Tensor):
             self._weight.split(self._widths)[index].copy_(values)
             return
         # `values` is only lent. And some routers stay in float32, whatever the version's type.
         is_last = len(self._arrived) + 1 == len(self._widths)
-        self._arrived[index] = values.to(self._weight.dtype, copy=not is_last)
+        self._arrived[index] = values.to(self._dtype, copy=not is_last)
         if is_last:
             parts = [self._arrived.pop(place) for place in range(len(self._widths))]
-            self._weight.copy_(_prepacked(torch.cat(parts) if len(parts) > 1 else parts[0]))
+            self._weight.load(_joined(parts))
 
     def load_bias(self, index: int, values: Tensor) -> None:
         assert self._bias is not None
         self._bias.split(self._widths)[index].copy_(values)
 
     def multiply(self, inputs: Tensor) -> Tensor:
-        if not self._prepacks:
+        if isinstance(self._weight, Tensor):
             return linear(inputs, self._weight, self._bias)
-        output: Tensor = torch.ops.mkldnn._linear_pointwise(
-            inputs, self._weight, self._bias, "none", [], ""
-        )
-        return output
+        return self._weight.multiply(inputs, self._bias)
 
     def __call__(self, prelude: Callable[..., Tensor], *inputs: Tensor) -> Sequence[Tensor]:
-        output = self.multiply(prelude(*inputs).to(self._weight.dtype))
+        output = self.multiply(prelude(*inputs).to(self._dtype))
         return output.split_with_sizes(self._widths, dim=1) if len(self._widths) > 1 else [output]
 
 
-def _prepacked(weight: Tensor) -> Tensor:
-    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
-    return packed
+class _Prepacked:
+    """A large weight is kept in bands of rows. Whole, it would take fresh pages at each load."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self._rows = _BLOCK_ROWS * max(1, _BAND_BYTES // (_BLOCK_ROWS * weight[0].nbytes))
+        self._bands = list(self._packed(weight))
+
+    def load(self, weight: Tensor) -> None:
+        for band, values in zip(self._bands, self._packed(weight), strict=True):
+            band.copy_(values)
+
+    def multiply(self, inputs: Tensor, bias: Tensor | None) -> Tensor:
+        biases = repeat(None) if bias is None else bias.split(self._rows)
+        outputs = [
+            torch.ops.mkldnn._linear_pointwise(inputs, band, its_bias, "none", [], "")
+            for band, its_bias in zip(self._bands, biases, strict=False)
+        ]
+        return _joined(outputs, -1)
+
+    def _packed(self, weight: Tensor) -> Iterator[Tensor]:
+        for band in weight.split(self._rows):
+            yield torch.ops.mkldnn._reorder_linear_weight(band, _USUAL_ROWS)
+
+
+def _joined(parts: list[Tensor], dim: int = 0) -> Tensor:
+    return torch.cat(parts, dim) if len(parts) > 1 else parts[0]
 
 
 def _can_prepack(policy: Policy) -> bool:
