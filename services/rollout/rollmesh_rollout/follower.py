@@ -64,7 +64,11 @@ class WeightFollower:
                 raise InputError(
                     f"this worker's model.name is not the trainer's: {error}"
                 ) from None
-            except (CorruptWeights, Unavailable) as error:
+            except CorruptWeights as error:
+                if (problem := str(error)) != last_problem:
+                    log.warning("version %d was not loaded: %s", run.weights.version, problem)
+                last_problem = problem
+            except Unavailable as error:
                 problem = str(error)
             except grpc.aio.AioRpcError as error:
                 if not (is_transient(error) or error.code() in _WORTH_A_RETRY):
