@@ -76,7 +76,8 @@ class Rig:
             return self.policy.parameters[name]
         load = self.engine._parameters._loaders[name][0]
         fused, (index,) = load.func.__self__, load.args
-        return fused._weight.to_dense().split(fused._widths)[index]
+        bands = [fused._weight] if torch.is_tensor(fused._weight) else fused._weight._bands
+        return torch.cat([band.to_dense() for band in bands]).split(fused._widths)[index]
 
     def watch_passes(self, on_pass):
         """Calls `on_pass` with the number of tokens in each forward pass."""

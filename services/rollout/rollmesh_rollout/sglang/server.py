@@ -141,6 +141,8 @@ class OwnServer:
         if self._config.weights.transport != "broadcast":
             environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
         if not self._gpus:
+            # The launcher's tuning is for our engine, and can cost SGLang's processes their names.
+            environment.pop("GLIBC_TUNABLES", None)
             return environment | {
                 "ROLLMESH_SGLANG_ON_CPU": "1",
                 "CUDA_VISIBLE_DEVICES": "",
