@@ -102,7 +102,8 @@ class GrpcTransport:
             except (grpc.aio.AioRpcError, CorruptWeights) as error:
                 cause = describe(error) if isinstance(error, grpc.aio.AioRpcError) else error
                 if not self._is_newest(offer.weights):
-                    raise CorruptWeights(f"a later version has come: {cause}") from error
+                    kind = CorruptWeights if isinstance(error, CorruptWeights) else Unavailable
+                    raise kind(f"a later version has come: {cause}") from error
                 log.warning("the worker %s did not relay the weights: %s", source, cause)
         delivery = delivery or await self._fetch(self._trainer, offer)
         await self._stage.hand_to_engine(offer.weights)
