@@ -1,14 +1,17 @@
 """The torch engine's tokens a second, beside transformers' `generate` and, on a CPU, SGLang.
 
-All three sample the same 32 unrelated prompts, of uneven length and with uneven limits.
+All three sample the same 32 unrelated prompts, of uneven length and with uneven limits. Each has a
+process to itself, since two that compute in one would slow each other down even by turns.
 """
 
 import argparse
 import asyncio
+import multiprocessing
 import statistics
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +27,7 @@ from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.generation.settings import Sampling
 from rollmesh.policy.loading import compute_dtype, load_model, pick_device
 from rollmesh.policy.policy import Policy
+from rollmesh.policy.threads import dismiss_helper_threads
 from rollmesh.tasks import race
 from rollmesh.v1 import WeightsId
 from rollmesh.weights.manifest import manifest_digest
@@ -35,7 +39,7 @@ from rollmesh_rollout.torch_engine.engine import TorchEngine
 ROOT = Path(__file__).parents[1]
 SEQUENCES, TOP_K = 32, 64
 PROMPT_TOKENS, NEW_TOKENS = (16, 64), (8, 64)
-OURS, SGLANG = "torch engine", "SGLang"
+OURS, SGLANG, GENERATE = "torch engine", "SGLang", "transformers' generate"
 
 # A prompt, and the most tokens that may follow it.
 Work = list[tuple[list[int], int]]
@@ -59,8 +63,15 @@ async def with_engine(engine: Engine, work: Work) -> int:
     return sum(await asyncio.gather(*(answer(seed, *each) for seed, each in enumerate(work))))
 
 
-def with_generate(model: Any, end_ids: frozenset[int], work: Work) -> int:
+@cache
+def plain_model(source: str, dtype: torch.dtype, device: torch.device) -> Any:
+    torch.set_num_threads(usable_cores())
+    return load_model(source, dtype, device)
+
+
+def with_generate(get_model: Callable[[], Any], end_ids: frozenset[int], work: Work) -> int:
     """One padded batch. Each row counts up to its own limit or end."""
+    model = get_model()
     prompts = [torch.tensor(prompt, device=model.device) for prompt, _ in work]
     pad = partial(torch.nn.utils.rnn.pad_sequence, batch_first=True, padding_side="left")
     ids = pad(prompts)
@@ -107,16 +118,19 @@ async def compare(config: RunConfig, rounds: int) -> dict[str, float]:
     if config.rollout.engine == "sglang":
         engines[SGLANG] = make_engine(config, tokenizer, 0)
     systems = {name: partial(with_engine, engine) for name, engine in engines.items()}
-    model = load_model(source, dtype, device)
-    plain = partial(with_generate, model, tokenizer.end_token_ids)
-    systems["transformers' generate"] = partial(asyncio.to_thread, plain)
+    get_model = partial(plain_model, source, dtype, device)
+    plain = partial(with_generate, get_model, tokenizer.end_token_ids)
+    process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    systems[GENERATE] = lambda work: asyncio.wrap_future(process.submit(plain, work))
 
     async def measure() -> dict[str, float]:
         for engine in engines.values():
-            await serve(engine, model, config)
+            await serve(engine, get_model(), config)
+        dismiss_helper_threads()
         return await alternate(systems, rounds, tokenizer.vocabulary_size)
 
-    return await race(measure(), *(engine.run() for engine in engines.values()))
+    with process:
+        return await race(measure(), *(engine.run() for engine in engines.values()))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -13,6 +13,7 @@ from rollmesh.errors import InputError, Stuck
 from rollmesh.files import exclusive_lock
 from rollmesh.generation.experts import RoutingShape
 from rollmesh.policy.loading import compute_dtype
+from rollmesh.policy.threads import dismiss_helper_threads
 from rollmesh.rpc.retry import PATIENCE_S, PeersGone
 from rollmesh.rpc.server import Server
 from rollmesh.runs.advice import Advisor
@@ -109,7 +110,9 @@ def load_backend(config: RunConfig, ranks: Ranks) -> Backend:
         "rank %d of %d trains in %s on %s, with %d threads",
         *(ranks.rank, ranks.size, dtype, ranks.device, torch.get_num_threads()),
     )
-    return Backend(shard, ranks, config, dtype)
+    backend = Backend(shard, ranks, config, dtype)
+    dismiss_helper_threads()
+    return backend
 
 
 async def _train(

@@ -17,6 +17,7 @@ from rollmesh.policy.loading import use_device
 from rollmesh.policy.policy import Policy
 from rollmesh.policy.routers import Routers, Unroutable
 from rollmesh.policy.tensors import as_tensor, digest_of
+from rollmesh.policy.threads import dismiss_helper_threads
 from rollmesh.tasks import Watched
 from rollmesh.v1 import generation_pb2, weights_pb2
 from rollmesh.weights.block import Block
@@ -63,6 +64,7 @@ class TorchEngine:
         self._batch = Batch(decoder, self._routers, vocabulary, max_samples, capacity)
         self._weights = generation_pb2.WeightsId(version=0, digest=digest)
         self.serving = Watched(generation_pb2.WeightsId())
+        dismiss_helper_threads()
         self._thread = ThreadPoolExecutor(1, "engine", use_device, (policy.device,))
         self._has_work = asyncio.Event()
         self._outputs: dict[Job, asyncio.Queue[list[Chunk] | Internal]] = {}

@@ -1,0 +1,20 @@
+"""Keeps a process to one team of torch's helper threads."""
+
+import ctypes
+import sys
+
+_SOFT_PAUSE = 1
+
+
+def dismiss_helper_threads() -> None:
+    """For a thread that has loaded a model, and leaves the computing to another.
+
+    Each thread that computes gets helpers of its own from GNU OpenMP. Once there are more of those
+    than cores, all sleep between two operations, and waking them takes a third of a decode step.
+    """
+    if sys.platform != "linux":
+        return
+    process = ctypes.CDLL(None)
+    # Some builds of torch have no OpenMP.
+    if hasattr(process, "omp_pause_resource_all"):
+        process.omp_pause_resource_all(_SOFT_PAUSE)
