@@ -125,7 +125,7 @@ async def compare(config: RunConfig, rounds: int) -> dict[str, float]:
 
     async def measure() -> dict[str, float]:
         for engine in engines.values():
-            await serve(engine, get_model(), config)
+            await serve(engine, load_model(source, dtype, torch.device("cpu")), config)
         dismiss_helper_threads()
         return await alternate(systems, rounds, tokenizer.vocabulary_size)
 

@@ -45,6 +45,9 @@ def limit_threads(service: str, config: RunConfig, local_ranks: int, *, shares_c
         take_turns = config.staleness.lookahead == 0
         trainer, worker = share_cores(threads, config.rollout.workers, take_turns=take_turns)
         threads = trainer if service == "trainer" else worker
+    elif "OMP_WAIT_POLICY" not in os.environ:
+        # Another service may take the same cores. Two that spin as they wait get four times slower.
+        os.environ.setdefault("GOMP_SPINCOUNT", "100")
     # torchrun sets that variable for each rank already.
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         threads = max(1, threads // local_ranks)

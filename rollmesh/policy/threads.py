@@ -10,7 +10,7 @@ def dismiss_helper_threads() -> None:
     """For a thread that has loaded a model, and leaves the computing to another.
 
     Each thread that computes gets helpers of its own from GNU OpenMP. Once there are more of those
-    than cores, all sleep between two operations, and waking them takes a third of a decode step.
+    than CPUs, all sleep between two operations, and waking them slows the many small ones.
     """
     if sys.platform != "linux":
         return

@@ -1,9 +1,11 @@
+import os
+
 import pytest
 import torch
 
 from rollmesh.errors import InputError
 from rollmesh.policy.loading import compute_dtype, pick_device
-from rollmesh_cli.cores import share_cores
+from rollmesh_cli.cores import limit_threads, share_cores
 
 
 @pytest.mark.parametrize(
@@ -12,6 +14,26 @@ from rollmesh_cli.cores import share_cores
 )
 def test_cores_are_shared_out(cores, workers, take_turns, expected):
     assert share_cores(cores, workers, take_turns=take_turns) == expected
+
+
+@pytest.mark.parametrize(
+    ("shares_cores", "own_settings", "spins"),
+    [
+        (True, {}, None),
+        (False, {}, "100"),
+        (False, {"GOMP_SPINCOUNT": "5000"}, "5000"),
+        (False, {"OMP_WAIT_POLICY": "PASSIVE"}, None),
+    ],
+)
+def test_threads_hardly_spin_on_cores_that_another_service_may_take(
+    job, monkeypatch, shares_cores, own_settings, spins
+):
+    config = job.load()
+    monkeypatch.setattr(os, "environ", dict(own_settings))
+
+    limit_threads("rollout", config, 1, shares_cores=shares_cores)
+
+    assert os.environ.get("GOMP_SPINCOUNT") == spins
 
 
 @pytest.mark.parametrize(

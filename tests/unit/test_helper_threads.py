@@ -13,22 +13,25 @@ from rollmesh_trainer.placement import Placement
 from rollmesh_trainer.ranks import Ranks
 from rollmesh_trainer.service import load_backend
 from tests.support.engines import load_policy
-from tests.support.jobs import wait_until
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only there is it GNU's OpenMP")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it takes GNU's OpenMP")
 
 
 def thread_ids():
     return {thread.id for thread in psutil.Process().threads()}
 
 
-@pytest.fixture
-def helpers():
-    dismiss_helper_threads()
-    torch.set_num_threads(2)
+def threads_started_by_computing():
     before = thread_ids()
-    torch.ones(1_000_000).sum()
-    yield thread_ids() - before
+    assert torch.ones(1_000_000).sum() == 1_000_000
+    return thread_ids() - before
+
+
+@pytest.fixture
+def with_a_helper():
+    torch.set_num_threads(2)
+    threads_started_by_computing()
+    yield
     dismiss_helper_threads()
     torch.set_num_threads(1)
 
@@ -44,11 +47,7 @@ def load_trainer(job):
 
 
 @pytest.mark.parametrize("load", [load_engine, load_trainer])
-def test_loading_ends_the_helpers_and_torch_still_computes(job, helpers, load):
-    assert helpers
-
+def test_after_loading_a_thread_has_no_helpers_until_it_computes_again(job, with_a_helper, load):
     load(job)
 
-    wait_until(lambda: not helpers & thread_ids(), seconds=10)
-    assert torch.get_num_threads() == 2
-    assert torch.ones(1_000_000).sum() == 1_000_000
+    assert threads_started_by_computing()
