@@ -41,8 +41,9 @@ def test_a_run_resumes_after_a_kill_with_groups_waiting_and_after_each_signal(jo
     ]
 
     def untrained():
-        result = audit(RunFolder(job.run_dir))
+        # The journal first: an earlier audit could miss the grants of its last groups.
         journaled = len([*job.run_dir.glob("journal/*.group")])
+        result = audit(RunFolder(job.run_dir))
         return result.steps == 50 and journaled == 2 * 10 + 8 and result.slots["outstanding"]
 
     # The evaluation at step 50 holds the trainer, while sampling fills the window.
