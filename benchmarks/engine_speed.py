@@ -124,8 +124,9 @@ async def compare(config: RunConfig, rounds: int) -> dict[str, float]:
     systems[GENERATE] = lambda work: asyncio.wrap_future(process.submit(plain, work))
 
     async def measure() -> dict[str, float]:
+        model = load_model(source, dtype, torch.device("cpu"))
         for engine in engines.values():
-            await serve(engine, load_model(source, dtype, torch.device("cpu")), config)
+            await serve(engine, model, config)
         dismiss_helper_threads()
         return await alternate(systems, rounds, tokenizer.vocabulary_size)
 
