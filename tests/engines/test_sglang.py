@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import os
 import signal
 from contextlib import aclosing
 
@@ -21,6 +22,7 @@ from tests.support.models import END, VOCABULARY, reference_logits
 from tests.support.routing import assert_records_experts, own_routing, rows_of, same_experts
 from tests.support.tools import sglang_settings
 
+INDUCTOR_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 PROMPT = [5, 17, 99, 3, 41]
 ENDLESS = sampling(group_size=4, max_new_tokens=500, logit_bias={END: -100.0})
 
@@ -109,6 +111,17 @@ async def assert_asks_again_for_lost_experts(rig, model, monkeypatch):
             await rig.generate(PROMPT, sampling(), experts_from=0)
 
 
+@pytest.fixture
+def first_variable_is_one_that_sglang_rewrites(monkeypatch, tmp_path):
+    """That must not cost the scheduler its name."""
+    others = {name: value for name, value in os.environ.items() if name != INDUCTOR_CACHE}
+    monkeypatch.setenv(INDUCTOR_CACHE, str(tmp_path))
+    for name, value in others.items():
+        monkeypatch.delenv(name)
+        monkeypatch.setenv(name, value)
+
+
+@pytest.mark.usefixtures("first_variable_is_one_that_sglang_rewrites")
 async def test_a_server_that_hangs_or_dies_in_an_update_is_replaced_and_serves_no_mixture(
     job, tiny, monkeypatch
 ):

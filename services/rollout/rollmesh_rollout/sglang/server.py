@@ -129,8 +129,11 @@ class OwnServer:
 
     def _environment(self, key: str, folder: Path) -> dict[str, str]:
         # Our own PYTHONPATH would mix two environments.
-        kept = os.environ.keys() - {BEARER_TOKEN_VARIABLE, "PYTHONPATH"}
-        environment = {name: os.environ[name] for name in kept} | {
+        dropped = {BEARER_TOKEN_VARIABLE, "PYTHONPATH"}
+        environment = {
+            # SGLang's processes can name themselves only while their first variable is untouched.
+            "ROLLMESH_SGLANG": "1",
+            **{name: value for name, value in os.environ.items() if name not in dropped},
             ENGINE_KEY_VARIABLE: key,
             "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",
             # A TCP rendezvous would listen on every interface, and a file opens no port.
@@ -141,7 +144,7 @@ class OwnServer:
         if self._config.weights.transport != "broadcast":
             environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
         if not self._gpus:
-            # The launcher's tuning is for our engine, and can cost SGLang's processes their names.
+            # The launcher's tuning is for our engine.
             environment.pop("GLIBC_TUNABLES", None)
             return environment | {
                 "ROLLMESH_SGLANG_ON_CPU": "1",
