@@ -2,12 +2,14 @@
 again and again takes a third of a service's start and exit.
 """
 
+import asyncio
 import atexit
 import gc
 
 _USUAL_THRESHOLD = gc.get_threshold()
 
 _CALLS_THRESHOLD = 50_000
+_SWEEP_EVERY_S = 30
 
 
 def collect_rarely() -> None:
@@ -23,3 +25,15 @@ def collect_as_usual(*, has_tensors: bool = True) -> None:
     gc.collect()
     gc.freeze()
     gc.set_threshold(*_USUAL_THRESHOLD if has_tensors else [_CALLS_THRESHOLD])
+
+
+async def keep_sweeping() -> None:
+    """grpc.aio leaves a cycle behind for each call that it serves. A quiet service would gather
+    them for thousands of steps before it reached its threshold, and would seem to leak.
+    """
+    while True:
+        collections = gc.get_stats()
+        await asyncio.sleep(_SWEEP_EVERY_S)
+        # A busy one has collected by itself, and has many open calls to search.
+        if gc.get_stats() == collections:
+            gc.collect()

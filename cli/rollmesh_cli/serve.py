@@ -23,7 +23,7 @@ from rollmesh.tasks import cancel
 from rollmesh.telemetry import metrics
 from rollmesh.telemetry.logs import fields
 from rollmesh_cli.cores import limit_threads
-from rollmesh_cli.garbage import collect_as_usual
+from rollmesh_cli.garbage import collect_as_usual, keep_sweeping
 from rollmesh_cli.lifeline import Lifeline
 from rollmesh_cli.process_setup import (
     adopt_transformers_logs,
@@ -206,6 +206,8 @@ async def _settle_in_once_serving(
     for number in _SIGNALS:
         loop.add_signal_handler(number, wind_up, number)
     collect_as_usual(has_tensors=service not in _ALL_CALLS)
+    if service in _ALL_CALLS:
+        await keep_sweeping()
 
 
 async def _own_host(router: str) -> str:
