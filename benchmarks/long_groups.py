@@ -39,6 +39,7 @@ from rollmesh.tasks import Watched, cancel
 from rollmesh.v1 import rollout_pb2, staleness_pb2, trainer_pb2
 from rollmesh.v1.rollout_pb2_grpc import add_RolloutServiceServicer_to_server
 from rollmesh.v1.trainer_pb2_grpc import add_TrainerServiceServicer_to_server
+from rollmesh_cli.garbage import collect_as_usual
 from rollmesh_rollout.engine import Chunk
 from rollmesh_rollout.grader import Grader
 from rollmesh_rollout.metrics import WorkerMetrics
@@ -237,6 +238,8 @@ def main() -> None:
         make_tokenizer().save_pretrained(job / "model")
         (job / "config.toml").write_text(CONFIG)
         tokenizer = Tokenizer(str(job / "model"))
+        # As a service does. Or the longest stall is a search of the imports for cycles.
+        collect_as_usual()
         for tokens in args.tokens:
             config = load_config(job / "config.toml", [f"sampling.max_new_tokens={tokens}"])
             run_sides(config, tokenizer)
