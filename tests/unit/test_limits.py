@@ -191,7 +191,8 @@ async def test_a_full_intake_turns_a_group_away_until_a_stalled_one_is_ended(sta
         with refused("RESOURCE_EXHAUSTED", "in the trainer's intake"):
             await hasty.submit("id", group)
     monkeypatch.setattr(limits, "MAX_STALL_S", 1)
-    await stalled.write(piece)
+    # This starts the shorter wait. With bytes, it would race the other streams for the room left.
+    await stalled.write(trainer_pb2.SubmitRequest())
     async with Client(trainer=server.address, run_id="run") as patient:
         await patient.submit("id", group)
     assert received == [group]
