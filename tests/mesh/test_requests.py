@@ -81,7 +81,11 @@ async def test_concurrent_requests_each_get_their_own_settings(client, tiny):
         {"sampling__top_k": 1, "group_size": 7, "reward": {"mode": "REWARD_MODE_NONE"}},
         {"sampling__max_new_tokens": 13, "reward__kwargs_json": '{"below": 200}'},
     ] * 4
-    requests = [request(sampling__logit_bias={END: -100}, **variant) for variant in variants]
+    # With these seeds, no two logits of a support are so close that rounding could swap them.
+    requests = [
+        request(sampling__logit_bias={END: -100}, sampling__seed=seed, **variant)
+        for seed, variant in enumerate(variants, start=40)
+    ]
     replies = await asyncio.gather(*map(client.generate, requests))
 
     model = tiny.reference("llama")
@@ -100,11 +104,9 @@ async def test_concurrent_requests_each_get_their_own_settings(client, tiny):
             logits = reference_logits(model, group.prompt_token_ids, sample.token_ids)
             logits[:, END] -= 100
             if top_k:
-                # By value, since rounding may swap two tokens that all but tie.
-                supports = torch.tensor(supports_of(sample))
-                kept = logits.gather(1, supports)
-                torch.testing.assert_close(kept, logits.topk(top_k).values, rtol=0, atol=1e-5)
-                logits = torch.full_like(logits, -torch.inf).scatter(1, supports, kept)
+                best = logits.topk(top_k)
+                assert supports_of(sample) == best.indices.tolist()
+                logits[logits < best.values[:, -1:]] = -torch.inf
             assert sample.HasField("supports") == bool(top_k)
             expected = (logits / asked.sampling.temperature).log_softmax(-1)[range(len(ids)), ids]
             assert sample.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
