@@ -43,6 +43,7 @@ class RunSection(Frozen):
 
 class ModelSection(Frozen):
     name: Text
+    revision: Text | None = None
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
 
 
