@@ -14,12 +14,15 @@ if TYPE_CHECKING:
     from rollmesh.client import Client
     from rollmesh.rpc.credentials import Credentials
 
+    __version__: str
+
 __all__ = [
     "AgentTask",
     "Client",
     "Credentials",
     "LossInput",
     "RewardSample",
+    "__version__",
     "run_tools",
     "tool_agent",
 ]
@@ -27,6 +30,10 @@ __all__ = [
 
 def __getattr__(name: str) -> object:
     # Every reward process imports this package, and should not pay for gRPC.
+    if name == "__version__":
+        from importlib.metadata import version
+
+        return version("rollmesh")
     if name == "Client":
         from rollmesh.client import Client
 
