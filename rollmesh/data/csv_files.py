@@ -1,20 +1,17 @@
 """CSV and TSV as spreadsheets and scripts save them. A cell is text, so `007` stays as typed."""
 
-import ast
 import csv
-import json
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from rollmesh.data.cells import structure
 from rollmesh.data.rows import Record, Wanted, fold
 from rollmesh.data.text import open_text
 from rollmesh.errors import InputError
-from rollmesh.jsontext import parse_json
 from rollmesh.limits import MAX_REQUEST_BYTES
 
 _DELIMITERS = ",;\t|"
@@ -136,24 +133,15 @@ def _parser(name: str, wanted: Wanted) -> Callable[[str], Any] | None:
     if fold(name) in map(fold, wanted.label_keys):
         return None
     if wanted.holds_prompt(name) or wanted.holds_label(name) or name in _OBJECT_COLUMNS:
-        return lambda cell: _structure(cell) if cell.startswith("{") else cell
+        return lambda cell: structure(cell) if cell.startswith("{") else cell
     if name and name == wanted.tools_key:
-        return lambda cell: _structure(cell) if cell.startswith("[") else cell
+        return lambda cell: structure(cell) if cell.startswith("[") else cell
     return None
 
 
 def _prompt(cell: str) -> Any:
     if not _MESSAGE_LIST.match(cell):
         return cell
-    if isinstance(messages := _structure(cell), str):
+    if isinstance(messages := structure(cell), str):
         raise ValueError(f"the prompt starts as a message list, but is no valid JSON: {cell:.60}")
     return messages
-
-
-def _structure(cell: str) -> Any:
-    """JSON, or the Python literal that pandas writes. Other text stays text."""
-    with suppress(ValueError):
-        return parse_json(cell)
-    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return parse_json(json.dumps(ast.literal_eval(cell.strip())))
-    return cell

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from rollmesh.data.cells import structure, without_nulls
 from rollmesh.errors import InputError
 from rollmesh.jsontext import parse_json
 
@@ -14,6 +15,8 @@ Columns = dict[str, Any]
 # A position and its columns. A positive position is a line. A negative one counts rows, where
 # a file has no lines or has many rows on one.
 Record = tuple[int, Columns]
+
+TEMPLATE_KWARGS_KEY = "chat_template_kwargs"
 
 
 def place_of(file: object, position: int) -> str:
@@ -73,6 +76,12 @@ class Row(msgspec.Struct, gc=False):
         """Empty if the rows have no label."""
         return self.origin.label_column
 
+    @property
+    def template_kwargs(self) -> dict[str, Any]:
+        """What the row itself sets for the chat template. The column also stays in `metadata`."""
+        cell = self.metadata.get(TEMPLATE_KWARGS_KEY)
+        return {} if cell is None else _template_kwargs(cell)
+
 
 def make_rows(records: Iterable[Record], wanted: Wanted, file: str, source: str) -> Iterator[Row]:
     origin = None
@@ -88,6 +97,8 @@ def make_rows(records: Iterable[Record], wanted: Wanted, file: str, source: str)
                 prompt, label = _take(columns, prompt_key, label_key, wanted.table)
             if not (type(prompt) is str and prompt):
                 _check_messages(prompt, prompt_key)
+            if TEMPLATE_KWARGS_KEY in columns:
+                _template_kwargs(columns[TEMPLATE_KWARGS_KEY])
         except ValueError as error:
             raise InputError(f"{place_of(file, position)}: {error}") from None
         yield Row(prompt, label, columns, origin, position)
@@ -104,6 +115,17 @@ def tools_of(row: Row, tools_key: str) -> list[dict[str, Any]] | None:
     if isinstance(tools, list) and tools and all(isinstance(tool, dict) for tool in tools):
         return tools
     return None
+
+
+def _template_kwargs(cell: Any) -> dict[str, Any]:
+    if isinstance(cell, str):
+        cell = structure(cell) if cell.strip() else None
+    if not (cell is None or isinstance(cell, dict)):
+        raise ValueError(
+            f'{TEMPLATE_KWARGS_KEY!r} must be an object, such as {{"enable_thinking": false}}; '
+            f"got {cell!r:.60}"
+        )
+    return without_nulls(cell) or {}
 
 
 def _is_or_holds(column: str, keys: tuple[str, ...]) -> bool:
