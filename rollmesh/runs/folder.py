@@ -45,6 +45,10 @@ class RunFolder:
         return self.root / "final"
 
     @property
+    def best(self) -> Path:
+        return self.root / "best"
+
+    @property
     def exports(self) -> Path:
         return self.root / "exports"
 
@@ -99,6 +103,7 @@ class RunFolder:
             self.journal,
             self.checkpoints,
             self.final,
+            self.best,
             self.exports,
             self.metrics,
             self.evals,

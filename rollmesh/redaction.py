@@ -1,0 +1,125 @@
+"""Hides keys and passwords in what is shown or stored."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote
+
+REDACTED = "***"
+
+_URL = re.compile(
+    r"(?P<scheme>\w[\w+.-]{0,31}://)(?P<user>[^/?#]*@|[^/?#:\[]*:(?!\d*(?:[/?#]|$))[^@]*@)?"
+    r"(?P<place>[^?#]*)(?:\?(?P<query>[^#]*))?(?:#(?P<fragment>.*))?",
+    re.DOTALL,
+)
+_URL_IN_TEXT = re.compile(r"\w[\w+.-]{0,31}://[^\s\"<>]*[^\s\"<>'.,:;)\]]")
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_SECRET_WORD = re.compile(
+    r".*(secrets?|passw(or)?ds?|passphrase|credentials?|(api|access|auth|private)(keys?|token))"
+    r"|pwd|pass|auth|authorization|bearer|cookies?|creds|dsn|headers|jwt|pat|sig|signature"
+)
+# As in token_file, or password_env: these say where a secret is.
+_PLACE_WORD = re.compile(r"file|path|dir|env|var|variable|name|type|url|reward|rate|threshold")
+# Before "key" or "token", these make it a column or a piece of text.
+_HARMLESS_WORD = re.compile(
+    r"answer|label|prompt|tools|response|solution|question|reward|score|metadata|sort|input|output"
+    r"|bos|eos|pad|sep|unk|cls|mask|stop|start|end|think|special"
+)
+# The prefixes that well-known services give their keys.
+_KNOWN_KEY = re.compile(
+    r"(?:\b(?:sk-|hf_|gh[pousr]_|github_pat_|glpat-|xox[abp]-|gsk_|AKIA|AIza)|(?<=\bBearer ))"
+    r"(?=[\w.~+/=-]*[A-Z\d])[\w.~+/=-]{16,}"
+)
+
+
+def redact_url(url: str) -> str:
+    """Without its user and password, its query's values and its fragment. Other text stays."""
+    if not (parts := _URL.fullmatch(url)):
+        return url
+    shown = parts["scheme"] + (f"{REDACTED}@" if parts["user"] else "") + parts["place"]
+    if parts["query"]:
+        pairs = (pair.partition("=") for pair in parts["query"].split("&"))
+        # A word with no value may be the key itself, with the padding of base64.
+        shown += "?" + "&".join(
+            f"{name}={REDACTED}" if value.strip("=") else REDACTED for name, _, value in pairs
+        )
+    return _KNOWN_KEY.sub(REDACTED, shown + (f"#{REDACTED}" if parts["fragment"] else ""))
+
+
+def redact_text(text: str) -> str:
+    """For a message, in which URLs and keys of well-known forms may stand anywhere."""
+    return _KNOWN_KEY.sub(REDACTED, _URL_IN_TEXT.sub(lambda url: redact_url(url[0]), text))
+
+
+def redact(value: Any) -> Any:
+    """A copy of a JSON-like value, such as a dumped config, that is fit to be shown."""
+    if isinstance(value, str):
+        return redact_url(value) if _URL.fullmatch(value) else redact_text(value)
+    if isinstance(value, dict):
+        # A reward's `key` names an entry of its result, and its `headers_env` names variables.
+        plain = ("headers_env", "security", *(["key"] if "kwargs" in value else []))
+        return {
+            name: inner if name in plain else _redact_named(str(name), inner)
+            for name, inner in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return type(value)(map(_redact_word, [None, *value], value))
+    return value
+
+
+def is_secret_name(name: str) -> bool:
+    words = [word.lower() for word in _WORD.findall(name)]
+    if not words or _PLACE_WORD.fullmatch(words[-1]):
+        return False
+    if any(map(_SECRET_WORD.fullmatch, words)):
+        return True
+    if words[-1] == "tokens":
+        return words[-2:-1] in (["api"], ["access"])
+    is_harmless = len(words) > 1 and _HARMLESS_WORD.fullmatch(words[-2])
+    return words[-1] in ("key", "keys", "token") and not is_harmless
+
+
+def secrets_in(value: Any) -> set[str]:
+    """The pieces of text that `redact` hides, to be looked for in a library's messages."""
+    return set(_hidden(value, redact(value)))
+
+
+def _redact_named(name: str, value: Any) -> Any:
+    if not is_secret_name(name):
+        return redact(value)
+    # A number can be a PIN, but `per_token = 2` is none.
+    return _blank(value, numbers=bool(re.search("passw|secret", name, re.IGNORECASE)))
+
+
+def _blank(value: Any, *, numbers: bool) -> Any:
+    if isinstance(value, dict):
+        return {name: _blank(inner, numbers=numbers) for name, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(_blank(inner, numbers=numbers) for inner in value)
+    is_secret = isinstance(value, str) or (numbers and type(value) is int)
+    return REDACTED if value and is_secret else value
+
+
+def _redact_word(before: Any, word: Any) -> Any:
+    """A list may be a command line, with `--api-key KEY` or `--api-key=KEY`."""
+    if isinstance(word, str):
+        flag, equals, _ = word.partition("=")
+        if flag.startswith("--"):
+            return f"{flag}={REDACTED}" if equals and is_secret_name(flag) else redact(word)
+        if re.fullmatch(r"--[\w-]+", str(before)) and is_secret_name(before):
+            return REDACTED
+    return redact(word)
+
+
+def _hidden(value: Any, shown: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        value, shown = list(value.values()), list(shown.values())
+    if isinstance(value, list | tuple):
+        for pair in zip(value, shown, strict=True):
+            yield from _hidden(*pair)
+    elif value != shown:
+        pattern = "(.*?)".join(map(re.escape, shown.split(REDACTED)))
+        found = re.fullmatch(pattern, str(value), re.DOTALL)
+        for piece in found.groups() if found else ():
+            # With a password alone, and a token without its scheme.
+            yield from {piece, unquote(piece), piece.partition(":")[2], piece.partition(" ")[2]}

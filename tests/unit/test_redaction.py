@@ -1,0 +1,54 @@
+"""Keys are hidden, and settings that only look like keys are not."""
+
+import pytest
+
+from rollmesh.redaction import redact, redact_text, redact_url, secrets_in
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("https://h.test/score?code=KEY&v=2", "https://h.test/score?code=***&v=***"),
+        ("http://ada:KEY@h.test:80/a#KEY", "http://***@h.test:80/a#***"),
+        ("http://ada:K/E?Y@h.test/a", "http://***@h.test/a"),
+        ("http://KEY@[::1]:80/?KEY==", "http://***@[::1]:80/?***"),
+        ("postgresql+psycopg://ada:K@Y@db/x", "postgresql+psycopg://***@db/x"),
+        ("http://h.test:8000/@ada/score", "http://h.test:8000/@ada/score"),
+        ("reward.py:score", "reward.py:score"),
+    ],
+)
+def test_a_url_keeps_only_its_place(url, shown):
+    assert redact_url(url) == redact_url(shown) == redact(url) == shown
+    assert redact_text(f"to '{url}': refused") == f"to '{shown}': refused"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("api_key", "apiKey", "OPENAI_API_KEY", "x-api-key", "apikey", "key", "token", "hf_token"),
+        *("password", "db_passwd", "client_secret", "Authorization", "credentials", "judge_key"),
+    ],
+)
+def test_a_secret_is_hidden_at_any_depth(name):
+    value = {"kwargs": {"a": [{name: "hunter22"}], name: {"b": ["hunter22"]}}}
+    assert redact(value) == {"kwargs": {"a": [{name: "***"}], name: {"b": ["***"]}}}
+    assert "hunter22" in secrets_in(value)
+
+
+def test_other_settings_stay():
+    kwargs = {"max_new_tokens": 5, "eos_token": "</s>", "answer_key": "a", "per_token": 2}
+    kwargs |= {"tokenizer": "gpt2", "token_file": "t", "keywords": ["a"], "author": "Ada"}
+    config = {
+        "reward": {"key": "score", "kwargs": kwargs, "headers_env": {"Authorization": "KEY"}},
+        "data": {"prompt_key": "q", "label_key": ["a"], "tools_key": "t"},
+        "security": {"tls_key": "tls.key"},
+    }
+    assert redact(config) == config
+    assert secrets_in(config) == set()
+
+
+def test_keys_are_found_in_command_lines_and_by_their_form():
+    words = ["--api-key", "one", "--admin-api-key=two", "--max-total-tokens", "9"]
+    assert redact(words) == ["--api-key", "***", "--admin-api-key=***", "--max-total-tokens", "9"]
+    assert redact({"judge": "sk-" + "a1" * 10}) == {"judge": "***"}
+    assert {"one", "two", "p w"} <= secrets_in([*words, "http://h.test/?code=p%20w"])
