@@ -8,8 +8,10 @@ from typing import Any
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from rollmesh.data.context import context_length
 from rollmesh.data.rows import Messages
 from rollmesh.errors import InputError, InvalidArgument, first_line
+from rollmesh.hub import model_folder
 
 _TEMPLATE_VARIABLES = {"tools", "documents"}
 
@@ -18,14 +20,13 @@ class Tokenizer:
     """Loads no weights, and needs no torch."""
 
     def __init__(self, source: str) -> None:
+        folder = model_folder(source)
         try:
-            model = AutoConfig.from_pretrained(source, trust_remote_code=False)
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+            model = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            generation = _generation_config(folder, model.get_text_config())
         except Exception as error:
-            how = "" if Path(source).is_dir() else " from the hub, and it is no folder either"
-            raise InputError(
-                f"model.name: cannot load {source}{how}: {first_line(error)}"
-            ) from error
+            raise InputError(f"model.name: cannot load {source}: {first_line(error)}") from error
         if model.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or model.is_encoder_decoder:
             raise InputError(f"model.name: {source} is a {model.model_type}, not a causal model")
         if not self._tokenizer.encode("a", add_special_tokens=False):
@@ -35,9 +36,8 @@ class Tokenizer:
         self.source = source
         self.model_config: Any = model
         self.vocabulary_size: int = text_model.vocab_size
-        # Recurrent models have no such limit.
-        self.context_length: int | None = getattr(text_model, "max_position_embeddings", None)
-        self.end_token_ids = _end_token_ids(source, text_model, self._tokenizer.eos_token_id)
+        self.context_length = context_length(text_model)
+        self.end_token_ids = _end_token_ids(generation, self._tokenizer.eos_token_id)
         templates = self._tokenizer.chat_template or ""
         self.has_chat_template = bool(templates)
         # Some models have several, such as one more for tools.
@@ -125,12 +125,14 @@ class Tokenizer:
         self._tokenizer.save_pretrained(folder)
 
 
-def _end_token_ids(source: str, model: Any, tokenizer_end: int | None) -> frozenset[int]:
-    try:
-        generation = GenerationConfig.from_pretrained(source)
-    except OSError:
-        # The file is optional; transformers falls back in the same way.
-        generation = GenerationConfig.from_model_config(model)
+def _generation_config(folder: str, model: Any) -> Any:
+    """The file is optional, but one that is damaged would cost the model an end token."""
+    if Path(folder, "generation_config.json").exists():
+        return GenerationConfig.from_pretrained(folder)
+    return GenerationConfig.from_model_config(model)
+
+
+def _end_token_ids(generation: Any, tokenizer_end: int | None) -> frozenset[int]:
     ends = generation.eos_token_id
     listed = ends if isinstance(ends, list) else [ends]
     return frozenset(token for token in (*listed, tokenizer_end) if token is not None)
