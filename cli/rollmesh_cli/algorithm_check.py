@@ -7,6 +7,7 @@ from rollmesh.config.algorithm_keys import ADVANTAGES, LOSSES
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError, Unavailable
+from rollmesh.processes import describe_exit
 from rollmesh_cli.process_setup import require_torch
 from rollmesh_cli.terminal import printable
 from rollmesh_trainer.teacher_checks import check_local_teacher
@@ -17,9 +18,9 @@ async def check_algorithm(config: RunConfig, tokenizer: Tokenizer) -> None:
     if config.teacher and config.teacher.url:
         await _check_remote_teacher(config.teacher.url, tokenizer)
     if config.algorithm.advantage not in ADVANTAGES or config.algorithm.loss not in LOSSES:
-        await _try_with_torch("own_functions", config, "[algorithm]: its functions crashed")
+        await _try_with_torch("own_functions", config, "[algorithm]: its functions' process")
     if config.algorithm.routing_replay:
-        await _try_with_torch("routing_check", config, "the probe of the model's routers crashed")
+        await _try_with_torch("routing_check", config, "the probe of the model's routers")
 
 
 async def _check_remote_teacher(url: str, tokenizer: Tokenizer) -> None:
@@ -33,7 +34,7 @@ async def _check_remote_teacher(url: str, tokenizer: Tokenizer) -> None:
             print(printable(f"warning: {error}"), file=sys.stderr)
 
 
-async def _try_with_torch(module: str, config: RunConfig, if_silent: str) -> None:
+async def _try_with_torch(module: str, config: RunConfig, subject: str) -> None:
     """In a process of its own, since this one keeps torch out."""
     require_torch()
     trial = await asyncio.create_subprocess_exec(
@@ -44,5 +45,9 @@ async def _try_with_torch(module: str, config: RunConfig, if_silent: str) -> Non
     )
     _, errors = await trial.communicate(config.model_dump_json().encode())
     if trial.returncode:
-        *_, last = [if_silent, *errors.decode(errors="replace").splitlines()]
-        raise InputError(last)
+        lines = errors.decode(errors="replace").splitlines()
+        # A refusal is the last line. Before a crash, that is whatever happened to be printed.
+        is_refusal = trial.returncode == 1 and lines
+        raise InputError(
+            lines[-1] if is_refusal else f"{subject} {describe_exit(trial.returncode)}"
+        )

@@ -1,133 +1,88 @@
 """Runs each episode of an agent in a process of its own, which can be killed."""
 
 import asyncio
-import json
 import os
-import signal
 import socket
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from contextlib import asynccontextmanager, closing
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from rollmesh.agents.task import AgentTask
 from rollmesh.errors import InputError, Internal, InvalidArgument
 from rollmesh.generation.agent import Agent
-from rollmesh.limits import MAX_REQUEST_BYTES
+from rollmesh.generation.settings import Reward
+from rollmesh.rewards.child import IMPORT_TIMEOUT_S, Child, OutputLog, Pipe, unless_failed
+from rollmesh.rewards.environment import hide_from_proc, secret_variables
 from rollmesh.rewards.results import CallFailed, Score
-from rollmesh.rewards.runner import kill_tree, start_process
 from rollmesh.tasks import all_of
 
-_IMPORT_TIMEOUT_S = 300
 _FORK_TIMEOUT_S = 120
-_MAX_ERROR_CHARACTERS = 1000
 _LOOPBACK = "127.0.0.1"
 
 
-class _Pipe:
-    """One JSON line at a time."""
-
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader = reader
-        self._writer = writer
-
-    @classmethod
-    async def over(cls, connection: socket.socket) -> Self:
-        return cls(*await asyncio.open_connection(sock=connection, limit=MAX_REQUEST_BYTES))
-
-    def send(self, message: dict[str, Any]) -> None:
-        self._writer.write(json.dumps(message).encode() + b"\n")
-
-    async def receive(self) -> dict[str, Any]:
-        try:
-            reply: dict[str, Any] = json.loads(await self._reader.readuntil())
-        except (asyncio.IncompleteReadError, ConnectionError):
-            raise CallFailed("its process exited or crashed") from None
-        if "error" in reply:
-            cause = reply["error"][:_MAX_ERROR_CHARACTERS].encode(errors="replace").decode()
-            raise CallFailed(cause, traceback=reply.get("traceback"))
-        return reply
-
-    def close(self) -> None:
-        self._writer.close()
-
-
+@dataclass(frozen=True)
 class EpisodeProcess:
-    def __init__(self, pipe: _Pipe, pid: int) -> None:
-        self._pipe = pipe
-        self._pid = pid
-        self._may_have_children = True
+    _pipe: Pipe
 
     async def run(self, task: AgentTask) -> Score:
         """Raises `CallFailed` if the agent raises or its process dies."""
         self._pipe.send(vars(task))
-        reply = await self._pipe.receive()
-        self._may_have_children = reply["has_children"]
+        reply = unless_failed(await self._pipe.receive())
+        if "score" not in reply:
+            raise CallFailed("its process wrote something that is no reply")
         return Score(**reply["score"])
-
-    def kill(self) -> None:
-        # A search for descendants that have left the group is too slow for every episode.
-        if self._may_have_children:
-            kill_tree(self._pid)
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._pid, signal.SIGKILL)
 
 
 class _WarmParent:
-    def __init__(self, function: str, base_dir: Path, *, warm_up: bool) -> None:
+    def __init__(
+        self, function: str, start_child: Callable[[], Awaitable[Child]], *, warm_up: bool
+    ) -> None:
         self._job = {"function": function, "warm_up": warm_up}
-        self._base_dir = base_dir
+        self._start_child = start_child
         # A parent that replaces a dead one reads the files as the first did.
         self._sources: dict[str, str] = {}
-        self._running: tuple[asyncio.subprocess.Process, socket.socket] | None = None
+        self._child: Child | None = None
         self._turn = asyncio.Lock()
 
     async def start(self) -> socket.socket:
-        if self._running and self._running[0].returncode is None:
-            return self._running[1]
+        if self._child and self._child.is_alive:
+            return self._child.connection
         await self.stop()
-        ours, theirs = socket.socketpair()
-        with theirs:
-            child = await start_process(
-                "rollmesh.agents.process", theirs, self._base_dir, _direct()
-            )
-        self._running = child, ours
+        self._child = child = await self._start_child()
         try:
-            pipe = await _Pipe.over(ours.dup())
-            try:
+            with closing(await Pipe.over(child.connection.dup())) as pipe:
                 pipe.send(self._job | {"sources": self._sources})
-                async with asyncio.timeout(_IMPORT_TIMEOUT_S):
-                    self._sources |= (await pipe.receive())["sources"]
-            finally:
-                pipe.close()
+                async with asyncio.timeout(IMPORT_TIMEOUT_S):
+                    self._sources |= unless_failed(await pipe.receive())["sources"]
         except BaseException:
             await self.stop()
             raise
-        return ours
+        return child.connection
 
-    async def fork(self) -> tuple[_Pipe, int]:
+    async def fork(self) -> Pipe:
         async with self._turn:
             control = await self.start()
             ours, theirs = socket.socketpair()
             with theirs:
-                pipe = await _Pipe.over(ours)
+                pipe = await Pipe.over(ours)
                 try:
                     socket.send_fds(control, [b"."], [theirs.fileno()])
                     theirs.close()
                     async with asyncio.timeout(_FORK_TIMEOUT_S):
-                        return pipe, (await pipe.receive())["pid"]
+                        await pipe.receive()
                 except BaseException:
                     # A child that comes after all finds its pipe closed, and exits.
                     pipe.close()
                     raise
+            return pipe
 
     async def stop(self) -> None:
-        if self._running:
-            (child, control), self._running = self._running, None
-            control.close()
-            if child.returncode is None:
-                kill_tree(child.pid)
-            await child.wait()
+        child, self._child = self._child, None
+        if child:
+            await child.end()
 
 
 class AgentPool:
@@ -136,6 +91,7 @@ class AgentPool:
     def __init__(self, base_dir: Path, max_concurrent: int) -> None:
         self._base_dir = base_dir
         self._turns = asyncio.Semaphore(max_concurrent)
+        self._output = OutputLog("an agent")
         self._parents: dict[str, _WarmParent] = {}
 
     async def __aenter__(self) -> Self:
@@ -144,14 +100,23 @@ class AgentPool:
     async def __aexit__(self, *_: object) -> None:
         await all_of(*(parent.stop() for parent in self._parents.values()))
 
-    async def load(self, agents: Mapping[str, Agent], *, warm_up: bool = True) -> None:
-        """Import each agent and see that it takes a task, without running it."""
+    async def load(
+        self, agents: Mapping[str, Agent], rewards: Iterable[Reward] = (), *, warm_up: bool = True
+    ) -> None:
+        """Import each agent and see that it takes a task, without running it.
+
+        `rewards` are the config's, whose `headers_env` an agent must not see.
+        """
+        secrets = secret_variables(rewards)
+        hide_from_proc(secrets)
         for key, agent in agents.items():
-            parent = _WarmParent(agent.function, self._base_dir, warm_up=warm_up)
+            granted = (same.env for same in agents.values() if same.function == agent.function)
+            start_child = partial(self._start_child, secrets.difference(*granted))
+            parent = _WarmParent(agent.function, start_child, warm_up=warm_up)
             try:
                 await self._parents.setdefault(agent.function, parent).start()
             except (CallFailed, TimeoutError) as failure:
-                cause = str(failure) or f"its import takes more than {_IMPORT_TIMEOUT_S} s"
+                cause = str(failure) or f"its import takes more than {IMPORT_TIMEOUT_S} s"
                 raise InputError(f"{key}.function = {agent.function!r}: {cause}") from None
 
     def require(self, agent: Agent) -> None:
@@ -166,15 +131,15 @@ class AgentPool:
         """Waits while `max_concurrent` episodes run. The process ends with the block."""
         async with self._turns:
             try:
-                pipe, pid = await self._parents[agent.function].fork()
+                pipe = await self._parents[agent.function].fork()
             except (CallFailed, OSError) as failure:
                 raise Internal(f"agent {agent.function} cannot start: {failure!r}") from None
-            process = EpisodeProcess(pipe, pid)
-            try:
-                yield process
-            finally:
-                process.kill()
-                pipe.close()
+            with closing(pipe):
+                yield EpisodeProcess(pipe)
+
+    async def _start_child(self, withheld: frozenset[str]) -> Child:
+        module = "rollmesh.agents.process"
+        return await Child.start(module, self._base_dir, withheld, self._output, _direct())
 
 
 def _direct() -> dict[str, str]:

@@ -12,7 +12,6 @@ import os
 import signal
 import socket
 import sys
-import traceback
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -21,26 +20,26 @@ from typing import Any, NoReturn
 from rollmesh.agents.task import AgentTask
 from rollmesh.agents.warm_up import warm_up
 from rollmesh.errors import InputError
-from rollmesh.processes import live_under
-from rollmesh.rewards.loading import describe_failure, load_function
-from rollmesh.rewards.results import read_result
+from rollmesh.processes import continue_under_keeper, ending_forks
+from rollmesh.rewards.failures import failure_reply
+from rollmesh.rewards.loading import load_function, place_of
+from rollmesh.rewards.results import UnusableResult, read_result
 from rollmesh.rewards.sources import PinnedSources
 
 Function = Callable[..., Any]
 
 
 def main() -> None:
-    descriptor, parent, base_dir = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])
-    live_under(parent)
-    os.set_inheritable(descriptor, False)
-    control = socket.socket(fileno=descriptor)
+    control, base_dir = socket.socket(fileno=int(sys.argv[1])), Path(sys.argv[2])
+    continue_under_keeper(control)
     job = _receive(control)
     sources = PinnedSources()
     sources.known |= job["sources"]
     try:
-        function = _load(job["function"], base_dir, sources)
+        with ending_forks():
+            function = _load(job["function"], base_dir, sources)
     except InputError as error:
-        _send(control, {"error": str(error)})
+        _send(control, {"error": str(error), "kind": "error"})
         return
     if job["warm_up"]:
         warm_up()
@@ -49,12 +48,11 @@ def main() -> None:
     # The kernel reaps the children, and their collector leaves the shared pages alone.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     gc.freeze()
-    own_pid = os.getpid()
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
         with socket.socket(fileno=descriptors[0]) as pipe:
             if not os.fork():
                 control.close()
-                _be_episode(function, pipe, own_pid)
+                _be_episode(function, pipe)
 
 
 def _load(name: str, base_dir: Path, sources: PinnedSources) -> Function:
@@ -73,42 +71,30 @@ def _load(name: str, base_dir: Path, sources: PinnedSources) -> Function:
     return function
 
 
-def _be_episode(function: Function, pipe: socket.socket, parent: int) -> NoReturn:
+def _be_episode(function: Function, pipe: socket.socket) -> NoReturn:
     try:
-        live_under(parent)
-        os.setpgid(0, 0)
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        pipe.set_inheritable(False)
+        continue_under_keeper(pipe)
         if numpy_random := sys.modules.get("numpy.random"):
             # Unlike `random`, it would give every child the same numbers.
             numpy_random.seed()
-        _send(pipe, {"pid": os.getpid()})
-        reply = _run(function, AgentTask(**_receive(pipe)))
-        _send(pipe, reply | {"has_children": _has_children()})
-        # The worker ends this process, together with whatever it has started.
-        pipe.recv(1)
+        _send(pipe, {})
+        _send(pipe, _run(function, AgentTask(**_receive(pipe))))
     finally:
         os._exit(1)
 
 
 def _run(function: Function, task: AgentTask) -> dict[str, Any]:
     try:
-        result = function(task)
-        if inspect.isawaitable(result):
-            # Not `asyncio.run`, which would wait for threads that the agent has left behind.
-            result = asyncio.new_event_loop().run_until_complete(_awaited(result))
+        with ending_forks():
+            result = function(task)
+            if inspect.isawaitable(result):
+                # Not `asyncio.run`, which would wait for threads that the agent has left behind.
+                result = asyncio.new_event_loop().run_until_complete(_awaited(result))
         return {"score": asdict(read_result(result, "score"))}
+    except UnusableResult as error:
+        return {"error": f"{error}{place_of(function)}", "kind": "result"}
     except BaseException as error:  # noqa: BLE001 - `agent.on_error` decides what an error means
-        return {"error": describe_failure(error), "traceback": traceback.format_exc()[-10_000:]}
-
-
-def _has_children() -> bool:
-    """This process adopts orphans, so without a child it has no descendant at all."""
-    try:
-        os.waitpid(-1, os.WNOHANG)
-    except ChildProcessError:
-        return False
-    return True
+        return failure_reply(error)
 
 
 async def _awaited(result: Awaitable[Any]) -> Any:

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from rollmesh.errors import InvalidArgument
-from rollmesh.generation.settings import Frozen, OnError, Seconds
+from rollmesh.generation.settings import Frozen, OnError, Seconds, Variables
 from rollmesh.generation.wire import ERROR_POLICIES, ERROR_POLICY_NAMES, validated
 from rollmesh.limits import MAX_TOKENS, MAX_TURNS
 from rollmesh.v1 import generation_pb2 as pb
@@ -20,12 +20,14 @@ class Agent(Frozen):
     timeout_s: Seconds | None = None
     tool_parser: ToolParser = "auto"
     on_error: OnError
+    # The withheld variables that it does get. Only a config has any, never a request.
+    env: Variables = ()
 
 
 def agent_to_proto(agent: Agent | None) -> pb.AgentSettings | None:
     if agent is None:
         return None
-    values = agent.model_dump(include=Agent.model_fields.keys() - {"on_error"})
+    values = agent.model_dump(include=Agent.model_fields.keys() - {"on_error", "env"})
     return pb.AgentSettings(**values, on_error=ERROR_POLICIES[agent.on_error])
 
 

@@ -18,7 +18,11 @@ LogitShift = Annotated[float, Field(ge=-100, le=100)]
 StopString = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_CHARACTERS)]
 Seconds = Annotated[float, Field(gt=0, le=1e7)]
 Retries = Annotated[int, Field(ge=0, le=100)]
-OnError = Literal["unscored", "zero", "fail"]
+# Names of environment variables. Not strict, as a validator of the config hands on a list.
+Variables = Annotated[
+    tuple[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], ...], Field(strict=False)
+]
+OnError = Literal["lowest", "unscored", "zero", "fail"]
 RewardMode = Literal["per_sample", "group"]
 RewardStyle = Literal["native", "trl", "verl", "slime", "areal"]
 
@@ -150,6 +154,8 @@ class Reward(RewardCall):
     timeout_s: Seconds | None
     retries: Retries
     on_error: OnError
+    # The withheld variables that its functions do get. Only a config has any, never a request.
+    env: Variables = ()
 
     @property
     def calls(self) -> tuple[RewardCall, ...]:

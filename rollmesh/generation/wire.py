@@ -27,6 +27,7 @@ _REWARD_MODES: dict[RewardMode, pb.RewardMode.ValueType] = {
     "group": pb.REWARD_MODE_GROUP,
 }
 ERROR_POLICIES: dict[OnError, pb.RewardErrorPolicy.ValueType] = {
+    "lowest": pb.REWARD_ERROR_POLICY_LOWEST,
     "unscored": pb.REWARD_ERROR_POLICY_UNSCORED,
     "zero": pb.REWARD_ERROR_POLICY_ZERO,
     "fail": pb.REWARD_ERROR_POLICY_FAIL,

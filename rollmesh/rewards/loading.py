@@ -1,19 +1,21 @@
 """Finds the function behind a reward's name. It runs users' code, in a reward process."""
 
+import ast
 import difflib
 import importlib
 import importlib.util
 import inspect
 import os
 import sys
-import traceback
 from collections.abc import Callable
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rollmesh.errors import InputError, first_line
+from rollmesh.errors import InputError
 from rollmesh.rewards.builtin import BUILT_INS, JUDGE
+from rollmesh.rewards.failures import describe_failure
 from rollmesh.rewards.slime_types import provide_slime_types
 from rollmesh.rewards.sources import PinnedSources
 
@@ -72,32 +74,50 @@ def place_of(function: Callable[..., Any]) -> str:
     return f" ({code.co_filename}, line {code.co_firstlineno})" if code else ""
 
 
-def describe_failure(error: BaseException) -> str:
-    """The error, and the last line of the user's own file that it passed through."""
-    if isinstance(error, SyntaxError) and error.filename:
-        return f"SyntaxError: {error.msg} ({error.filename}, line {error.lineno})"
-    package = Path(__file__).parents[1]
-    machinery = ("<", f"{package}/rewards", f"{package}/agents", str(Path(inspect.__file__).parent))
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith(machinery)
-    ]
-    own = [frame for frame in frames if frame.filename == frames[0].filename]
-    return first_line(error) + "".join(f" ({f.filename}, line {f.lineno})" for f in own[-1:])
-
-
 def _import_file(path: Path, sources: PinnedSources) -> ModuleType:
     path = path.resolve()
     if not (path.is_file() or str(path) in sources.known):
         raise InputError(f"there is no file {path}")
     sources.add_folder(path.parent)
+    nodes = ast.walk(ast.parse(sources.read(str(path)), path))
+    if levels := max((node.level for node in nodes if isinstance(node, ast.ImportFrom)), default=0):
+        return _import_in_package(path, levels, sources)
     # Its own name lets a process that the reward spawns import it. A file called math.py or
     # json.py gets another, so that it displaces nothing.
-    name = path.stem
-    found = importlib.util.find_spec(name) if name.isidentifier() and name != "__main__" else None
-    if not found or found.origin != str(path):
-        name = f"rollmesh_reward_{path.as_posix().encode().hex()}"
+    found = _find(path.stem)
+    name = path.stem if found and found.origin == str(path) else _private_name(path)
+    return _execute(name, path, sources)
+
+
+def _import_in_package(path: Path, levels: int, sources: PinnedSources) -> ModuleType:
+    """For a file with relative imports, which reach up as many `levels`."""
+    top = path.parents[min(levels, len(path.parents)) - 1]
+    while top != top.parent and (top.parent / "__init__.py").is_file():
+        top = top.parent
+    sources.pin_folder(top)
+    # Under its own name, where that is free, the package's absolute imports work too.
+    found = _find(top.name)
+    is_own = not found or str(top) in (found.submodule_search_locations or ())
+    package = top.name if is_own and top.name.isidentifier() else _private_name(top)
+    if (top / "__init__.py").is_file():
+        _execute(package, top / "__init__.py", sources)
+    elif package not in sys.modules:
+        spec = ModuleSpec(package, None)
+        spec.submodule_search_locations = [str(top)]
+        sys.modules[package] = importlib.util.module_from_spec(spec)
+    name = ".".join([package, *path.relative_to(top).with_suffix("").parts])
+    return importlib.import_module(name.removesuffix(".__init__"))
+
+
+def _find(name: str) -> ModuleSpec | None:
+    return importlib.util.find_spec(name) if name.isidentifier() and name != "__main__" else None
+
+
+def _private_name(path: Path) -> str:
+    return f"rollmesh_reward_{path.as_posix().encode().hex()}"
+
+
+def _execute(name: str, path: Path, sources: PinnedSources) -> ModuleType:
     if name in sys.modules:
         return sys.modules[name]
     loader = sources.loader(name, str(path))

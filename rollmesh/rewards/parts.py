@@ -28,7 +28,8 @@ def sum_parts(parts: Sequence[RewardPart], scores: Sequence[Score]) -> Score:
     is_lost = any(score.error and score.reward is None for score in scores)
     total = max(-MAX_REWARD, min(MAX_REWARD, math.fsum(terms))) if terms and not is_lost else None
     error = next((score.error for score in scores if score.error), "")
-    return Score(total, _cut(own | components), error, _cut(notes))
+    takes_lowest = any(score.takes_lowest for score in scores)
+    return Score(total, _cut(own | components), error, _cut(notes), takes_lowest)
 
 
 def _cut(entries: dict[str, T]) -> dict[str, T]:

@@ -1,9 +1,12 @@
 """Scores a group: its calls, their turns and retries, and the policy for errors."""
 
 import asyncio
+import itertools
 import logging
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -11,11 +14,12 @@ from prometheus_client import CollectorRegistry
 
 from rollmesh.errors import InputError, Internal
 from rollmesh.generation.settings import Reward, RewardCall, RewardPart
-from rollmesh.rewards.builtin import is_remote
+from rollmesh.limits import MAX_ENTRIES
+from rollmesh.rewards.builtin import JUDGE, is_remote
 from rollmesh.rewards.metrics import RewardMetrics
 from rollmesh.rewards.parts import sum_parts
 from rollmesh.rewards.remote import RemoteRunner, read_headers
-from rollmesh.rewards.results import CallFailed, Score
+from rollmesh.rewards.results import CallFailed, Score, plain_text
 from rollmesh.rewards.rules import require_coherent
 from rollmesh.rewards.runner import ProcessRunner
 from rollmesh.rewards.sample import RewardSample, SampleContext
@@ -34,6 +38,19 @@ def describe_call(key: str, call: RewardCall) -> str:
     return f"{key}{part}.function = {call.function!r}"
 
 
+class Complaints:
+    """Logs each component that had to be left out, once."""
+
+    def __init__(self) -> None:
+        self._logged: set[tuple[str, str]] = set()
+
+    def log(self, scorer: str, scores: Iterable[Score]) -> None:
+        for name, text in (item for score in scores for item in score.complaints.items()):
+            if (scorer, name) not in self._logged and len(self._logged) < MAX_ENTRIES:
+                self._logged.add((scorer, name))
+                log.warning("%s: %s", scorer, text)
+
+
 class RewardPool:
     """It imports or calls whatever it is asked for, so its caller must vouch for the settings."""
 
@@ -44,6 +61,7 @@ class RewardPool:
         self._turns = asyncio.Semaphore(max_concurrent)
         self._processes = ProcessRunner(base_dir)
         self._remote = RemoteRunner()
+        self._complaints = Complaints()
 
     async def __aenter__(self) -> Self:
         return self
@@ -52,7 +70,11 @@ class RewardPool:
         await asyncio.gather(self._processes.close(), self._remote.close())
 
     async def check(self, rewards: dict[str, Reward]) -> None:
-        """See that each function takes its arguments, and each URL has its headers."""
+        """See that each function takes its arguments, and each URL has its headers.
+
+        These are the config's rewards, and they alone decide which function gets which secret.
+        """
+        self._processes.share_secrets(rewards.values())
         for key, reward in rewards.items():
             try:
                 require_coherent(reward, key)
@@ -81,7 +103,7 @@ class RewardPool:
             size = len(samples) if call.mode == "group" else 1
             batches = [slice(start, start + size) for start in range(0, len(samples), size)]
             scored = await all_of(
-                *(self._call_with_retries(reward, call, samples[b], contexts[b]) for b in batches)
+                *(self._score_batch(reward, call, samples[b], contexts[b]) for b in batches)
             )
             return [score for scores in scored for score in scores]
 
@@ -105,6 +127,36 @@ class RewardPool:
             with timer():
                 return await self._remote.run(call, samples, contexts, timeout_s)
 
+    async def _score_batch(
+        self,
+        reward: Reward,
+        call: RewardCall,
+        samples: Sequence[RewardSample],
+        contexts: Sequence[SampleContext],
+    ) -> list[Score]:
+        try:
+            return await self._call_with_retries(reward, call, samples, contexts)
+        except CallFailed as failure:
+            failed = _failed(reward, call, failure)
+        if not failed.takes_lowest or len(samples) == 1:
+            return [failed] * len(samples)
+
+        # One answer may have spoilt the call for its whole group. Alone, it fails again.
+        async def fail_alone(index: int) -> Score | None:
+            try:
+                await self.call_once(call, [samples[index]], [contexts[index]], reward.timeout_s)
+            except CallFailed as failure:
+                return _failed(reward, call, failure)
+            return None
+
+        alone = await all_of(*map(fail_alone, range(len(samples))))
+        if rest := [index for index, failure in enumerate(alone) if not failure]:
+            with suppress(CallFailed):
+                others = [samples[i] for i in rest], [contexts[i] for i in rest]
+                scores = iter(await self.call_once(call, *others, reward.timeout_s))
+                return [failure or next(scores) for failure in alone]
+        return [replace(failed, takes_lowest=False)] * len(samples)
+
     async def _call_with_retries(
         self,
         reward: Reward,
@@ -112,24 +164,38 @@ class RewardPool:
         samples: Sequence[RewardSample],
         contexts: Sequence[SampleContext],
     ) -> list[Score]:
-        for attempt in range(1 + reward.retries):
+        for attempt in itertools.count():
             try:
                 scores = await self.call_once(call, samples, contexts, reward.timeout_s)
             except CallFailed as failure:
                 outcome = "timeout" if failure.kind == "timeout" else "error"
                 self._metrics.calls.labels(call.function, outcome).inc()
-                error = f"reward {call.function} failed: {failure}"
+                error = _describe_failure(call, failure)
                 log.warning("%s", error, extra=fields(exception=failure.traceback))
                 if failure.is_final or attempt == reward.retries:
-                    break
+                    raise
                 if is_remote(call.function) or failure.kind == "unreachable":
                     await asyncio.sleep(_pause_s(attempt, failure.wait_s))
             else:
                 self._metrics.calls.labels(call.function, "ok").inc()
-                return scores
-        if reward.on_error == "fail":
-            raise Internal(error)
-        return [Score(0.0 if reward.on_error == "zero" else None, error=error)] * len(samples)
+                break
+        self._complaints.log(f"reward {call.function}", scores)
+        return scores
+
+
+def _failed(reward: Reward, call: RewardCall, failure: CallFailed) -> Score:
+    """What the policy for errors makes of a call's last failure."""
+    error = _describe_failure(call, failure)
+    if reward.on_error == "fail":
+        raise Internal(error)
+    # A judge runs nothing of an answer, so one that is slow or rambles is itself at fault.
+    is_outage = failure.is_outage or call.function == JUDGE
+    takes_lowest = reward.on_error == "lowest" and not is_outage
+    return Score(0.0 if reward.on_error == "zero" else None, error=error, takes_lowest=takes_lowest)
+
+
+def _describe_failure(call: RewardCall, failure: CallFailed) -> str:
+    return plain_text(f"reward {call.function} failed: {failure}")
 
 
 def _pause_s(attempt: int, asked_s: float) -> float:

@@ -5,105 +5,56 @@ start on demand, so a high `max_concurrent` costs nothing until it is used.
 """
 
 import asyncio
-import json
-import os
-import socket
-import sys
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AbstractContextManager, asynccontextmanager, suppress
+import logging
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-import psutil
-
-from rollmesh.config.algorithm_keys import TEACHER_KEY_VARIABLE
-from rollmesh.generation.settings import RewardCall
-from rollmesh.limits import MAX_REQUEST_BYTES
+from rollmesh.generation.settings import Reward, RewardCall
+from rollmesh.rewards.child import IMPORT_TIMEOUT_S, Child, OutputLog, Pipe, unless_failed
+from rollmesh.rewards.environment import hide_from_proc, secret_variables
 from rollmesh.rewards.results import CallFailed, Score
 from rollmesh.rewards.sample import RewardSample, SampleContext
-from rollmesh.rpc.credentials import BEARER_TOKEN_VARIABLE, ENGINE_KEY_VARIABLE
 from rollmesh.tasks import all_of
 
-_SECRETS = {BEARER_TOKEN_VARIABLE, ENGINE_KEY_VARIABLE, TEACHER_KEY_VARIABLE}
-_IMPORT_TIMEOUT_S = 300
-_MAX_ERROR_CHARACTERS = 1000
-
-
-async def start_process(
-    module: str, pipe: socket.socket, base_dir: Path, variables: dict[str, str]
-) -> asyncio.subprocess.Process:
-    """For users' code. Its arguments are the pipe, its parent and the project's folder."""
-    return await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-u", "-m", module),
-        *(str(pipe.fileno()), str(os.getpid()), str(base_dir)),
-        pass_fds=[pipe.fileno()],
-        stdin=asyncio.subprocess.DEVNULL,
-        # What it prints must not end up in the output of `check --json`.
-        stdout=2,
-        # It may run what a model wrote.
-        env={name: os.environ[name] for name in os.environ.keys() - _SECRETS} | variables,
-    )
-
-
-def kill_tree(pid: int) -> None:
-    with suppress(psutil.NoSuchProcess):
-        root = psutil.Process(pid)
-        for process in (root, *root.children(recursive=True)):
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+log = logging.getLogger(__name__)
 
 
 class _Process:
-    def __init__(
-        self,
-        child: asyncio.subprocess.Process,
-        reader: asyncio.StreamReader,
-        writer: asyncio.StreamWriter,
-    ) -> None:
+    def __init__(self, child: Child, pipe: Pipe) -> None:
         self._child = child
-        self._reader = reader
-        self._writer = writer
+        self._pipe = pipe
         self.imported: set[tuple[str, str]] = set()
-        self._awaiting_reply = False
-
-    @classmethod
-    async def start(cls, base_dir: Path) -> Self:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            reader, writer = await asyncio.open_connection(sock=ours, limit=MAX_REQUEST_BYTES)
-            child = await start_process("rollmesh.rewards.process", theirs, base_dir, {})
-        return cls(child, reader, writer)
+        self._calls = 0
+        self._is_ready = True
 
     @property
     def is_reusable(self) -> bool:
-        return not self._awaiting_reply and self._child.returncode is None
+        return self._is_ready and self._child.is_alive
 
     async def ask(self, job: dict[str, Any], timeout_s: float | None) -> dict[str, Any]:
-        self._awaiting_reply = True
+        self._is_ready = False
+        self._calls += 1
         try:
             async with asyncio.timeout(timeout_s):
-                self._writer.write(json.dumps(job).encode() + b"\n")
-                line = await self._reader.readuntil()
+                self._pipe.send(job | {"call": self._calls})
+                reply = await self._pipe.receive()
         except TimeoutError:
             raise CallFailed(f"timed out after {timeout_s:g} s", "timeout") from None
-        except (asyncio.IncompleteReadError, ConnectionError):
-            raise CallFailed("its process exited or crashed") from None
-        self._awaiting_reply = False
-        reply: dict[str, Any] = json.loads(line)
-        if "error" in reply:
-            raise CallFailed(
-                reply["error"][:_MAX_ERROR_CHARACTERS].encode(errors="replace").decode(),
-                reply["kind"],
-                traceback=reply.get("traceback"),
+        if reply.get("call") != self._calls:
+            raise CallFailed("its process replied to another call")
+        if leak := reply["leak"]:
+            log.warning(
+                "reward %s has leaked %s, so its process is replaced", job["function"], leak
             )
-        return reply
+        self._is_ready = not leak
+        return unless_failed(reply)
 
-    async def kill(self) -> None:
-        """End it, with any programs that the reward started."""
-        if self._child.returncode is None:
-            kill_tree(self._child.pid)
-        self._writer.close()
-        await self._child.wait()
+    async def end(self) -> None:
+        self._pipe.close()
+        await self._child.end()
 
 
 class ProcessRunner:
@@ -112,14 +63,27 @@ class ProcessRunner:
     def __init__(self, base_dir: Path) -> None:
         self._base_dir = base_dir
         self._sources: dict[str, str] = {}
-        self._idle: list[_Process] = []
+        self._output = OutputLog("a reward")
+        self._secrets = secret_variables([])
+        # By function, the secrets that it does get.
+        self._granted: dict[str, set[str]] = {}
+        # By the variables that they lack, so that no function meets another's secrets.
+        self._idle: dict[frozenset[str], list[_Process]] = defaultdict(list)
 
     async def close(self) -> None:
-        await all_of(*(process.kill() for process in self._idle))
+        await all_of(*(process.end() for idle in self._idle.values() for process in idle))
+
+    def share_secrets(self, rewards: Collection[Reward]) -> None:
+        """Take from a config's rewards what is secret, and which function gets what."""
+        self._secrets |= secret_variables(rewards)
+        hide_from_proc(self._secrets)
+        for reward in rewards:
+            for call in reward.calls:
+                self._granted.setdefault(call.function, set()).update(reward.env)
 
     async def check(self, call: RewardCall) -> None:
         """Import the function and see that it takes its arguments, without calling it."""
-        async with self._process() as process:
+        async with self._process(call) as process:
             await self._import(process, call)
 
     async def run(
@@ -131,30 +95,47 @@ class ProcessRunner:
         timer: Callable[[], AbstractContextManager[Any]],
     ) -> list[Score]:
         job = _job(call) | {"samples": [*map(vars, samples)], "contexts": [*map(vars, contexts)]}
-        async with self._process() as process:
+        async with self._process(call) as process:
             # The clock starts only once the process has imported the function.
             if (call.function, call.style) not in process.imported:
-                await self._import(process, call)
+                try:
+                    await self._import(process, call)
+                except CallFailed as failure:
+                    raise CallFailed(str(failure), "import") from None
             with timer():
                 reply = await process.ask(job, timeout_s)
         self._sources = reply["sources"] | self._sources
         return [Score(**score) for score in reply["scores"]]
 
     async def _import(self, process: _Process, call: RewardCall) -> None:
-        reply = await process.ask(_job(call) | {"sources": self._sources}, _IMPORT_TIMEOUT_S)
+        reply = await process.ask(_job(call) | {"sources": self._sources}, IMPORT_TIMEOUT_S)
         self._sources = reply["sources"] | self._sources
         process.imported.add((call.function, call.style))
 
     @asynccontextmanager
-    async def _process(self) -> AsyncIterator[_Process]:
-        process = self._idle.pop() if self._idle else await _Process.start(self._base_dir)
+    async def _process(self, call: RewardCall) -> AsyncIterator[_Process]:
+        withheld = self._secrets.difference(self._granted.get(call.function, ()))
+        idle = self._idle[withheld]
+        while idle and not idle[-1].is_reusable:
+            await idle.pop().end()
+        process = idle.pop() if idle else await self._start(withheld)
         try:
             yield process
         finally:
             if process.is_reusable:
-                self._idle.append(process)
+                idle.append(process)
             else:
-                await process.kill()
+                await process.end()
+
+    async def _start(self, withheld: frozenset[str]) -> _Process:
+        child = await Child.start(
+            "rollmesh.rewards.process", self._base_dir, withheld, self._output
+        )
+        try:
+            return _Process(child, await Pipe.over(child.connection.dup()))
+        except BaseException:
+            await child.end()
+            raise
 
 
 def _job(call: RewardCall) -> dict[str, Any]:

@@ -22,19 +22,25 @@ class PinnedSources(MetaPathFinder):
 
     def add_folder(self, folder: Path) -> None:
         """A reward may import the files in it."""
-        self._folders.add(folder)
+        self.pin_folder(folder)
         if str(folder) not in sys.path:
             sys.path.append(str(folder))
+
+    def pin_folder(self, folder: Path) -> None:
+        self._folders.add(folder)
 
     def take_fresh(self) -> dict[str, str]:
         """What has been read from the disk since the last call."""
         fresh, self._fresh = self._fresh, {}
         return fresh
 
-    def loader(self, name: str, path: str) -> SourceFileLoader:
+    def read(self, path: str) -> bytes:
         if path not in self.known:
             self.known[path] = self._fresh[path] = Path(path).read_bytes().decode("latin-1")
-        source = self.known[path].encode("latin-1")
+        return self.known[path].encode("latin-1")
+
+    def loader(self, name: str, path: str) -> SourceFileLoader:
+        source = self.read(path)
 
         class Loader(SourceFileLoader):
             def get_code(self, fullname: str) -> CodeType:

@@ -145,6 +145,11 @@ class _RewardErrorPolicyEnumTypeWrapper(google.protobuf.internal.enum_type_wrapp
     """The call counts as 0, and `reward_error` says why."""
     REWARD_ERROR_POLICY_FAIL: _RewardErrorPolicy.ValueType  # 3
     """The request fails with INTERNAL."""
+    REWARD_ERROR_POLICY_LOWEST: _RewardErrorPolicy.ValueType  # 4
+    """An outage leaves the sample unscored. After any other failure, a training sample gets its
+    group's lowest reward, less 1 if the group would be flat. An episode whose agent failed is
+    first scored as it stands. `reward_error` says why.
+    """
 
 class RewardErrorPolicy(_RewardErrorPolicy, metaclass=_RewardErrorPolicyEnumTypeWrapper):
     """What follows when a reward call raises, times out or returns something unusable."""
@@ -157,6 +162,11 @@ REWARD_ERROR_POLICY_ZERO: RewardErrorPolicy.ValueType  # 2
 """The call counts as 0, and `reward_error` says why."""
 REWARD_ERROR_POLICY_FAIL: RewardErrorPolicy.ValueType  # 3
 """The request fails with INTERNAL."""
+REWARD_ERROR_POLICY_LOWEST: RewardErrorPolicy.ValueType  # 4
+"""An outage leaves the sample unscored. After any other failure, a training sample gets its
+group's lowest reward, less 1 if the group would be flat. An episode whose agent failed is
+first scored as it stands. `reward_error` says why.
+"""
 global___RewardErrorPolicy = RewardErrorPolicy
 
 class _FinishReason:
@@ -870,12 +880,13 @@ class Sample(google.protobuf.message.Message):
     MESSAGES_JSON_FIELD_NUMBER: builtins.int
     PROMPT_MESSAGE_COUNT_FIELD_NUMBER: builtins.int
     EPISODE_LIMIT_FIELD_NUMBER: builtins.int
+    TAKES_LOWEST_FIELD_NUMBER: builtins.int
     text: builtins.str
     """The same for people, without the model's end token."""
     reward: builtins.float
     """Absent when the sample is unscored. It is then left out of both baseline and loss."""
     reward_error: builtins.str
-    """Why the reward call failed. Empty when it did not."""
+    """Why the reward call or the agent failed. Empty when neither did."""
     finish_reason: global___FinishReason.ValueType
     """Why the sample ended."""
     temperature: builtins.float
@@ -892,6 +903,10 @@ class Sample(google.protobuf.message.Message):
     """How many of those messages come before the first reply that was sampled."""
     episode_limit: builtins.str
     """The limit that ended the episode, such as "agent.max_turns". Empty when none did."""
+    takes_lowest: builtins.bool
+    """Under REWARD_ERROR_POLICY_LOWEST: the answer itself left no score. Its `reward` is then filled
+    in from its group, but never in an evaluation, nor in a group that has no reward at all.
+    """
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The ids after the prompt, an end token included if one was sampled."""
@@ -958,9 +973,10 @@ class Sample(google.protobuf.message.Message):
         messages_json: builtins.str = ...,
         prompt_message_count: builtins.int = ...,
         episode_limit: builtins.str = ...,
+        takes_lowest: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_episode", b"_episode", "_reward", b"_reward", "episode", b"episode", "reward", b"reward", "routed_experts", b"routed_experts", "supports", b"supports"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_episode", b"_episode", "_reward", b"_reward", "components", b"components", "episode", b"episode", "episode_limit", b"episode_limit", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "loss_mask", b"loss_mask", "messages_json", b"messages_json", "prompt_message_count", b"prompt_message_count", "prompt_token_ids", b"prompt_token_ids", "reward", b"reward", "reward_error", b"reward_error", "reward_notes", b"reward_notes", "routed_experts", b"routed_experts", "supports", b"supports", "teacher_logprobs", b"teacher_logprobs", "temperature", b"temperature", "text", b"text", "token_ids", b"token_ids", "version_spans", b"version_spans"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_episode", b"_episode", "_reward", b"_reward", "components", b"components", "episode", b"episode", "episode_limit", b"episode_limit", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "loss_mask", b"loss_mask", "messages_json", b"messages_json", "prompt_message_count", b"prompt_message_count", "prompt_token_ids", b"prompt_token_ids", "reward", b"reward", "reward_error", b"reward_error", "reward_notes", b"reward_notes", "routed_experts", b"routed_experts", "supports", b"supports", "takes_lowest", b"takes_lowest", "teacher_logprobs", b"teacher_logprobs", "temperature", b"temperature", "text", b"text", "token_ids", b"token_ids", "version_spans", b"version_spans"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_episode", b"_episode"]) -> typing.Literal["episode"] | None: ...
     @typing.overload
@@ -1018,6 +1034,7 @@ class Group(google.protobuf.message.Message):
     SOURCE_FIELD_NUMBER: builtins.int
     RECORD_EXPERTS_FIELD_NUMBER: builtins.int
     AGENT_FIELD_NUMBER: builtins.int
+    IS_FLOAT32_FIELD_NUMBER: builtins.int
     prompt_json: builtins.str
     """The prompt for people, in JSON. See `Prompt.source_json`."""
     label_json: builtins.str
@@ -1032,6 +1049,10 @@ class Group(google.protobuf.message.Message):
     """The request's source."""
     record_experts: builtins.bool
     """Whether experts were recorded."""
+    is_float32: builtins.bool
+    """Whether the engine computed in float32 throughout, which holds its log-probabilities to a
+    tighter agreement with the trainer's.
+    """
     @property
     def samples(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Sample]:
         """The answers."""
@@ -1077,9 +1098,10 @@ class Group(google.protobuf.message.Message):
         source: builtins.str = ...,
         record_experts: builtins.bool = ...,
         agent: global___AgentSettings | None = ...,
+        is_float32: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_slot", b"_slot", "agent", b"agent", "mask", b"mask", "reward", b"reward", "sampling", b"sampling", "slot", b"slot", "timing", b"timing"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_slot", b"_slot", "agent", b"agent", "label_json", b"label_json", "mask", b"mask", "metadata_json", b"metadata_json", "prompt_json", b"prompt_json", "prompt_token_ids", b"prompt_token_ids", "purpose", b"purpose", "record_experts", b"record_experts", "reward", b"reward", "samples", b"samples", "sampling", b"sampling", "slot", b"slot", "source", b"source", "timing", b"timing"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_slot", b"_slot", "agent", b"agent", "is_float32", b"is_float32", "label_json", b"label_json", "mask", b"mask", "metadata_json", b"metadata_json", "prompt_json", b"prompt_json", "prompt_token_ids", b"prompt_token_ids", "purpose", b"purpose", "record_experts", b"record_experts", "reward", b"reward", "samples", b"samples", "sampling", b"sampling", "slot", b"slot", "source", b"source", "timing", b"timing"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_slot", b"_slot"]) -> typing.Literal["slot"] | None: ...
 
 global___Group = Group

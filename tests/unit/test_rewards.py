@@ -96,7 +96,7 @@ async def test_a_stuck_reward_is_killed_and_time_in_the_queue_does_not_count(poo
 
     assert [score.reward for score in scores] == [None, None, *[1] * 25]
     assert "timed out after 1 s" in scores[0].error
-    assert "crashed" in scores[1].error
+    assert "exited with status 1" in scores[1].error
 
 
 async def test_each_error_policy_and_retries(job, pool):

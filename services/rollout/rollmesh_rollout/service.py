@@ -108,6 +108,7 @@ async def serve(
                 staleness=ledger,
                 trainer=submitter,
                 metrics=metrics,
+                is_float32=_samples_in_float32(config, index),
             )
             servicer = RolloutServicer(worker)
             add_RolloutServiceServicer_to_server(servicer, server.grpc)
@@ -201,6 +202,13 @@ def _load_engine(config: RunConfig, tokenizer: Tokenizer, index: int) -> Engine:
         engines_on_device=sharing,
         timeout_s=config.rollout.engine_timeout_s,
     )
+
+
+def _samples_in_float32(config: RunConfig, index: int) -> bool:
+    if config.rollout.engine != "torch":
+        return False
+    device = pick_device(config.rollout.gpus, index)
+    return compute_dtype(config.model.dtype, device) == torch.float32
 
 
 async def _stay_registered(worker: Worker, channel: Channel) -> NoReturn:

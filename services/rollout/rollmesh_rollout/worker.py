@@ -23,6 +23,7 @@ from rollmesh.v1 import generation_pb2 as pb
 from rollmesh.v1 import staleness_pb2, staleness_pb2_grpc
 from rollmesh_rollout.drafts import Draft
 from rollmesh_rollout.engine import Chunk, Engine
+from rollmesh_rollout.failed_answers import fill_in_lowest, record_early_stops
 from rollmesh_rollout.grader import Grader
 from rollmesh_rollout.metrics import GroupStage, WorkerMetrics
 from rollmesh_rollout.order import Order, read_order
@@ -49,6 +50,7 @@ class Worker:
     staleness: staleness_pb2_grpc.StalenessServiceAsyncStub
     trainer: Client
     metrics: WorkerMetrics
+    is_float32: bool = False
     _unchecked: Quota = field(
         default_factory=lambda: Quota(MAX_CALLS_PER_RPC, "requests that await their check")
     )
@@ -89,6 +91,7 @@ class Worker:
                         raise _superseded(pinned, chunk.weights)
 
             samples: Iterable[pb.Sample]
+            early_stops: dict[int, str] = {}
             if order.agent:
                 setting = Setting(
                     self.engine,
@@ -98,7 +101,7 @@ class Worker:
                     request.record_experts,
                     on_chunks,
                 )
-                samples = await self.episodes.run(setting, order.seeds(slot))
+                samples, early_stops = await self.episodes.run(setting, order.seeds(slot))
             else:
                 drafts = [Draft(self.tokenizer) for _ in range(order.sampling.group_size)]
                 generation = self.engine.generate(
@@ -118,7 +121,12 @@ class Worker:
             enter(GroupStage.SCORING)
             timing.sampled = time.time()
             group = await asyncio.to_thread(_assemble, request, order, samples, slot)
+            group.is_float32 = self.is_float32
             await self.grader.score(request, order, group)
+            record_early_stops(group, early_stops)
+            if order.is_training:
+                # In an evaluation, a borrowed score could flatter the model.
+                fill_in_lowest(group)
             timing.scored = time.time()
             group.timing.CopyFrom(timing)
             _summarize(group, result)

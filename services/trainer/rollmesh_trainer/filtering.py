@@ -44,7 +44,7 @@ class GroupFilter:
 
     def _task_score(self, sample: pb.Sample) -> float | None:
         """A length penalty makes a group of wrong answers look uneven, so it is left out."""
-        # A score that an agent gave has none of the reward's parts.
-        if self._reward is None or not any(p.name in sample.components for p in self._reward.parts):
+        # A score that was filled in, or that an agent gave, is no sum of the reward's parts.
+        if self._reward is None or sample.takes_lowest:
             return sample.reward
         return task_score(self._reward, sample.reward, sample.components)

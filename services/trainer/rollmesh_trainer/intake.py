@@ -4,7 +4,7 @@ import asyncio
 import io
 import logging
 import weakref
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import TypeAlias
 
 from rollmesh.config.resolve import RunConfig
@@ -48,7 +48,9 @@ class Intake(TrainerServiceServicer):
         folder: RunFolder,
         teacher: RemoteTeacher | None = None,
         routing: RoutingShape | None = None,
+        on_group: Callable[[generation_pb2.Group], None] | None = None,
     ) -> None:
+        self._on_group = on_group
         self._routing = routing
         self._teacher = teacher
         self._context_length = check_local_teacher(config, tokenizer)
@@ -105,6 +107,8 @@ class Intake(TrainerServiceServicer):
             if checked.token.state != staleness_pb2.TOKEN_STATE_LEASED:
                 return _outcome(checked.token, generation_pb2.SUBMIT_OUTCOME_DUPLICATE)
             validation.check_provenance(group, checked.token, checked.version)
+            if self._on_group:
+                self._on_group(group)
             try:
                 if cause := self._filter.cause_to_drop(group):
                     step = checked.version + 1

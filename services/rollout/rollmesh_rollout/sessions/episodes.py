@@ -13,6 +13,7 @@ from rollmesh.agents.task import AgentTask
 from rollmesh.config.agent_keys import DEFAULT_CONCURRENT
 from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import Internal
+from rollmesh.rewards.pool import Complaints
 from rollmesh.rewards.results import CallFailed, Score
 from rollmesh.tasks import all_of, race
 from rollmesh.telemetry.logs import fields
@@ -32,6 +33,10 @@ class Episode:
     rows: list[pb.Sample]
     score: Score
     limit: str
+    turns: int
+    failure: CallFailed | None
+    # Why it stopped early, if it is still for the reward to score.
+    early_stop: str
 
 
 class Episodes:
@@ -40,6 +45,7 @@ class Episodes:
     ) -> None:
         self.pool = pool
         self._server = server
+        self._complaints = Complaints()
         self._ended = Counter(
             "rollmesh_episodes", "Episodes, by how they ended", ["outcome"], registry=registry
         )
@@ -47,14 +53,20 @@ class Episodes:
         for outcome in _OUTCOMES:
             self._ended.labels(outcome)
 
-    async def run(self, setting: Setting, seeds: list[int]) -> list[pb.Sample]:
-        """The rows of all episodes, in order. Each has the score that its agent gave, if any."""
-        episodes = await all_of(*(self._run_one(setting, seed) for seed in seeds))
-        if setting.order.is_training and not any(episode.rows for episode in episodes):
-            raise Internal(episodes[0].score.error or _why_silent(episodes[0]))
-        return await asyncio.to_thread(_samples, episodes, setting.order.is_training)
+    async def run(
+        self, setting: Setting, seeds: list[int]
+    ) -> tuple[list[pb.Sample], dict[int, str]]:
+        """The rows of all episodes, in order. Each has the score that its agent gave, if any.
 
-    async def _run_one(self, setting: Setting, seed: int) -> Episode:
+        Also, by episode, the causes that `record_early_stops` takes.
+        """
+        episodes = await all_of(*(self.run_one(setting, seed) for seed in seeds))
+        if setting.order.is_training and not any(episode.rows for episode in episodes):
+            raise Internal(episodes[0].score.error or why_silent(episodes[0]))
+        samples = await asyncio.to_thread(_samples, episodes, setting.order.is_training)
+        return samples, {index: episode.early_stop for index, episode in enumerate(episodes)}
+
+    async def run_one(self, setting: Setting, seed: int) -> Episode:
         agent, order, session = setting.agent, setting.order, Session(setting, seed)
         failure, score = None, None
         async with self.pool.process(agent) as process:
@@ -72,6 +84,7 @@ class Episodes:
         outcome, cause = "returned", ""
         if session.limit:
             # What an agent raises at a limit is only its way of ending.
+            failure = None
             outcome = "timeout" if session.limit == "agent.timeout_s" else "limit"
             if score is None and order.reward is None:
                 cause = f"agent {agent.function} reached {session.limit} before it gave a score"
@@ -80,12 +93,22 @@ class Episodes:
             log.warning("%s", cause, extra=fields(exception=failure.traceback))
         self._ended.labels(outcome).inc()
         self._turns.inc(session.turns)
+        rows = await asyncio.to_thread(session.transcript.to_samples, order.sampling.temperature)
+        early_stop = ""
         if cause:
             if agent.on_error == "fail":
                 raise Internal(cause)
-            score = Score(0.0 if agent.on_error == "zero" else None, error=cause)
-        rows = await asyncio.to_thread(session.transcript.to_samples, order.sampling.temperature)
-        return Episode(rows, score or Score(None), session.limit)
+            is_outage = failure is not None and failure.is_outage
+            takes_lowest = agent.on_error == "lowest" and bool(rows) and not is_outage
+            # One that returns nonsense has not stopped early, and meant to give the score itself.
+            if takes_lowest and order.reward and failure and failure.kind != "result":
+                early_stop = cause
+            else:
+                reward = 0.0 if agent.on_error == "zero" else None
+                score = Score(reward, error=cause, takes_lowest=takes_lowest)
+        score = score or Score(None)
+        self._complaints.log(f"agent {agent.function}", [score])
+        return Episode(rows, score, session.limit, session.turns, failure, early_stop)
 
 
 @asynccontextmanager
@@ -99,11 +122,11 @@ async def running_episodes(
         server.serving() if config.agents else nullcontext(),
         AgentPool(config.base_dir, most) as pool,
     ):
-        await pool.load(config.agents)
+        await pool.load(config.agents, config.rewards.values())
         yield Episodes(pool, server, registry)
 
 
-def _why_silent(episode: Episode) -> str:
+def why_silent(episode: Episode) -> str:
     if episode.limit:
         return f"the episode reached {episode.limit} before its first turn"
     return "the agent never called the model at task.base_url"
@@ -117,7 +140,7 @@ def _samples(episodes: list[Episode], is_training: bool) -> list[pb.Sample]:
             # It has nothing to train on, but an evaluation counts it.
             rows = [pb.Sample(finish_reason=pb.FINISH_REASON_STOP, messages_json="[]")]
             if score.reward is None and not score.error:
-                score = replace(score, error=_why_silent(episode))
+                score = replace(score, error=why_silent(episode))
         for row in rows:
             row.episode = index
             write_score(row, score)
