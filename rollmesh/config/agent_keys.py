@@ -13,7 +13,7 @@ DEFAULT_CONCURRENT = 128
 class EvalAgentSection(Agent):
     max_turns: int = Field(default=16, ge=1, le=MAX_TURNS)
     timeout_s: Seconds = 600.0
-    on_error: OnError = "unscored"
+    on_error: OnError = "lowest"
 
 
 class AgentSection(EvalAgentSection):

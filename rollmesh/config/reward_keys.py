@@ -40,7 +40,7 @@ class EvalRewardSection(Reward):
     parts: tuple[PartSection, ...] = Field(default=(), max_length=MAX_REWARD_PARTS, strict=False)
     timeout_s: Seconds = 30.0
     retries: Retries = 2
-    on_error: OnError = "unscored"
+    on_error: OnError = "lowest"
 
     @model_validator(mode="before")
     @classmethod

@@ -98,11 +98,11 @@ async def test_an_agent_that_misbehaves_harms_no_other_episode(working):
             )
         )
 
-    errors = sorted(line["reward_error"] for line in lines if line["reward"] is None)
+    errors = {line["reward_error"]: line["reward"] for line in lines if line["reward_error"]}
     causes = (
         "no luck (",
         "a reward is a finite number",
-        "exited or crashed",
+        "SIGKILL",
         "never called the model",
     )
     assert (
@@ -110,12 +110,15 @@ async def test_an_agent_that_misbehaves_harms_no_other_episode(working):
         == [1] * len(errors)
         == [1] * 4
     )
+    # Those that stopped early are scored as they stand, and an evaluation fills in no score.
+    scored = [any(c in e and errors[e] is not None for e in errors) for c in causes]
+    assert scored == [True, False, True, False]
     limited = {line["limit"]: line["finish_reason"] for line in lines if "limit" in line}
     assert limited == {"agent.timeout_s": "length", "agent.max_turns": "length"}
-    # The agent's own score stands, and the group reward sees the other four whole.
+    # The agent's own score stands, and the group reward sees the other six whole.
     assert [line["reward"] for line in lines if line["components"] == {"messages": 6}] == [5]
-    assert [line["components"].get("group") for line in lines].count(4) == 4
-    assert [line["components"].get("calls") for line in lines if "limit" not in line].count(2) == 2
+    assert [line["components"].get("group") for line in lines].count(6) == 6
+    assert [line["components"].get("calls") for line in lines if "limit" not in line].count(2) == 4
     ended = {
         outcome: registry.get_sample_value("rollmesh_episodes_total", {"outcome": outcome})
         for outcome in ("returned", "limit", "timeout", "error")
