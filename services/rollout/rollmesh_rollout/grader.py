@@ -75,6 +75,7 @@ def write_score(sample: pb.Sample, score: Score) -> None:
     sample.components.update(score.components)
     sample.reward_notes.update(score.notes)
     sample.reward_error = score.error
+    sample.takes_lowest = score.takes_lowest
 
 
 def _sample(order: Order, sample: pb.Sample) -> RewardSample:
