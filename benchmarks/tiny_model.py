@@ -16,7 +16,8 @@ TEMPLATE = (
     "{% if add_generation_prompt %}assistant{{ mark | default(':') }}{% endif %}"
 )
 
-COMMON = {"vocab_size": VOCABULARY, "bos_token_id": BOS, "eos_token_id": END, "pad_token_id": None}
+# As in many published models, the token that ends a turn is also the padding.
+COMMON = {"vocab_size": VOCABULARY, "bos_token_id": BOS, "eos_token_id": END, "pad_token_id": END}
 DECODER = COMMON | {
     "hidden_size": 32,
     "intermediate_size": 64,
@@ -45,7 +46,10 @@ def make_tokenizer(template: str | None = TEMPLATE) -> tf.PreTrainedTokenizerFas
 
 def save_random_model(config: tf.PreTrainedConfig, folder: Path, seed: int = 0) -> None:
     torch.manual_seed(seed)
+    # transformers would zero the padding's embedding, which a published model has trained.
+    padding, config.pad_token_id = config.pad_token_id, None
     model = tf.AutoModelForCausalLM.from_config(config)
+    model.config.pad_token_id = padding
     # Default norms are all ones and default weights tiny, which would hide mistakes.
     for parameter in model.parameters():
         parameter.data.add_(torch.randn_like(parameter), alpha=0.2)

@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging as transformers_logging
 
 from rollmesh.errors import InputError, first_line
+from rollmesh.policy.quantization import require_no_scales, require_unquantized
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
@@ -47,6 +48,7 @@ def compute_dtype(setting: str, device: torch.device) -> torch.dtype:
 def load_model(source: str, dtype: torch.dtype, device: torch.device) -> Any:
     """The model, in evaluation mode: dropout would make the trainer disagree with the sampler."""
     transformers_logging.disable_progress_bar()
+    _load_config(source)
     try:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             source, dtype=dtype, output_loading_info=True, trust_remote_code=False
@@ -54,6 +56,7 @@ def load_model(source: str, dtype: torch.dtype, device: torch.device) -> Any:
     except Exception as error:
         raise InputError(f"model.name: cannot load {source}: {first_line(error)}") from error
     model, report = loaded
+    require_no_scales(source, report["unexpected_keys"])
     if missing := sorted(report["missing_keys"]):
         # transformers would fill them with random numbers, and different ones in each process.
         raise InputError(f"model.name: {source} lacks {len(missing)} tensors, such as {missing[0]}")
@@ -67,9 +70,18 @@ def empty_model(source: str) -> Any:
         # One that is there already is being tied, and must stay the same object.
         return None if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"))
 
-    config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+    config = _load_config(source)
     with register_module_parameter_registration_hook(to_meta):
         model = AutoModelForCausalLM.from_config(
             config, dtype=torch.float32, trust_remote_code=False
         )
     return model.eval()
+
+
+def _load_config(source: str) -> Any:
+    try:
+        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+    except Exception as error:
+        raise InputError(f"model.name: cannot load {source}: {first_line(error)}") from error
+    require_unquantized(source, config)
+    return config

@@ -14,6 +14,7 @@ from rollmesh.policy import attention
 from rollmesh.policy.attention import Attention, TreeAttention, widened
 from rollmesh.policy.heads import Head, IdentityHead, LinearHead, ScaledHead
 from rollmesh.policy.lean import LeanStack, MakeProjection, Projection, has_lean_form
+from rollmesh.policy.rope import longrope_switch
 from rollmesh.policy.tree import Ints, PrefixTree
 
 log = logging.getLogger(__name__)
@@ -29,8 +30,10 @@ _HEAD_TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 0.01}
 class Policy:
     """When `packs` is false, every sequence goes through the model's own forward pass, alone."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, *, is_sharded: bool = False) -> None:
         self.model = model
+        self.rope_switch = longrope_switch(model.config)
+        self._is_sharded = is_sharded
         self.device: torch.device = model.device
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())
         self.cache_bytes_per_token = 0
@@ -77,7 +80,14 @@ class Policy:
         if self.packs:
             return self.forward(tree.tokens, tree.positions, TreeAttention(tree, self.device))
         assert tree.is_chain
-        return (self._plain_features if self._has_own_head else self._plain_logits)(tree.tokens)
+        run = self._plain_features if self._has_own_head else self._plain_logits
+        tokens, switch = tree.tokens, self.rope_switch
+        if switch is None or (len(tokens) <= switch and not self._is_sharded):
+            return run(tokens)
+        # Each token was drawn with the frequencies of the length before it. Sharded ranks must
+        # make equally many passes, so a short sequence has a second one too.
+        longer = tokens if len(tokens) > switch else tokens[:1]
+        return torch.cat([run(tokens[:switch]), run(longer)[switch:]])
 
     def forward(self, tokens: Ints, positions: Ints, attend: Attention) -> Tensor:
         ids, places = (torch.from_numpy(ints).to(self.device) for ints in (tokens, positions))

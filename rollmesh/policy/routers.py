@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from rollmesh.errors import InputError, first_line
 from rollmesh.generation.experts import Experts, RoutingShape
+from rollmesh.policy.rope import longrope_switch
 
 _PROBE_TOKENS = 32
 
@@ -36,6 +37,8 @@ class Routers:
         blocks = {name: m for name, m in model.named_modules() if "experts" in m._modules}
         if not blocks:
             raise Unroutable(f"this {family} model has no layers with routed experts")
+        if longrope_switch(model.config):
+            raise Unroutable("with longrope, a token is routed anew when its sequence grows long")
         width = model.config.get_text_config().hidden_size
         try:
             kinds = {repr(block): block for block in blocks.values()}

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers.utils.hub import cached_file
 
 from rollmesh.errors import InputError
+from rollmesh.policy.quantization import require_unquantized_files
 
 # The name of the block, and of an expert's gate, up and down projections.
 _QWEN = ("mlp", "gate_proj", "up_proj", "down_proj")
@@ -60,4 +61,6 @@ def weight_files(source: str) -> list[Path]:
     paths = {name: find(name) for name in sorted(names)}
     for name in (name for name, path in paths.items() if path is None):
         raise InputError(f"model.name: {source} has no {name}, which this back end reads")
-    return [Path(str(path)) for path in paths.values()]
+    files = [Path(str(path)) for path in paths.values()]
+    require_unquantized_files(source, files)
+    return files

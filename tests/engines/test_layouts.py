@@ -11,11 +11,13 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from rollmesh.policy.loading import load_model
 from rollmesh.policy.tensors import digest_of
 from rollmesh.v1 import Group
 from rollmesh_trainer.piece_files import PieceFiles
 from rollmesh_trainer.pieces import Piece, as_matrix
 from tests.support.jobs import Job
+from tests.support.models import END, token_by_token
 from tests.support.rank_pool import RATE, run_cases
 from tests.support.routing import reroute, with_forced_routing
 from tests.support.training import naive_kl, naive_loss, naive_terms, sampled_groups
@@ -64,6 +66,7 @@ GRADIENTS = [
     ("qwen3", "megatron pp2", "whole"),
     ("qwen3_moe", "megatron ep2", "whole"),
     ("qwen3_moe", "fsdp 2", "whole"),
+    ("cluttered", "megatron tp2", "whole"),
     ("gpt2", "fsdp 2", "whole"),
     ("granite", "fsdp 2", "whole"),
     ("qwen2", "megatron tp2", "unmasked"),
@@ -78,6 +81,7 @@ ANCHORED = [
     ("qwen2", "moe", "megatron tp2 recompute"),
     ("moe", "llama", "megatron ep2"),
 ]
+LONGROPE = ["fsdp 1", "fsdp 2 recompute"]
 REPLAY = "algorithm.routing_replay=true"
 # (model, layout, batch). Each also has a KL term, whose reference routes freely.
 REPLAYED = [
@@ -102,6 +106,9 @@ class Outcomes:
             folder = self._tiny.folder(kind, seed=1)
             routed = "routed" in batch
             groups = asyncio.run(sampled_groups(folder, masked=batch != "unmasked", routed=routed))
+            for group in groups:
+                # As in a chat, the prompts contain the padding token.
+                group.prompt_token_ids[1] = group.prompt_token_ids[-2] = END
             if routed:
                 reroute(groups[0].samples[1], first_row=2)
             if "lone" in batch:
@@ -111,6 +118,8 @@ class Outcomes:
                 # The same tokens, and so one tree; but rewards and weights that do not cancel.
                 groups[0].samples[1].reward = -1
                 groups[0].samples[1].logprobs[:] = [0.0] * len(twins[0].logprobs)
+            elif batch == "short":
+                groups = groups[:2]
             elif batch == "flat":
                 groups = groups[3:]
             elif batch == "spoiled":
@@ -173,6 +182,8 @@ def outcomes(tmp_path_factory, tiny):
         for layout in ("fsdp 1", "megatron pp2"):
             sets = [REPLAY, "algorithm.updates_per_step=2"]
             outcomes.plan(f"routed updates {layout}", "moe", layout, ["routed"], *sets)
+        for layout in LONGROPE:
+            outcomes.plan(f"longrope {layout}", "longrope", layout, ["short"])
         outcomes.run()
         yield outcomes
 
@@ -215,6 +226,14 @@ def test_the_gradient_is_the_naive_one_and_the_export_is_the_published_model(
     if not layout.endswith(" 1") and "fsdp 1" not in layout:
         writers = {path.name.split("-")[1] for path in outcomes.folder(name).glob("1/weights-*")}
         assert len(writers) == LAYOUTS[layout][0]
+
+
+@pytest.mark.parametrize("layout", LONGROPE)
+def test_longrope_scores_each_token_as_a_pass_over_the_tokens_before_it(outcomes, tiny, layout):
+    model = token_by_token(tiny.reference("longrope"))
+    _, gradient = naive_gradient(model, outcomes.groups("longrope", "short"))
+    got = outcomes.stored(f"longrope {layout}", 1, "exp_avg", model)
+    assert_close(got, gradient, 1e-4, factor=10)
 
 
 @pytest.mark.parametrize(("kind", "teacher", "layout"), ANCHORED)
@@ -306,3 +325,7 @@ def test_bfloat16_is_close_and_its_master_weights_lose_no_bits(outcomes, tiny, l
         assert (weights[key] - start * (1 - 0.5 * RATE)).abs().max() <= 1.001 * RATE
     assert outcomes.result(name)["figures"][0]["kl"] == 0
     assert digest_of(weights, torch.bfloat16) == outcomes.result(name)["digest"]
+    served = AutoModelForCausalLM.from_pretrained(outcomes.folder(name) / "export")
+    assert served.dtype == torch.bfloat16
+    masters = load_model(str(outcomes.folder(name) / "export"), torch.float32, served.device)
+    assert_close(dict(masters.named_parameters()), weights, 0)

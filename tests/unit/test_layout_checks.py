@@ -58,6 +58,7 @@ def test_engine_args_are_words_and_ranks_follow_the_gpus(job, flags):
         ("llama", {"hidden_act": "gelu"}, None, "activation gelu"),
         ("qwen2", {"rope_parameters": {"rope_type": "yarn"}}, None, "RoPE type yarn"),
         ("qwen3_moe", {"mlp_only_layers": [0]}, None, "dense layers among"),
+        ("moe", {"num_experts_per_tok": 1}, None, "one expert for each token"),
         ("llama", {}, "tensor_parallel=4", "2 key-value heads"),
         ("llama", {}, "pipeline_parallel=4", "2 layers"),
         ("llama", {}, "expert_parallel=2", "a llama has none"),

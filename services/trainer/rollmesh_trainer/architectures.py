@@ -1,10 +1,12 @@
-"""Whether a model fits the layout that the config asks for. It imports no torch."""
+"""Whether a model suits the job, and the layout that it asks for. It imports no torch."""
 
 from dataclasses import dataclass
 from typing import Any, Self
 
 from rollmesh.config.resolve import ResolvedTrainer, RunConfig
 from rollmesh.errors import InputError
+from rollmesh.policy.quantization import require_unquantized
+from rollmesh.policy.rope import check_rope
 
 _MEGATRON_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe", "mixtral")
 _ROPE_TYPES = ("default", "linear", "llama3")
@@ -23,6 +25,8 @@ class Architecture:
     # Of the dense MLP, or of one expert.
     intermediate: int
     vocabulary: int
+    # The token whose embedding gets no gradient from being read.
+    padding: int | None
     norm_epsilon: float
     is_tied: bool
     # For each layer, the reach of its sliding window.
@@ -33,11 +37,11 @@ class Architecture:
 
     @classmethod
     def of(cls, model_config: Any) -> Self:
-        facts: dict[str, Any] = model_config.to_dict()
+        facts = _facts(model_config)
         _require_supported(facts)
-        layers = facts["num_hidden_layers"]
+        layers, padding = facts["num_hidden_layers"], facts["pad_token_id"]
         kinds = facts.get("layer_types") or ["sliding_attention"] * layers
-        window = None if facts["model_type"] == "llama" else facts.get("sliding_window")
+        window = facts.get("sliding_window")
         return cls(
             model_type=facts["model_type"],
             layers=layers,
@@ -47,6 +51,7 @@ class Architecture:
             head_size=facts.get("head_dim") or facts["hidden_size"] // facts["num_attention_heads"],
             intermediate=facts.get("moe_intermediate_size") or facts["intermediate_size"],
             vocabulary=facts["vocab_size"],
+            padding=None if padding is None else padding % facts["vocab_size"],
             norm_epsilon=facts["rms_norm_eps"],
             is_tied=facts["tie_word_embeddings"],
             windows=tuple(window if kind == "sliding_attention" else None for kind in kinds),
@@ -57,9 +62,17 @@ class Architecture:
 
 
 def check_layout(config: RunConfig, model_config: Any) -> None:
+    require_trainable(config.model.source, model_config)
+    check_rope(config, model_config)
     heads = model_config.get_text_config().to_dict().get("num_attention_heads", 0)
     _require_split("rollout.tensor_parallel", config.rollout.tensor_parallel, heads, "heads")
     check_megatron_layout(config.trainer, model_config, may_be_dense=False)
+
+
+def require_trainable(source: str, model_config: Any) -> None:
+    require_unquantized(source, model_config)
+    if not model_config.get_text_config().to_dict().get("is_causal", True):
+        raise InputError(f"model.name: {source} is not a causal model: it has is_causal = false")
 
 
 def check_megatron_layout(
@@ -92,18 +105,29 @@ def _require_split(key: str, size: int, count: int, what: str) -> None:
         raise InputError(f"{key} is {size}, which does not divide the model's {count} {what}")
 
 
+def _facts(model_config: Any) -> dict[str, Any]:
+    """Without the keys of other families, which config.json may have and transformers ignores."""
+    if model_config.model_type not in _MEGATRON_TYPES:
+        raise _unsupported(f"a {model_config.model_type} model, only {', '.join(_MEGATRON_TYPES)}")
+    known = {*type(model_config)().to_dict(), "head_dim"}
+    return {key: value for key, value in model_config.to_dict().items() if key in known}
+
+
 def _require_supported(facts: dict[str, Any]) -> None:
     rope = facts.get("rope_parameters") or {}
     is_mixed = facts.get("mlp_only_layers") or facts.get("decoder_sparse_step", 1) != 1
     obstacles = {
-        f"a {facts['model_type']} model, only {', '.join(_MEGATRON_TYPES)}": (
-            facts["model_type"] not in _MEGATRON_TYPES
-        ),
         f"the activation {facts.get('hidden_act')}": facts.get("hidden_act") != "silu",
         "attention_bias or mlp_bias": facts.get("attention_bias") or facts.get("mlp_bias"),
         f"the RoPE type {rope.get('rope_type')}": rope.get("rope_type") not in _ROPE_TYPES,
         "dense layers among those with experts": is_mixed,
-        "quantized weights": facts.get("quantization_config"),
+        "one expert for each token, with a normalised weight": (
+            facts.get("num_experts_per_tok") == 1 and facts.get("norm_topk_prob", True)
+        ),
     }
     for obstacle in filter(obstacles.get, obstacles):
-        raise InputError(f'trainer.backend = "megatron" does not take {obstacle}; "fsdp" may')
+        raise _unsupported(obstacle)
+
+
+def _unsupported(obstacle: str) -> InputError:
+    return InputError(f'trainer.backend = "megatron" does not take {obstacle}; "fsdp" may')

@@ -1,5 +1,10 @@
-"""Writes the model for `from_pretrained`."""
+"""Writes the model for `from_pretrained`.
 
+Its files hold the float32 master weights. Its config declares the compute type, which is what
+transformers and inference servers load them in unless told otherwise.
+"""
+
+import copy
 import json
 import math
 from contextlib import suppress
@@ -11,6 +16,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, GenerationConfig
 
 from rollmesh.config.resolve import RunConfig
+from rollmesh.policy.loading import compute_dtype
 from rollmesh.policy.stored_names import stored_parts
 from rollmesh.weights.buckets import in_buckets
 from rollmesh_trainer.gathering import Gatherer
@@ -23,10 +29,11 @@ _DTYPE = torch.float32
 def export_model(shard: Shard, ranks: Ranks, config: RunConfig, folder: Path) -> None:
     """All ranks call it. Rank 0 writes, and holds one bucket at a time."""
     doing = f"write the model in {folder.parent}"
+    served = compute_dtype(config.model.dtype, ranks.device)
     if shard.whole_model is not None:
         with ranks.sharing_file_errors(doing):
-            _make_savable(shard.whole_model.generation_config)
             shard.whole_model.save_pretrained(folder, max_shard_size=config.weights.bucket_bytes)
+            _declaring(served, copy.deepcopy(shard.whole_model.config)).save_pretrained(folder)
         return
 
     description = AutoConfig.from_pretrained(config.model.source, trust_remote_code=False)
@@ -55,10 +62,14 @@ def export_model(shard: Shard, ranks: Ranks, config: RunConfig, folder: Path) ->
         if not ranks.rank:
             index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
             (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-            description.dtype = _DTYPE
-            description.save_pretrained(folder)
+            _declaring(served, description).save_pretrained(folder)
             if generation := _generation_config(config.model.source):
-                _make_savable(generation).save_pretrained(folder)
+                generation.save_pretrained(folder)
+
+
+def _declaring(dtype: torch.dtype, description: Any) -> Any:
+    description.dtype = description.get_text_config().dtype = dtype
+    return description
 
 
 def _generation_config(source: str) -> Any:
@@ -66,12 +77,3 @@ def _generation_config(source: str) -> Any:
     with suppress(OSError):
         return GenerationConfig.from_pretrained(source)
     return None
-
-
-def _make_savable(generation: Any) -> Any:
-    """Sampling defaults that contradict each other must not cost a run its model."""
-    try:
-        generation.validate(strict=True)
-    except ValueError:
-        generation.do_sample = True
-    return generation

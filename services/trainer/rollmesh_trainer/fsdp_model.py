@@ -56,7 +56,7 @@ class FsdpModel:
         if is_sharded:
             self._load_shards(source)
         with torch.no_grad():
-            self.policy: Policy = self._root(lambda: Policy(model))
+            self.policy: Policy = self._root(lambda: Policy(model, is_sharded=is_sharded))
         self.put_away()
         self.sideline = Sideline(ranks.device)
         self._projections: list[TrainedProjection] = []

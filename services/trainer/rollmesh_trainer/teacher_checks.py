@@ -3,7 +3,7 @@
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
-from rollmesh_trainer.architectures import check_megatron_layout
+from rollmesh_trainer.architectures import check_megatron_layout, require_trainable
 
 # Two tokenizers with one vocabulary can still cut a text differently.
 _PROBE = "Hello, World!\n\n  x_1 = 12345.678 # naïve 数学 don't\t🙂"
@@ -15,6 +15,7 @@ def check_local_teacher(config: RunConfig, student: Tokenizer) -> int | None:
         return student.context_length
     try:
         teacher = Tokenizer(config.teacher.source)
+        require_trainable(config.teacher.source, teacher.model_config)
         _require_same_tokenizer(teacher, student)
         check_megatron_layout(config.trainer, teacher.model_config, may_be_dense=True)
     except InputError as error:

@@ -15,6 +15,7 @@ from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError, Internal, InvalidArgument, RunError, Unavailable
 from rollmesh.generation.experts import RoutingShape
 from rollmesh.generation.settings import Sampling
+from rollmesh.policy.rope import rope_limit
 from rollmesh.policy.routers import Unroutable
 from rollmesh.tasks import Watched, all_of, cancel, race
 from rollmesh.v1 import weights_pb2
@@ -75,6 +76,7 @@ class SglangEngine:
         self._tokenizer = tokenizer
         self._shapes = shapes
         self._routing = routing
+        self._rope_limit = rope_limit(config, tokenizer.model_config)
         self._model_type: str = tokenizer.model_config.model_type
         self._own_sender = StageSender(self._model_type)
         self._life = Watched[_Life | None](None)
@@ -133,6 +135,11 @@ class SglangEngine:
         if not 0 <= min(prompt) <= max(prompt) < self._tokenizer.vocabulary_size:
             raise InvalidArgument("the prompt has an id outside the model's vocabulary")
         sampling.require_in_vocabulary(self._tokenizer.vocabulary_size)
+        if (limit := self._rope_limit) and len(prompt) + sampling.max_new_tokens > limit.tokens:
+            raise InvalidArgument(
+                f"the prompt and sampling.max_new_tokens exceed the model's {limit.tokens} "
+                f"tokens, {limit.reason}"
+            )
         life = await self._current_life()
         new_log = partial(self._expert_log, life, experts_from)
         first, *others = (

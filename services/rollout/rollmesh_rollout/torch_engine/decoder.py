@@ -57,7 +57,8 @@ class PlainDecoder:
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self._caches: list[Any] = []
+        # For each row, the ids that it was fed and their cache.
+        self._rows: list[tuple[list[int], Any]] = []
         self.places: Sequence[Sequence[int] | Ints] = []
         can_skip = "logits_to_keep" in inspect.signature(policy.model.forward).parameters
         self._last_logits_only = {"logits_to_keep": 1} if can_skip else {}
@@ -66,22 +67,26 @@ class PlainDecoder:
         self, parents: Sequence[int], tokens: Sequence[int], prompts: Sequence[NewPrompt]
     ) -> Tensor:
         children_left = Counter(parents)
-        inputs: list[tuple[Sequence[int], Any]] = []
+        inputs: list[tuple[list[int], Any]] = []
         for parent, token in zip(parents, tokens, strict=True):
-            cache = self._caches[parent]
+            ids, cache = self._rows[parent]
             children_left[parent] -= 1
-            inputs.append(([token], copy.deepcopy(cache) if children_left[parent] else cache))
-        inputs += [(prompt.ids, None) for prompt in prompts]
-        ends = accumulate((len(new_tokens) for new_tokens, _ in inputs), initial=0)
+            if len(ids) == self._policy.rope_switch:
+                # Every position now gets the long frequencies, so the cache is made anew.
+                cache = None
+            inputs.append(([*ids, token], copy.deepcopy(cache) if children_left[parent] else cache))
+        inputs += [(list(prompt.ids), None) for prompt in prompts]
+        news = [ids if cache is None else ids[-1:] for ids, cache in inputs]
+        ends = accumulate(map(len, news), initial=0)
         self.places = [range(start, end) for start, end in pairwise(ends)]
 
-        self._caches, logits = [], []
-        for new_tokens, cache in inputs:
-            ids = torch.tensor([new_tokens], device=self._policy.device)
+        self._rows, logits = [], []
+        for (ids, cache), new in zip(inputs, news, strict=True):
+            fed = torch.tensor([new], device=self._policy.device)
             output = self._policy.model(
-                input_ids=ids, cache=cache, use_cache=True, **self._last_logits_only
+                input_ids=fed, cache=cache, use_cache=True, **self._last_logits_only
             )
-            self._caches.append(output.cache)
+            self._rows.append((ids, output.cache))
             logits.append(output.logits[0, -1].to(torch.float32, copy=True))
         return torch.stack(logits)
 
@@ -95,4 +100,4 @@ class PlainDecoder:
         pass
 
     def clear(self) -> None:
-        self._caches = []
+        self._rows = []

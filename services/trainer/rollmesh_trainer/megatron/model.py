@@ -52,6 +52,7 @@ class TreeModel(GPTModel):  # type: ignore[misc]
         for layer in self.decoder.layers if architecture.experts else ():
             replay_in(layer, passes)
         self._vocabulary = architecture.vocabulary
+        self._padding = architecture.padding
         self._frequencies = frequencies.to(device, torch.float32)
 
     def head(self) -> Head:
@@ -71,13 +72,22 @@ class TreeModel(GPTModel):  # type: ignore[misc]
         self.passes.append(Pass(TreeAttention(tree, device), experts))
         hidden = None
         if self.pre_process:
-            hidden = _as_one_matrix(self.embedding(tokens[None], positions[None]))
+            hidden = _as_one_matrix(self._embedded(tokens, positions))
         which = torch.tensor(len(self.passes) - 1)
         output: Tensor = self.decoder(hidden, which, rotary_pos_emb=angles)
         if self.post_process and self.config.sequence_parallel:
             gather = tensor_parallel.gather_from_sequence_parallel_region
             output = gather(output, tensor_parallel_output_grad=False)
         return output
+
+    def _embedded(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        """As with torch's `padding_idx`, reading the padding token gives its row no gradient."""
+        hidden: Tensor = self.embedding(tokens[None], positions[None])
+        if self._padding is None:
+            return hidden
+        if self.config.sequence_parallel:
+            tokens = tokens.split(len(hidden))[parallel_state.get_tensor_model_parallel_rank()]
+        return torch.where(tokens[:, None, None] == self._padding, hidden.detach(), hidden)
 
 
 def _as_one_matrix(hidden: Tensor) -> Tensor:
