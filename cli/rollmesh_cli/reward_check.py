@@ -1,4 +1,4 @@
-"""Tries each of a job's rewards on the first row that it will score."""
+"""Tries each of a job's rewards on the first row that it will score, and then its agents."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -10,27 +10,40 @@ from rollmesh.generation.settings import Sampling
 from rollmesh.generation.wire import message_from_proto
 from rollmesh.rewards.pool import RewardPool
 from rollmesh.rewards.sample import RewardSample, SampleContext
-from rollmesh.rewards.trial import trial_answers, try_reward
+from rollmesh.rewards.trial import Findings, TrialRow, try_reward
+from rollmesh_cli.agent_check import try_agents
+from rollmesh_cli.score import showing_prints
+
+
+async def try_job(config: RunConfig, data: RunData | None) -> Findings:
+    """Raises `InputError` for a reward or an agent that cannot work."""
+    findings = Findings()
+    if data:
+        with showing_prints():
+            await _try_rewards(config, data, findings)
+            await try_agents(config, data, findings)
+    return findings
 
 
 async def try_rewards(config: RunConfig, data: RunData) -> list[str]:
-    """Returns warnings, and raises `InputError` for a reward that cannot work."""
-    uses = {"reward": (data.training, config.sampling)} | {
-        f"eval.{section.name}.reward": (data.evaluations[section.name], section.sampling)
-        for section in config.eval
+    return (await try_job(config, data)).warnings
+
+
+async def _try_rewards(config: RunConfig, data: RunData, findings: Findings) -> None:
+    uses = {"reward": (data.training, config.sampling, bool(config.agent))} | {
+        f"eval.{each.name}.reward": (data.evaluations[each.name], each.sampling, bool(each.agent))
+        for each in config.eval
     }
-    warnings = []
     async with RewardPool(config.base_dir, max_concurrent=1) as pool:
+        await pool.check(config.rewards)
         for key, reward in config.rewards.items():
-            dataset, sampling = uses[key]
+            dataset, sampling, has_agent = uses[key]
             # Each source may have columns of its own.
             for row in (dataset.rows[source.rows[0]] for source in dataset.sources):
                 make_group = partial(_group, config, data, sampling, row)
-                answers = trial_answers(row.label)
-                warnings += await try_reward(
-                    pool, key, reward, make_group, answers, sampling.group_size, row.place
-                )
-    return warnings
+                source, size = row.origin.source, sampling.group_size
+                trial = TrialRow(row.place, source, row.label, size, make_group, has_agent)
+                await try_reward(pool, key, reward, trial, findings)
 
 
 def _group(

@@ -3,9 +3,11 @@
 import asyncio
 import itertools
 import json
+import logging
 import sys
 from collections import deque
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ from rollmesh.config.reward_keys import RewardSection
 from rollmesh.data.text import read_text
 from rollmesh.errors import InputError, RunError
 from rollmesh.jsontext import parse_json
+from rollmesh.rewards import child
 from rollmesh.rewards.pool import RewardPool
 from rollmesh.rewards.results import Score
 from rollmesh.rewards.sample import RewardSample, SampleContext
@@ -30,6 +33,21 @@ _OWN_KEYS = ("response", "label", "prompt", "metadata", "token_ids", "finish_rea
 class _Answer:
     line: int
     sample: RewardSample
+    # Of an agent's episode: the messages before the model's first reply.
+    prompt_message_count: int | None
+
+
+@contextmanager
+def showing_prints() -> Iterator[None]:
+    """What users' code prints goes to stderr, since a command has no log for it."""
+    handler, level = logging.StreamHandler(), child.log.level
+    child.log.addHandler(handler)
+    child.log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        child.log.removeHandler(handler)
+        child.log.setLevel(level)
 
 
 def reward_from_flags(function: str, flags: dict[str, Any]) -> RewardSection:
@@ -55,15 +73,27 @@ def parse_table(text: str | None, flag: str) -> dict[str, Any] | None:
 
 async def score_file(reward: RewardSection, path: Path, label_column: str) -> None:
     """Prints a line for each answer, in the file's order."""
-    answers = list(_read_answers(path))
+    with showing_prints():
+        await _score_answers(reward, list(_read_answers(path)), path, label_column)
+
+
+async def _score_answers(
+    reward: RewardSection, answers: list[_Answer], path: Path, label_column: str
+) -> None:
     pending: deque[tuple[list[_Answer], asyncio.Task[list[Score]]]] = deque()
-    failures = []
+    failures, complained = [], set()
 
     async def print_oldest() -> None:
         group, task = pending.popleft()
         for answer, score in zip(group, await task, strict=True):
             more = {"components": score.components, "notes": score.notes, "error": score.error}
             print(json.dumps({"reward": score.reward} | {k: v for k, v in more.items() if v}))
+            for name, text in score.complaints.items():
+                if name not in complained:
+                    complained.add(name)
+                    print(
+                        printable(f"warning: {path}, line {answer.line}: {text}"), file=sys.stderr
+                    )
             if score.error:
                 failures.append(f"{path}, line {answer.line}: {score.error}")
 
@@ -72,10 +102,15 @@ async def score_file(reward: RewardSection, path: Path, label_column: str) -> No
         try:
             for slot, group in enumerate(_groups(answers, reward.mode)):
                 samples = [answer.sample for answer in group]
-                shared: dict[str, Any] = {"label_column": label_column, "slot": slot}
                 contexts = [
-                    replace(SampleContext.without_model(s, i), group_size=len(group), **shared)
-                    for i, s in enumerate(samples)
+                    replace(
+                        SampleContext.without_model(answer.sample, index),
+                        label_column=label_column,
+                        slot=slot,
+                        group_size=len(group),
+                        prompt_message_count=answer.prompt_message_count,
+                    )
+                    for index, answer in enumerate(group)
                 ]
                 pending.append((group, asyncio.create_task(pool.score(reward, samples, contexts))))
                 if len(pending) > 4 * reward.max_concurrent:
@@ -101,12 +136,12 @@ def _read_answers(path: Path) -> Iterator[_Answer]:
     for line, text in enumerate(read_text(path).split("\n"), start=1):
         if text := text.lstrip("\ufeff").strip():
             try:
-                yield _Answer(line, _read_sample(parse_json(text)))
+                yield _read_answer(line, parse_json(text))
             except ValueError as error:
                 raise InputError(f"{path}, line {line}: {error}") from None
 
 
-def _read_sample(row: Any) -> RewardSample:
+def _read_answer(line: int, row: Any) -> _Answer:
     if not isinstance(row, dict):
         raise ValueError('each line must be one JSON object, such as {"response": …, "label": …}')
     if "response" not in row:
@@ -124,15 +159,21 @@ def _read_sample(row: Any) -> RewardSample:
             raise ValueError(f"{key!r} must be {kind}; got {row[key]!r:.60}")
     # Without `metadata`, the other keys are columns, as they are in a data file.
     others = {key: value for key, value in row.items() if key not in _OWN_KEYS}
-    return RewardSample(
+    turns = [*(messages if prompt else []), {"role": "assistant", "content": response}]
+    stored, count = row.get("messages"), row.get("prompt_message_count")
+    # A data file's column of that name may hold just the prompt.
+    if stored and _is_list_of(stored, dict) and (count or stored[-1].get("role") == "assistant"):
+        turns = stored
+    sample = RewardSample(
         prompt=prompt,
         response=response,
-        messages=[*(messages if prompt else []), {"role": "assistant", "content": response}],
+        messages=turns,
         label=row.get("label"),
         metadata=metadata if "metadata" in row else others,
         token_ids=ids,
         finish_reason="length" if row.get("finish_reason") == "length" else "stop",
     )
+    return _Answer(line, sample, count if isinstance(count, int) and count else None)
 
 
 def _is_list_of(value: Any, kind: type) -> bool:

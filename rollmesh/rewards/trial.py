@@ -5,79 +5,114 @@ run. So only a failure that has nothing to do with either counts against the rew
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from rollmesh.errors import InputError
-from rollmesh.generation.settings import Reward, RewardCall
+from rollmesh.generation.settings import Reward, RewardCall, RewardPart
 from rollmesh.jsontext import to_json
 from rollmesh.rewards.builtin import is_remote
 from rollmesh.rewards.pool import RewardPool, describe_call
-from rollmesh.rewards.results import CallFailed
+from rollmesh.rewards.results import CallFailed, Score
 from rollmesh.rewards.sample import RewardSample, SampleContext
 
-_PATIENCE_S = 15.0
+PATIENCE_S = 15.0
 
 # From the texts of a group's answers to what a reward is given.
 GroupMaker = Callable[[Sequence[str]], tuple[list[RewardSample], list[SampleContext]]]
 
 
-def trial_answers(label: Any) -> list[str]:
-    text = label if isinstance(label, str) and label else to_json(label)
+@dataclass
+class Findings:
+    """What trials have shown: lines for a job's summary, by their names, and warnings."""
+
+    facts: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class TrialRow:
+    place: str
+    source: str
+    label: Any
+    group_size: int
+    make_group: GroupMaker
+    # An agent's reward may look for tool calls, of which a trial answer has none.
+    is_for_agent: bool
+
+
+def trial_answers(label: Any) -> dict[str, str]:
+    """Each text under the words that name it."""
+    text = label
+    if isinstance(label, list) and label and isinstance(label[0], str | int | float):
+        # Any one of its items is right.
+        text = label[0]
+    text = text if isinstance(text, str) and text else to_json(text)
     marked = f"<think>\nLet me see.\n</think>\n<answer>\\boxed{{{text}}}</answer>\n#### {text}"
-    return [text, marked, "1", to_json({"answer": label})]
+    return {
+        "the label": text,
+        "the label in tags and \\boxed{}": marked,
+        "the label in JSON": to_json({"answer": label}),
+        "a wrong answer": "-7919",
+    }
 
 
 async def try_reward(
-    pool: RewardPool,
-    key: str,
-    reward: Reward,
-    make_group: GroupMaker,
-    answers: list[str],
-    group_size: int,
-    place: str,
-) -> list[str]:
-    """Returns warnings, and raises `InputError` for a function that cannot work."""
-    warnings = []
-    timeout_s = min(reward.timeout_s or _PATIENCE_S, _PATIENCE_S)
+    pool: RewardPool, key: str, reward: Reward, row: TrialRow, findings: Findings
+) -> None:
+    """Raises `InputError` for a function that cannot work."""
+    timeout_s = min(reward.timeout_s or PATIENCE_S, PATIENCE_S)
+    rewards = set()
     for call in reward.calls:
-        size = group_size if call.mode == "group" else 1
-        groups = [
-            make_group([answers[(first + index) % len(answers)] for index in range(size)])
-            for first in range(len(answers))
-        ]
-        failures = await _failures(pool, call, groups, timeout_s)
-        if failures is None:
-            continue
-        about = f"{describe_call(key, call)}, tried on {place}"
-        if len(failures) == len(groups) and _is_broken(failures):
+        outcomes = await _outcomes(pool, call, row, timeout_s)
+        scores = [each for each in outcomes.values() if isinstance(each, Score)]
+        failures = [each for each in outcomes.values() if isinstance(each, CallFailed)]
+        about = f"{describe_call(key, call)}, tried on {row.place}"
+        if not scores and _is_broken(failures):
             raise InputError(f"{about}: {failures[0]}")
-        outcome = str(failures[-1]) if failures else "it returned None for every trial answer"
-        warnings.append(f"{about}: {outcome}")
-    return warnings
+        problems = {name: text for score in scores for name, text in score.complaints.items()}
+        findings.warnings += [f"{about}: {text}" for text in problems.values()]
+        if all(score.reward is None for score in scores):
+            outcome = str(failures[-1]) if failures else "it returned None for every trial answer"
+            findings.warnings.append(f"{about}: {outcome}")
+        rewards |= {score.reward for score in scores}
+        name = f"{key}.{call.name}" if isinstance(call, RewardPart) else key
+        findings.facts[f"{name} trial" + (f", {row.source}" if row.source else "")] = "; ".join(
+            f"{_describe(outcome)} for {answer}" for answer, outcome in outcomes.items()
+        )
+    if rewards - {None} == {0} and row.label is not None and not row.is_for_agent:
+        findings.warnings.append(
+            f"{key}, tried on {row.place}: it is 0 even for the label. If a right answer takes "
+            "another form, try one with `rollmesh score`"
+        )
 
 
-async def _failures(
-    pool: RewardPool,
-    call: RewardCall,
-    groups: Sequence[tuple[list[RewardSample], list[SampleContext]]],
-    timeout_s: float,
-) -> list[CallFailed] | None:
-    """None as soon as one answer gets a score."""
-    failures = []
-    for samples, contexts in groups:
+async def _outcomes(
+    pool: RewardPool, call: RewardCall, row: TrialRow, timeout_s: float
+) -> dict[str, Score | CallFailed]:
+    """For each trial answer, as the first of its group, until a service lets one down."""
+    answers = trial_answers(row.label)
+    texts, size = list(answers.values()), row.group_size if call.mode == "group" else 1
+    outcomes: dict[str, Score | CallFailed] = {}
+    for first, name in enumerate(answers):
+        group = row.make_group([texts[(first + index) % len(texts)] for index in range(size)])
         try:
-            scores = await pool.call_once(call, samples, contexts, timeout_s)
+            outcomes[name] = (await pool.call_once(call, *group, timeout_s))[0]
         except CallFailed as failure:
-            failures.append(failure)
+            outcomes[name] = failure
             if is_remote(call.function) or failure.kind in ("timeout", "unreachable"):
                 break
-        else:
-            if any(score.reward is not None for score in scores):
-                return None
-    return failures
+    return outcomes
+
+
+def _describe(outcome: Score | CallFailed) -> str:
+    if isinstance(outcome, CallFailed):
+        return "an error"
+    return "None" if outcome.reward is None else f"{outcome.reward:g}"
 
 
 def _is_broken(failures: Sequence[CallFailed]) -> bool:
     """An error that changes with the answer is about the answer."""
     kinds = {failure.kind for failure in failures}
-    return kinds == {"result"} or (kinds == {"error"} and len(set(map(str, failures))) == 1)
+    is_one_error = kinds == {"error"} and len(set(map(str, failures))) == 1
+    return len(failures) > 1 and (kinds == {"result"} or is_one_error)

@@ -13,7 +13,7 @@ from rollmesh.errors import InputError, RunError
 from rollmesh.runs.advice import Advisor
 from rollmesh.v1 import Group, Sample
 from rollmesh_cli.check import check_job
-from rollmesh_cli.reward_check import try_rewards
+from rollmesh_cli.reward_check import try_job
 from rollmesh_cli.score import score_file
 from rollmesh_trainer.filtering import GroupFilter
 from tests.support.endpoint import Endpoint
@@ -28,7 +28,7 @@ WITH_PENALTY = (
 async def trial(job, body, *assignments):
     (job.folder / "own.py").write_text(f"import re, socket\ndef score(sample):\n    return {body}")
     config = job.load("reward.function=own.py:score", *assignments, unset=["eval"])
-    return await try_rewards(config, load_run_data(config, Tokenizer(config.model.source)))
+    return (await try_job(config, load_run_data(config, Tokenizer(config.model.source)))).warnings
 
 
 @pytest.mark.parametrize(
