@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging as transformers_logging
 
 from rollmesh.errors import InputError, first_line
+from rollmesh.hub import model_folder
 from rollmesh.policy.quantization import require_no_scales, require_unquantized
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
@@ -48,10 +49,12 @@ def compute_dtype(setting: str, device: torch.device) -> torch.dtype:
 def load_model(source: str, dtype: torch.dtype, device: torch.device) -> Any:
     """The model, in evaluation mode: dropout would make the trainer disagree with the sampler."""
     transformers_logging.disable_progress_bar()
+    # Before the download, which a refusal would waste.
     _load_config(source)
+    folder = model_folder(source, weights=True)
     try:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            source, dtype=dtype, output_loading_info=True, trust_remote_code=False
+            folder, dtype=dtype, output_loading_info=True, trust_remote_code=False
         )
     except Exception as error:
         raise InputError(f"model.name: cannot load {source}: {first_line(error)}") from error
@@ -79,8 +82,9 @@ def empty_model(source: str) -> Any:
 
 
 def _load_config(source: str) -> Any:
+    folder = model_folder(source)
     try:
-        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         raise InputError(f"model.name: cannot load {source}: {first_line(error)}") from error
     require_unquantized(source, config)

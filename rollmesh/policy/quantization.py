@@ -10,6 +10,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from rollmesh.errors import InputError
+from rollmesh.hub import model_folder
 
 # As transformers, compressed-tensors and MLX name the entry of config.json.
 _CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")
@@ -20,16 +21,21 @@ _FULL_PRECISION = ("F64", "F32", "F16", "BF16")
 
 
 def require_unquantized(source: str, model_config: Any) -> None:
-    """By the config and, if `source` is a folder, by the headers of its weight files."""
+    """By the config, and by the headers of the weight files if they need no download."""
     for facts in (model_config.to_dict(), model_config.get_text_config().to_dict()):
         for key in filter(facts.get, _CONFIG_KEYS):
             raise _refusal(source, f"its config has a {key}")
-    names = {"model.safetensors"}
-    if (index := Path(source, "model.safetensors.index.json")).exists():
-        names = set(json.loads(index.read_bytes())["weight_map"].values())
     # The loader reports a file that is missing or damaged.
     with suppress(FileNotFoundError, SafetensorError):
-        require_unquantized_files(source, [Path(source, name) for name in sorted(names)])
+        require_unquantized_files(source, listed_weights(Path(model_folder(source))))
+
+
+def listed_weights(folder: Path) -> list[Path]:
+    """The safetensors files that a model should have. Others in its folder are no part of it."""
+    names = {"model.safetensors"}
+    if (index := folder / "model.safetensors.index.json").exists():
+        names = set(json.loads(index.read_bytes())["weight_map"].values())
+    return [folder / name for name in sorted(names)]
 
 
 def require_unquantized_files(source: str, files: Iterable[Path]) -> None:

@@ -3,17 +3,16 @@
 In memory, transformers fuses the experts of a layer. Checkpoints, and SGLang, name each apart.
 """
 
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from torch import Tensor
-from transformers.utils.hub import cached_file
 
 from rollmesh.errors import InputError
-from rollmesh.policy.quantization import require_unquantized_files
+from rollmesh.hub import model_folder
+from rollmesh.policy.quantization import listed_weights, require_unquantized_files
 
 # The name of the block, and of an expert's gate, up and down projections.
 _QWEN = ("mlp", "gate_proj", "up_proj", "down_proj")
@@ -51,16 +50,8 @@ def stored_parts(model_type: str, name: str, shape: Sequence[int]) -> list[Store
 
 def weight_files(source: str) -> list[Path]:
     """A model's safetensors files, downloaded if `source` is a hub id."""
-
-    def find(name: str) -> str | None:
-        return cached_file(source, name, _raise_exceptions_for_missing_entries=False)
-
-    names = {"model.safetensors"}
-    if index := find("model.safetensors.index.json"):
-        names = set(json.loads(Path(index).read_bytes())["weight_map"].values())
-    paths = {name: find(name) for name in sorted(names)}
-    for name in (name for name, path in paths.items() if path is None):
-        raise InputError(f"model.name: {source} has no {name}, which this back end reads")
-    files = [Path(str(path)) for path in paths.values()]
+    files = listed_weights(Path(model_folder(source, weights=True)))
+    for path in (path for path in files if not path.exists()):
+        raise InputError(f"model.name: {source} has no {path.name}, which this back end reads")
     require_unquantized_files(source, files)
     return files

@@ -7,15 +7,16 @@ transformers and inference servers load them in unless told otherwise.
 import copy
 import json
 import math
-from contextlib import suppress
+import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from transformers import AutoConfig, GenerationConfig
+from transformers import AutoConfig
 
 from rollmesh.config.resolve import RunConfig
+from rollmesh.hub import model_folder
 from rollmesh.policy.loading import compute_dtype
 from rollmesh.policy.stored_names import stored_parts
 from rollmesh.weights.buckets import in_buckets
@@ -36,7 +37,8 @@ def export_model(shard: Shard, ranks: Ranks, config: RunConfig, folder: Path) ->
             _declaring(served, copy.deepcopy(shard.whole_model.config)).save_pretrained(folder)
         return
 
-    description = AutoConfig.from_pretrained(config.model.source, trust_remote_code=False)
+    start = model_folder(config.model.source)
+    description = AutoConfig.from_pretrained(start, trust_remote_code=False)
     gatherer = Gatherer(ranks, shard.pieces("weights"))
     sizes = {name: math.prod(shape) * _DTYPE.itemsize for name, shape in shard.shapes.items()}
     buckets = list(in_buckets(sorted(sizes.items()), config.weights.bucket_bytes))
@@ -63,17 +65,10 @@ def export_model(shard: Shard, ranks: Ranks, config: RunConfig, folder: Path) ->
             index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
             (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
             _declaring(served, description).save_pretrained(folder)
-            if generation := _generation_config(config.model.source):
-                generation.save_pretrained(folder)
+            if (generation := Path(start, "generation_config.json")).exists():
+                shutil.copyfile(generation, folder / generation.name)
 
 
 def _declaring(dtype: torch.dtype, description: Any) -> Any:
     description.dtype = description.get_text_config().dtype = dtype
     return description
-
-
-def _generation_config(source: str) -> Any:
-    # The file is optional.
-    with suppress(OSError):
-        return GenerationConfig.from_pretrained(source)
-    return None

@@ -17,6 +17,7 @@ import psutil
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import InputError
+from rollmesh.hub import model_folder
 from rollmesh.rpc.credentials import BEARER_TOKEN_VARIABLE, ENGINE_KEY_VARIABLE
 from rollmesh.rpc.retry import PATIENCE_S
 from rollmesh.tasks import cancel, race
@@ -31,6 +32,11 @@ _START_S = 3600
 _DYING_S = 60
 # SGLang keeps the last few places of the context free, where we would go on with an answer.
 _CONTEXT_MARGIN = 8
+# SGLang builds a processor for a model that could also read images.
+_PROCESSOR_FILES = (
+    *("preprocessor_config.json", "processor_config.json"),
+    *("video_preprocessor_config.json", "chat_template.json"),
+)
 _CPU_FLAGS = (
     "--device=cpu",
     "--attention-backend=torch_native",
@@ -76,6 +82,7 @@ class OwnServer:
         self, config: RunConfig, gpus: tuple[int, ...], dtype: str, context_length: int | None
     ) -> None:
         self._config = config
+        self._folder = model_folder(config.model.source, weights=True, also=_PROCESSOR_FILES)
         self._gpus = gpus
         self._dtype = dtype
         self._context_length = context_length
@@ -118,7 +125,7 @@ class OwnServer:
             "--skip-server-warmup",
             *([RECORDING_FLAG] if self._config.algorithm.routing_replay else []),
             *rollout.engine_args,
-            f"--model-path={self._config.model.source}",
+            f"--model-path={self._folder}",
             f"--dtype={self._dtype}",
             f"--tp-size={rollout.tensor_parallel}",
             "--host=127.0.0.1",
