@@ -13,7 +13,8 @@ from torch import Tensor
 from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import InputError
 from rollmesh.loss_input import LossInput
-from rollmesh.rewards.loading import describe_failure, load_function
+from rollmesh.rewards.failures import describe_failure
+from rollmesh.rewards.loading import load_function
 from rollmesh.rewards.sources import PinnedSources
 from rollmesh_trainer.advantages import ADVANTAGES, Advantage
 from rollmesh_trainer.losses import LOSSES, Loss
@@ -73,7 +74,7 @@ class _Own:
     def _call(self, argument: Any) -> Any:
         try:
             return self._function(argument)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             # Without this frame, the first one is in the user's file.
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
             raise InputError(f"{self._setting} failed: {describe_failure(error)}") from error
