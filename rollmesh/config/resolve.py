@@ -34,6 +34,8 @@ from rollmesh.limits import MIB
 class ResolvedRun(RunSection):
     # 0 only under `rollmesh eval`.
     steps: Natural
+    # None in a run without evaluations.
+    best: str | None
 
 
 class ResolvedModel(ModelSection):
@@ -119,7 +121,7 @@ def resolve(config: Config, base_dir: Path) -> RunConfig:
     check_rollout(config.rollout, config.weights)
     derived = {
         "base_dir": base_dir,
-        "run": dict(config.run),
+        "run": dict(config.run) | {"best": _name_best(config)},
         "model": dict(config.model)
         | {"source": _locate_model("model", config.model.name, base_dir)},
         "agent": config.agent if config.agent and config.agent.function != NO_AGENT else None,
@@ -143,6 +145,16 @@ def _locate_model(table: str, name: str, base_dir: Path) -> str:
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise InputError(f"{table}.name: there is no folder {folder}")
     return name
+
+
+def _name_best(config: Config) -> str | None:
+    names = [section.name for section in config.eval]
+    if config.run.best not in (None, *names):
+        raise InputError(
+            f"run.best must name an [[eval]] ({', '.join(names) or 'there is none'}); "
+            f"got {config.run.best!r}"
+        )
+    return config.run.best or next(iter(names), None)
 
 
 def _resolve_algorithm(config: Config) -> ResolvedAlgorithm:

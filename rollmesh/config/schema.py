@@ -39,6 +39,7 @@ class RunSection(Frozen):
     groups_per_step: Count = 32
     seed: int = Field(default=0, ge=0, lt=2**63)
     report_to: Annotated[tuple[Tracker, ...], BeforeValidator(_listed)] = ()
+    best: Text | None = None
 
 
 class ModelSection(Frozen):
@@ -104,9 +105,17 @@ class TrainerSection(Frozen):
     skip_flat_groups: bool = True
     checkpoint_every: Count = 50
     checkpoint_every_s: Seconds = 1800.0
+    keep_checkpoints: Count = 2
     journal_max_gb: float = Field(default=8.0, gt=0)
     export_every: Count | None = None
     timeout_s: Seconds = 3600.0
+
+
+class ChecksSection(Frozen):
+    agreement: bool = True
+    max_logprob_gap: Annotated[float, Field(gt=0)] | None = None
+    collapse: bool = True
+    disk_space: bool = True
 
 
 class SecuritySection(Frozen):
@@ -145,5 +154,6 @@ class Config(Frozen):
     rollout: RolloutSection = RolloutSection()
     trainer: TrainerSection = TrainerSection()
     weights: WeightsSection = WeightsSection()
+    checks: ChecksSection = ChecksSection()
     security: SecuritySection = SecuritySection()
     eval: tuple[EvalSection, ...] = ()

@@ -34,12 +34,15 @@ from tests.support.models import CONFIGS, make_tokenizer
 FLAT_SLOT = 2
 
 
-def scripted_config(job, steps, checkpoint_every):
+def scripted_config(job, steps, checkpoint_every, *assignments):
     """Synchronous, so that it repeats exactly. It filters a group, evaluates and exports."""
     return job.load(
         *(f"run.steps={steps}", f"trainer.checkpoint_every={checkpoint_every}"),
         *("staleness.max_staleness=0", "algorithm.drop_flat_groups=true"),
         *("trainer.export_every=2", "optimizer.schedule=linear"),
+        # The script's log-probabilities are made up.
+        "checks.agreement=false",
+        *assignments,
         unset=("sampling.top_k", "sampling.top_p"),
     )
 
@@ -141,7 +144,8 @@ def group(config, slot, weights):
 def outcome(root):
     """All that a run leaves, but for its ids and times."""
     folder = RunFolder(root)
-    kept = (folder.final, folder.exports, folder.checkpoints, folder.journal, folder.samples)
+    models = (folder.final, folder.best, folder.exports)
+    kept = (*models, folder.checkpoints, folder.journal, folder.samples)
     files = {
         str(path.relative_to(root)): path.read_bytes()
         for place in kept

@@ -73,7 +73,7 @@ def midway(long):
 
 async def test_a_kill_or_a_power_cut_at_any_boundary_changes_nothing(short, tmp_path):
     causes = " ".join(cause for cause, _ in short.states)
-    for write in ("commit", ".group", "slot-", "metrics", "evals", "exports", "final", COPY):
+    for write in ("commit", ".group", "slot-", "metrics", "evals", "exports", "final", "best", COPY):
         assert write in causes
     assert "checkpoints/step-1" in causes and "power cut" in causes
     for cause, files in short.states:
@@ -209,8 +209,9 @@ async def test_replayed_steps_keep_their_learning_rate_in_a_run_that_is_extended
     root = lay_out(midway, tmp_path / "run")
     await train(scripted_config(long.job, steps=7, checkpoint_every=3), root)
     rates = [line["lr"] for line in outcome(root)["metrics"]]
-    planned = [6] * 5 + [7] * 2
-    assert rates == pytest.approx([0.01 * (1 - n / steps) for n, steps in enumerate(planned)])
+    # From step 5's rate, in a straight line to 0 one step past the new end.
+    sixths = [6, 5, 4, 3, 2, 2 * 2 / 3, 2 * 1 / 3]
+    assert rates == pytest.approx([0.01 * n / 6 for n in sixths])
     assert "bit for bit" not in caplog.text
 
 
@@ -231,7 +232,8 @@ def test_a_full_disk_stops_the_run_and_it_resumes_once_there_is_room(long, tmp_p
     assert results.keys() == {place.name for place in places}
     for name, (messages, saved, faults) in results.items():
         for message in messages:
-            assert "No space left on device" in message or "disk is full" in message, name
+            signs = ("No space left on device", "disk is full", "not enough disk space")
+            assert any(sign in message for sign in signs), name
             assert f"/{name}" in message and "\n" not in message
         assert saved == (None if name == "scratch" else ["step-3"]), name
         assert not faults, name

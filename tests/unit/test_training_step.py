@@ -206,8 +206,9 @@ async def test_a_checkpoint_continues_exactly_and_a_non_finite_gradient_leaves_n
     for name, parameter in shard.parameters.items():
         assert torch.equal(restored_shard.parameters[name], parameter)
     checkpoints.save(2)
-    checkpoints.remove_others()
-    assert [path.name for path in job.run_dir.iterdir()] == ["step-2"]
+    checkpoints.save(3)
+    checkpoints.remove_surplus(None)
+    assert {path.name for path in job.run_dir.iterdir()} == {"step-2", "step-3"}
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ class Backend:
         self.ranks = ranks
         self._shard = shard
         self._config = config
-        self._dtype = dtype
+        self.dtype = dtype
         self.functions = Functions.of(config)
         # The reference is the starting model, so a resume does not move it.
         sources: dict[Role, str | None] = {
@@ -63,6 +63,10 @@ class Backend:
         self._is_out_of_step = False
         # Grows with every operation and every micro-batch.
         self.progress = 0
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(map(math.prod, self._shard.shapes.values()))
 
     def claim_memory(self) -> None:
         """For the gradient and the optimizer. The first step would otherwise wait for it."""
@@ -142,7 +146,7 @@ class Backend:
 
     def manifest(self) -> weights_pb2.Manifest:
         """The layout of the weights that workers get, without digests."""
-        return describe(self._shard.shapes, self._dtype)
+        return describe(self._shard.shapes, self.dtype)
 
     def write_weights(self, block: Block | None) -> weights_pb2.Manifest:
         """Fill a block with the weights, and return their manifest."""
@@ -151,10 +155,10 @@ class Backend:
             gatherer = Gatherer(self.ranks, self._shard.pieces("weights"))
             if block is None:
                 for info in manifest.tensors:
-                    gatherer.gather(info.name, self._dtype, None)
+                    gatherer.gather(info.name, self.dtype, None)
             else:
                 for info, data in parts(manifest, block):
-                    gatherer.gather(info.name, self._dtype, as_tensor(info, data))
+                    gatherer.gather(info.name, self.dtype, as_tensor(info, data))
                     info.digest = tensor_digest(data)
         return manifest
 

@@ -19,26 +19,38 @@ class Checkpoints:
         # Version 0 is the model itself.
         self.version = max(whole_checkpoints(folder), default=0)
 
-    @property
-    def has_others(self) -> bool:
-        return any(version != self.version for version in whole_checkpoints(self._folder))
+    def surplus(self, sound: int | None) -> list[int]:
+        """The checkpoints that may go. `sound` is the newest version known not to have collapsed.
+
+        Beside the newest, two can stay: the one to go back to, and the next to take its place.
+        """
+        present = list(whole_checkpoints(self._folder))
+        # Any later one is of steps that a restored ledger has lost.
+        known = [version for version in present if version <= self.version]
+        kept = known[-self._settings.keep_checkpoints :]
+        if sound is not None:
+            kept += [self.newest_up_to(sound), *[v for v in known if v > sound][:1]]
+        return [version for version in present if version not in kept]
+
+    def newest_up_to(self, version: int) -> int:
+        return max((v for v in whole_checkpoints(self._folder) if v <= version), default=0)
 
     def go_back_to(self, published: int) -> None:
         """A ledger that was restored from its copy may not know of the newest checkpoint."""
-        known = [version for version in whole_checkpoints(self._folder) if version <= published]
+        known = self.newest_up_to(published)
         if self.version and not known:
             raise RunError(
                 f"the checkpoint is at step {self.version}, but the ledger is at {published}: put "
                 "ledger-copy.sqlite in the --run-dir of the staleness service, and start it again"
             )
-        self.version = max(known, default=0)
+        self.version = known
 
     def load(self) -> None:
         if self.version:
             # Its writer may have died before this, and the journal is about to rely on it.
             sync(self._folder)
-            verify(self._path(self.version), self.version)
-            self._backend.load_checkpoint(self._path(self.version))
+            verify(self.path(self.version), self.version)
+            self._backend.load_checkpoint(self.path(self.version))
 
     def is_due(self, version: int, journal_bytes: int) -> bool:
         return (
@@ -48,15 +60,14 @@ class Checkpoints:
         )
 
     def save(self, version: int) -> None:
-        with folder_written_atomically(self._path(version)) as folder:
+        with folder_written_atomically(self.path(version)) as folder:
             self._backend.save_checkpoint(folder)
             seal(folder, version)
         self.version, self._saved_at = version, time.monotonic()
 
-    def remove_others(self) -> None:
-        for version, path in whole_checkpoints(self._folder).items():
-            if version != self.version:
-                remove_folder(path)
+    def remove_surplus(self, sound: int | None) -> None:
+        for version in self.surplus(sound):
+            remove_folder(self.path(version))
 
-    def _path(self, version: int) -> Path:
+    def path(self, version: int) -> Path:
         return self._folder / f"step-{version}"

@@ -3,28 +3,31 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import RunError
-from rollmesh.files import folder_written_atomically, naming, partial_file, put_in_place
+from rollmesh.files import naming, partial_file, put_in_place
 from rollmesh.rpc.watch import is_over
 from rollmesh.runs.folder import RunFolder
-from rollmesh.runs.lines import Line
+from rollmesh.runs.lines import Line, read_lines
 from rollmesh.tasks import race
 from rollmesh.v1 import generation_pb2, staleness_pb2
+from rollmesh_trainer.agreement import Agreement, Comparison
 from rollmesh_trainer.backend import Backend
 from rollmesh_trainer.checkpoints import Checkpoints
+from rollmesh_trainer.collapse import CollapseMonitor
+from rollmesh_trainer.disk_space import require_disk_space
 from rollmesh_trainer.journal import Journal, is_spent
 from rollmesh_trainer.ledger_link import LedgerLink
 from rollmesh_trainer.metrics import Phase
 from rollmesh_trainer.reporter import Reporter
 from rollmesh_trainer.rewind import rewind
-from rollmesh_trainer.schedule import learning_rate
+from rollmesh_trainer.saved_models import SavedModels
+from rollmesh_trainer.schedule import Schedule
 from rollmesh_trainer.shelf import Shelf
 from rollmesh_trainer.step import Step, StepFigures
 from rollmesh_trainer.validation import version_range
@@ -47,11 +50,16 @@ class TrainingLoop:
         journal: Journal,
         folder: RunFolder,
         reporter: Reporter,
+        agreement: Agreement,
         stopping: asyncio.Event,
     ) -> None:
         self._config = config
         self._backend = backend
-        self._tokenizer = tokenizer
+        self._agreement = agreement
+        is_shuffled = bool(config.data and config.data.shuffle)
+        self._monitor = CollapseMonitor(config.run.groups_per_step, is_shuffled=is_shuffled)
+        self._schedule = Schedule(config.optimizer)
+        self._models = SavedModels(config, backend, tokenizer, folder)
         self._ledger = ledger
         self._journal = journal
         self._folder = folder
@@ -73,26 +81,37 @@ class TrainingLoop:
         start = self._ledger.run.value
         self._checkpoints.go_back_to(start.weights.version)
         self._version = self._checkpoints.version
+        require_disk_space(
+            self._config, self._folder, self._backend.parameter_count, start.weights.version
+        )
         await self._compute(self._checkpoints.load)
         logged = await asyncio.to_thread(rewind, self._folder, start, self._version)
+        await asyncio.to_thread(self._recall_logged_steps)
         has_model = await race(self._train(logged), self._reporter.keep_evaluations_logged())
         await self._save()
         run = await self._ledger.current_state()
-        await self._let_go()
+        await self._keep_if_best()
+        await self._let_go(is_finished=run.phase == staleness_pb2.RUN_PHASE_FINISHED)
         if run.phase == staleness_pb2.RUN_PHASE_FAILED:
             raise RunError(run.failure)
         return bool(has_model) and run.phase == staleness_pb2.RUN_PHASE_FINISHED
+
+    def _recall_logged_steps(self) -> None:
+        for line in read_lines(self._folder.metrics):
+            self._monitor.observe(line)
+            self._schedule.observe(line, is_to_replay=line["step"] > self._version)
 
     async def _train(self, logged: int) -> bool:
         """Returns whether it got as far as the final model."""
         published = self._ledger.run.value.weights
         if not await self._replay(published.version, logged):
             return False
+        await self._stop_if_collapsed()
         weights = await self.shelf.export(self._version, self._compute)
         if published.digest not in ("", weights.digest):
             log.warning("version %d did not come out bit for bit as before", self._version)
         await self._ledger.publish(weights)
-        if self._checkpoints.has_others:
+        if self._checkpoints.surplus(self._sound_version):
             await self._let_go()
         steps = self._ledger.run.value.steps
         if self._version < steps:
@@ -102,10 +121,11 @@ class TrainingLoop:
             prepared = await race(self._prepare_next_step(), self._interruption())
             if prepared is None:
                 return False
+            await self._keep_if_best()
             step, batch = prepared
             await self._finish_step(step, batch, started)
         if steps:
-            await self._export(self._folder.final)
+            await self._compute(lambda: self._models.write(self._folder.final))
         await self._checkpoint()
         self._reporter.enter(Phase.HELD)
         await self._interruption()
@@ -123,7 +143,7 @@ class TrainingLoop:
             log.info("replaying step %d of %d from the journal", self._version + 1, published)
             started = time.monotonic()
             batch = await self._ledger.claim(self._version)
-            step = Step(self._backend, self._config, await self._read(batch))
+            step = Step(self._backend, self._config, await self._read(batch), self._version)
             await self._compute(step.prepare)
             figures = await self._apply(step, batch)
             if self._version > logged:
@@ -134,16 +154,20 @@ class TrainingLoop:
     async def _prepare_next_step(self) -> tuple[Step, staleness_pb2.ClaimBatchResponse]:
         """All that can be done, and given up, while the weights stay at the published version."""
         self._reporter.enter(Phase.IDLE)
-        batch = await self._ledger.claim(self._version)
+        while not (batch := await self._claim_unless_a_probe_comes()):
+            await self._probe()
         self._reporter.enter(Phase.TRAINING)
         groups = await self._read(batch)
         await self._enforce_staleness_bound(groups)
-        step = Step(self._backend, self._config, groups)
+        step = Step(self._backend, self._config, groups, self._version)
         try:
             await self._compute(step.prepare)
         except asyncio.CancelledError:
             step.abandon.set()
             raise
+        await self._require_agreement(step.comparison, groups)
+        # The weights are about to change, and with them goes the chance.
+        await self._probe()
         self._reporter.enter(Phase.HELD)
         await self._ledger.run.until(
             lambda run: (
@@ -151,6 +175,69 @@ class TrainingLoop:
             )
         )
         return step, batch
+
+    async def _claim_unless_a_probe_comes(self) -> staleness_pb2.ClaimBatchResponse | None:
+        """No batch may ever come, if every group is dropped."""
+        claim, probe = self._ledger.claim(self._version), self._agreement.until_probe(self._version)
+        batch: staleness_pb2.ClaimBatchResponse | None = await race(claim, probe)
+        return batch
+
+    async def _probe(self) -> None:
+        if self._agreement.has_probe(self._version):
+            group, rows = self._agreement.take_probe(self._version)
+            logprobs = await self._compute(lambda: self._backend.score(rows))
+            await self._require_agreement(Comparison.of(logprobs), [group])
+
+    async def _require_agreement(
+        self, found: Comparison, groups: Sequence[generation_pb2.Group]
+    ) -> None:
+        if cause := self._agreement.fault(found, groups, self._version):
+            await self._fail(cause)
+
+    async def _stop_if_collapsed(self) -> None:
+        if self._config.checks.collapse and self._monitor.cause:
+            await self._fail(
+                f"the policy has collapsed: {self._monitor.cause}. The usual cause is too high an "
+                f"optimizer.lr (it is {self._config.optimizer.lr:g}). {await self._go_back()}. "
+                "To go on all the same, resume with --set checks.collapse=false"
+            )
+
+    async def _go_back(self) -> str:
+        """Leaves the last sound checkpoint as a model that a new run can start from, and says so.
+
+        The backend's weights are then no longer the published ones, so the run must fail next.
+        """
+        version = self._checkpoints.newest_up_to(self._monitor.sound_version)
+        if not version:
+            return (
+                "No checkpoint is from before that, so go back to step 0: the model "
+                f"{self._config.model.name}"
+            )
+        path = self._folder.export(version)
+        if not path.exists():
+            self._checkpoints.go_back_to(version)
+            await self._compute(self._checkpoints.load)
+            await self._compute(lambda: self._models.write(path))
+        return (
+            f"Go back to the checkpoint {self._checkpoints.path(version)}: start a new run "
+            f"from its weights with --set model.name={path.absolute()}"
+        )
+
+    async def _fail(self, cause: str) -> NoReturn:
+        """Ends the run without a checkpoint, which would push out a better one."""
+        await self._ledger.fail(cause)
+        await self._reporter.log_evaluations()
+        raise RunError(cause)
+
+    @property
+    def _sound_version(self) -> int | None:
+        return self._monitor.sound_version if self._config.checks.collapse else None
+
+    async def _keep_if_best(self) -> None:
+        """Before the next update, so that a crash cannot come between a score and its model."""
+        if self._config.run.steps and self._models.may_be_evaluated(self._version):
+            evaluations = await self._ledger.evaluations()
+            await self._compute(lambda: self._models.keep_if_best(self._version, evaluations))
 
     async def _finish_step(
         self, step: Step, batch: staleness_pb2.ClaimBatchResponse, started: float
@@ -165,11 +252,11 @@ class TrainingLoop:
 
         self._non_finite_steps = self._non_finite_steps + 1 if figures.skipped_updates else 0
         if self._non_finite_steps >= MAX_NON_FINITE_STEPS:
-            await self._ledger.fail(
-                f"the gradient was not finite in {self._non_finite_steps} steps in a row; "
-                'start a new run with a lower optimizer.lr, or model.dtype = "float32"'
+            await self._fail(
+                f"the gradient was not finite in {self._non_finite_steps} steps in a row; try a "
+                f'lower optimizer.lr, or model.dtype = "float32". {await self._go_back()}'
             )
-            await self._interruption()
+        await self._stop_if_collapsed()
         self._reporter.enter(Phase.SAVING)
         await self._export_if_due()
         if self._checkpoints.is_due(self._version, self._journal.total_bytes):
@@ -200,7 +287,10 @@ class TrainingLoop:
                 training=self._reporter.take_training_spans(),
             )
 
-        return await asyncio.to_thread(write)
+        line = await asyncio.to_thread(write)
+        self._monitor.observe(line)
+        self._schedule.observe(line, is_to_replay=False)
+        return line
 
     def _log_dropped(self, batch: staleness_pb2.ClaimBatchResponse) -> list[int]:
         """Log the journaled groups that grew too old, and return all the dropped slots."""
@@ -223,11 +313,10 @@ class TrainingLoop:
                     f"slot {group.slot} was sampled at version {oldest} and claimed at "
                     f"{self._version}, past the trainer's staleness.max_staleness of {bound}"
                 )
-                await self._ledger.fail(cause)
-                raise RunError(cause)
+                await self._fail(cause)
 
     def _rate(self, step: int, batch: staleness_pb2.ClaimBatchResponse) -> float:
-        return learning_rate(self._config.optimizer, step, batch.planned_steps)
+        return self._schedule.rate(step, batch.planned_steps)
 
     async def _read(self, batch: staleness_pb2.ClaimBatchResponse) -> list[generation_pb2.Group]:
         return await asyncio.to_thread(lambda: [self._journal.read(t.id) for t in batch.tokens])
@@ -243,7 +332,7 @@ class TrainingLoop:
         log.info("wrote the checkpoint of version %d", self._version)
         return True
 
-    async def _let_go(self) -> None:
+    async def _let_go(self, *, is_finished: bool = False) -> None:
         """Remove what the checkpoint has replaced.
 
         The ledger is copied first, so that its copy always has a checkpoint and a journal to fit.
@@ -257,23 +346,14 @@ class TrainingLoop:
                 await self._ledger.copy_to(copy)
             await self._reporter.log_evaluations()
             await asyncio.to_thread(put_in_place, copy, path)
-        await asyncio.to_thread(self._checkpoints.remove_others)
+        sound = None if is_finished else self._sound_version
+        await asyncio.to_thread(self._checkpoints.remove_surplus, sound)
         for token_id in self._journal.token_ids:
             if is_spent(await self._ledger.step_of(token_id), checkpoint):
                 await asyncio.to_thread(self._journal.remove, token_id)
 
     async def _export_if_due(self) -> None:
-        every, path = self._config.trainer.export_every, self._folder.export(self._version)
-        if every and self._version and self._version % every == 0 and not path.exists():
-            await self._export(path)
-
-    async def _export(self, path: Path) -> None:
-        def write() -> None:
-            with folder_written_atomically(path) as folder:
-                self._backend.export(folder)
-                self._tokenizer.save(folder)
-
-        await self._compute(write)
+        await self._compute(lambda: self._models.export_if_due(self._version))
 
     async def _compute(self, work: Callable[[], T]) -> T:
         result = asyncio.get_running_loop().run_in_executor(self._thread, work)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.loss_input import LossInput
+from rollmesh_trainer.agreement import TOKEN_CAP
 from rollmesh_trainer.losses import Loss, sampled_kl
 from rollmesh_trainer.rows import Row
 from rollmesh_trainer.scoring import Scores, per_token
@@ -26,6 +27,9 @@ class Tally:
     behaviour_kl: float = 0.0
     reference_kl: float = 0.0
     teacher_kl: float = 0.0
+    # The fields of a `Comparison`.
+    fresh_tokens: int = 0
+    fresh_gap: float = 0.0
     largest_gap: float = 0.0
 
     def __add__(self, other: "Tally") -> "Tally":
@@ -74,6 +78,8 @@ def share_of_loss(
     loss = (losses * per_token([row.loss_share for row in rows], rows, device)).sum()
 
     log_ratios = (proximal - behaviour).double()
+    fresh = per_token([row.is_fresh for row in rows], rows, device).bool()
+    capped_gaps = log_ratios.abs().nan_to_num(TOKEN_CAP).clamp(max=TOKEN_CAP)
     return loss, Tally(
         loss=float(loss.detach()),
         tokens=len(logprobs),
@@ -83,6 +89,8 @@ def share_of_loss(
         behaviour_kl=float((log_ratios.expm1() - log_ratios).sum()),
         reference_kl=float(reference_kl.detach().sum()),
         teacher_kl=float(teacher_kl.detach().sum()),
+        fresh_tokens=sum(len(row.targets) for row in rows if row.is_fresh),
+        fresh_gap=float((capped_gaps * fresh).sum()),
         largest_gap=float(log_ratios.abs().max()),
     )
 

@@ -36,6 +36,8 @@ class Row:
     advantage: float = 0.0
     # What each of its tokens counts in the update's loss.
     loss_share: float = 0.0
+    # Whether the weights that this step starts from sampled all of it.
+    is_fresh: bool = False
     # The trainer's log-probabilities from before this step. None in the step's first update.
     proximal_logprobs: NDArray[np.float32] | None = None
 

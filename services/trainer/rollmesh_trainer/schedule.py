@@ -3,6 +3,30 @@
 import math
 
 from rollmesh.config.schema import OptimizerSection
+from rollmesh.runs.lines import Line
+
+
+class Schedule:
+    """The rates of a run whose length may change on a resume. Its state is the logged metrics."""
+
+    def __init__(self, optimizer: OptimizerSection) -> None:
+        self._optimizer = optimizer
+        self._latest: Line | None = None
+        self._to_replay: dict[int, float] = {}
+
+    def observe(self, line: Line, *, is_to_replay: bool) -> None:
+        self._latest = line
+        if is_to_replay:
+            self._to_replay[line["step"]] = line["lr"]
+
+    def rate(self, step: int, steps: int) -> float:
+        """The curve of that length, scaled to pass through the latest rate, so it never jumps."""
+        if step in self._to_replay:
+            return self._to_replay[step]
+        rate = learning_rate(self._optimizer, step, steps)
+        if self._latest and rate:
+            rate *= self._latest["lr"] / learning_rate(self._optimizer, self._latest["step"], steps)
+        return rate
 
 
 def learning_rate(optimizer: OptimizerSection, step: int, steps: int) -> float:

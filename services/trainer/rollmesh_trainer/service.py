@@ -23,6 +23,7 @@ from rollmesh.tasks import race
 from rollmesh.v1 import trainer_pb2, weights_pb2
 from rollmesh.v1.trainer_pb2_grpc import add_TrainerServiceServicer_to_server
 from rollmesh.v1.weights_pb2_grpc import add_WeightsServiceServicer_to_server
+from rollmesh_trainer.agreement import Agreement
 from rollmesh_trainer.architectures import check_layout
 from rollmesh_trainer.backend import Backend
 from rollmesh_trainer.fsdp_shard import FsdpShard
@@ -128,11 +129,22 @@ async def _train(
     version = ledger.run.value.weights.version
     with open_trackers(config, folder, ledger.run_id, version) as trackers:
         journal = Journal(folder.journal)
-        intake = Intake(config, tokenizer, ledger, journal, folder, teacher, routing)
+        agreement = Agreement(config, trains_in_float32=backend.dtype is torch.float32)
+        intake = Intake(
+            config, tokenizer, ledger, journal, folder, teacher, routing, agreement.offer
+        )
         metrics = TrainerMetrics(server.registry)
         reporter = Reporter(folder, ledger, metrics, trackers, Advisor(config))
         loop = TrainingLoop(
-            config, backend, tokenizer, ledger, journal, folder, reporter, server.stopping
+            config,
+            backend,
+            tokenizer,
+            ledger,
+            journal,
+            folder,
+            reporter,
+            agreement,
+            server.stopping,
         )
         weights = WeightsServicer(
             loop.shelf,

@@ -10,11 +10,16 @@ import numpy as np
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.generation.groups import episode_rows
+from rollmesh.limits import MIN_LOGPROB
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh_trainer.advantages import BatchAdvantages, group_advantages, whiten
+from rollmesh_trainer.agreement import Comparison, is_fresh, probe_rows
 from rollmesh_trainer.backend import Backend
 from rollmesh_trainer.objective import Tally
 from rollmesh_trainer.rows import Row
+
+# Enough to show that an update has wrecked the policy, at next to no cost.
+_UPDATE_PROBE_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -24,8 +29,10 @@ class StepFigures:
     loss: float | None
     grad_norm: float | None
     entropy: float | None
+    sampler_entropy: float
     logprob_gap: float | None
     logprob_gap_max: float | None
+    update_gap: float | None
     behaviour_kl: float | None
     kl: float | None
     teacher_kl: float | None
@@ -37,7 +44,11 @@ class StepFigures:
 class Step:
     """`prepare` leaves the weights as they are, so a step can be given up until `finish`."""
 
-    def __init__(self, backend: Backend, config: RunConfig, groups: Sequence[pb.Group]) -> None:
+    def __init__(
+        self, backend: Backend, config: RunConfig, groups: Sequence[pb.Group], version: int = 0
+    ) -> None:
+        """`version` is that of the backend's weights."""
+        self._version = version
         self._backend = backend
         self._config = config
         self.groups = groups
@@ -59,6 +70,11 @@ class Step:
         ]
         self._tally = self._backend.accumulate(first, self.abandon)
 
+    @property
+    def comparison(self) -> Comparison:
+        """Of the fresh samples that `prepare` has computed."""
+        return Comparison(self._tally.fresh_tokens, self._tally.fresh_gap)
+
     def finish(self, learning_rate: float) -> StepFigures:
         norms, tally = [self._backend.apply(learning_rate)], self._tally
         for rows in self._updates:
@@ -72,14 +88,26 @@ class Step:
             loss=_finite(tally.loss / len(norms)),
             grad_norm=_finite(statistics.fmean(norms)),
             entropy=per_token(tally.entropy),
+            sampler_entropy=_sampler_entropy(self.groups),
             logprob_gap=per_token(tally.gap),
             logprob_gap_max=_finite(tally.largest_gap) if tally.tokens else None,
+            update_gap=self._update_gap() if tally.tokens else None,
             behaviour_kl=per_token(tally.behaviour_kl),
             kl=per_token(tally.reference_kl) if self._config.algorithm.kl_loss_coef else None,
             teacher_kl=per_token(tally.teacher_kl) if self._config.teacher else None,
             trained_tokens=tally.tokens,
             skipped_updates=sum(not math.isfinite(norm) for norm in norms),
         )
+
+    def _update_gap(self) -> float | None:
+        """How far the step has moved the policy. With older samples, `logprob_gap` shows that."""
+        if not all(is_fresh(s, self._version) for group in self.groups for s in group.samples):
+            return None
+        rows = probe_rows(self.groups, self._version, self._config, _UPDATE_PROBE_TOKENS)
+        after = self._backend.score(rows)
+        gaps = np.concatenate([abs(after[row] - row.behaviour_logprobs) for row in rows])
+        # Weights that give no finite figure are as far off as can be.
+        return float(np.nan_to_num(gaps, nan=-MIN_LOGPROB, posinf=-MIN_LOGPROB).mean())
 
     def _find_advantages(self) -> BatchAdvantages:
         algorithm, function = self._config.algorithm, self._backend.functions.advantage
@@ -92,17 +120,13 @@ class Step:
 
     def _plan_update(self, group_indices: list[int]) -> list[Row]:
         """The rows to compute. Those of skipped groups still count in the denominator."""
-        replay_mask = self._config.sampling.use_rollout_sampling_mask
         # The rows of each episode, which is one sample however its history forked.
         counted: list[list[Row]] = []
         computed: list[list[Row]] = []
         for index in group_indices:
             group, advantages = self.groups[index], self.advantages[index]
             episodes = [
-                [
-                    replace(Row.of(group, group.samples[p], replay_mask=replay_mask), advantage=its)
-                    for p in places
-                ]
+                [self._row(group, group.samples[place], its) for place in places]
                 for places in episode_rows(group)
                 if (its := advantages[places[0]]) is not None
             ]
@@ -122,6 +146,18 @@ class Step:
             return [replace(row, loss_share=share) for row in episode]
 
         return [row for episode in computed for row in with_shares(episode)]
+
+    def _row(self, group: pb.Group, sample: pb.Sample, advantage: float) -> Row:
+        row = Row.of(group, sample, replay_mask=self._config.sampling.use_rollout_sampling_mask)
+        return replace(row, advantage=advantage, is_fresh=is_fresh(sample, self._version))
+
+
+def _sampler_entropy(groups: Sequence[pb.Group]) -> float:
+    """An estimate from the sampled tokens, which needs no pass and so covers flat groups too."""
+    logprobs = [
+        np.array(s.logprobs)[np.array(s.loss_mask, bool)] for g in groups for s in g.samples
+    ]
+    return max(0.0, -float(np.concatenate(logprobs).mean()))
 
 
 def _token_count(rows: Sequence[Row]) -> int:

@@ -1,0 +1,55 @@
+"""Refuses, before the first step, a run whose checkpoints and models would not fit on the disk."""
+
+import shutil
+from collections import defaultdict
+from pathlib import Path
+
+from rollmesh.config.resolve import RunConfig
+from rollmesh.errors import InputError
+from rollmesh.runs.checkpoint_record import whole_checkpoints
+from rollmesh.runs.folder import RunFolder
+
+# For each parameter: float32 weights, and in a checkpoint AdamW's two moments too.
+_MODEL_BYTES, _CHECKPOINT_BYTES = 4, 12
+
+
+def require_disk_space(config: RunConfig, folder: RunFolder, parameters: int, version: int) -> None:
+    """`version` is the published one. What grows with the samples is not counted."""
+    trainer, steps = config.trainer, config.run.steps
+    if not config.checks.disk_space or version >= steps:
+        return
+    # Any step may end in a checkpoint, by the clock or a signal, and an old one goes only after it.
+    present = len(whole_checkpoints(folder.checkpoints))
+    checkpoints = min(steps - version, max(1, trainer.keep_checkpoints + 1 - present))
+    every = trainer.export_every
+    exports = steps // every - version // every if every else 0
+    # The spare one is written beside the best model that it replaces. So is a second final/.
+    models = 1 + (bool(config.run.best) and 2 - folder.best.exists())
+    needs = [
+        (folder.checkpoints, checkpoints, "checkpoint", _CHECKPOINT_BYTES * parameters),
+        (folder.exports, exports, "export", _MODEL_BYTES * parameters),
+        (folder.root, models, "model", _MODEL_BYTES * parameters),
+    ]
+    # Those folders may be mounts or links.
+    by_disk = defaultdict(list)
+    for place, count, what, size in needs:
+        if count:
+            place = place if place.exists() else folder.root
+            by_disk[place.stat().st_dev].append((place, count, what, size))
+    for its_needs in by_disk.values():
+        place: Path = its_needs[-1][0]
+        free = shutil.disk_usage(place).free
+        if (needed := sum(count * size for _, count, _, size in its_needs)) > free:
+            parts = ", ".join(
+                f"{count} {what}{'s' * (count > 1)} of {_size(size)}"
+                for _, count, what, size in its_needs
+            )
+            raise InputError(
+                f"not enough disk space: {place} has {_size(free)} free, and the run needs "
+                f"{_size(needed)} ({parts}). Make room, choose another --run-dir, or lower "
+                "trainer.keep_checkpoints; checks.disk_space = false starts it all the same"
+            )
+
+
+def _size(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
