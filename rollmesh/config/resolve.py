@@ -39,7 +39,7 @@ class ResolvedRun(RunSection):
 
 
 class ResolvedModel(ModelSection):
-    # What `from_pretrained` is given: an absolute folder, or the hub id.
+    # For `rollmesh.hub`: an absolute folder, or a hub id. Once a run starts, `ID@COMMIT`.
     source: str
 
 
@@ -122,8 +122,7 @@ def resolve(config: Config, base_dir: Path) -> RunConfig:
     derived = {
         "base_dir": base_dir,
         "run": dict(config.run) | {"best": _name_best(config)},
-        "model": dict(config.model)
-        | {"source": _locate_model("model", config.model.name, base_dir)},
+        "model": _resolve_model(config.model, base_dir),
         "agent": config.agent if config.agent and config.agent.function != NO_AGENT else None,
         "eval": evaluations,
         "algorithm": algorithm,
@@ -136,6 +135,15 @@ def resolve(config: Config, base_dir: Path) -> RunConfig:
         "weights": _resolve_weights(config.weights, base_dir),
     }
     return RunConfig.model_validate(dict(config) | derived)
+
+
+def _resolve_model(model: ModelSection, base_dir: Path) -> ResolvedModel:
+    source = _locate_model("model", model.name, base_dir)
+    if model.revision:
+        if os.path.isabs(source):
+            raise InputError(f"model.revision is for a model on the hub, but {source} is a folder")
+        source = f"{source}@{model.revision}"
+    return ResolvedModel(**dict(model), source=source)
 
 
 def _locate_model(table: str, name: str, base_dir: Path) -> str:

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from rollmesh.v1 import generation_pb2 as rollmesh_dot_v1_dot_generation__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19rollmesh/v1/weights.proto\x12\x0brollmesh.v1\x1a\x1crollmesh/v1/generation.proto\"H\n\nTensorInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x0e\n\x06\x64igest\x18\x04 \x01(\t\"4\n\x08Manifest\x12(\n\x07tensors\x18\x01 \x03(\x0b\x32\x17.rollmesh.v1.TensorInfo\"6\n\x0cSharedMemory\x12\x0b\n\x03pid\x18\x01 \x01(\x05\x12\n\n\x02\x66\x64\x18\x02 \x01(\x05\x12\r\n\x05nonce\x18\x03 \x01(\t\"\\\n\x12GetManifestRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\'\n\x07weights\x18\x02 \x01(\x0b\x32\x16.rollmesh.v1.WeightsId\x12\r\n\x05relay\x18\x03 \x01(\t\"\x80\x01\n\x13GetManifestResponse\x12\'\n\x08manifest\x18\x01 \x01(\x0b\x32\x15.rollmesh.v1.Manifest\x12\x30\n\rshared_memory\x18\x02 \x01(\x0b\x32\x19.rollmesh.v1.SharedMemory\x12\x0e\n\x06source\x18\x03 \x01(\t\"c\n\x13\x46\x65tchWeightsRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\'\n\x07weights\x18\x02 \x01(\x0b\x32\x16.rollmesh.v1.WeightsId\x12\x13\n\x0b\x62\x61se_digest\x18\x03 \x01(\t\"I\n\x14\x46\x65tchWeightsResponse\x12\r\n\x05\x63hunk\x18\x01 \x01(\x0c\x12\r\n\x05\x64\x65lta\x18\x02 \x01(\x0c\x12\x13\n\x0bis_of_delta\x18\x03 \x01(\x08\"I\n\x14OpenBroadcastRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x11\n\treceivers\x18\x02 \x01(\x05\x12\x0e\n\x06worker\x18\x03 \x01(\t\"Q\n\x13\x42roadcastInvitation\x12\r\n\x05group\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0c\n\x04port\x18\x03 \x01(\x05\x12\x0f\n\x07\x62\x61\x63kend\x18\x04 \x01(\t\"M\n\x15OpenBroadcastResponse\x12\x34\n\ninvitation\x18\x01 \x01(\x0b\x32 .rollmesh.v1.BroadcastInvitation\"v\n\x10\x42roadcastRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\r\n\x05group\x18\x02 \x01(\t\x12\'\n\x07weights\x18\x03 \x01(\x0b\x32\x16.rollmesh.v1.WeightsId\x12\r\n\x05start\x18\x04 \x01(\x05\x12\x0b\n\x03\x65nd\x18\x05 \x01(\x05\"\x13\n\x11\x42roadcastResponse2\xdf\x02\n\x0eWeightsService\x12P\n\x0bGetManifest\x12\x1f.rollmesh.v1.GetManifestRequest\x1a .rollmesh.v1.GetManifestResponse\x12U\n\x0c\x46\x65tchWeights\x12 .rollmesh.v1.FetchWeightsRequest\x1a!.rollmesh.v1.FetchWeightsResponse0\x01\x12X\n\rOpenBroadcast\x12!.rollmesh.v1.OpenBroadcastRequest\x1a\".rollmesh.v1.OpenBroadcastResponse0\x01\x12J\n\tBroadcast\x12\x1d.rollmesh.v1.BroadcastRequest\x1a\x1e.rollmesh.v1.BroadcastResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19rollmesh/v1/weights.proto\x12\x0brollmesh.v1\x1a\x1crollmesh/v1/generation.proto\"H\n\nTensorInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x0e\n\x06\x64igest\x18\x04 \x01(\t\"4\n\x08Manifest\x12(\n\x07tensors\x18\x01 \x03(\x0b\x32\x17.rollmesh.v1.TensorInfo\"6\n\x0cSharedMemory\x12\x0b\n\x03pid\x18\x01 \x01(\x05\x12\n\n\x02\x66\x64\x18\x02 \x01(\x05\x12\r\n\x05nonce\x18\x03 \x01(\t\"\\\n\x12GetManifestRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\'\n\x07weights\x18\x02 \x01(\x0b\x32\x16.rollmesh.v1.WeightsId\x12\r\n\x05relay\x18\x03 \x01(\t\"\x96\x01\n\x13GetManifestResponse\x12\'\n\x08manifest\x18\x01 \x01(\x0b\x32\x15.rollmesh.v1.Manifest\x12\x30\n\rshared_memory\x18\x02 \x01(\x0b\x32\x19.rollmesh.v1.SharedMemory\x12\x0e\n\x06source\x18\x03 \x01(\t\x12\x14\n\x0cmodel_source\x18\x04 \x01(\t\"c\n\x13\x46\x65tchWeightsRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\'\n\x07weights\x18\x02 \x01(\x0b\x32\x16.rollmesh.v1.WeightsId\x12\x13\n\x0b\x62\x61se_digest\x18\x03 \x01(\t\"I\n\x14\x46\x65tchWeightsResponse\x12\r\n\x05\x63hunk\x18\x01 \x01(\x0c\x12\r\n\x05\x64\x65lta\x18\x02 \x01(\x0c\x12\x13\n\x0bis_of_delta\x18\x03 \x01(\x08\"I\n\x14OpenBroadcastRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x11\n\treceivers\x18\x02 \x01(\x05\x12\x0e\n\x06worker\x18\x03 \x01(\t\"Q\n\x13\x42roadcastInvitation\x12\r\n\x05group\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0c\n\x04port\x18\x03 \x01(\x05\x12\x0f\n\x07\x62\x61\x63kend\x18\x04 \x01(\t\"M\n\x15OpenBroadcastResponse\x12\x34\n\ninvitation\x18\x01 \x01(\x0b\x32 .rollmesh.v1.BroadcastInvitation\"v\n\x10\x42roadcastRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\r\n\x05group\x18\x02 \x01(\t\x12\'\n\x07weights\x18\x03 \x01(\x0b\x32\x16.rollmesh.v1.WeightsId\x12\r\n\x05start\x18\x04 \x01(\x05\x12\x0b\n\x03\x65nd\x18\x05 \x01(\x05\"\x13\n\x11\x42roadcastResponse2\xdf\x02\n\x0eWeightsService\x12P\n\x0bGetManifest\x12\x1f.rollmesh.v1.GetManifestRequest\x1a .rollmesh.v1.GetManifestResponse\x12U\n\x0c\x46\x65tchWeights\x12 .rollmesh.v1.FetchWeightsRequest\x1a!.rollmesh.v1.FetchWeightsResponse0\x01\x12X\n\rOpenBroadcast\x12!.rollmesh.v1.OpenBroadcastRequest\x1a\".rollmesh.v1.OpenBroadcastResponse0\x01\x12J\n\tBroadcast\x12\x1d.rollmesh.v1.BroadcastRequest\x1a\x1e.rollmesh.v1.BroadcastResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,21 +41,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETMANIFESTREQUEST']._serialized_start=256
   _globals['_GETMANIFESTREQUEST']._serialized_end=348
   _globals['_GETMANIFESTRESPONSE']._serialized_start=351
-  _globals['_GETMANIFESTRESPONSE']._serialized_end=479
-  _globals['_FETCHWEIGHTSREQUEST']._serialized_start=481
-  _globals['_FETCHWEIGHTSREQUEST']._serialized_end=580
-  _globals['_FETCHWEIGHTSRESPONSE']._serialized_start=582
-  _globals['_FETCHWEIGHTSRESPONSE']._serialized_end=655
-  _globals['_OPENBROADCASTREQUEST']._serialized_start=657
-  _globals['_OPENBROADCASTREQUEST']._serialized_end=730
-  _globals['_BROADCASTINVITATION']._serialized_start=732
-  _globals['_BROADCASTINVITATION']._serialized_end=813
-  _globals['_OPENBROADCASTRESPONSE']._serialized_start=815
-  _globals['_OPENBROADCASTRESPONSE']._serialized_end=892
-  _globals['_BROADCASTREQUEST']._serialized_start=894
-  _globals['_BROADCASTREQUEST']._serialized_end=1012
-  _globals['_BROADCASTRESPONSE']._serialized_start=1014
-  _globals['_BROADCASTRESPONSE']._serialized_end=1033
-  _globals['_WEIGHTSSERVICE']._serialized_start=1036
-  _globals['_WEIGHTSSERVICE']._serialized_end=1387
+  _globals['_GETMANIFESTRESPONSE']._serialized_end=501
+  _globals['_FETCHWEIGHTSREQUEST']._serialized_start=503
+  _globals['_FETCHWEIGHTSREQUEST']._serialized_end=602
+  _globals['_FETCHWEIGHTSRESPONSE']._serialized_start=604
+  _globals['_FETCHWEIGHTSRESPONSE']._serialized_end=677
+  _globals['_OPENBROADCASTREQUEST']._serialized_start=679
+  _globals['_OPENBROADCASTREQUEST']._serialized_end=752
+  _globals['_BROADCASTINVITATION']._serialized_start=754
+  _globals['_BROADCASTINVITATION']._serialized_end=835
+  _globals['_OPENBROADCASTRESPONSE']._serialized_start=837
+  _globals['_OPENBROADCASTRESPONSE']._serialized_end=914
+  _globals['_BROADCASTREQUEST']._serialized_start=916
+  _globals['_BROADCASTREQUEST']._serialized_end=1034
+  _globals['_BROADCASTRESPONSE']._serialized_start=1036
+  _globals['_BROADCASTRESPONSE']._serialized_end=1055
+  _globals['_WEIGHTSSERVICE']._serialized_start=1058
+  _globals['_WEIGHTSSERVICE']._serialized_end=1409
 # @@protoc_insertion_point(module_scope)

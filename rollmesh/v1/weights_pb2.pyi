@@ -133,8 +133,11 @@ class GetManifestResponse(google.protobuf.message.Message):
     MANIFEST_FIELD_NUMBER: builtins.int
     SHARED_MEMORY_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
+    MODEL_SOURCE_FIELD_NUMBER: builtins.int
     source: builtins.str
     """The worker to fetch it from. Empty, or if that one fails: this server."""
+    model_source: builtins.str
+    """The model that the run began with: `ID@COMMIT` on the hub, or a folder of the trainer's."""
     @property
     def manifest(self) -> global___Manifest:
         """Its tensors."""
@@ -149,9 +152,10 @@ class GetManifestResponse(google.protobuf.message.Message):
         manifest: global___Manifest | None = ...,
         shared_memory: global___SharedMemory | None = ...,
         source: builtins.str = ...,
+        model_source: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["manifest", b"manifest", "shared_memory", b"shared_memory"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["manifest", b"manifest", "shared_memory", b"shared_memory", "source", b"source"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["manifest", b"manifest", "model_source", b"model_source", "shared_memory", b"shared_memory", "source", b"source"]) -> None: ...
 
 global___GetManifestResponse = GetManifestResponse
 

@@ -153,6 +153,7 @@ async def _train(
             server.registry,
             device=backend.ranks.device,
             model_type=tokenizer.model_config.model_type,
+            model_source=config.model.source,
         )
         add_TrainerServiceServicer_to_server(intake, server.grpc)
         add_WeightsServiceServicer_to_server(weights, server.grpc)

@@ -39,6 +39,7 @@ class WeightsServicer(WeightsServiceServicer):
         *,
         device: torch.device,
         model_type: str,
+        model_source: str = "",
     ) -> None:
         self._shelf = shelf
         self._run_id = run_id
@@ -46,6 +47,7 @@ class WeightsServicer(WeightsServiceServicer):
         self._sender = Sender(registry)
         self._device = device
         self._model_type = model_type
+        self._model_source = model_source
         self._sending = asyncio.Lock()
         self._groups: dict[str, Broadcaster] = {}
 
@@ -58,6 +60,7 @@ class WeightsServicer(WeightsServiceServicer):
             manifest=export.manifest,
             shared_memory=export.block.handle,
             source=export.source_for(request.relay) if is_address(request.relay) else "",
+            model_source=self._model_source,
         )
 
     async def FetchWeights(
