@@ -41,7 +41,7 @@ async def _check_agents(config: RunConfig, tokenizer: Tokenizer) -> None:
     if config.agents and not tokenizer.has_chat_template:
         raise InputError(f"an agent needs a chat template, and {config.model.name} has none")
     async with AgentPool(config.base_dir, max_concurrent=1) as pool:
-        await pool.load(config.agents, warm_up=False)
+        await pool.load(config.agents, config.rewards.values(), warm_up=False)
 
 
 def _check_model(config: RunConfig) -> Tokenizer:
@@ -120,7 +120,9 @@ def print_as_json(config: RunConfig, data: RunData | None) -> None:
     write("]}\n")
 
 
-def print_summary(config: RunConfig, data: RunData | None) -> None:
+def print_summary(
+    config: RunConfig, data: RunData | None, trials: dict[str, str] | None = None
+) -> None:
     sampling, staleness = config.sampling, config.staleness
     facts = {
         "model": config.model.source,
@@ -139,7 +141,7 @@ def print_summary(config: RunConfig, data: RunData | None) -> None:
     if data:
         facts |= _describe_sources(data.training)
         facts |= {f"eval {name}": describe_rows(rows) for name, rows in data.evaluations.items()}
-    print_facts(list(facts.items()))
+    print_facts([*facts.items(), *(trials or {}).items()])
     if data:
         row = data.training.rows[0]
         view = "before the agent adds to it" if config.agent else "as the model sees it"
