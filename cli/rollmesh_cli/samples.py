@@ -6,12 +6,13 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import groupby, islice
+from itertools import groupby, islice, starmap
 from pathlib import Path
 
 from rollmesh.errors import InputError
 from rollmesh.runs.folder import RunFolder
-from rollmesh.runs.lines import Line, read_lines
+from rollmesh.runs.large_values import LargeValues
+from rollmesh.runs.lines import Line, iter_lines
 from rollmesh.runs.record import open_run
 from rollmesh.runs.samples import (
     cut_off_note,
@@ -46,23 +47,24 @@ class Selection:
 
 def show_samples(folder: RunFolder, selection: Selection, *, as_json: bool) -> None:
     open_run(folder)
-    lines: Iterable[Line] = filter(selection.takes, _read(folder, selection))
+    found: Iterable[tuple[Line, Path]] = _read(folder, selection)
     # One more than is shown tells whether there are more.
     room = selection.limit + 1 if selection.limit else sys.maxsize
     if selection.sort:
         sign = -1 if selection.sort == "best" else 1
-        scored = (line for line in lines if line["reward"] is not None)
-        lines = heapq.nsmallest(room, scored, key=lambda line: sign * line["reward"])
-    lines = iter(lines)
-    shown = islice(lines, selection.limit or None)
+        scored = (each for each in found if each[0]["reward"] is not None)
+        found = heapq.nsmallest(room, scored, key=lambda each: sign * each[0]["reward"])
+    found = iter(found)
+    shown = starmap(LargeValues().whole, islice(found, selection.limit or None))
     count = _print_json(shown) if as_json else _print_groups(shown)
     if not count:
         print("No sample matches.", file=sys.stderr)
-    elif next(lines, None):
+    elif next(found, None):
         print(f"These are the first {count}; --limit 0 shows all.", file=sys.stderr)
 
 
-def _read(folder: RunFolder, selection: Selection) -> Iterator[Line]:
+def _read(folder: RunFolder, selection: Selection) -> Iterator[tuple[Line, Path]]:
+    """The lines that are selected, each with its file."""
     files = _files(folder, selection)
     filters = (selection.slot, selection.min_reward, selection.max_reward, selection.sort)
     if selection.steps is not None:
@@ -75,7 +77,8 @@ def _read(folder: RunFolder, selection: Selection) -> Iterator[Line]:
     for number, path in files.items():
         # Dropped groups lie in a file for each slot, and all others in a file for each step.
         if selection.dropped or number in steps:
-            yield from (line for line in read_lines(path) if line["step"] in steps)
+            lines = filter(selection.takes, iter_lines(path))
+            yield from ((line, path) for line in lines if line["step"] in steps)
 
 
 def _files(folder: RunFolder, selection: Selection) -> dict[int, Path]:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,6 +15,9 @@ Line = dict[str, Any]
 # Keys that every line must have, and the type of each.
 Columns = Mapping[str, type]
 
+# In RecordEvaluation's stream, it marks a line that has the label and metadata of the one before.
+SAME_ROW = "same_row"
+
 _FIRST_TAIL_BYTES = 8192
 
 
@@ -25,8 +28,21 @@ def encode_lines(lines: Iterable[Line]) -> bytes:
 
 def read_lines(path: Path, columns: Columns | None = None) -> list[Line]:
     """The whole lines of a file, which may be absent or still being written."""
-    texts, _ = _whole_lines(path)
-    return [_parse(text, path, f"line {n}", columns or {}) for n, text in enumerate(texts, start=1)]
+    return list(iter_lines(path, columns))
+
+
+def iter_lines(path: Path, columns: Columns | None = None) -> Iterator[Line]:
+    """Like `read_lines`, for a file that may not fit in memory."""
+    try:
+        with path.open("rb") as file:
+            for number, text in enumerate(file, start=1):
+                if not text.endswith(b"\n"):
+                    return
+                yield _parse(text[:-1], path, f"line {number}", columns or {})
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
 def read_lines_from_step(path: Path, step: int) -> list[Line]:
@@ -45,11 +61,11 @@ def read_lines_from_step(path: Path, step: int) -> list[Line]:
         size *= 4
 
 
-def _whole_lines(path: Path, last_bytes: int | None = None) -> tuple[list[bytes], bool]:
-    """Also whether they are all that the file has."""
+def _whole_lines(path: Path, last_bytes: int) -> tuple[list[bytes], bool]:
+    """Those in the file's last bytes, and whether they are all that it has."""
     try:
         with path.open("rb") as file:
-            start = os.fstat(file.fileno()).st_size - last_bytes if last_bytes else 0
+            start = os.fstat(file.fileno()).st_size - last_bytes
             if start > 0:
                 file.seek(start)
                 file.readline()

@@ -266,16 +266,27 @@ class Evaluation(google.protobuf.message.Message):
     UNSCORED_COUNT_FIELD_NUMBER: builtins.int
     REWARD_ERRORS_FIELD_NUMBER: builtins.int
     PASS_AT_FIELD_NUMBER: builtins.int
+    REWARD_SCORED_FIELD_NUMBER: builtins.int
+    REWARD_FLOOR_FIELD_NUMBER: builtins.int
+    DROPPED_ROWS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Its name in the config."""
     reward: builtins.float
-    """The mean reward of its scored samples. Absent when there are none."""
+    """The mean reward of all its samples. One that is unscored, or that got 0 for a failure, counts
+    as `reward_floor`. Absent when all are unscored.
+    """
     sample_count: builtins.int
     """The number of its samples, scored or not."""
     unscored_count: builtins.int
     """The number of those that were unscored."""
     reward_errors: builtins.int
     """The number whose reward call failed, whatever reward they got for it."""
+    reward_scored: builtins.float
+    """The mean reward of the samples that have a score of their own. Absent when there are none."""
+    reward_floor: builtins.float
+    """The lowest reward that this evaluation has given in the run so far, or 0 if that is lower."""
+    dropped_rows: builtins.int
+    """The number of its rows that were left out because their prompts are too long."""
     @property
     def weights(self) -> rollmesh.v1.generation_pb2.WeightsId:
         """The weights that it saw."""
@@ -294,10 +305,20 @@ class Evaluation(google.protobuf.message.Message):
         unscored_count: builtins.int = ...,
         reward_errors: builtins.int = ...,
         pass_at: collections.abc.Mapping[builtins.int, builtins.float] | None = ...,
+        reward_scored: builtins.float | None = ...,
+        reward_floor: builtins.float | None = ...,
+        dropped_rows: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_reward", b"_reward", "reward", b"reward", "weights", b"weights"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_reward", b"_reward", "name", b"name", "pass_at", b"pass_at", "reward", b"reward", "reward_errors", b"reward_errors", "sample_count", b"sample_count", "unscored_count", b"unscored_count", "weights", b"weights"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_dropped_rows", b"_dropped_rows", "_reward", b"_reward", "_reward_floor", b"_reward_floor", "_reward_scored", b"_reward_scored", "dropped_rows", b"dropped_rows", "reward", b"reward", "reward_floor", b"reward_floor", "reward_scored", b"reward_scored", "weights", b"weights"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_dropped_rows", b"_dropped_rows", "_reward", b"_reward", "_reward_floor", b"_reward_floor", "_reward_scored", b"_reward_scored", "dropped_rows", b"dropped_rows", "name", b"name", "pass_at", b"pass_at", "reward", b"reward", "reward_errors", b"reward_errors", "reward_floor", b"reward_floor", "reward_scored", b"reward_scored", "sample_count", b"sample_count", "unscored_count", b"unscored_count", "weights", b"weights"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_dropped_rows", b"_dropped_rows"]) -> typing.Literal["dropped_rows"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_reward", b"_reward"]) -> typing.Literal["reward"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_reward_floor", b"_reward_floor"]) -> typing.Literal["reward_floor"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_reward_scored", b"_reward_scored"]) -> typing.Literal["reward_scored"] | None: ...
 
 global___Evaluation = Evaluation
 

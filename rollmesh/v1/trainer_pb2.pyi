@@ -72,7 +72,9 @@ class RecordEvaluationRequest(google.protobuf.message.Message):
     version: builtins.int
     """The weight version that it saw. Read from the first message."""
     chunk: builtins.bytes
-    """The next bytes of a JSON-lines file with one sample a line: at most 2 MiB."""
+    """The next bytes of a JSON-lines file with one sample a line: at most 2 MiB. A line with
+    `"same_row": true` gets the `label` and the `metadata` of the line before it.
+    """
     def __init__(
         self,
         *,

@@ -72,8 +72,9 @@ class TrainerServiceServicer(object):
         """Writes the samples of an evaluation to the run's folder. Call it before `ReleaseHold`.
         Safe to retry: it replaces the earlier samples, and does nothing once the hold is released.
 
-        INVALID_ARGUMENT: the stream is empty, or a line is not a JSON object.
+        INVALID_ARGUMENT: the stream is empty, or a line is over 1 GiB or not a JSON object.
         FAILED_PRECONDITION: `run_id` names another run. Do not retry.
+        UNAVAILABLE: the trainer cannot reach the staleness service or write the samples. Retry.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -45,8 +45,9 @@ class TrainerServiceStub:
     """Writes the samples of an evaluation to the run's folder. Call it before `ReleaseHold`.
     Safe to retry: it replaces the earlier samples, and does nothing once the hold is released.
 
-    INVALID_ARGUMENT: the stream is empty, or a line is not a JSON object.
+    INVALID_ARGUMENT: the stream is empty, or a line is over 1 GiB or not a JSON object.
     FAILED_PRECONDITION: `run_id` names another run. Do not retry.
+    UNAVAILABLE: the trainer cannot reach the staleness service or write the samples. Retry.
     """
 
 class TrainerServiceAsyncStub:
@@ -76,8 +77,9 @@ class TrainerServiceAsyncStub:
     """Writes the samples of an evaluation to the run's folder. Call it before `ReleaseHold`.
     Safe to retry: it replaces the earlier samples, and does nothing once the hold is released.
 
-    INVALID_ARGUMENT: the stream is empty, or a line is not a JSON object.
+    INVALID_ARGUMENT: the stream is empty, or a line is over 1 GiB or not a JSON object.
     FAILED_PRECONDITION: `run_id` names another run. Do not retry.
+    UNAVAILABLE: the trainer cannot reach the staleness service or write the samples. Retry.
     """
 
 class TrainerServiceServicer(metaclass=abc.ABCMeta):
@@ -111,8 +113,9 @@ class TrainerServiceServicer(metaclass=abc.ABCMeta):
         """Writes the samples of an evaluation to the run's folder. Call it before `ReleaseHold`.
         Safe to retry: it replaces the earlier samples, and does nothing once the hold is released.
 
-        INVALID_ARGUMENT: the stream is empty, or a line is not a JSON object.
+        INVALID_ARGUMENT: the stream is empty, or a line is over 1 GiB or not a JSON object.
         FAILED_PRECONDITION: `run_id` names another run. Do not retry.
+        UNAVAILABLE: the trainer cannot reach the staleness service or write the samples. Retry.
         """
 
 def add_TrainerServiceServicer_to_server(servicer: TrainerServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

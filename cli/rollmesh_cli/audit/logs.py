@@ -6,7 +6,8 @@ from pathlib import Path
 
 from rollmesh.errors import InputError
 from rollmesh.runs.folder import RunFolder
-from rollmesh.runs.lines import Columns, Line, read_lines
+from rollmesh.runs.large_values import read_stored, stored
+from rollmesh.runs.lines import Columns, Line, iter_lines, read_lines
 from rollmesh.runs.samples import METRICS_COLUMNS, numbered_files
 from rollmesh_cli.audit.findings import Finding, Kind
 from rollmesh_cli.audit.history import TRAINED, History
@@ -32,6 +33,7 @@ class Logs:
             folder.timeline: self._read(folder.timeline, {"step": int}),
         }
         self._sample_files = numbered_files(folder.samples)
+        self._large_files: set[Path] = set()
         self.sample_count = 0
 
     def check(self, later: History) -> list[Finding]:
@@ -39,6 +41,7 @@ class Logs:
             *self._check_steps(),
             *self._check_samples(),
             *self._check_evaluations(),
+            *self._check_large_files(),
             *(() if later.is_copy else self._check_nothing_is_ahead(later)),
         ]
         return self._damage + findings
@@ -55,7 +58,7 @@ class Logs:
         metrics = {line["step"]: line for line in self._by_step[self._folder.metrics] or ()}
         for step in range(1, self._history.run.version + 1):
             path = self._folder.trained_samples(step)
-            if (lines := self._read(path, _SAMPLE)) is None:
+            if (lines := self._read_samples(path, _SAMPLE)) is None:
                 continue
             self.sample_count += len(lines)
             findings = list(_check_batch(path, step, self._history.batches.get(step, []), lines))
@@ -81,8 +84,15 @@ class Logs:
             if any(line.get("reward") != result.reward for line in its):
                 yield Finding(Kind.DAMAGED, f"{evals} and the ledger differ on {about}")
             path = self._folder.evaluation_samples(result.name, result.version)
-            if (samples := self._read(path, {})) is not None:
+            if (samples := self._read_samples(path, {})) is not None:
                 yield from _compare(len(samples), result.sample_count, f"{path} has", "samples")
+
+    def _check_large_files(self) -> Iterator[Finding]:
+        for path in sorted(self._large_files):
+            try:
+                read_stored(path)
+            except InputError as error:
+                yield Finding(Kind.DAMAGED if path.exists() else Kind.LOST, str(error))
 
     def _check_nothing_is_ahead(self, later: History) -> Iterator[Finding]:
         """A step is logged before it is published, so one more may be there."""
@@ -112,6 +122,18 @@ class Logs:
         except InputError as error:
             self._damage.append(Finding(Kind.DAMAGED, str(error)))
             return None
+
+    def _read_samples(self, path: Path, columns: Columns) -> list[Line] | None:
+        """Only `columns` of each, since the file may not fit in memory."""
+        lines = []
+        try:
+            for line in iter_lines(path, columns):
+                lines.append({key: line[key] for key in columns})
+                self._large_files.update(file for _, file in stored(line, path))
+        except InputError as error:
+            self._damage.append(Finding(Kind.DAMAGED, str(error)))
+            return None
+        return lines
 
 
 def _check_batch(path: Path, step: int, batch: list[Token], lines: list[Line]) -> Iterator[Finding]:

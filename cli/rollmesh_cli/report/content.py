@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from rollmesh.runs.folder import RunFolder
-from rollmesh.runs.lines import Line, read_lines
+from rollmesh.runs.large_values import LargeValues
+from rollmesh.runs.lines import Line, iter_lines, read_lines
 from rollmesh.runs.record import open_run
 from rollmesh.runs.samples import (
     cut_off_note,
@@ -73,18 +74,18 @@ def _sample_set(folder: Path) -> dict[str, Any]:
     groups = []
     for path in chosen:
         room = _CHARACTERS_PER_SET // len(chosen)
-        for _, lines in groupby(read_lines(path), lambda line: line.get("slot", line.get("row"))):
+        for _, lines in groupby(iter_lines(path), lambda line: line.get("slot", line.get("row"))):
             if room <= 0:
                 is_whole = False
                 break
-            groups.append(_group(list(lines), room))
+            groups.append(_group(list(lines), path, room))
             is_whole &= groups[-1]["is_whole"]
             room -= len(json.dumps(groups[-1]))
     return {"groups": groups, "is_whole": is_whole}
 
 
-def _group(lines: list[Line], room: int) -> dict[str, Any]:
-    first, samples = lines[0], []
+def _group(lines: list[Line], path: Path, room: int) -> dict[str, Any]:
+    first, samples = LargeValues().whole(lines[0], path), []
     for line in lines:
         if room <= 0:
             break

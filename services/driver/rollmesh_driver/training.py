@@ -84,8 +84,8 @@ class TrainingLoop:
     async def _generate(self, token: pb.CapacityToken) -> None:
         follow_group(token.id)
         request = self._requests.for_training(token)
-        row = self._requests.training_row(token.slot)
-        log.info("requested", extra=fields(slot=token.slot, row=row.place))
+        place = self._requests.training_row(token.slot).place
+        log.info("requested", extra=fields(slot=token.slot, row=place))
         limit_s, started = self._staleness.group_timeout_s, time.monotonic()
         try:
             await persistently(
@@ -97,8 +97,8 @@ class TrainingLoop:
                 log.warning("slot %d is put off: %s", token.slot, describe(error))
                 await self._client.release(token.id, pb.RELEASE_REASON_RETURNED, describe(error))
                 return
-            log.warning("slot %d (%s) failed: %s", token.slot, row.place, describe(error))
-            detail = f"{error.details()} (the prompt is in {row.place})"
+            log.warning("slot %d (%s) failed: %s", token.slot, place, describe(error))
+            detail = f"{error.details()} (the prompt is in {place})"
             await self._client.release(token.id, pb.RELEASE_REASON_FAILED, detail)
         else:
             self._metrics.group_seconds.observe(time.monotonic() - started)

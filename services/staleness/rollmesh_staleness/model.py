@@ -51,6 +51,10 @@ class Evaluation:
     reward_errors: int = 0
     # Pairs of k and pass@k.
     pass_at_json: str = "[]"
+    # A result from an earlier release, or from a user's own driver, may lack these.
+    reward_scored: float | None = None
+    reward_floor: float | None = None
+    dropped_rows: int | None = None
 
 
 @dataclass(frozen=True)

@@ -126,7 +126,8 @@ class StalenessServicer(StalenessServiceServicer):
         require_run(request.run_id, self._run_id)
         given = request.evaluation
         counts = given.unscored_count, given.reward_errors
-        is_usable = abs(given.reward) <= limits.MAX_REWARD
+        rewards = given.reward, given.reward_scored, given.reward_floor
+        is_usable = all(abs(r) <= limits.MAX_REWARD for r in rewards) and given.dropped_rows >= 0
         if not (is_usable and 0 <= min(counts) <= max(counts) <= given.sample_count):
             raise InvalidArgument("evaluation needs a finite reward, and counts that fit")
         passes = sorted(given.pass_at.items())
@@ -141,6 +142,9 @@ class StalenessServicer(StalenessServiceServicer):
             unscored_count=given.unscored_count,
             reward_errors=given.reward_errors,
             pass_at_json=json.dumps(passes),
+            reward_scored=given.reward_scored if given.HasField("reward_scored") else None,
+            reward_floor=given.reward_floor if given.HasField("reward_floor") else None,
+            dropped_rows=given.dropped_rows if given.HasField("dropped_rows") else None,
         )
         await self._runner.apply(lambda ledger: ledger.release_hold(evaluation))
         return pb.ReleaseHoldResponse()

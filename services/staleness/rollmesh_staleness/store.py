@@ -37,6 +37,14 @@ CREATE TABLE evaluations (
 PRAGMA user_version = {formats.LEDGER};
 COMMIT;
 """
+# The first release's ledgers, of the same format, lack it.
+_DETAILS = """
+CREATE TABLE IF NOT EXISTS evaluation_details (
+    name TEXT, version INTEGER, reward_scored REAL, reward_floor REAL, dropped_rows INTEGER,
+    PRIMARY KEY (version, name)
+)
+"""
+_EVALUATIONS = "evaluations LEFT JOIN evaluation_details USING (name, version)"
 
 
 class DamagedLedger(InputError):
@@ -75,6 +83,7 @@ class LedgerStore:
         self._db.execute("PRAGMA synchronous = FULL")
         if not found:
             self._db.executescript(_SCHEMA)
+        self._db.execute(_DETAILS)
 
     @property
     def revision(self) -> int:
@@ -170,19 +179,21 @@ class LedgerStore:
             self._replace("holds", [version, name])
 
     def save_evaluation(self, evaluation: Evaluation) -> None:
-        self._replace("evaluations", _values(evaluation))
+        *result, scored, floor, dropped = _values(evaluation)
+        self._replace("evaluations", result)
+        self._replace("evaluation_details", [*result[:2], scored, floor, dropped])
 
     def evaluated(self, version: int) -> set[str]:
         names = self._db.execute("SELECT name FROM evaluations WHERE version = ?", [version])
         return {name for (name,) in names}
 
     def evaluations(self) -> list[Evaluation]:
-        rows = self._db.execute("SELECT * FROM evaluations ORDER BY version, name")
+        rows = self._db.execute(f"SELECT * FROM {_EVALUATIONS} ORDER BY version, name")
         return [Evaluation(*row) for row in rows]
 
     def newest_evaluations(self) -> list[Evaluation]:
         # Beside MAX, SQLite takes the other columns from the row that has it.
-        rows = self._db.execute("SELECT MAX(version), * FROM evaluations GROUP BY name")
+        rows = self._db.execute(f"SELECT MAX(version), * FROM {_EVALUATIONS} GROUP BY name")
         return [Evaluation(*row[1:]) for row in rows]
 
     def _tokens(self, condition: str, *values: object) -> list[Token]:

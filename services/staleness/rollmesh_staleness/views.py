@@ -35,6 +35,9 @@ def evaluation_message(evaluation: Evaluation) -> pb.Evaluation:
         unscored_count=evaluation.unscored_count,
         reward_errors=evaluation.reward_errors,
         pass_at=dict(json.loads(evaluation.pass_at_json)),
+        reward_scored=evaluation.reward_scored,
+        reward_floor=evaluation.reward_floor,
+        dropped_rows=evaluation.dropped_rows,
     )
 
 

@@ -2,13 +2,16 @@
 
 import statistics
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
+from pathlib import Path
+from typing import Any
 
 from rollmesh.files import append, sync, write_atomically
 from rollmesh.generation.groups import episode_rows
 from rollmesh.runs.folder import RunFolder
+from rollmesh.runs.large_values import set_aside, with_values
 from rollmesh.runs.lines import Line, encode_lines, read_lines, sample_lines
 from rollmesh.v1 import generation_pb2, staleness_pb2
 from rollmesh_trainer.advantages import is_flat
@@ -16,6 +19,8 @@ from rollmesh_trainer.source_figures import figures_by_source
 from rollmesh_trainer.step import StepFigures
 
 _ID_BYTES = 4
+_CAUSE_CHARACTERS = 500
+_EVALUATION_DETAILS = ("reward_scored", "reward_floor", "dropped_rows")
 
 
 class Logbook:
@@ -23,8 +28,8 @@ class Logbook:
         self._folder = folder
 
     def log_dropped(self, group: generation_pb2.Group, step: int, cause: str) -> None:
-        lines = sample_lines(group, step=step, slot=group.slot, dropped=cause)
-        write_atomically(self._folder.dropped_samples(group.slot), encode_lines(lines))
+        path = self._folder.dropped_samples(group.slot)
+        write_atomically(path, encode_lines(self._lines(group, path, step, dropped=cause)))
 
     def log_step(
         self,
@@ -39,9 +44,9 @@ class Logbook:
         training: Sequence[tuple[float, float]],
     ) -> Line:
         """`training` has the spans of Unix time in which the step was computed."""
-        trained = []
+        path, trained = self._folder.trained_samples(step), []
         for group, group_advantages in zip(groups, advantages, strict=True):
-            lines = sample_lines(group, step=step, slot=group.slot)
+            lines = self._lines(group, path, step)
             for line, rows in zip(lines, episode_rows(group), strict=True):
                 line["advantage"] = group_advantages[rows[-1]]
             trained.append(lines)
@@ -50,7 +55,7 @@ class Logbook:
                 stale.unlink()
                 sync(stale.parent)
         samples = [line for lines in trained for line in lines]
-        write_atomically(self._folder.trained_samples(step), encode_lines(samples))
+        write_atomically(path, encode_lines(samples))
 
         dropped = [read_lines(self._folder.dropped_samples(slot)) for slot in dropped_slots]
         unfiltered = trained + [lines for lines in dropped if lines]
@@ -96,6 +101,11 @@ class Logbook:
                 "sample_count": evaluation.sample_count,
                 "unscored_count": evaluation.unscored_count,
                 "reward_errors": evaluation.reward_errors,
+                **{
+                    key: getattr(evaluation, key)
+                    for key in _EVALUATION_DETAILS
+                    if evaluation.HasField(key)
+                },
                 **{f"pass@{k}": share for k, share in sorted(evaluation.pass_at.items())},
             }
             for evaluation in evaluations
@@ -103,6 +113,11 @@ class Logbook:
         if lines or self._folder.evals.exists():
             write_atomically(self._folder.evals, encode_lines(lines))
         return lines
+
+    def _lines(self, group: generation_pb2.Group, path: Path, step: int, **more: Any) -> list[Line]:
+        lines = sample_lines(group, step=step, slot=group.slot, **more)
+        values = set_aside(lines[0], self._folder, path)
+        return [with_values(line, values) for line in lines]
 
 
 def sample_ages(step: int, groups: Sequence[generation_pb2.Group]) -> list[int]:
@@ -124,6 +139,7 @@ def _timing(group: generation_pb2.Group) -> Line:
 def _before_filtering(groups: Sequence[Sequence[Line]]) -> Line:
     samples = [line for lines in groups for line in lines]
     rewards = _rewards(samples)
+    errors = Counter(line["reward_error"] for line in samples if line["reward_error"])
     components = defaultdict(list)
     for line in samples:
         for name, value in line["components"].items():
@@ -135,7 +151,8 @@ def _before_filtering(groups: Sequence[Sequence[Line]]) -> Line:
         "flat_fraction": _mean([is_flat(_rewards(lines)) for lines in groups]),
         "truncated_fraction": _mean([line["finish_reason"] == "length" for line in samples]),
         "unscored_fraction": _mean([line["reward"] is None for line in samples]),
-        "reward_errors": sum(bool(line["reward_error"]) for line in samples),
+        "reward_errors": errors.total(),
+        "reward_error": errors.most_common(1)[0][0][:_CAUSE_CHARACTERS] if errors else None,
     }
 
 

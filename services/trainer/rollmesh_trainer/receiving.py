@@ -12,7 +12,7 @@ from rollmesh.v1 import trainer_pb2 as pb
 
 Piece = TypeVar("Piece", pb.SubmitRequest, pb.RecordEvaluationRequest)
 
-_UNIT_BYTES = limits.MIB // 4
+UNIT_BYTES = limits.MIB // 4
 
 
 class Receiver:
@@ -34,8 +34,8 @@ class Receiver:
                     raise InvalidArgument("a chunk has at most 2 MiB, and a stream at most 1 GiB")
                 # In whole units, so that a stream of tiny chunks does not pile up holds.
                 while counted < data.tell():
-                    held.enter_context(self._bytes.hold(_UNIT_BYTES))
-                    counted += _UNIT_BYTES
+                    held.enter_context(self._bytes.hold(UNIT_BYTES))
+                    counted += UNIT_BYTES
             if first is None:
                 raise InvalidArgument("the stream is empty")
             # Unlike a join of the chunks, this makes no second copy.

@@ -98,7 +98,7 @@ class Trackers:
         figures = {
             key: value
             for key, value in line.items()
-            if value is not None and key not in ("step", "time")
+            if isinstance(value, int | float) and key not in ("step", "time")
         }
         self._write(only, line["step"], figures, line["time"])
 

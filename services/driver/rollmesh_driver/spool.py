@@ -1,0 +1,50 @@
+"""An evaluation's samples in a temporary file, until the last row is in."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from typing import Self
+
+from rollmesh.errors import RunError
+from rollmesh.limits import CHUNK_BYTES
+from rollmesh.runs.large_values import with_values
+from rollmesh.runs.lines import SAME_ROW, Line, encode_lines
+
+
+class Spool:
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile(prefix="rollmesh-samples-")  # noqa: SIM115
+        self._spans: dict[int, range] = {}
+        self.size = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def add(self, row: int, lines: list[Line]) -> None:
+        """The row's label and metadata go on its first line alone."""
+        first, *others = lines
+        data = encode_lines([first, *(with_values(line, {SAME_ROW: True}) for line in others)])
+        try:
+            self._file.write(data)
+            self._file.flush()
+        except OSError as error:
+            raise RunError(
+                f"cannot keep the samples in {tempfile.gettempdir()}: {error.strerror}; "
+                "set TMPDIR to a folder with room for them"
+            ) from None
+        self._spans[row] = range(self.size, self.size + len(data))
+        self.size += len(data)
+
+    def chunks(self) -> Iterator[bytes]:
+        """In the order of the rows."""
+        chunk = bytearray()
+        for _, span in sorted(self._spans.items()):
+            for start in span[::CHUNK_BYTES]:
+                if len(chunk) >= CHUNK_BYTES:
+                    yield bytes(chunk)
+                    chunk.clear()
+                chunk += os.pread(self._file.fileno(), min(CHUNK_BYTES, span.stop - start), start)
+        yield bytes(chunk)
