@@ -10,6 +10,7 @@ from rollmesh.config.resolve import ResolvedAlgorithm, RunConfig
 from rollmesh.errors import InputError
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.lines import Line, encode_lines, read_lines
+from rollmesh_cli.failures import evaluation_counts
 from rollmesh_cli.launch import launch
 
 
@@ -40,6 +41,5 @@ def _without_training(config: RunConfig) -> RunConfig:
 def _summary(line: Line) -> str:
     reward = "none" if line["reward"] is None else f"{line['reward']:.3f}"
     passes = [f"{key} {value:.3f}" for key, value in line.items() if key.startswith("pass@")]
-    unscored = [f"{line['unscored_count']} unscored"] if line["unscored_count"] else []
-    facts = [f"reward {reward}", *passes, f"{line['sample_count']} samples", *unscored]
+    facts = [f"reward {reward}", *passes, evaluation_counts(line)]
     return f"{line['name']}: {', '.join(facts)}"
