@@ -126,7 +126,7 @@ async def test_an_episode_that_stops_early_is_scored_as_it_stands(
         prompt=Prompt(messages=[Message(role="user", content="go")]),
         group_size=6,
         sampling=sampling_to_proto(config.sampling, 0),
-        mask=mask_to_proto(False),
+        mask=mask_to_proto(True),
         reward=reward_to_proto(config.reward),
         agent=agent_to_proto(config.agent),
         return_group=True,

@@ -48,7 +48,7 @@ async def test_the_trial_refuses_a_reward_that_cannot_work(job, body, words):
     ("body", "warning"),
     [
         ("sample.metadata['n'] + len(sample.token_ids) + len(sample.messages)", None),
-        ("float(sample.response.split('####')[1])", None),
+        ("1 + float(sample.response.split('####')[1])", None),
         ("float(re.search('Score: (.)', sample.response)[1])", "NoneType"),
         ("int('x' + sample.response)", "ValueError"),
         ("None", "returned None"),
