@@ -87,7 +87,7 @@ class Agreement:
         """Why the run must stop, if the comparison of samples of these groups says so."""
         if not (self._config.checks.agreement and found.tokens):
             return None
-        limit = self._limit(groups)
+        limit = self.limit(groups)
         if found.gap <= limit * (found.tokens + _SLACK_TOKENS):
             self._has_agreed = True
             return None
@@ -106,7 +106,7 @@ class Agreement:
             "checks.agreement = false"
         )
 
-    def _limit(self, groups: Sequence[pb.Group]) -> float:
+    def limit(self, groups: Sequence[pb.Group]) -> float:
         if self._config.checks.max_logprob_gap is not None:
             return self._config.checks.max_logprob_gap
         is_exact = self._trains_in_float32 and all(group.is_float32 for group in groups)
