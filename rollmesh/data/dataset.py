@@ -21,6 +21,7 @@ from rollmesh.data.store import RowStore
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
 from rollmesh.generation.settings import Reward, Sampling
+from rollmesh.policy.rope import rope_limit
 
 _BATCH_ROWS = 512
 _NO_LIMIT = 2**62
@@ -153,11 +154,14 @@ class Loader:
         limits = [(_NO_LIMIT, "")]
         if (chosen := self._section.max_prompt_tokens) is not None:
             limits.append((chosen, f"data.max_prompt_tokens ({chosen})"))
-        if (context := self._tokenizer.context_length) is not None:
+        context, why = self._tokenizer.context_length, ""
+        if rope := rope_limit(self._config, self._tokenizer.model_config):
+            context, why = rope.tokens, f", {rope.reason}"
+        if context is not None:
             room = context - sampling.max_new_tokens
             key = f"{prefix}sampling.max_new_tokens"
             limits.append(
-                (room, f"the {max(room, 0)} tokens that {key} leaves of the model's {context}")
+                (room, f"the {max(room, 0)} tokens that {key} leaves of the model's {context}{why}")
             )
         return min(limits)
 
