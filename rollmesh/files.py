@@ -18,10 +18,13 @@ log = logging.getLogger(__name__)
 PARTIAL = ".partial"
 
 
-def write_atomically(path: Path, *pieces: bytes) -> None:
+def write_atomically(path: Path, *pieces: bytes, private: bool = False) -> None:
+    """A private file is its owner's alone from the start."""
     with partial_file(path) as partial:
-        with naming(path), partial.open("wb") as file:
-            file.writelines(pieces)
+        with naming(path):
+            partial.touch(0o600 if private else 0o666)
+            with partial.open("wb") as file:
+                file.writelines(pieces)
         put_in_place(partial, path)
 
 

@@ -1,11 +1,13 @@
 """Hides keys and passwords in what is shown or stored."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 from urllib.parse import unquote
 
 REDACTED = "***"
+# A shorter one, as the 2 of ?version=2, would be found where it is no secret.
+_SHORTEST_SOUGHT = 6
 
 _URL = re.compile(
     r"(?P<scheme>\w[\w+.-]{0,31}://)(?P<user>[^/?#]*@|[^/?#:\[]*:(?!\d*(?:[/?#]|$))[^@]*@)?"
@@ -23,12 +25,12 @@ _PLACE_WORD = re.compile(r"file|path|dir|env|var|variable|name|type|url|reward|r
 # Before "key" or "token", these make it a column or a piece of text.
 _HARMLESS_WORD = re.compile(
     r"answer|label|prompt|tools|response|solution|question|reward|score|metadata|sort|input|output"
-    r"|bos|eos|pad|sep|unk|cls|mask|stop|start|end|think|special"
+    r"|bos|eos|pad|sep|unk|cls|mask|stop|start|end|think|special|tls"
 )
 # The prefixes that well-known services give their keys.
 _KNOWN_KEY = re.compile(
-    r"(?:\b(?:sk-|hf_|gh[pousr]_|github_pat_|glpat-|xox[abp]-|gsk_|AKIA|AIza)|(?<=\bBearer ))"
-    r"(?=[\w.~+/=-]*[A-Z\d])[\w.~+/=-]{16,}"
+    r"\b(?:sk-|hf_|gh[pousr]_|github_pat_|glpat-|xox[abp]-|gsk_|AKIA|AIza)"
+    r"(?=[\w-]{0,200}[A-Za-z\d]{16})[\w-]+|(?<=Bearer )(?=\S{0,200}[A-Z\d])[\w.~+/=-]{16,}"
 )
 
 
@@ -46,9 +48,13 @@ def redact_url(url: str) -> str:
     return _KNOWN_KEY.sub(REDACTED, shown + (f"#{REDACTED}" if parts["fragment"] else ""))
 
 
-def redact_text(text: str) -> str:
-    """For a message, in which URLs and keys of well-known forms may stand anywhere."""
-    return _KNOWN_KEY.sub(REDACTED, _URL_IN_TEXT.sub(lambda url: redact_url(url[0]), text))
+def redact_text(text: str, secrets: Iterable[str] = ()) -> str:
+    """For a message, in which URLs, keys of well-known forms and `secrets` may stand anywhere."""
+    for secret in sorted(secrets, key=len, reverse=True):
+        text = text.replace(secret, REDACTED)
+    if "://" in text:
+        text = _URL_IN_TEXT.sub(lambda url: redact_url(url[0]), text)
+    return _KNOWN_KEY.sub(REDACTED, text)
 
 
 def redact(value: Any) -> Any:
@@ -57,7 +63,7 @@ def redact(value: Any) -> Any:
         return redact_url(value) if _URL.fullmatch(value) else redact_text(value)
     if isinstance(value, dict):
         # A reward's `key` names an entry of its result, and its `headers_env` names variables.
-        plain = ("headers_env", "security", *(["key"] if "kwargs" in value else []))
+        plain = ("headers_env", *(["key"] if "kwargs" in value else []))
         return {
             name: inner if name in plain else _redact_named(str(name), inner)
             for name, inner in value.items()
@@ -81,7 +87,7 @@ def is_secret_name(name: str) -> bool:
 
 def secrets_in(value: Any) -> set[str]:
     """The pieces of text that `redact` hides, to be looked for in a library's messages."""
-    return set(_hidden(value, redact(value)))
+    return {piece for piece in _hidden(value, redact(value)) if len(piece) >= _SHORTEST_SOUGHT}
 
 
 def _redact_named(name: str, value: Any) -> Any:

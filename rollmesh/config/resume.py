@@ -1,7 +1,11 @@
 """What may differ between a run and its resumption."""
 
+import re
+from typing import Any
+
 from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import InputError
+from rollmesh.redaction import REDACTED, is_secret_name, redact
 
 # Nothing here changes what a journaled step computes, or which prompt a slot stands for.
 # The ledger has limits of its own on steps, groups_per_step and max_staleness.
@@ -30,39 +34,56 @@ MAY_CHANGE = (
     "trainer",
     "weights",
     "security",
+    "checks",
+    "run.best",
     "eval",
 )
 # These say where things lie, and a project's folder may move. The rows' digest guards them.
 _LOCATIONS = ("base_dir", "model.source", "data.path", "data.folder", "teacher.source")
 # These follow from other keys, which are the ones to name.
 _DERIVED = ("algorithm.skips_flat_groups", "algorithm.trains_unscored")
+_SHORT_QUERY_VALUE = re.compile(r"[?&]([\w.-]+)=([^&#'\"]{0,15})(?=[&#'\"])")
 
 
 def require_resumable(before: RunConfig, now: RunConfig) -> None:
-    old, new = _flatten(before), _flatten(now)
+    """A reward's key may have been rotated."""
+    old, new = _flatten(before.model_dump()), _flatten(now.model_dump())
+    old_shown, new_shown = (_flatten(redact(config.model_dump())) for config in (before, now))
     for table, keys in before:
         if (keys is None) != (dict(now)[table] is None):
             raise InputError(f"a resume may neither add nor remove [{table}]")
     exempt = MAY_CHANGE + _LOCATIONS + _DERIVED
     for key, value in new.items():
-        if value != old[key] and {key, key.split(".")[0]}.isdisjoint(exempt):
-            raise InputError(
-                f"{key} was {old[key]!r} and is now {value!r}, but it may not change on a "
-                f"resume; start again in another --run-dir. These may: {', '.join(MAY_CHANGE)}"
-            )
+        if value == old[key] or not {key, key.split(".")[0]}.isdisjoint(exempt):
+            continue
+        change = f"was {old_shown[key]!r} and is now {new_shown[key]!r}"
+        if old_shown[key] == new_shown[key]:
+            is_rotated = key.startswith("reward.") and _options(old[key]) == _options(value)
+            if is_rotated or REDACTED in repr(old[key]):
+                continue
+            change = f"differs in a part that is not shown of {new_shown[key]!r}"
+        raise InputError(
+            f"{key} {change}, but it may not change on a resume; start again in another "
+            f"--run-dir. These may: {', '.join(MAY_CHANGE)}"
+        )
 
 
-def _flatten(config: RunConfig) -> dict[str, object]:
+def _options(value: object) -> dict[str, str]:
+    """What is no key in the queries of a value's URLs, such as ?version=2."""
+    pairs = _SHORT_QUERY_VALUE.findall(repr(value))
+    return {name: text for name, text in pairs if name != "code" and not is_secret_name(name)}
+
+
+def _flatten(config: dict[str, Any]) -> dict[str, object]:
     flat: dict[str, object] = {}
-    for section, values in config.model_dump().items():
+    for section, values in config.items():
         if isinstance(values, dict):
             flat |= {f"{section}.{key}": value for key, value in values.items()}
         else:
             flat[section] = values
-    sources = config.data.sources if config.data else ()
+    sources = config["data"]["sources"] if config["data"] else ()
     # The names come first: when they differ, the keys below do too.
-    flat["data.sources"] = [source.name for source in sources]
+    flat["data.sources"] = [source["name"] for source in sources]
     for source in sources:
-        settings = source.model_dump(exclude={"path"})
-        flat |= {f"data.sources.{source.name}.{key}": value for key, value in settings.items()}
+        flat |= {f"data.sources.{source['name']}.{k}": v for k, v in source.items() if k != "path"}
     return flat

@@ -13,6 +13,18 @@ class RunFolder:
         return self.root / "run.json"
 
     @property
+    def token(self) -> Path:
+        return self.root / "token"
+
+    @property
+    def inputs(self) -> Path:
+        return self.root / "inputs.json"
+
+    @property
+    def code(self) -> Path:
+        return self.root / "code"
+
+    @property
     def launcher_lock(self) -> Path:
         return self.root / ".launcher.lock"
 

@@ -1,6 +1,10 @@
-"""run.json: which run a folder holds, and its resolved config."""
+"""run.json: which run a folder holds, and its resolved config.
+
+People pass it around, so its secrets are redacted. A private file beside it then has the whole.
+"""
 
 import json
+import re
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -12,8 +16,11 @@ from rollmesh.data.text import read_text
 from rollmesh.errors import InputError, first_line
 from rollmesh.files import write_atomically
 from rollmesh.generation.settings import Frozen
+from rollmesh.redaction import REDACTED, redact
 from rollmesh.runs import formats
 from rollmesh.runs.folder import RunFolder
+
+_MAY_BE_A_KEY = re.compile(r'"[!#-~]{12,}"[,\]}]')
 
 
 class RunRecord(Frozen):
@@ -23,10 +30,29 @@ class RunRecord(Frozen):
 
 
 def write_record(path: Path, record: RunRecord) -> None:
-    write_atomically(path, record.model_dump_json(indent=2).encode(), b"\n")
+    shown = json.dumps(redact(record.model_dump(mode="json")), indent=2, ensure_ascii=False)
+    if REDACTED in shown:
+        whole = record.model_dump_json(indent=2)
+        write_atomically(private_twin(path), whole.encode(), b"\n", private=True)
+    # A key may have a name that does not give it away.
+    calls = [call for reward in record.config.rewards.values() for call in (reward, *reward.parts)]
+    is_private = REDACTED in shown or _MAY_BE_A_KEY.search(json.dumps([c.kwargs for c in calls]))
+    write_atomically(path, shown.encode(), b"\n", private=bool(is_private))
+    if REDACTED not in shown:
+        private_twin(path).unlink(missing_ok=True)
+
+
+def private_twin(path: Path) -> Path:
+    return path.with_suffix(".private.json")
 
 
 def read_record(path: Path) -> RunRecord:
+    """With its secrets."""
+    record = _read(path)
+    return _read(private_twin(path)) if REDACTED in record.model_dump_json() else record
+
+
+def _read(path: Path) -> RunRecord:
     text = read_text(path)
     try:
         stored = json.loads(text)
@@ -46,18 +72,21 @@ def read_record(path: Path) -> RunRecord:
 
 
 def open_run(folder: RunFolder) -> RunRecord:
-    """For commands that read a run's folder."""
+    """For commands that read a run's folder. It has no secrets, though an older file may."""
     if not folder.record.exists():
         inner = RunFolder(folder.root / "run")
         hint = f"; did you mean {inner.root}?" if inner.record.exists() else ""
         raise InputError(f"{folder.root} is not a run's folder: it has no run.json{hint}")
-    return read_record(folder.record)
+    record = _read(folder.record)
+    return RunRecord.model_validate_json(json.dumps(redact(record.model_dump(mode="json"))))
 
 
 def previous_record(folder: RunFolder, config: RunConfig) -> RunRecord | None:
     """The record of the run that `config` would continue, or None in a fresh folder."""
     if not folder.record.exists():
         return None
-    record = read_record(folder.record)
+    # A copy of the folder may have come without the private file.
+    has_twin = private_twin(folder.record).exists()
+    record = read_record(folder.record) if has_twin else _read(folder.record)
     require_resumable(record.config, config)
     return record

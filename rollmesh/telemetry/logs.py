@@ -3,10 +3,13 @@
 import json
 import logging
 import math
+from collections.abc import Collection
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any
 
+from rollmesh.redaction import redact_text
+from rollmesh.runs.held import with_names
 from rollmesh.v1.generation_pb2 import GenerateRequest
 
 # Enough to tell groups apart, and too little to stand in for the capacity token.
@@ -35,10 +38,11 @@ def fields(**values: object) -> dict[str, object]:
 
 
 class JsonFormatter(logging.Formatter):
-    """One object on one line of ASCII, whatever the message holds."""
+    """One object on one line of ASCII, whatever the message holds, and with no secret."""
 
-    def __init__(self, service: str) -> None:
+    def __init__(self, service: str, secrets: Collection[str] = ()) -> None:
         super().__init__()
+        self._secrets = secrets
         self._service = service
         self._encode = json.JSONEncoder(default=str).encode
 
@@ -49,12 +53,17 @@ class JsonFormatter(logging.Formatter):
             "level": record.levelname.lower(),
             "service": self._service,
             "logger": record.name,
-            "message": record.getMessage(),
+            "message": self._shown(record.getMessage()),
         }
         if group := _group.get():
             line["group"] = group
         for name, value in vars(record).get("fields", {}).items():
-            line[name] = None if isinstance(value, float) and not math.isfinite(value) else value
+            line[name] = self._shown(value)
         if record.exc_info:
-            line["exception"] = self.formatException(record.exc_info)
+            line["exception"] = self._shown(self.formatException(record.exc_info))
         return self._encode(line)
+
+    def _shown(self, value: object) -> object:
+        if isinstance(value, str):
+            return with_names(redact_text(value, self._secrets))
+        return None if isinstance(value, float) and not math.isfinite(value) else value

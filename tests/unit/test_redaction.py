@@ -41,6 +41,7 @@ def test_other_settings_stay():
     config = {
         "reward": {"key": "score", "kwargs": kwargs, "headers_env": {"Authorization": "KEY"}},
         "data": {"prompt_key": "q", "label_key": ["a"], "tools_key": "t"},
+        "model": {"source": "/data/hf_models/Qwen2.5-7B-Instruct"},
         "security": {"tls_key": "tls.key"},
     }
     assert redact(config) == config
@@ -48,7 +49,12 @@ def test_other_settings_stay():
 
 
 def test_keys_are_found_in_command_lines_and_by_their_form():
-    words = ["--api-key", "one", "--admin-api-key=two", "--max-total-tokens", "9"]
+    words = ["--api-key", "hunter1", "--admin-api-key=hunter2", "--max-total-tokens", "9"]
     assert redact(words) == ["--api-key", "***", "--admin-api-key=***", "--max-total-tokens", "9"]
     assert redact({"judge": "sk-" + "a1" * 10}) == {"judge": "***"}
-    assert {"one", "two", "p w"} <= secrets_in([*words, "http://h.test/?code=p%20w"])
+    assert secrets_in([*words, "http://h.test/?code=pass%20word&v=2"]) == {
+        "hunter1",
+        "hunter2",
+        "pass word",
+        "pass%20word",
+    }

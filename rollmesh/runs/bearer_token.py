@@ -1,0 +1,56 @@
+"""`token`: the bearer token that a launcher makes for a run whose config sets none."""
+
+import os
+import re
+import secrets
+from dataclasses import replace
+
+from rollmesh.config.resolve import RunConfig
+from rollmesh.errors import InputError
+from rollmesh.files import write_atomically
+from rollmesh.rpc.credentials import Credentials
+from rollmesh.runs.folder import RunFolder
+
+
+def needs_token(configured: Credentials) -> bool:
+    return not (configured.bearer_token or configured.tls_ca)
+
+
+def is_in_the_way(folder: RunFolder, configured: Credentials) -> bool:
+    """Whether the folder has a file of that name which is not fit to be the run's token."""
+    if not os.path.lexists(folder.token):
+        return False
+    if not folder.token.is_file() or not os.access(folder.token, os.R_OK):
+        return True
+    token, facts = _read(folder), folder.token.stat()
+    if not needs_token(configured):
+        return token != configured.bearer_token
+    is_private = facts.st_uid == os.geteuid() and not facts.st_mode & 0o077
+    return not (is_private and re.fullmatch(r"[!-~]{16,4096}", token))
+
+
+def secure(folder: RunFolder, configured: Credentials) -> Credentials:
+    """The run's credentials. A resume keeps the token, so that its clients can go on."""
+    if is_in_the_way(folder, configured):
+        folder.token.unlink()
+    if not needs_token(configured):
+        return configured
+    if not folder.token.exists():
+        write_atomically(folder.token, secrets.token_hex(32).encode(), b"\n", private=True)
+    return replace(configured, bearer_token=_read(folder))
+
+
+def credentials_of(folder: RunFolder, config: RunConfig) -> Credentials:
+    """For a caller of the folder's live run. Its token comes first: a variable may be another's."""
+    if folder.token.exists() and not (config.security.tls_ca or os.getenv("ROLLMESH_TLS_CA")):
+        return Credentials(bearer_token=_read(folder))
+    return Credentials.load(config)
+
+
+def _read(folder: RunFolder) -> str:
+    try:
+        return folder.token.read_text("ascii", "replace").strip()
+    except OSError as error:
+        raise InputError(
+            f"cannot read {folder.token}: {error.strerror}; a run admits only its owner"
+        ) from None

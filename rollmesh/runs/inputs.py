@@ -1,0 +1,148 @@
+"""inputs.json: fingerprints of what a config only names, so that a resume sees an edit."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, Self
+
+import xxhash
+from pydantic import ValidationError
+
+from rollmesh.config.resolve import RunConfig
+from rollmesh.errors import InputError
+from rollmesh.files import write_atomically
+from rollmesh.generation.settings import Frozen
+from rollmesh.limits import MIB
+from rollmesh.runs.code import own_code
+from rollmesh.runs.folder import RunFolder
+from rollmesh.runs.kept_code import keep_code, kept_files
+
+# What loading reads. A model's folder may also hold its card, or another trainer's state.
+_MODEL_FILES = (
+    *("*.safetensors", "pytorch_model*.bin", "*.index.json", "config.json"),
+    *("generation_config.json", "chat_template.*", "additional_chat_templates/*"),
+    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
+)
+WHOLE_BYTES = 64 * MIB
+_PIECE_BYTES = 4096
+_PIECES = 256
+
+# For each input, by its name in a message: the digest of each of its files.
+Fingerprints = dict[str, dict[str, str]]
+
+
+class _Stored(Frozen):
+    fingerprints: Fingerprints = {}  # noqa: RUF012 - pydantic copies it
+    # The folder in code/ that is in use.
+    code: str = ""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """They are known by content, so a project may be moved or copied."""
+
+    fingerprints: Fingerprints
+    sources: dict[Path, bytes]
+    base_dir: Path
+
+    @classmethod
+    def of(
+        cls, config: RunConfig, evaluations: Mapping[str, str], *, with_code: bool = True
+    ) -> Self:
+        """`evaluations` has the digest of each one's rows."""
+        found = {f"the rows of eval.{name}": {"": rows} for name, rows in evaluations.items()}
+        sources: dict[Path, bytes] = {}
+        try:
+            for key, table in (("model", config.model), ("teacher", config.teacher)):
+                if table and table.source and os.path.isabs(table.source):
+                    found[f"the files of {key}.name"] = _model_digests(Path(table.source))
+            for place, files in own_code(config).items() if with_code else ():
+                sources |= {file: file.read_bytes() for file in files}
+                found[f"the code of {place}"] = {
+                    os.path.relpath(file, files[0].parent): xxhash.xxh3_128_hexdigest(sources[file])
+                    for file in files
+                }
+        except OSError as error:
+            raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+        return cls(found, sources, config.base_dir)
+
+    def changes(self, folder: RunFolder) -> str:
+        """In words. An input that the folder has no fingerprint of counts as unchanged."""
+        changes = []
+        for name, before in _read(folder).fingerprints.items():
+            now = self.fingerprints.get(name, before)
+            if sorted(now.values()) != sorted(before.values()):
+                files = ", ".join(sorted({file for file, _ in now.items() ^ before.items()})[:5])
+                changes.append(f"{name} ({files})" if files else name)
+        return " and ".join(changes)
+
+    def require_unchanged(self, folder: RunFolder) -> None:
+        if changes := self.changes(folder):
+            copy = kept_code(folder) if "the code of" in changes else None
+            raise InputError(
+                f"{changes} changed since this run began, and its curves would join two different "
+                "jobs. Undo that"
+                + (f" ({copy} has the code as it was)" if copy else "")
+                + ", start again in another --run-dir, or resume with --accept-changes"
+            )
+
+    def keep(self, folder: RunFolder, step: int) -> None:
+        before, copy = _read(folder), kept_code(folder)
+        kept = kept_files(copy) if copy else {}
+        if {path: file.read_bytes() for path, file in kept.items()} != self.sources:
+            copy = folder.code / f"step-{step}"
+            keep_code(copy, self.sources, self.base_dir)
+        # An evaluation that is left out now may come back.
+        fingerprints = before.fingerprints | self.fingerprints
+        now = _Stored(fingerprints=fingerprints, code=copy.name if copy else "")
+        if now != before:
+            write_atomically(folder.inputs, now.model_dump_json(indent=2).encode(), b"\n")
+
+
+def kept_code(folder: RunFolder) -> Path | None:
+    name = _read(folder).code
+    return folder.code / name if name else None
+
+
+def _read(folder: RunFolder) -> _Stored:
+    try:
+        return _Stored.model_validate_json(folder.inputs.read_bytes())
+    except FileNotFoundError:
+        return _Stored()
+    except ValidationError:
+        raise InputError(
+            f"{folder.inputs} is damaged; remove it, and a resume takes model, code and "
+            "evaluations as they are"
+        ) from None
+
+
+def _model_digests(folder: Path) -> dict[str, str]:
+    files = {file for pattern in _MODEL_FILES for file in folder.glob(pattern) if file.is_file()}
+    return {str(file.relative_to(folder)): _digest(file) for file in sorted(files)}
+
+
+def _digest(path: Path) -> str:
+    """A large file is sampled. Training changes nearly every number of a tensor that it touches."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        if size <= WHOLE_BYTES:
+            return xxhash.xxh3_128_hexdigest(file.read())
+        tensors = list(_tensor_middles(file, size)) if path.suffix == ".safetensors" else []
+        digest = xxhash.xxh3_128(size.to_bytes(8))
+        for start in sorted({*range(0, size, size // _PIECES), size - _PIECE_BYTES, *tensors}):
+            digest.update(os.pread(file.fileno(), _PIECE_BYTES, start))
+        return digest.hexdigest()
+
+
+def _tensor_middles(file: BinaryIO, size: int) -> Iterator[int]:
+    """Where to read so as to cover the header, a small tensor whole, and a large one's middle."""
+    length = min(int.from_bytes(file.read(8), "little"), size, WHOLE_BYTES)
+    yield from range(0, length + 8, _PIECE_BYTES)
+    try:
+        tensors = json.loads(file.read(length))
+    except ValueError:
+        raise InputError(f"{file.name} is damaged: it has no safetensors header") from None
+    for name in tensors.keys() - {"__metadata__"}:
+        yield max(0, 8 + length + (sum(tensors[name]["data_offsets"]) - _PIECE_BYTES) // 2)

@@ -1,0 +1,38 @@
+"""`code/step-N/`: a copy of the job's own Python files, as they were from that step on."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from rollmesh.files import folder_written_atomically
+
+# A launcher names the copy there, so that a service which starts late runs the same code.
+KEPT_CODE_VARIABLE = "ROLLMESH_KEPT_CODE"
+_INDEX = "origins.json"
+
+
+def keep_code(copy: Path, sources: Mapping[Path, bytes], base_dir: Path) -> None:
+    """It is private, since code may hold a key."""
+    base_dir, index = base_dir.resolve(), {}
+    with folder_written_atomically(copy) as partial:
+        partial.chmod(0o700)
+        for path, source in sources.items():
+            is_inside = path.is_relative_to(base_dir)
+            name = path.relative_to(base_dir) if is_inside else Path("outside", *path.parts[1:])
+            (partial / name).parent.mkdir(parents=True, exist_ok=True)
+            (partial / name).write_bytes(source)
+            index[str(path)] = str(name)
+        (partial / _INDEX).write_text(json.dumps(index, indent=2))
+
+
+def kept_files(copy: Path) -> dict[Path, Path]:
+    """Each file's copy, by the path of its original. Those that were deleted are left out."""
+    index = json.loads((copy / _INDEX).read_bytes()) if (copy / _INDEX).exists() else {}
+    return {Path(path): copy / name for path, name in index.items() if (copy / name).exists()}
+
+
+def as_launched(path: Path) -> Path:
+    """Where to read one of the job's files."""
+    copy = os.getenv(KEPT_CODE_VARIABLE)
+    return kept_files(Path(copy)).get(path.resolve(), path) if copy else path
