@@ -11,9 +11,10 @@ from rollmesh.generation.groups import serialized_chunks
 from rollmesh.rpc import channels
 from rollmesh.rpc.credentials import Credentials
 from rollmesh.rpc.retry import BULK_TIMEOUT_S, Reply, call, is_overload, persistently
+from rollmesh.runs.bearer_token import credentials_of
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.mesh_file import read_addresses
-from rollmesh.runs.record import read_record
+from rollmesh.runs.record import open_run
 from rollmesh.v1 import (
     generation_pb2,
     router_pb2,
@@ -64,7 +65,8 @@ class Client:
     ) -> Self:
         """Connect to the mesh that `rollmesh up` or `rollmesh train` runs in this folder.
 
-        Without `credentials`, the environment and then the run's config give them.
+        Without `credentials`, the folder's `token` gives them, or else the environment and then the
+        run's config.
         """
         folder = RunFolder(Path(run_dir))
         run_id, addresses = read_addresses(folder)
@@ -74,7 +76,7 @@ class Client:
             trainer=addresses["trainer"],
             run_id=run_id,
             patience_s=patience_s,
-            credentials=credentials or Credentials.load(read_record(folder.record).config),
+            credentials=credentials or credentials_of(folder, open_run(folder).config),
         )
 
     async def __aenter__(self) -> Self:

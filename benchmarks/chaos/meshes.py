@@ -16,6 +16,7 @@ from benchmarks.chaos.network import Link, Relay
 from benchmarks.harness import ROLLMESH, set_flags
 from rollmesh.client import Client
 from rollmesh.config.load import load_config
+from rollmesh.runs.bearer_token import credentials_of
 from rollmesh.runs.folder import RunFolder
 from rollmesh.v1 import staleness_pb2 as pb
 from rollmesh_cli.serve_options import PEERS
@@ -157,7 +158,11 @@ class Mesh:
             self._client = None
         if self._client is None:
             staleness, router = addresses
-            self._client = addresses, Client(staleness=staleness, router=router, patience_s=0)
+            credentials = credentials_of(self.folder, self.config)
+            client = Client(
+                staleness=staleness, router=router, patience_s=0, credentials=credentials
+            )
+            self._client = addresses, client
         return self._client[1]
 
     def _output(self, name: str) -> Path:

@@ -6,7 +6,9 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
@@ -32,16 +34,27 @@ _MALLOC_TUNING = (
 )
 
 
+@dataclass(frozen=True)
+class Heritage:
+    """What a launcher hands each of its services, none of it on the command line."""
+
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False)
+    clock_fd: int | None = None
+
+
 class Child:
     """It can be started again. A service that others call by address then keeps its port."""
 
-    def __init__(self, name: str, arguments: list[str], log: Path, *, keeps_port: bool) -> None:
+    def __init__(
+        self, name: str, arguments: list[str], log: Path, heritage: Heritage, *, keeps_port: bool
+    ) -> None:
         self.name = name
         self.log = log
         self.address = self.metrics_address = _ANY_PORT
         # What the service said as it stopped on purpose. Empty after a crash.
         self.last_words = ""
         self._arguments = arguments
+        self._heritage = heritage
         self._keeps_port = keeps_port
         self._process: asyncio.subprocess.Process | None = None
         self._lifeline: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
@@ -76,12 +89,14 @@ class Child:
         ours, theirs = socket.socketpair()
         listen = self.address if self._keeps_port else _ANY_PORT
         self.last_words = ""
+        clock = [] if self._heritage.clock_fd is None else [self._heritage.clock_fd]
         with theirs, self.log.open("ab") as log:
             self._lifeline = await asyncio.open_connection(sock=ours)
             self._process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "rollmesh_cli", "serve", *self._arguments),
                 *("--listen", listen, "--supervisor-fd", str(theirs.fileno())),
-                pass_fds=[theirs.fileno()],
+                *(f"--clock-fd={descriptor}" for descriptor in clock),
+                pass_fds=[theirs.fileno(), *clock],
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -129,7 +144,7 @@ class Child:
         if self._arguments[0] in ("trainer", "rollout") and not has_gpus():
             tunables = ":".join(f"glibc.malloc.{each}" for each in _MALLOC_TUNING)
             environment.setdefault("GLIBC_TUNABLES", tunables)
-        return environment | _SINGLE_THREADED
+        return environment | _SINGLE_THREADED | dict(self._heritage.variables)
 
     async def _hear(self) -> bool:
         assert self._lifeline is not None

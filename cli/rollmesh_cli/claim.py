@@ -5,12 +5,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from rollmesh.config.resolve import RunConfig
-from rollmesh.config.resume import require_resumable
 from rollmesh.errors import Aborted, InputError, RunError
 from rollmesh.files import exclusive_lock, remove_folder
 from rollmesh.runs.folder import RunFolder
+from rollmesh.runs.inputs import Inputs
 from rollmesh.runs.lines import read_lines
-from rollmesh.runs.record import RunRecord, previous_record, read_record, write_record
+from rollmesh.runs.record import RunRecord, open_run, previous_record, write_record
 from rollmesh_staleness.model import Limits
 from rollmesh_staleness.service import open_ledger
 from rollmesh_staleness.store import read_copy
@@ -20,7 +20,13 @@ _PATIENCE_S = 5.0
 
 
 def claim_folder(
-    folder: RunFolder, config: RunConfig, data_digest: str | None, *, resume: bool
+    folder: RunFolder,
+    config: RunConfig,
+    data_digest: str | None,
+    *,
+    resume: bool,
+    inputs: Inputs | None = None,
+    accept_changes: bool = False,
 ) -> tuple[RunRecord, int]:
     """Returns the run's record and its published version. A refusal changes nothing.
 
@@ -28,9 +34,13 @@ def claim_folder(
     """
     try:
         with exclusive_lock(folder.trainer_lock, f"a trainer is using {folder.root}", _PATIENCE_S):
-            _discard_false_start(folder, config, resume=resume)
+            _discard_false_start(folder, config, inputs, resume=resume)
         record = _record(folder, config, resume=resume)
+        if inputs and not accept_changes:
+            inputs.require_unchanged(folder)
         version = _prepare_ledger(folder, record, data_digest)
+        if inputs:
+            inputs.keep(folder, version)
         write_record(folder.record, record)
         folder.mesh.unlink(missing_ok=True)
     except Aborted as refusal:
@@ -56,7 +66,7 @@ def _record(folder: RunFolder, config: RunConfig, *, resume: bool) -> RunRecord:
             # A damaged copy is refused here, before an empty ledger takes the lost one's place.
             read_copy(folder.ledger_copy)
         return RunRecord(run_id=previous.run_id, config=config)
-    for path in filter(Path.exists, folder.outputs()):
+    for path in filter(Path.exists, [*folder.outputs(), folder.inputs]):
         raise InputError(f"{path} is in the way of a new run; choose another --run-dir")
     record = RunRecord(run_id=uuid.uuid4().hex, config=config)
     # Before the ledger, so that a crash between the two leaves a folder that can be resumed.
@@ -80,19 +90,23 @@ def _prepare_ledger(folder: RunFolder, record: RunRecord, data_digest: str | Non
         return ledger.run.version
 
 
-def _discard_false_start(folder: RunFolder, config: RunConfig, *, resume: bool) -> None:
+def _discard_false_start(
+    folder: RunFolder, config: RunConfig, inputs: Inputs | None, *, resume: bool
+) -> None:
     """A run that never had a group to train has nothing to lose, and must not bar a mended job."""
     if not folder.record.exists():
         return
-    record = read_record(folder.record)
+    # A damaged record is refused, and never taken for a false start.
+    open_run(folder)
     work = (folder.journal.glob("*"), folder.checkpoints.glob("*"), folder.samples.glob("*.jsonl"))
     if any(map(any, work)) or read_lines(folder.metrics) or folder.final.exists():
         return
     with suppress(InputError):
-        if resume and folder.ledger.exists():
-            require_resumable(record.config, config)
+        if resume and folder.ledger.exists() and not (inputs and inputs.changes(folder)):
+            previous_record(folder, config)
             return
     for leftover in (folder.ledger.parent, folder.journal, folder.samples):
         remove_folder(leftover)
-    for file in (folder.ledger_copy, folder.metrics, folder.evals, folder.timeline, folder.record):
+    for file in (folder.ledger_copy, folder.metrics, folder.evals, folder.timeline, folder.inputs):
         file.unlink(missing_ok=True)
+    folder.record.unlink()

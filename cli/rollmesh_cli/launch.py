@@ -1,8 +1,10 @@
 """`rollmesh train` and `rollmesh up`: check the job, claim its folder, and run the mesh."""
 
 import asyncio
+import shlex
 import signal
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NoReturn
 
@@ -11,17 +13,29 @@ import grpc
 from rollmesh.client import Client
 from rollmesh.config.layout import check_gpu_sharing
 from rollmesh.config.resolve import RunConfig
-from rollmesh.errors import RunError
+from rollmesh.errors import InputError, RunError
 from rollmesh.files import exclusive_lock
-from rollmesh.rpc.credentials import Credentials, require_acceptable_certificate
+from rollmesh.hub import pin_models
+from rollmesh.rpc.credentials import (
+    BEARER_TOKEN_VARIABLE,
+    Credentials,
+    require_acceptable_certificate,
+)
 from rollmesh.rpc.retry import is_transient
+from rollmesh.runs import bearer_token
 from rollmesh.runs.folder import RunFolder
+from rollmesh.runs.held import by_name, held
+from rollmesh.runs.inputs import Inputs, kept_code
+from rollmesh.runs.kept_code import KEPT_CODE_VARIABLE
 from rollmesh.runs.lines import read_lines
-from rollmesh.runs.record import RunRecord
+from rollmesh.runs.record import RunRecord, open_run
 from rollmesh.runs.samples import numbered_files
 from rollmesh.tasks import race
 from rollmesh_cli.check import check_job, describe_rows
+from rollmesh_cli.child import Heritage
 from rollmesh_cli.claim import claim_folder
+from rollmesh_cli.outcome import outcome_lines
+from rollmesh_cli.pausing import Clock, pausable
 from rollmesh_cli.process_setup import has_gpus, require_backend, require_torch
 from rollmesh_cli.progress import LiveProgress
 from rollmesh_cli.supervisor import Supervisor
@@ -37,7 +51,14 @@ _POLL_S = 0.25
 _LINGER_S = 5.0
 
 
-def launch(config: RunConfig, run_dir: Path, *, resume: bool, with_driver: bool) -> int:
+def launch(
+    config: RunConfig,
+    run_dir: Path,
+    *,
+    resume: bool,
+    with_driver: bool,
+    accept_changes: bool = False,
+) -> int:
     """Returns the exit status."""
     started = time.monotonic()
     require_torch()
@@ -47,29 +68,50 @@ def launch(config: RunConfig, run_dir: Path, *, resume: bool, with_driver: bool)
     require_engine(config)
     if with_driver:
         require_reward(config)
-    credentials = Credentials.load(config)
-    if credentials.tls_ca:
-        require_acceptable_certificate(credentials, "127.0.0.1")
-    folder = RunFolder(run_dir)
-    data = asyncio.run(check_job(config, with_driver=with_driver))
-    with exclusive_lock(folder.launcher_lock, f"another rollmesh is running in {run_dir}"):
+    configured = Credentials.load(config)
+    if configured.tls_ca:
+        require_acceptable_certificate(configured, "127.0.0.1")
+    with ExitStack() as stack:
+        clock = stack.enter_context(pausable())
+        is_resumed = resume and RunFolder(run_dir).record.exists()
+        config = pin_models(config, open_run(RunFolder(run_dir)).config if is_resumed else None)
+        data = asyncio.run(check_job(config, with_driver=with_driver))
+        evaluations = data.evaluations if data else {}
+        inputs = Inputs.of(config, {name: rows.digest() for name, rows in evaluations.items()})
+        folder = stack.enter_context(held(run_dir))
+        taken = f"another rollmesh is running in {run_dir}"
+        stack.enter_context(exclusive_lock(folder.launcher_lock, taken))
+        if not folder.record.exists() and bearer_token.is_in_the_way(folder, configured):
+            raise InputError(f"{folder.token} is in the way of a new run; choose another --run-dir")
+        changes = inputs.changes(folder) if accept_changes else ""
         digest = slots_digest(data, config.run.seed) if data else None
-        record, version = claim_folder(folder, config, digest, resume=resume)
+        record, version = claim_folder(
+            folder, config, digest, resume=resume, inputs=inputs, accept_changes=accept_changes
+        )
         with LiveProgress(config, folder, version) as progress:
             rows = f" on {describe_rows(data.training)}" if data else ""
             resumed = f", from step {version}" if version else ""
             training = f"Training {config.model.name}{rows}, in {run_dir}{resumed}"
             progress.tell(training if config.run.steps else f"Evaluating {config.model.name}")
+            if changes:
+                progress.tell(
+                    f"warning: {changes} changed, and the run goes on from step {version}"
+                )
             if warning := steps_lost(max(numbered_files(folder.samples), default=0), version):
                 progress.tell(f"warning: {warning}")
-            for name, dataset in data.evaluations.items() if data else ():
+            for name, dataset in evaluations.items():
                 if dataset.overlong_count:
                     progress.tell(f"warning: the evaluation {name} has {describe_rows(dataset)}")
-            mesh = _Mesh(record, folder, progress, credentials, with_driver=with_driver)
             try:
+                mesh = _Mesh(record, folder, progress, configured, clock, with_driver=with_driver)
                 status = asyncio.run(mesh.run())
             except OSError as error:
                 raise RunError(f"the launcher cannot go on: {error}") from error
+            except RunError:
+                _tell_outcome(config, by_name(folder, run_dir), progress)
+                raise
+            folder = by_name(folder, run_dir)
+            _tell_outcome(config, folder, progress)
     if not config.run.steps:
         return status
     if status:
@@ -80,21 +122,35 @@ def launch(config: RunConfig, run_dir: Path, *, resume: bool, with_driver: bool)
     return status
 
 
+def _tell_outcome(config: RunConfig, folder: RunFolder, progress: LiveProgress) -> None:
+    for line in outcome_lines(config, folder) if config.run.steps else ():
+        progress.tell(line)
+
+
 class _Mesh:
     def __init__(
         self,
         record: RunRecord,
         folder: RunFolder,
         progress: LiveProgress,
-        credentials: Credentials,
+        configured: Credentials,
+        clock: Clock,
         *,
         with_driver: bool,
     ) -> None:
         self._record = record
         self._progress = progress
-        self._credentials = credentials
+        self._credentials = bearer_token.secure(folder, configured)
+        self._token_file = folder.token if bearer_token.needs_token(configured) else None
         self._with_driver = with_driver
-        self._supervisor = Supervisor(record, folder, progress.tell, with_driver=with_driver)
+        variables = {
+            BEARER_TOKEN_VARIABLE: self._credentials.bearer_token or "",
+            KEPT_CODE_VARIABLE: str(kept_code(folder) or ""),
+        }
+        heritage = Heritage(variables, clock.descriptor)
+        self._supervisor = Supervisor(
+            record, folder, progress.tell, with_driver=with_driver, heritage=heritage
+        )
         self._signal = 0
         self._stop = asyncio.Event()
         self._hurry = asyncio.Event()
@@ -138,6 +194,11 @@ class _Mesh:
         names = ["router"] if self._with_driver else ["router", "staleness", "trainer"]
         addresses = ", ".join(f"{name} {self._supervisor.address(name)}" for name in names)
         self._progress.tell(f"The mesh is up: {addresses}")
+        if self._token_file and not self._with_driver:
+            # The file and not the token, since this output often goes to a log.
+            path = shlex.quote(str(self._token_file.resolve()))
+            self._progress.tell("For a client that does not read the run's folder:")
+            self._progress.tell(f"  export {BEARER_TOKEN_VARIABLE}=$(cat {path})")
         await asyncio.Event().wait()
 
     async def _follow(self, client: Client) -> NoReturn:

@@ -13,8 +13,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import rollmesh
 from rollmesh.errors import InputError, RunError
+from rollmesh.redaction import redact_text, secrets_in
 from rollmesh.runs.folder import RunFolder
+from rollmesh_cli.command_line import hide_secrets
 from rollmesh_cli.garbage import collect_rarely
 from rollmesh_cli.terminal import printable
 
@@ -45,6 +48,14 @@ RunDir = Annotated[
 Resume = Annotated[
     bool, typer.Option("--resume", help="Continue the run in that folder, if it has one.")
 ]
+AcceptChanges = Annotated[
+    bool,
+    typer.Option(
+        "--accept-changes",
+        envvar="ROLLMESH_ACCEPT_CHANGES",
+        help="Resume though the model's files, your code or an evaluation's rows have changed.",
+    ),
+]
 RunFolderPath = Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder.")]
 Address = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where that peer listens.")]
 
@@ -66,6 +77,24 @@ class LogLevel(StrEnum):
 class SampleOrder(StrEnum):
     BEST = "best"
     WORST = "worst"
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        print(f"rollmesh {rollmesh.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """Typer takes the flags that go before a command from here."""
 
 
 @app.command()
@@ -163,6 +192,7 @@ def score(
         "timeout_s": timeout_s,
         "retries": retries,
     }
+    hide_secrets(secrets_in([reward, flags]))
     # Each failure is printed once, with its line.
     logging.getLogger("rollmesh.rewards").setLevel(logging.ERROR)
     asyncio.run(score_file(reward_from_flags(reward, flags), path, label_column))
@@ -173,11 +203,12 @@ def train(
     path: ConfigPath,
     run_dir: RunDir = None,
     resume: Resume = False,
+    accept_changes: AcceptChanges = False,
     sets: Sets = None,
     unsets: Unsets = None,
 ) -> None:
     """Start the mesh on free loopback ports, and train to the end."""
-    _launch(path, run_dir, sets, unsets, resume=resume, with_driver=True)
+    _launch(path, run_dir, sets, unsets, resume=resume, accept=accept_changes, with_driver=True)
 
 
 @app.command()
@@ -185,11 +216,12 @@ def up(
     path: ConfigPath,
     run_dir: RunDir = None,
     resume: Resume = False,
+    accept_changes: AcceptChanges = False,
     sets: Sets = None,
     unsets: Unsets = None,
 ) -> None:
     """Start the mesh without the driver and its evaluations, for a client of your own."""
-    _launch(path, run_dir, sets, unsets, resume=resume, with_driver=False)
+    _launch(path, run_dir, sets, unsets, resume=resume, accept=accept_changes, with_driver=False)
 
 
 @app.command("eval")
@@ -211,6 +243,8 @@ def eval_command(
         is_folder = Path(model).exists() or model.startswith(".")
         name = str(Path(model).absolute()) if is_folder else model
         sets = [*(sets or ()), f"model.name={json.dumps(name, ensure_ascii=False)}"]
+        # The config's revision is one of the config's model.
+        unsets = [*(unsets or ()), "model.revision"]
     config = _load_job(path, sets, unsets)
     from rollmesh_cli.evaluate import evaluate
 
@@ -262,6 +296,7 @@ def serve(
     resume: Annotated[
         bool, typer.Option("--resume", help="staleness: let a run that has failed go on.")
     ] = False,
+    accept_changes: AcceptChanges = False,
     share_cores: Annotated[
         bool,
         typer.Option("--share-cores", help="The trainer and rollout.workers share this machine."),
@@ -272,6 +307,7 @@ def serve(
     sets: Sets = None,
     unsets: Unsets = None,
     supervisor_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
+    clock_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Run one service in the foreground: staleness, router, rollout, trainer or driver."""
     from rollmesh_cli.serve import run_service
@@ -293,10 +329,11 @@ def serve(
         index=index,
         holds=holds,
         resume=resume,
+        accept_changes=accept_changes,
         share_cores=share_cores,
         log_level=log_level,
     )
-    raise typer.Exit(run_service(options, supervisor_fd))
+    raise typer.Exit(run_service(options, supervisor_fd, clock_fd))
 
 
 @app.command()
@@ -391,7 +428,9 @@ def _load_job(path: Path, sets: list[str] | None, unsets: list[str] | None) -> "
     from rollmesh_cli.process_setup import keep_torch_out
 
     keep_torch_out()
-    return load_config(path, sets or (), unsets or ())
+    config = load_config(path, sets or (), unsets or ())
+    hide_secrets(secrets_in(config.model_dump(mode="json")))
+    return config
 
 
 def _launch(
@@ -401,13 +440,16 @@ def _launch(
     unsets: list[str] | None,
     *,
     resume: bool,
+    accept: bool,
     with_driver: bool,
 ) -> None:
     config = _load_job(path, sets, unsets)
     from rollmesh_cli.launch import launch
 
     folder = run_dir or path.parent / "run"
-    raise typer.Exit(launch(config, folder, resume=resume, with_driver=with_driver))
+    raise typer.Exit(
+        launch(config, folder, resume=resume, with_driver=with_driver, accept_changes=accept)
+    )
 
 
 def main() -> None:
@@ -419,5 +461,5 @@ def main() -> None:
     try:
         app(prog_name="rollmesh")
     except (InputError, RunError) as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        print(f"error: {printable(redact_text(str(error)))}", file=sys.stderr)
         sys.exit(error.exit_status)

@@ -56,13 +56,13 @@ def require_trackers(config: RunConfig) -> None:
             raise InputError(f"run.report_to needs the package {name}: pip install {name}")
 
 
-def log_as_json(service: str, level: str) -> None:
+def log_as_json(service: str, level: str, secrets: set[str]) -> None:
     """Warnings and crashes too. Libraries log only from WARNING up."""
     # The lines show none of these, and a group makes six lines. The logging HOWTO has the names.
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     logging._srcfile = None
     handler = logging.StreamHandler()
-    handler.setFormatter(JsonFormatter(service))
+    handler.setFormatter(JsonFormatter(service, secrets))
     logging.basicConfig(handlers=[handler])
     for package in ("rollmesh", "rollmesh_cli", f"rollmesh_{service}"):
         logging.getLogger(package).setLevel(level.upper())

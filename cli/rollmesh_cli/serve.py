@@ -6,7 +6,7 @@ import os
 import signal
 import time
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import grpc
 import prometheus_client
@@ -14,17 +14,26 @@ import uvloop
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import InputError, RunError, Stuck
+from rollmesh.redaction import redact_text, secrets_in
 from rollmesh.rpc.addresses import is_wildcard, own_host_towards, split_address
 from rollmesh.rpc.credentials import Credentials
 from rollmesh.rpc.retry import PATIENCE_S, describe
 from rollmesh.rpc.server import Server
-from rollmesh.runs.record import RunRecord
+from rollmesh.runs.folder import RunFolder
+from rollmesh.runs.held import held, with_names
+from rollmesh.runs.inputs import Inputs, kept_code
+from rollmesh.runs.kept_code import KEPT_CODE_VARIABLE
+from rollmesh.runs.lines import read_lines
+from rollmesh.runs.record import RunRecord, previous_record
 from rollmesh.tasks import cancel
 from rollmesh.telemetry import metrics
 from rollmesh.telemetry.logs import fields
+from rollmesh_cli.command_line import hide_secrets
 from rollmesh_cli.cores import limit_threads
 from rollmesh_cli.garbage import collect_as_usual, keep_sweeping
 from rollmesh_cli.lifeline import Lifeline
+from rollmesh_cli.model_commit import with_recorded_commit, with_trainers_commit
+from rollmesh_cli.pausing import Clock
 from rollmesh_cli.process_setup import (
     adopt_transformers_logs,
     allow_many_connections,
@@ -45,22 +54,31 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _ALL_CALLS = ("router", "staleness", "driver")
 
 
-def run_service(options: ServeOptions, supervisor_fd: int | None) -> int:
+def run_service(options: ServeOptions, supervisor_fd: int | None, clock_fd: int | None) -> int:
     """Returns the exit status. Once flags and config are accepted, all output is a JSON log."""
     # While a model loads there is nothing to save, and no event loop turning to hear of a signal.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     # The ranks that a trainer starts have its command line, but not its lifeline.
     is_supervised = supervisor_fd is not None and MEETING_POINT_VARIABLE not in os.environ
     lifeline = Lifeline(supervisor_fd) if supervisor_fd and is_supervised else None
-    service = None
+    if lifeline and clock_fd:
+        Clock(clock_fd).install()
+    service, secrets = None, set[str]()
     try:
         options = options.with_peers_of_live_run()
         options.check_addresses()
         config, record = options.read_config()
-        service = _Service(options, config, record, options.load_credentials(config))
-        log_as_json(options.service, options.log_level)
+        secrets = secrets_in(config.model_dump(mode="json") if config else None)
+        hide_secrets(secrets)
+        credentials = options.load_credentials(config)
+        if options.joins_live_run and (copy := kept_code(options.folder)):
+            os.environ.setdefault(KEPT_CODE_VARIABLE, str(copy.absolute()))
+        service = _Service(options, config, record, credentials, is_supervised)
+        log_as_json(options.service, options.log_level, secrets)
         allow_many_connections()
-        run = uvloop.run if options.service in _ALL_CALLS else asyncio.run
+        # uvloop has a clock of its own, by which the driver's groups would time out in a pause.
+        needs_our_clock = is_supervised and options.service == "driver"
+        run = uvloop.run if options.service in _ALL_CALLS and not needs_our_clock else asyncio.run
         return run(service.run(lifeline))
     except Stuck as error:
         # No last words, so it is started again. An orderly exit would wait for that thread.
@@ -68,7 +86,7 @@ def run_service(options: ServeOptions, supervisor_fd: int | None) -> int:
         os._exit(error.exit_status)
     except (InputError, RunError) as error:
         if lifeline:
-            lifeline.report(error=str(error))
+            lifeline.report(error=with_names(redact_text(str(error), secrets)))
         if service is None:
             raise
         log.error("%s", error)
@@ -81,11 +99,13 @@ class _Service:
     config: RunConfig | None
     record: RunRecord | None
     credentials: Credentials
+    is_supervised: bool
 
     async def run(self, lifeline: Lifeline | None) -> int:
         options, config, placement = self.options, self.config, None
         if config and options.service == "trainer":
             placement = Placement.of(os.environ, config.trainer)
+            config = config if self.record else with_recorded_commit(config, options.folder)
         if config and placement and placement.rank:
             self._prepare_for_torch(config, placement.local_size)
             return await follow(options, config, self.credentials, placement)
@@ -114,7 +134,7 @@ class _Service:
             )
         )
         try:
-            await self._serve(server, placement, signals)
+            await replace(self, config=config)._serve(server, placement, signals)
         except grpc.aio.AioRpcError as error:
             raise RunError(f"a call to another service failed: {describe(error)}") from error
         except OSError as error:
@@ -149,6 +169,7 @@ class _Service:
             adopt_transformers_logs()
             from rollmesh_driver import service as driver
 
+            config = config if record else await with_trainers_commit(config, server, peers)
             await driver.serve(server, config, run_id=run_id, **peers)
             return
 
@@ -156,18 +177,31 @@ class _Service:
             self._prepare_for_torch(config, 1)
             from rollmesh_rollout import service as rollout
 
+            config = config if record else await with_trainers_commit(config, server, peers)
             await rollout.serve(server, config, run_id=run_id, index=options.index, **peers)
             return
 
         require_trackers(config)
-        with nullcontext(placement) if placement else local_ranks(config) as place:
+        with (
+            # Ranks on other machines know the folder only by its name.
+            nullcontext(options.folder) if placement else held(options.folder.root) as folder,
+            nullcontext(placement) if placement else local_ranks(config) as place,
+        ):
+            self._check_inputs(config, folder)
             self._prepare_for_torch(config, place.local_size)
             from rollmesh_trainer import service as trainer
 
-            folder = options.folder
             if not await trainer.serve(server, config, folder, place, run_id=run_id, **peers):
                 # The signal may have gone to another rank.
                 signals.append(signal.SIGTERM)
+
+    def _check_inputs(self, config: RunConfig, folder: RunFolder) -> None:
+        """A launcher has done this, and its services run the copy. A model may change even so."""
+        inputs = Inputs.of(config, {}, with_code=not self.is_supervised)
+        if previous_record(folder, config) and not self.options.accept_changes:
+            inputs.require_unchanged(folder)
+        if not self.is_supervised:
+            inputs.keep(folder, len(read_lines(folder.metrics)))
 
     def _prepare_for_torch(self, config: RunConfig, local_ranks: int) -> None:
         service = self.options.service

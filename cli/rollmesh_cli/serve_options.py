@@ -14,6 +14,7 @@ from rollmesh.rpc.credentials import (
     Credentials,
     require_acceptable_certificate,
 )
+from rollmesh.runs.bearer_token import credentials_of
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.mesh_file import read_addresses
 from rollmesh.runs.record import RunRecord, read_record
@@ -44,12 +45,17 @@ class ServeOptions:
     index: int
     holds: bool
     resume: bool
+    accept_changes: bool
     share_cores: bool
     log_level: str
 
     @property
     def _has_record(self) -> bool:
         return self.config is not None and self.config.suffix == ".json"
+
+    @property
+    def joins_live_run(self) -> bool:
+        return self.service == "rollout" and self._has_record and self.folder.mesh.exists()
 
     @property
     def folder(self) -> RunFolder:
@@ -59,7 +65,7 @@ class ServeOptions:
 
     def with_peers_of_live_run(self) -> Self:
         """A worker that is given a live run's run.json finds its peers in mesh.json."""
-        if self.service != "rollout" or not self._has_record or not self.folder.mesh.exists():
+        if not self.joins_live_run:
             return self
         _, live = read_addresses(self.folder)
         return replace(self, peers={name: at or live[name] for name, at in self.peers.items()})
@@ -88,7 +94,10 @@ class ServeOptions:
 
     def load_credentials(self, config: RunConfig | None) -> Credentials:
         """Refuses to leave a port open to a network that nobody vouched for."""
-        credentials = Credentials.load(config)
+        if config and self.joins_live_run:
+            credentials = credentials_of(self.folder, config)
+        else:
+            credentials = Credentials.load(config)
         if credentials.tls_ca:
             called = self.advertise or self.listen
             host = None if is_wildcard(called) else split_address(called)[0].strip("[]")

@@ -12,6 +12,7 @@ from rollmesh.errors import InputError, RunError
 from rollmesh.rpc.addresses import is_address
 from rollmesh.rpc.channels import Channel, router_stub, staleness_stub
 from rollmesh.rpc.credentials import Credentials
+from rollmesh.runs.bearer_token import credentials_of
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.lines import read_lines
 from rollmesh.runs.mesh_file import read_addresses
@@ -55,7 +56,7 @@ def _describe_folder(folder: RunFolder) -> DescribeRunResponse:
             "address"
         )
     run_id, addresses = read_addresses(folder)
-    credentials = Credentials.load(record.config)
+    credentials = credentials_of(folder, record.config)
     try:
         run = asyncio.run(_describe(addresses["router"], credentials))
     except RunError:

@@ -15,7 +15,7 @@ from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.mesh_file import ServiceEntry, write_mesh_file
 from rollmesh.runs.record import RunRecord
 from rollmesh.tasks import all_of, race
-from rollmesh_cli.child import Child
+from rollmesh_cli.child import Child, Heritage
 
 # Of one service, with no step published in between.
 MAX_RESTARTS = 4
@@ -36,11 +36,13 @@ class Supervisor:
         tell: Callable[[str], None],
         *,
         with_driver: bool,
+        heritage: Heritage | None = None,
     ) -> None:
         self._record = record
         self._folder = folder
         self._tell = tell
         self._with_driver = with_driver
+        self._heritage = heritage or Heritage()
         self._children: dict[str, Child] = {}
         self._deaths: dict[str, int] = {}
         self.is_ready = False
@@ -133,7 +135,9 @@ class Supervisor:
         arguments = [service, "--config", str(self._folder.record.absolute()), *flags]
         arguments += ["--run-id", self._record.run_id, "--share-cores"]
         keeps_port = service not in ("rollout", "driver")
-        child = Child(name, arguments, self._folder.log(name), keeps_port=keeps_port)
+        child = Child(
+            name, arguments, self._folder.log(name), self._heritage, keeps_port=keeps_port
+        )
         self._children[name] = child
         await child.start()
         while not child.is_bound:

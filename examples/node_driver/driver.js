@@ -1,5 +1,6 @@
 // A whole driver in Node. It needs nothing of rollmesh but its protos:
 //
+//   export ROLLMESH_BEARER_TOKEN=$(cat run/token)
 //   node driver.js PROTOS ROUTER STALENESS
 
 import { randomUUID } from "node:crypto";

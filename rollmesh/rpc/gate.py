@@ -14,6 +14,7 @@ from google.protobuf import descriptor_pool, message_factory
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from rollmesh import errors, limits
+from rollmesh.redaction import redact_text
 from rollmesh.rpc.admission import Quota
 from rollmesh.rpc.credentials import BEARER_TOKEN_VARIABLE, Credentials, authorization
 from rollmesh.rpc.parsing import SMALL_BYTES, parse
@@ -142,7 +143,9 @@ class Gate(grpc.aio.ServerInterceptor):
             self._calls.labels(method, code.name).inc()
             self._seconds.labels(method).observe(time.monotonic() - started)
         if code != grpc.StatusCode.OK:
-            await context.abort(code, _trimmed(details), (PUSHBACK,) if is_overloaded else ())
+            await context.abort(
+                code, redact_text(_trimmed(details)), (PUSHBACK,) if is_overloaded else ()
+            )
 
 
 def _letting_go(behaviour: Any) -> Any:
@@ -200,7 +203,8 @@ async def _turn_away(requests: Any, context: Any) -> None:
     await context.abort(
         grpc.StatusCode.UNAUTHENTICATED,
         f"the bearer token is missing or wrong: set {BEARER_TOKEN_VARIABLE}, "
-        "or send the header `authorization: Bearer TOKEN`",
+        "or send the header `authorization: Bearer TOKEN`. Unless its config sets one, a run of "
+        "`train` or `up` has it in the file `token` in its folder",
     )
 
 

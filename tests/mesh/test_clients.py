@@ -4,7 +4,6 @@ import filecmp
 import json
 import os
 import re
-import secrets
 import shutil
 import statistics
 
@@ -21,7 +20,6 @@ def start_example(job, tiny, name, *assignments):
         ignore=shutil.ignore_patterns("node_modules", "run", "protos"),
     )
     job.config, job.run_dir = folder / "config.toml", folder / "run"
-    job.env["ROLLMESH_BEARER_TOKEN"] = secrets.token_hex(16)
     small = settings(f"model.name={tiny.folder('llama')}", "optimizer.lr=1e-2", *assignments)
     return folder, job.start("up", *small)
 
@@ -39,15 +37,15 @@ def test_the_docs_grpcurl_examples_work_and_the_node_driver_trains(job, tiny):
     folder, launcher = start_example(job, tiny, "node_driver", "run.steps=30")
     router, staleness = (job.services()[name]["address"] for name in ("router", "staleness"))
 
+    export = next(line.strip() for line in launcher.stdout if "export " in line)
+    token = run("bash", "-ec", f"{export}; printenv ROLLMESH_BEARER_TOKEN").strip()
+    assert token == job.credentials().bearer_token and token not in export
+    job.env["ROLLMESH_BEARER_TOKEN"] = token
+
     env = job.env | {"PATH": PATH, "ROUTER": router, "STALENESS": staleness}
     pages = "".join(page.read_text() for page in sorted((ROOT / "docs").glob("*.md")))
     examples = re.findall(r"```sh\n(grpcurl .*?)```", pages, re.S)
-    outputs = []
-    for example in examples:
-        # This mesh has a bearer token, which only one of the examples is about.
-        header = '-H "authorization: Bearer $ROLLMESH_BEARER_TOKEN"'
-        command = example if header in example else example.replace("grpcurl", f"grpcurl {header}")
-        outputs.append(run("bash", "-ec", command, env=env))
+    outputs = [run("bash", "-ec", example, env=env) for example in examples]
     described, generated, status, workers = outputs
     assert "rpc GenerateStream" in described
     samples = json.loads(generated)["group"]["samples"]

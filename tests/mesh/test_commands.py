@@ -1,9 +1,14 @@
 import json
 import signal
+from importlib.metadata import version
 
 import pytest
 
 from tests.support.jobs import settings, wait_until
+
+
+def test_the_version_is_the_packages(job):
+    assert job.command("--version") == f"rollmesh {version('rollmesh')}\n"
 
 
 def test_init_writes_a_job_that_checks_and_trains(job, tiny):

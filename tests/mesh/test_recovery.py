@@ -21,7 +21,10 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def checkpoints(job):
-    return [path.name for path in job.run_dir.glob("checkpoints/*")]
+    """Oldest first."""
+    return sorted(
+        (path.name for path in job.run_dir.glob("checkpoints/*")), key=lambda name: int(name[5:])
+    )
 
 
 def kill_and_await_the_next(job, name):
@@ -57,7 +60,7 @@ def test_a_run_resumes_after_a_kill_with_groups_waiting_and_after_each_signal(jo
     job.finish(launcher, status=-signal.SIGKILL)
     wait_until(lambda: not job.processes(), seconds=10)
     waiting = {path.stem for path in job.run_dir.glob("journal/*.group")}
-    assert checkpoints(job) == ["step-40"]
+    assert checkpoints(job) == ["step-20", "step-40"]
     gate.touch()
 
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -68,7 +71,7 @@ def test_a_run_resumes_after_a_kill_with_groups_waiting_and_after_each_signal(jo
         job.finish(launcher, status=128 + number)
         assert not job.processes()
         assert job.metrics()[: len(before)] == before
-        assert checkpoints(job) == [f"step-{len(job.metrics())}"]
+        assert checkpoints(job)[1:] == [f"step-{len(job.metrics())}"]
 
     steps = len(job.metrics()) + 6
     job.train(*flags, *settings(f"run.steps={steps}"))
@@ -116,8 +119,11 @@ def test_a_finished_run_is_extended_only_on_request_and_only_as_the_same_job(job
     data.write_text((rows := data.read_text()).replace("row 7", "row seven"))
     assert "rows of data.path have changed" in job.train("--resume", status=2)
     data.write_text(rows)
+    data = job.folder / "test.jsonl"
+    data.write_text(data.read_text().replace("row 1", "row one"))
+    assert "the rows of eval.heldout changed" in job.train("--resume", status=2)
 
-    job.train("--resume")
+    assert "warning: the rows of eval.heldout" in job.train("--resume", "--accept-changes")
     job.train("--resume", *settings("run.steps=8"))
     assert job.metrics()[:4] == before
     job.assert_each_once(steps=8, every=2)
@@ -150,7 +156,7 @@ def test_a_second_launcher_is_refused_and_restarts_slow_down_until_the_limit(job
     assert f"router died {MAX_RESTARTS + 1} times without a step in between" in last
     assert "killed by signal 9" in last and "router.log" in last
     assert not job.processes()
-    assert checkpoints(job) == [f"step-{steps}"]
+    assert checkpoints(job)[-1] == f"step-{steps}"
 
 
 @pytest.mark.gpu

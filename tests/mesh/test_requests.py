@@ -10,7 +10,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from rollmesh import Client
+from rollmesh import Client, Credentials
 from rollmesh.v1 import Group, ReleaseReason, Sample, SubmitOutcome, WeightsId
 from rollmesh_trainer.rows import Row
 from tests.support.engines import supports_of
@@ -29,6 +29,8 @@ def mesh(tmp_path_factory, tiny):
     with Job(tmp_path_factory.mktemp("up"), tiny.folder("llama")) as job:
         # A batch too large to ever form, so that the weights stay at version 0.
         flags = settings("rollout.workers=2", "run.groups_per_step=500")
+        # Some tests submit groups with made-up log-probabilities.
+        flags += settings("checks.agreement=false")
         for name in LISTED:
             flags += settings(
                 f"eval.{name}.path=unused.jsonl",
@@ -51,6 +53,29 @@ async def leased(client, **changes):
     return training_request(await client.run_id(), token.id, **changes)
 
 
+class WithToken(grpc.StreamStreamClientInterceptor):
+    def __init__(self, credentials):
+        self._metadata = [("authorization", f"Bearer {credentials.bearer_token}")]
+
+    def intercept_stream_stream(self, continuation, details, requests):
+        return continuation(details._replace(metadata=self._metadata), requests)
+
+
+async def test_a_run_with_no_security_settings_admits_only_who_can_read_its_token(mesh):
+    assert mesh.token.stat().st_mode & 0o777 == 0o600
+    addresses = {
+        name: mesh.services()[name]["address"] for name in ("router", "staleness", "trainer")
+    }
+    async with Client(**addresses, run_id="any", credentials=Credentials()) as stranger:
+        for call in (
+            stranger.generate(request()),
+            stranger.status(),
+            stranger.submit("a", Group()),
+        ):
+            with refused("UNAUTHENTICATED", "`token` in its folder"):
+                await call
+
+
 def test_every_server_has_health_checking_and_reflection(mesh):
     expected = {
         "staleness": {"StalenessService"},
@@ -63,7 +88,8 @@ def test_every_server_has_health_checking_and_reflection(mesh):
     for name, service in mesh.services().items():
         assert service["address"].startswith("127.0.0.1:")
         with grpc.insecure_channel(service["address"], [("grpc.enable_http_proxy", 0)]) as channel:
-            reflected = ProtoReflectionDescriptorDatabase(channel)
+            admitted = grpc.intercept_channel(channel, WithToken(mesh.credentials()))
+            reflected = ProtoReflectionDescriptorDatabase(admitted)
             own = {name for name in reflected.get_services() if name.startswith("rollmesh.")}
             assert own == {f"rollmesh.v1.{name}" for name in expected[name]}
             for full_name in own:
@@ -291,7 +317,7 @@ async def test_a_forged_spent_or_foreign_capacity_token_is_refused(client, mesh)
     with refused("FAILED_PRECONDITION", "another run"):
         await client.generate(training_request("other", asked.capacity_token))
     addresses = {name: mesh.services()[name]["address"] for name in ("staleness", "trainer")}
-    async with Client(**addresses, run_id="other") as stranger:
+    async with Client(**addresses, run_id="other", credentials=mesh.credentials()) as stranger:
         for call in (stranger.acquire(1), stranger.submit(asked.capacity_token, group)):
             with refused("FAILED_PRECONDITION", "another run"):
                 await call

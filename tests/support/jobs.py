@@ -13,8 +13,9 @@ from pathlib import Path
 
 import psutil
 
-from rollmesh import Client
+from rollmesh import Client, Credentials
 from rollmesh.config.load import load_config
+from rollmesh.rpc.addresses import is_address
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.lines import read_lines
 from rollmesh_cli.audit import audit
@@ -106,16 +107,26 @@ class Job:
         for process in self._started:
             process.communicate()
 
+    @property
+    def token(self):
+        return self.run_dir / "token"
+
+    def credentials(self):
+        return Credentials(bearer_token=self.token.read_text().strip())
+
     def load(self, *assignments, unset=()):
         return load_config(self.config, assignments, unset)
 
     def spawn(self, *arguments, program=(sys.executable, "-m", "rollmesh_cli")):
+        env = self.env
+        if arguments[0] == "status" and is_address(str(arguments[1])) and self.token.exists():
+            env = env | {"ROLLMESH_BEARER_TOKEN_FILE": str(self.token)}
         process = subprocess.Popen(
             [*program, *map(str, arguments)],
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
-            env=self.env,
+            env=env,
             cwd=self.folder,
         )
         self._started.append(process)

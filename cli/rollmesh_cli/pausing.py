@@ -1,0 +1,69 @@
+"""Ctrl-Z: the launcher pauses all that it started, and their clocks with them."""
+
+import mmap
+import os
+import signal
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+
+_CLOCK_BYTES = 8
+_monotonic = time.monotonic
+
+
+class Clock:
+    """Monotonic time, less the pauses. Their sum lies in a file that a mesh's processes map."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self._paused_s = memoryview(mmap.mmap(descriptor, _CLOCK_BYTES)).cast("d")
+
+    def __call__(self) -> float:
+        while True:
+            paused_s, now = self._paused_s[0], _monotonic()
+            # A pause may have come between those two readings.
+            if paused_s == self._paused_s[0]:
+                return now - paused_s
+
+    def install(self) -> None:
+        """asyncio reads the time there, so this holds every timeout of the process still."""
+        time.monotonic = self
+
+    def pause(self) -> None:
+        """Returns after `fg` or `bg`."""
+        started, stopped = _monotonic(), _stop_descendants()
+        # The terminal's own signal would be dropped in an orphaned process group.
+        os.kill(os.getpid(), signal.SIGSTOP)
+        self._paused_s[0] += _monotonic() - started
+        for process in reversed(stopped):
+            with suppress(psutil.Error):
+                process.resume()
+
+
+@contextmanager
+def pausable() -> Iterator[Clock]:
+    """The services are in sessions of their own, where the terminal's signal does not reach."""
+    with tempfile.TemporaryFile() as file:
+        file.truncate(_CLOCK_BYTES)
+        clock = Clock(file.fileno())
+        clock.install()
+        before = signal.signal(signal.SIGTSTP, lambda *_: clock.pause())
+        try:
+            yield clock
+        finally:
+            signal.signal(signal.SIGTSTP, before)
+            time.monotonic = _monotonic
+
+
+def _stop_descendants() -> list[psutil.Process]:
+    """Until no new one turns up, since any of them may be starting another."""
+    seen: list[psutil.Process] = []
+    while new := [each for each in psutil.Process().children(recursive=True) if each not in seen]:
+        for process in new:
+            with suppress(psutil.Error):
+                process.suspend()
+        seen += new
+    return seen
