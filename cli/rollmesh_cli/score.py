@@ -22,6 +22,7 @@ from rollmesh.rewards import child
 from rollmesh.rewards.pool import RewardPool
 from rollmesh.rewards.results import Score
 from rollmesh.rewards.sample import RewardSample, SampleContext
+from rollmesh.runs.large_values import LargeValues
 from rollmesh.tasks import cancel
 from rollmesh_cli.terminal import printable
 
@@ -133,10 +134,12 @@ def _groups(answers: list[_Answer], mode: str) -> Iterator[list[_Answer]]:
 
 
 def _read_answers(path: Path) -> Iterator[_Answer]:
+    large = LargeValues()
     for line, text in enumerate(read_text(path).split("\n"), start=1):
         if text := text.lstrip("\ufeff").strip():
             try:
-                yield _read_answer(line, parse_json(text))
+                row = parse_json(text)
+                yield _read_answer(line, large.whole(row, path) if isinstance(row, dict) else row)
             except ValueError as error:
                 raise InputError(f"{path}, line {line}: {error}") from None
 

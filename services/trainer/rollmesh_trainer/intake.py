@@ -1,7 +1,6 @@
 """TrainerService: takes groups into the journal, and evaluation samples into the folder."""
 
 import asyncio
-import io
 import logging
 import weakref
 from collections.abc import AsyncIterator, Callable
@@ -10,10 +9,7 @@ from typing import TypeAlias
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import FailedPrecondition, InvalidArgument, Unavailable
-from rollmesh.files import write_atomically
 from rollmesh.generation.experts import RoutingShape
-from rollmesh.jsontext import parse_json
-from rollmesh.limits import MAX_JSON_DEPTH
 from rollmesh.rpc.parsing import parse
 from rollmesh.rpc.server import Context
 from rollmesh.runs.folder import RunFolder
@@ -23,6 +19,7 @@ from rollmesh.v1 import generation_pb2, staleness_pb2
 from rollmesh.v1 import trainer_pb2 as pb
 from rollmesh.v1.trainer_pb2_grpc import TrainerServiceServicer
 from rollmesh_trainer import validation
+from rollmesh_trainer.evaluation_samples import EvaluationRecorder
 from rollmesh_trainer.filtering import GroupFilter
 from rollmesh_trainer.journal import Journal
 from rollmesh_trainer.ledger_link import LedgerLink
@@ -58,11 +55,10 @@ class Intake(TrainerServiceServicer):
         self._tokenizer = tokenizer
         self._ledger = ledger
         self._journal = journal
-        self._folder = folder
         self._filter = GroupFilter(config)
         self._logbook = Logbook(folder)
         self._groups = Receiver(ledger.run_id, "groups")
-        self._evaluations = Receiver(ledger.run_id, "evaluations")
+        self._evaluations = EvaluationRecorder(folder, ledger.run_id, ledger.current_state)
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         # The first error of the disk. The trainer stops on it.
         self.disk_error: asyncio.Future[OSError] = asyncio.get_running_loop().create_future()
@@ -82,16 +78,10 @@ class Intake(TrainerServiceServicer):
     async def RecordEvaluation(
         self, request_iterator: AsyncIterator[pb.RecordEvaluationRequest], context: Context
     ) -> pb.RecordEvaluationResponse:
-        async with self._evaluations.receive(request_iterator) as (first, data):
-            await asyncio.to_thread(_check_lines, data)
-            run = await self._ledger.current_state()
-            # Only a name from the ledger, and so from the config, ever becomes a path.
-            if first.version == run.weights.version and first.name in run.holds:
-                path = self._folder.evaluation_samples(first.name, first.version)
-                try:
-                    await asyncio.to_thread(write_atomically, path, data)
-                except OSError as error:
-                    raise self._disk_failed(error) from error
+        try:
+            await self._evaluations.record(request_iterator)
+        except OSError as error:
+            raise self._disk_failed(error) from error
         return pb.RecordEvaluationResponse()
 
     def _read_group(self, data: bytes) -> generation_pb2.Group:
@@ -138,14 +128,3 @@ def _outcome(token: staleness_pb2.CapacityToken, when_committed: Outcome) -> Out
     if token.state in _ENDED:
         raise FailedPrecondition(f"the capacity token is no longer leased: {token.detail}")
     return when_committed
-
-
-def _check_lines(data: bytes) -> None:
-    try:
-        for line in io.BytesIO(data):
-            # A label lies one level deeper in its line than it does alone.
-            sample = parse_json(line.decode(), MAX_JSON_DEPTH + 1)
-            if not (isinstance(sample, dict) and sample):
-                raise ValueError("it is not an object with keys")
-    except ValueError as error:
-        raise InvalidArgument(f"a line of the samples is not a JSON object: {error}") from None
