@@ -23,7 +23,7 @@ def main() -> None:
         finished = run_measured([*command, *set_flags(args.sets)], Path(scratch, "output"))
         evaluations = read_lines(run_dir / "evals.jsonl")
 
-    if unscored := sum(line["unscored_count"] for line in evaluations):
+    if unscored := sum(line["reward_errors"] for line in evaluations):
         sys.exit(f"the agent failed in {unscored} held-out episodes, so the figures do not compare")
     gain = evaluations[-1]["reward"] - evaluations[0]["reward"]
     curve = ", ".join(f"{line['reward']:.0%} at step {line['step']}" for line in evaluations)

@@ -11,6 +11,7 @@ from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.inputs import Inputs
 from rollmesh.runs.lines import read_lines
 from rollmesh.runs.record import RunRecord, open_run, previous_record, write_record
+from rollmesh_cli.evaluation_results import protect_results
 from rollmesh_staleness.model import Limits
 from rollmesh_staleness.service import open_ledger
 from rollmesh_staleness.store import read_copy
@@ -34,6 +35,7 @@ def claim_folder(
     """
     try:
         with exclusive_lock(folder.trainer_lock, f"a trainer is using {folder.root}", _PATIENCE_S):
+            protect_results(folder, config)
             _discard_false_start(folder, config, inputs, resume=resume)
         record = _record(folder, config, resume=resume)
         if inputs and not accept_changes:

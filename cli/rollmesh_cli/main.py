@@ -137,16 +137,20 @@ def check(
     sets: Sets = None,
     unsets: Unsets = None,
 ) -> None:
-    """Validate the config and the data, and try the rewards on a row, without loading weights."""
+    """Validate the config and the data, and try rewards and agents, without loading weights."""
     config = _load_job(path, sets, unsets)
     from rollmesh_cli.check import check_job, print_as_json, print_summary
-    from rollmesh_cli.reward_check import try_rewards
+    from rollmesh_cli.reward_check import try_job
 
     # Without data, it is a job for `up`.
     data = asyncio.run(check_job(config, with_driver=config.data is not None))
-    for warning in asyncio.run(try_rewards(config, data)) if data else ():
+    trials = asyncio.run(try_job(config, data))
+    for warning in trials.warnings:
         print(f"warning: {printable(warning)}", file=sys.stderr)
-    (print_as_json if as_json else print_summary)(config, data)
+    if as_json:
+        print_as_json(config, data)
+    else:
+        print_summary(config, data, trials.facts)
 
 
 @app.command()
@@ -174,6 +178,9 @@ def score(
     headers_env: Annotated[
         str | None, typer.Option(metavar="JSON", help="Each HTTP header's environment variable.")
     ] = None,
+    env: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A withheld variable that it does get.")
+    ] = None,
     timeout_s: Annotated[float | None, typer.Option(metavar="S", help="For one call.")] = None,
     retries: Annotated[int | None, typer.Option(metavar="N", help="Of a failed call.")] = None,
     label_column: Annotated[
@@ -189,6 +196,7 @@ def score(
         "kwargs": parse_table(kwargs, "--kwargs"),
         "key": key,
         "headers_env": parse_table(headers_env, "--headers-env"),
+        "env": env or None,
         "timeout_s": timeout_s,
         "retries": retries,
     }

@@ -15,6 +15,7 @@ import uvloop
 from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import InputError, RunError, Stuck
 from rollmesh.redaction import redact_text, secrets_in
+from rollmesh.rewards.environment import hide_from_proc, secret_variables
 from rollmesh.rpc.addresses import is_wildcard, own_host_towards, split_address
 from rollmesh.rpc.credentials import Credentials
 from rollmesh.rpc.retry import PATIENCE_S, describe
@@ -74,6 +75,7 @@ def run_service(options: ServeOptions, supervisor_fd: int | None, clock_fd: int 
         if options.joins_live_run and (copy := kept_code(options.folder)):
             os.environ.setdefault(KEPT_CODE_VARIABLE, str(copy.absolute()))
         service = _Service(options, config, record, credentials, is_supervised)
+        hide_from_proc(secret_variables(config.rewards.values() if config else ()))
         log_as_json(options.service, options.log_level, secrets)
         allow_many_connections()
         # uvloop has a clock of its own, by which the driver's groups would time out in a pause.

@@ -89,7 +89,7 @@ class ServeOptions:
             raise InputError(
                 f"{self.config} is resolved already; --set and --unset need a TOML file"
             )
-        record = read_record(self.config)
+        record = read_record(self.config, needs_secrets=True)
         return record.config, record
 
     def load_credentials(self, config: RunConfig | None) -> Credentials:

@@ -46,10 +46,11 @@ def private_twin(path: Path) -> Path:
     return path.with_suffix(".private.json")
 
 
-def read_record(path: Path) -> RunRecord:
-    """With its secrets."""
-    record = _read(path)
-    return _read(private_twin(path)) if REDACTED in record.model_dump_json() else record
+def read_record(path: Path, *, needs_secrets: bool = False) -> RunRecord:
+    """With its secrets, unless this is a copy of the folder that came without them."""
+    record, twin = _read(path), private_twin(path)
+    is_redacted = REDACTED in record.model_dump_json()
+    return _read(twin) if is_redacted and (needs_secrets or twin.exists()) else record
 
 
 def _read(path: Path) -> RunRecord:
@@ -85,8 +86,6 @@ def previous_record(folder: RunFolder, config: RunConfig) -> RunRecord | None:
     """The record of the run that `config` would continue, or None in a fresh folder."""
     if not folder.record.exists():
         return None
-    # A copy of the folder may have come without the private file.
-    has_twin = private_twin(folder.record).exists()
-    record = read_record(folder.record) if has_twin else _read(folder.record)
+    record = read_record(folder.record)
     require_resumable(record.config, config)
     return record

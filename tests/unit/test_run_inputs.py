@@ -151,7 +151,7 @@ def test_keys_are_kept_in_private_and_may_be_rotated(project):
         assert "hunter" not in str(refusal.value)
     (folder.root / "run.private.json").unlink()
     with pytest.raises(InputError, match=r"run\.private\.json"):
-        read_record(folder.record)
+        read_record(folder.record, needs_secrets=True)
     claim(project, *sets("hunter3"))
 
 
