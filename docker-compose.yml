@@ -16,17 +16,10 @@ x-job: &job
   args:
     TORCH_INDEX: ${ROLLMESH_TORCH_INDEX:-}
 
-# A name without a value is passed on from your shell, if it is set there.
-x-environment: &environment
-  # Only the services are on this network, and its ports are published on loopback.
-  ROLLMESH_PRIVATE_NETWORK: "true"
-  ROLLMESH_BEARER_TOKEN:
-  ROLLMESH_LOG_LEVEL:
-  HF_TOKEN:
-  HF_ENDPOINT:
-  HF_HUB_OFFLINE:
-  # With --scale there can be more threads than cores, and idle ones must not spin.
-  OMP_WAIT_POLICY: PASSIVE
+# Such as the keys that the job's rewards and agents need.
+x-job-variables: &job-variables
+  path: ${ROLLMESH_PROJECT:-./examples/lookup}/.env
+  required: false
 
 x-service: &service
   # Builds at each `up`, from the cache, so that an image never has another job's requirements.
@@ -36,7 +29,12 @@ x-service: &service
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
   working_dir: /project
-  environment: *environment
+  env_file: [*job-variables, deploy/docker/shell.env]
+  environment:
+    # `prepare` writes it. Every user of the host can reach the published ports.
+    ROLLMESH_BEARER_TOKEN_FILE: /project/run/token
+    # With --scale there can be more threads than cores, and idle ones must not spin.
+    OMP_WAIT_POLICY: PASSIVE
   # The trainer and the driver exit with 0 when the run is finished, and then stay down.
   restart: on-failure:10
   healthcheck:
@@ -89,13 +87,7 @@ services:
     command: >-
       serve trainer --config config.toml --run-dir /state --share-cores --staleness staleness:50052
       --listen 0.0.0.0:50053 --metrics 0.0.0.0:9100 --health 127.0.0.1:50050
-    environment:
-      <<: *environment
-      WANDB_API_KEY:
-      WANDB_BASE_URL:
-      WANDB_ENTITY:
-      WANDB_MODE:
-      WANDB_PROJECT:
+    env_file: [*job-variables, deploy/docker/shell.env, deploy/docker/trackers.env]
     volumes:
       - *project
       - ${ROLLMESH_PROJECT:-./examples/lookup}/run:/state

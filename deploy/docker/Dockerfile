@@ -25,7 +25,8 @@ RUN pip wheel --no-deps --wheel-dir /wheels /source
 
 FROM base AS slim
 COPY --from=wheel /wheels /wheels/
-RUN pip install -c /opt/rollmesh/constraints.txt /wheels/*.whl
+# The driver may read a data set from the hub.
+RUN pip install -c /opt/rollmesh/constraints.txt "$(echo /wheels/*.whl)[hub]"
 USER 1000:1000
 
 FROM base AS train

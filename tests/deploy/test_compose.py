@@ -61,6 +61,21 @@ def test_the_gpu_file_gives_devices_to_the_trainer_and_the_workers():
     assert services["trainer"]["build"]["args"]["EXTRAS"] == "megatron"
 
 
+def test_the_jobs_variables_and_the_shells_reach_the_services(tmp_path):
+    (tmp_path / ".env").write_text("GRADER_KEY='a$b'\nJUDGE_KEY\nHF_TOKEN=own\nHF_ENDPOINT=own\n")
+    shell = dict.fromkeys(
+        ["JUDGE_KEY", "HF_ENDPOINT", "ROLLMESH_TEACHER_KEY", "WANDB_API_KEY", "OTHER"], "shell"
+    )
+    services = resolve(ROLLMESH_PROJECT=str(tmp_path), **shell)
+    # `config` writes a dollar sign as Compose would read it.
+    expected = {"GRADER_KEY": "a$$b", "HF_TOKEN": "own"}
+    expected |= dict.fromkeys(["JUDGE_KEY", "HF_ENDPOINT", "ROLLMESH_TEACHER_KEY"], "shell")
+    for name in MESH:
+        environment = services[name]["environment"]
+        assert expected.items() <= environment.items() and "OTHER" not in environment
+        assert ("WANDB_API_KEY" in environment) == (name == "trainer")
+
+
 def panel_queries():
     for path in (ROOT / "deploy/grafana/dashboards").glob("*.json"):
         for panel in json.loads(path.read_text())["panels"]:
@@ -106,6 +121,10 @@ def test_the_containers_train_a_users_job_to_the_end_and_every_panel_has_data(
             lacking = stack.containers[name].execute("python", "-c", "import torch", status=1)
             assert "No module named 'torch'" in lacking
         assert "workers          2\n" in router.execute("rollmesh", "status", "router:50051")
+        driver.execute("python", "-c", "import datasets")
+        stranger = ["env", "-u", "ROLLMESH_BEARER_TOKEN_FILE", "rollmesh", "status", "router:50051"]
+        assert "token" in router.execute(*stranger, status=2)
+        assert (job.run_dir / "token").stat().st_mode & 0o777 == 0o600
 
         empty, deadline = set(panel_queries()), time.monotonic() + 90
         assert len(empty) > 40

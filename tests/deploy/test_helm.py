@@ -22,6 +22,7 @@ EVERYTHING = [
     "rollout.replicas=null",
     "rollout.nodeSelector.pool=gpu",
     "env[0].name=HF_TOKEN,env[0].value=x",
+    "envFrom[0].secretRef.name=keys",
     "networkPolicy.clients[0].podSelector.matchLabels.app=mine",
 ]
 
@@ -108,6 +109,12 @@ def test_flags_probes_services_and_volumes_agree(assignments):
         assert pod["spec"]["securityContext"]["runAsNonRoot"]
         assert "ROLLMESH_BEARER_TOKEN" in [variable["name"] for variable in container["env"]]
         assert ("slim" in container["image"]) == (name in ("staleness", "router", "driver"))
+
+
+def test_a_users_variables_reach_every_service():
+    for container in Release(*EVERYTHING).containers.values():
+        assert {"name": "HF_TOKEN", "value": "x"} in container["env"]
+        assert container["envFrom"] == [{"secretRef": {"name": "keys"}}]
 
 
 def test_each_services_settings_make_a_valid_config(job):

@@ -21,7 +21,8 @@ project:
 # Raise it to start all pods anew, as after mending a run that has failed.
 attempt: 1
 
-# For every service, such as HF_TOKEN or WANDB_API_KEY.
+# For every service: HF_TOKEN, WANDB_API_KEY, and what reward.headers_env, reward.env and
+# agent.env name. A secret's keys all go in with envFrom: [{ secretRef: { name: NAME } }].
 env: []
 envFrom: []
 
