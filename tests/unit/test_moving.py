@@ -29,3 +29,10 @@ def test_every_key_in_our_column_exists():
     for table, key in keys:
         if table != "kwargs":
             assert key in table_of(Config.model_fields[table].annotation).model_fields, (table, key)
+
+
+def test_the_areal_config_turns_thinking_off_as_areal_does(tmp_path):
+    (tmp_path / "config.toml").write_text(CONFIGS[3])
+    assert load_config(tmp_path / "config.toml").data.chat_template_kwargs == {
+        "enable_thinking": False
+    }
