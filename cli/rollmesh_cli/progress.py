@@ -11,8 +11,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 from rollmesh.config.resolve import RunConfig
 from rollmesh.runs.advice import Advisor
 from rollmesh.runs.folder import RunFolder
-from rollmesh.runs.lines import Line, read_lines, read_lines_from_step
+from rollmesh.runs.lines import Line, iter_lines, read_lines, read_lines_from_step
 from rollmesh.v1.staleness_pb2 import GetStatusResponse
+from rollmesh_cli.failures import TrackerWarnings, evaluation_counts, step_failures
 from rollmesh_cli.terminal import duration, printable
 
 _QUIET_S = 60
@@ -43,12 +44,14 @@ class LiveProgress:
         self._last_line_at = time.monotonic()
         self._advisor = Advisor(config)
         self._warned: set[str] = set()
+        self._trackers = TrackerWarnings(folder.log("trainer"))
 
     def __enter__(self) -> Self:
         self._bar.start()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._show_tracker_warnings()
         self._bar.stop()
 
     def tell(self, text: str) -> None:
@@ -57,6 +60,7 @@ class LiveProgress:
 
     def update(self, status: GetStatusResponse, *, is_ready: bool) -> None:
         self.show_lines(status.run.weights.version)
+        self._show_tracker_warnings()
         if status.fruitless > self._fruitless_warning:
             self._warn_once(
                 "fruitless",
@@ -100,6 +104,7 @@ class LiveProgress:
             f"  reward {_figure(line['reward'])}  length {line['response_length']:4.1f}"
             f"  staleness {line['staleness_max']}  {line['step_seconds']:4.1f} s"
             + (f"  {duration(left)} left" if left else "")
+            + step_failures(line)
         )
         if line["skipped_updates"]:
             self.tell("warning: the gradient was not finite, so this step changed nothing")
@@ -107,15 +112,18 @@ class LiveProgress:
             self.tell(f"warning: {warning}")
 
     def _show_evaluation(self, line: Line) -> None:
-        unscored = f", {line['unscored_count']} unscored" if line["unscored_count"] else ""
         self.tell(
             f"eval {line['name']} at step {line['step']}: reward {_figure(line['reward'])} "
-            f"({line['sample_count']} samples{unscored})"
+            f"({evaluation_counts(line)})"
         )
         if line["reward_errors"]:
-            samples = read_lines(self._folder.evaluation_samples(line["name"], line["step"]))
+            samples = iter_lines(self._folder.evaluation_samples(line["name"], line["step"]))
             cause = next(filter(None, (sample["reward_error"] for sample in samples)), "")
             self.tell(f"warning: on {line['reward_errors']} of those samples, {cause}")
+
+    def _show_tracker_warnings(self) -> None:
+        for warning in self._trackers.fresh():
+            self.tell(f"warning: {warning}")
 
     def _warn_once(self, kind: str, text: str) -> None:
         if kind not in self._warned:

@@ -11,8 +11,8 @@ _GROUPS_TO_JUDGE = 4
 _MOSTLY, _STEPS_MOSTLY_CUT_OFF, _NEARLY_ALL = 0.5, 3, 0.9
 
 _ERRORS = (
-    "the {scorer} failed on {count} samples of this step; "
-    "see reward_error in the run's samples, and the workers' logs"
+    "the {scorer} failed on {count} samples of this step, most often with: {cause}. "
+    "See reward_error in the run's samples, and the workers' logs"
 )
 _UNSCORED = (
     "no sample of this step was scored, so the reward taught nothing; "
@@ -56,10 +56,8 @@ class Advisor:
         self._steps_cut_off = self._steps_cut_off + 1 if cut_off > _MOSTLY else 0
 
         if errors := line["reward_errors"]:
-            yield (
-                _ERRORS,
-                {"count": errors, "scorer": "agent or the reward" if config.agent else "reward"},
-            )
+            scorer = "agent or the reward" if config.agent else "reward"
+            yield _ERRORS, {"count": errors, "scorer": scorer, "cause": line.get("reward_error")}
         if line["unscored_fraction"] == 1:
             # A teacher's signal needs no score.
             if config.expects_scores:
