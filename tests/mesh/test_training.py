@@ -11,6 +11,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from rollmesh.runs.best import read_best
+from rollmesh.runs.folder import RunFolder
 from tests.support.jobs import settings, wait_until, write_rows
 from tests.support.models import END
 from tests.support.tools import sglang_settings
@@ -75,13 +77,25 @@ def test_an_asynchronous_run_learns_and_leaves_a_complete_folder(job):
     assert (
         AutoModelForCausalLM.from_pretrained(job.run_dir / "exports/step-8").dtype == torch.float32
     )
-    assert [path.name for path in job.run_dir.glob("checkpoints/*")] == ["step-20"]
+    assert {path.name for path in job.run_dir.glob("checkpoints/*")} == {"step-18", "step-20"}
+    best = max(evals, key=lambda line: line["reward"])
+    assert read_best(RunFolder(job.run_dir)).step == best["step"]
+    assert f"best {best['reward']:.3f} (step {best['step']})" in output
     assert not [*job.run_dir.glob("journal/*"), *job.run_dir.glob("mesh.json"), *job.processes()]
     ledger = sqlite3.connect(job.run_dir / "ledger-copy.sqlite")
     assert ledger.execute("SELECT state, COUNT(*) FROM tokens").fetchall() == [("trained", 40)]
     assert (
         "step 10/20  reward" in output and "left" in output and "eval heldout at step 20" in output
     )
+
+
+def test_a_learning_rate_that_wrecks_the_policy_stops_the_run(job):
+    output = job.train(*settings("optimizer.lr=10", "trainer.checkpoint_every=1"), status=1)
+
+    last = output.splitlines()[-1]
+    assert last.startswith("error: the policy has collapsed") and "go back to step 0" in last
+    assert read_best(RunFolder(job.run_dir)).step == 0
+    assert not [*job.run_dir.glob("checkpoints/*"), *job.run_dir.glob("final"), *job.processes()]
 
 
 def test_evaluations_with_per_sample_rewards_leave_training_its_group_reward(job):
