@@ -22,8 +22,10 @@ _EXTRA_TOKENS = 8
 # Where a text meets its frame, the frame's last or first word may split in another way.
 _SEAM_TOKENS = 8
 _MAX_SHAPES = 4096
+_BATCH_CHARACTERS = 500_000
 # Texts that a template would change if it escaped, quoted or cut them, or minded their length.
 _PROBES = ("\ue000", "\ue000" + "Aa \"'<&>\\\n\n\t\xe9\u4e2d 1." * 512 + "\ue001")
+_RESULTS = ("tool", "function")
 _SEARCHES = {"startswith", "endswith", "split", "rsplit", "partition", "replace", "find", "count"}
 
 
@@ -48,13 +50,26 @@ class LengthLimit:
         self._seen_once: set[int] = set()
         self._frames: dict[Hashable, _Frame | None] = {}
 
-    def overlong(self, rows: Sequence[Row]) -> dict[int, int]:
-        """The index and the length of each row that is too long."""
-        doubtful = {
-            index: text for index, row in enumerate(rows) if (text := self._text_if_doubtful(row))
-        }
-        lengths = zip(doubtful, self._counter.lengths(list(doubtful.values())), strict=True)
-        return {index: length for index, length in lengths if length > self._most_tokens}
+    def overlong(self, rows: Sequence[Row]) -> dict[int, str]:
+        """The index of each row that is too long, and its number of tokens for a message."""
+        found: dict[int, str] = {}
+        doubtful: dict[int, str] = {}
+        characters = 0
+        for index, row in enumerate(rows):
+            if not (text := self._text_if_doubtful(row)):
+                continue
+            if self._prompts.tokenizer.is_far_longer(text, self._most_tokens):
+                found[index] = f"over {self._most_tokens}"
+                continue
+            doubtful[index] = text
+            if (characters := characters + len(text)) > _BATCH_CHARACTERS:
+                found |= self._counted(doubtful)
+                doubtful, characters = {}, 0
+        return found | self._counted(doubtful)
+
+    def _counted(self, texts: dict[int, str]) -> dict[int, str]:
+        lengths = zip(texts, self._counter.lengths(list(texts.values())), strict=True)
+        return {index: str(length) for index, length in lengths if length > self._most_tokens}
 
     def _text_if_doubtful(self, row: Row) -> str | None:
         """The rendered prompt, unless it plainly fits."""
@@ -62,6 +77,9 @@ class LengthLimit:
         shape: Hashable = None
         if isinstance(prompt, str):
             texts = [prompt]
+        elif prompt[-1]["role"] == "assistant" or any(m["role"] in _RESULTS for m in prompt):
+            # How these are put depends on their text.
+            return self._rendered_if_doubtful(row)
         else:
             texts, shape = [], ()
             for message in prompt:
@@ -72,6 +90,8 @@ class LengthLimit:
                 shape = (shape, message["role"])
         if tools := row.metadata.get(self._tools_key):
             shape = (shape, msgspec.json.encode(tools))
+        if variables := row.template_kwargs:
+            shape = (shape, msgspec.json.encode(variables))
         frame = self._frames.get(shape) or self._new_frame(shape, row)
         if frame is None:
             return self._rendered_if_doubtful(row)

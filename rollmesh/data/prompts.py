@@ -3,6 +3,7 @@
 from typing import Any
 
 from rollmesh.config.data_keys import DataSection
+from rollmesh.data.mends import SYSTEM_ROLES
 from rollmesh.data.rows import Messages, Row, tools_of
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError, InvalidArgument
@@ -37,7 +38,8 @@ class PromptBuilder:
 
     def _template_kwargs(self, row: Row) -> dict[str, Any]:
         tools = tools_of(row, self._section.tools_key)
-        return self._section.chat_template_kwargs | ({"tools": tools} if tools else {})
+        variables = self._section.chat_template_kwargs | row.template_kwargs
+        return variables | ({"tools": tools} if tools else {})
 
     def _with_system_prompt(self, row: Row) -> str | Messages:
         prompt, system = row.prompt, self._section.system_prompt
@@ -45,6 +47,6 @@ class PromptBuilder:
             if not (self._section.chat_template and self.tokenizer.has_chat_template):
                 return f"{system}\n\n{prompt}" if system else prompt
             prompt = [{"role": "user", "content": prompt}]
-        if system and prompt[0]["role"] != "system":
+        if system and prompt[0]["role"] not in SYSTEM_ROLES:
             return [{"role": "system", "content": system}, *prompt]
         return prompt

@@ -8,12 +8,18 @@ from typing import Any
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from rollmesh.data.chat_template import ChatTemplate
 from rollmesh.data.context import context_length
 from rollmesh.data.rows import Messages
 from rollmesh.errors import InputError, InvalidArgument, first_line
 from rollmesh.hub import model_folder
 
 _TEMPLATE_VARIABLES = {"tools", "documents"}
+# Tokenizing takes over 100 bytes for each character, so a text that is unusually long for its
+# limit is first counted in pieces. Each cut may add some tokens.
+_USUAL_CHARACTERS_PER_TOKEN = 6
+_PIECE_CHARACTERS = 32_768
+_CUT_TOKENS = 32
 
 
 class Tokenizer:
@@ -44,6 +50,7 @@ class Tokenizer:
         self.template_source: str = (
             "".join(templates.values()) if isinstance(templates, dict) else templates
         )
+        self.chat_template = ChatTemplate(self.template_source, self._apply_template)
 
         self._known_ids = frozenset(self._tokenizer.get_vocab().values())
         self._added_ids = frozenset(self._tokenizer.get_added_vocab().values())
@@ -55,6 +62,11 @@ class Tokenizer:
         self._reserved = arguments.keys() - _TEMPLATE_VARIABLES | {"messages"}
 
     def render(self, messages: Messages, template_kwargs: dict[str, Any]) -> str:
+        return self.chat_template.render(messages, template_kwargs)
+
+    def _apply_template(
+        self, messages: Messages, template_kwargs: dict[str, Any], opens_turn: bool
+    ) -> str:
         if not self.has_chat_template:
             raise InvalidArgument(
                 "the prompt is a message list, but the model has no chat template"
@@ -63,7 +75,7 @@ class Tokenizer:
             raise InvalidArgument(f"{name!r} cannot be passed to the chat template as a variable")
         try:
             text: str = self._tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False, **template_kwargs
+                messages, add_generation_prompt=opens_turn, tokenize=False, **template_kwargs
             )
         except Exception as error:
             raise InvalidArgument(f"the chat template failed: {first_line(error)}") from error
@@ -83,6 +95,17 @@ class Tokenizer:
         )
         bos = self._bos
         return [len(ids) + (0 if ids[:1] == bos else len(bos)) for ids in encoded["input_ids"]]
+
+    def is_far_longer(self, text: str, most_tokens: int) -> bool:
+        """Tells a huge text in little time and memory. Others may still be too long."""
+        if len(text) <= max(_PIECE_CHARACTERS, most_tokens * _USUAL_CHARACTERS_PER_TOKEN):
+            return False
+        count = 0
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            count += self.lengths([text[start : start + _PIECE_CHARACTERS]])[0] - _CUT_TOKENS
+            if count > most_tokens:
+                return True
+        return False
 
     def splits_at_spaces(self) -> bool:
         """Whether a lone space always starts a new token, whatever stands around it."""

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer as Core
 from tokenizers import models, pre_tokenizers, trainers
 
 from rollmesh.data.dataset import load_run_data
+from rollmesh.data.messages import tool_call
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
 from rollmesh.generation.wire import message_from_proto
@@ -36,10 +37,13 @@ WORDS = [
 WITH_TOOLS = "{% if tools %}{{ tools | tojson }}{% endif %}" + TEMPLATE
 TEMPLATES = {
     "plain": WITH_TOOLS,
-    "trims": TEMPLATE.replace("m.content", "m.content | trim"),
-    "escapes": TEMPLATE.replace("m.content", "m.content | tojson(ensure_ascii=true)"),
-    "repeats": TEMPLATE + "{{ messages[-1].content }}",
-    "branches": TEMPLATE + "{% if '/long' in messages[0].content %}" + "x y " * 40 + "{% endif %}",
+    "trims": WITH_TOOLS.replace("m.content", "m.content | trim"),
+    "escapes": WITH_TOOLS.replace("m.content", "m.content | tojson(ensure_ascii=true)"),
+    "repeats": WITH_TOOLS + "{{ messages[-1].content }}",
+    "branches": WITH_TOOLS
+    + "{% if '/long' in messages[0].content %}"
+    + "x y " * 40
+    + "{% endif %}",
     "none": None,
 }
 
@@ -112,7 +116,8 @@ def test_the_system_prompt_and_tool_schemas_count_and_no_rows_left_is_bad_input(
 
 def test_the_nulls_that_arrow_adds_never_reach_the_template(job):
     tokenizer, _ = with_merges(job, "{{ messages | tojson }}\n{{ tools | tojson }}")
-    call = {"role": "assistant", "tool_calls": [{"arguments": {"x": 1}}, {"arguments": {"y": 2}}]}
+    calls = [tool_call("1", "add", {"x": 1}), tool_call("2", "add", {"y": 2})]
+    call = {"role": "assistant", "content": "", "tool_calls": calls}
     rows = [
         {"prompt": [{"role": "user", "content": "a"}], "tools": [{"properties": {"x": "int"}}]},
         {"prompt": [{"role": "user", "content": "b"}, call], "tools": [{"name": "add"}]},
@@ -142,3 +147,36 @@ def test_many_rows_are_neither_held_nor_rendered_one_by_one(job, monkeypatch):
     assert (len(training.rows), training.rows[-1].label) == (20_000, 19_999)
     assert len(rendered) < 10
     assert held < 50 * len(rows)
+
+
+@pytest.mark.parametrize("word", ["hens", "the hens ", "\u4e2d"])
+def test_a_huge_prompt_is_dropped_with_only_its_start_tokenized(job, monkeypatch, word):
+    tokenizer, _ = with_merges(job, TEMPLATE)
+    prompts = [word * (10**7 // len(word.encode())), "a"]
+    write_rows(job.folder / "train.jsonl", [{"prompt": text, "label": 1} for text in prompts])
+    lengths, read = tokenizer.lengths, []
+    monkeypatch.setattr(tokenizer, "lengths", lambda t: read.extend(map(len, t)) or lengths(t))
+    tokenizer.context_length = 131_072
+    training = load_run_data(job.load(unset=["eval"]), tokenizer).training
+    assert ([row.prompt for row in training.rows], training.overlong_count) == (["a"], 1)
+    assert max(read) < 50_000 and sum(read) < 1_000_000
+
+
+def test_a_text_of_long_tokens_that_just_fits_is_not_taken_for_huge(job):
+    tokenizer, _ = with_merges(job, TEMPLATE)
+    tokenizer._tokenizer.add_tokens(["-" * 30])
+    text = "-" * 30 * 5000
+    (length,) = tokenizer.lengths([text])
+    assert length == 5000
+    assert not tokenizer.is_far_longer(text, length)
+    assert tokenizer.is_far_longer(text, length // 2)
+
+
+def test_a_rows_own_template_arguments_count_towards_its_length(job):
+    tokenizer, _ = with_merges(job, TEMPLATE)
+    marks = [None, {"mark": "x y " * 40}, {"mark": ">"}] * 4
+    rows = [{"prompt": "a", "label": n, "chat_template_kwargs": m} for n, m in enumerate(marks)]
+    write_rows(job.folder / "train.jsonl", rows)
+    config = job.load("data.max_prompt_tokens=70", unset=["eval"])
+    kept = load_run_data(config, tokenizer).training.rows
+    assert [row.label for row in kept] == [n for n in range(12) if n % 3 != 1]

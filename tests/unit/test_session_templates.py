@@ -65,6 +65,8 @@ async def test_what_follows_a_reply_is_what_the_template_writes_there(
 
     (row,) = session.transcript.to_samples(1.0)
     seen = json.loads(row.messages_json)
+    # A wrong call is stored with its text, which Llama's template would get as one more turn.
+    seen = [message | {"content": ""} if "tool_calls" in message else message for message in seen]
     places = [place for place, message in enumerate(seen) if message["role"] == "assistant"]
     assert len(places) == len(row.version_spans) == 4
     for place, later, reply, following in zip(

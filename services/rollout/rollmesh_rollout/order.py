@@ -22,9 +22,6 @@ from rollmesh.jsontext import json_field, json_object_field, to_json
 from rollmesh.rewards.listing import ListedRewards
 from rollmesh.v1 import generation_pb2 as pb
 
-# No token is this long on average. The bound keeps a huge prompt away from the tokenizer.
-_MAX_CHARACTERS_PER_TOKEN = 100
-
 
 @dataclass(frozen=True)
 class Prompt:
@@ -123,7 +120,7 @@ def _read_prompt(prompt: pb.Prompt, tokenizer: Tokenizer, max_new_tokens: int) -
     text = tokenizer.render(messages, variables) if messages else prompt.text
 
     context = context_of(tokenizer.context_length)
-    if len(text) > context * _MAX_CHARACTERS_PER_TOKEN:
+    if tokenizer.is_far_longer(text, context):
         raise InvalidArgument(f"prompt is far longer than the model's {context} tokens")
     ids = list(prompt.token_ids) or tokenizer.encode(text)
     if not ids or min(ids) < 0 or max(ids) >= tokenizer.vocabulary_size:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
+from rollmesh.data.messages import tool_call
 from rollmesh.data.rows import Messages
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InvalidArgument
-from rollmesh_rollout.sessions.chat_request import tool_call
 from rollmesh_rollout.sessions.tool_formats import Call, ToolFormat
 
 _CALL = Call("trial_tool", {"key": "trial_value"})
@@ -30,15 +30,17 @@ def abilities_of(tokenizer: Tokenizer, tool_format: ToolFormat) -> Abilities:
     def render(later: Messages) -> str:
         tools = [{"type": "function", "function": _FUNCTION}]
         try:
-            return tokenizer.render(
-                [{"role": "user", "content": _QUESTION}, *later], {"tools": tools}
+            return tokenizer.chat_template.apply(
+                [{"role": "user", "content": _QUESTION}, *later], {"tools": tools}, True
             )
         except InvalidArgument:
             return ""
 
     def writes(count: int) -> bool:
         ids = [f"{index:09d}" for index in range(count)]
-        calls = [tool_call(each, _CALL.name, _CALL.arguments) for each in ids]
+        # A template may write only the first call, so it is the last that is looked for.
+        calls = [tool_call(each, _CALL.name, {"key": "other"}) for each in ids[:-1]]
+        calls.append(tool_call(ids[-1], _CALL.name, _CALL.arguments))
         results = [{"role": "tool", "tool_call_id": each, "content": _RESULT} for each in ids]
         text = render([{"role": "assistant", "content": "", "tool_calls": calls}, *results])
         reply, has_result, _ = text.partition(_QUESTION)[2].partition(_RESULT)

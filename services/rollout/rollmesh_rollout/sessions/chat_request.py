@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from rollmesh.data.messages import normalize
 from rollmesh.data.rows import Messages
 from rollmesh.errors import InvalidArgument
 from rollmesh.generation.settings import Sampling
@@ -47,12 +48,6 @@ class _Shape(BaseModel):
 
 class _Function(_Shape):
     name: str = Field(min_length=1)
-    arguments: str | dict[str, Any] = "{}"
-
-
-class _ToolCall(_Shape):
-    id: str = ""
-    function: _Function
 
 
 class _Tool(_Shape):
@@ -60,17 +55,16 @@ class _Tool(_Shape):
     function: _Function
 
 
-class _TextPart(_Shape):
-    type: Literal["text"]
-    text: str
-
-
 class _Message(_Shape):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_TextPart] | None = None
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Any = None
+    refusal: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None
+    thinking: str | None = None
     name: str | None = None
-    tool_calls: list[_ToolCall] | None = None
+    tool_calls: Any = None
+    function_call: Any = None
     tool_call_id: str | None = None
 
 
@@ -97,7 +91,7 @@ class _Body(_Shape):
 @dataclass(frozen=True)
 class ChatRequest:
     model: str
-    # As templates take them: content is a string, and a call's arguments are an object.
+    # In the form that `normalize` gives.
     messages: Messages
     tools: list[dict[str, Any]]
     tool_choice: Literal["auto", "none", "required"]
@@ -142,7 +136,7 @@ def read_chat_request(data: bytes, order: Order, vocabulary_size: int) -> ChatRe
     variables = order.prompt.variables | body.chat_template_kwargs
     return ChatRequest(
         model=body.model,
-        messages=[_for_template(message) for message in body.messages],
+        messages=_read_messages(body.messages),
         tools=given.get("tools", []),
         tool_choice=choice if isinstance(choice, str) else "required",
         required_tool=required,
@@ -196,32 +190,14 @@ def _check_sampling(sampling: Sampling, order: Order, vocabulary_size: int) -> N
         raise ApiError(message, param) from None
 
 
-def _for_template(message: _Message) -> dict[str, Any]:
-    content = message.content or ""
-    result: dict[str, Any] = {
-        "role": "system" if message.role == "developer" else message.role,
-        "content": content if isinstance(content, str) else "".join(p.text for p in content),
-        **message.model_dump(
-            include={"reasoning_content", "name", "tool_call_id"}, exclude_none=True
-        ),
-    }
-    if message.tool_calls:
-        result["tool_calls"] = [
-            tool_call(call.id, call.function.name, _arguments(call.function.arguments))
-            for call in message.tool_calls
-        ]
-    return result
-
-
-def tool_call(call_id: str, name: str, arguments: Any) -> dict[str, Any]:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def _arguments(given: str | dict[str, Any]) -> dict[str, Any]:
+def _read_messages(given: list[_Message]) -> Messages:
     try:
-        arguments = parse_json(given or "{}", max_depth=48) if isinstance(given, str) else given
-    except ValueError:
-        arguments = None
-    if not isinstance(arguments, dict):
-        raise ApiError("messages: the arguments of a tool call must be a JSON object", "messages")
-    return arguments
+        messages = normalize([message.model_dump() for message in given])
+    except InvalidArgument as error:
+        raise ApiError(f"messages: {error}", "messages") from None
+    for call in (call for message in messages for call in message.get("tool_calls", ())):
+        if not isinstance(call["function"]["arguments"], dict):
+            raise ApiError(
+                "messages: the arguments of a tool call must be a JSON object", "messages"
+            )
+    return messages

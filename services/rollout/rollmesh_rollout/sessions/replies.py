@@ -6,11 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rollmesh.data.messages import Message, tool_call
 from rollmesh.jsontext import to_json
-from rollmesh_rollout.sessions.chat_request import ChatRequest, tool_call
+from rollmesh_rollout.sessions.chat_request import ChatRequest
 from rollmesh_rollout.sessions.tool_formats import Call, ToolFormat
-
-Message = dict[str, Any]
 
 
 @dataclass(frozen=True)

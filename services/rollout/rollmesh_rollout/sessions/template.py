@@ -2,14 +2,16 @@
 
 import secrets
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
+from rollmesh.data.mends import SYSTEM_ROLES, no_system_message
+from rollmesh.data.messages import is_prefill
 from rollmesh.data.rows import Messages
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InvalidArgument
-from rollmesh.jsontext import to_json
 from rollmesh_rollout.sessions.abilities import abilities_of
-from rollmesh_rollout.sessions.tool_formats import Call, ToolFormat
+from rollmesh_rollout.sessions.tool_formats import ToolFormat
 
 
 @dataclass(frozen=True)
@@ -21,15 +23,16 @@ class Template:
     tools: list[dict[str, Any]]
     variables: dict[str, Any]
 
-    def render(self, messages: Messages) -> str:
+    def render(self, messages: Messages, *, continues: bool = True) -> str:
         can, tools = abilities_of(self.tokenizer, self.tool_format), self.tools
         if not can.write_calls:
-            messages = self._as_plain_turns(messages)
+            messages = self.tool_format.as_plain_turns(messages)
         elif not can.write_parallel_calls:
             messages = [single for message in messages for single in _one_call_each(message)]
         if tools and not can.list_tools:
-            messages, tools = self._with_tools_described(messages), []
-        return self.tokenizer.render(messages, self.variables | ({"tools": tools} if tools else {}))
+            messages, tools = self.tool_format.describe(tools, messages), []
+        variables = self.variables | ({"tools": tools} if tools else {})
+        return self.tokenizer.chat_template.render(messages, variables, continues=continues)
 
     def after_reply(self, messages: Messages, place: int, last_id: int) -> str:
         """What the template puts behind the reply `messages[place]`, whose last id is given.
@@ -37,10 +40,16 @@ class Template:
         The reply itself is never compared, so a template may rewrite it, or drop its reasoning.
         """
         mark, reply = secrets.token_hex(16), messages[place]
-        earlier = [_emptied(message) for message in messages[:place]]
+        earlier = [
+            _emptied(message)
+            for message, following in pairwise(messages[: place + 1])
+            # A message that was continued is one turn with its continuation.
+            if not (is_prefill(message) and following["role"] == "assistant")
+        ]
 
         def behind_mark(stand_in: dict[str, Any], later: Messages) -> str:
-            _, found, text = self.render([*earlier, stand_in, *later]).rpartition(mark)
+            whole = self.render([*earlier, stand_in, *later], continues=bool(later))
+            _, found, text = whole.rpartition(mark)
             return text if found else ""
 
         ends = [text for end in self.tokenizer.end_token_ids if (text := self._text_of(end))]
@@ -56,6 +65,11 @@ class Template:
             text = behind_mark(stand_in, later)
         if not text:
             raise InvalidArgument("the chat template leaves out the assistant's messages")
+
+        if any(m["role"] in SYSTEM_ROLES and m["content"].strip() not in text for m in later):
+            # The template moves it to the start, which the model has read already.
+            as_users = [*messages[: place + 1], *no_system_message(later)]
+            return self.after_reply(as_users, place, last_id)
 
         sampled = self._text_of(last_id)
         if last_id in self.tokenizer.end_token_ids:
@@ -77,33 +91,6 @@ class Template:
     def _text_of(self, token: int) -> str:
         return self.tokenizer.decode([token])
 
-    def _as_plain_turns(self, messages: Messages) -> Messages:
-        """Calls are text, and results are the user's turn."""
-        plain: Messages = []
-        tags, follows_result = self.tool_format, False
-        for message in messages:
-            role, text = message["role"], message["content"]
-            if role == "tool":
-                text = "\n".join(filter(None, (tags.result_start, text, tags.result_end)))
-                if follows_result:
-                    text = f"{plain.pop()['content']}\n{text}"
-                message = {"role": "user", "content": text}
-            elif calls := message.get("tool_calls"):
-                written = tags.write([Call(**call["function"]) for call in calls])
-                message = {"role": role, "content": f"{text}\n{written}" if text else written}
-            plain.append(message)
-            follows_result = role == "tool"
-        return plain
-
-    def _with_tools_described(self, messages: Messages) -> Messages:
-        listing = "\n".join(to_json(tool["function"]) for tool in self.tools)
-        example = self.tool_format.write([Call("NAME", {"KEY": "VALUE"})])
-        text = f"You have these tools:\n{listing}\nTo call one, write:\n{example}"
-        first, *rest = messages
-        if first["role"] == "system":
-            return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
-        return [first | {"content": f"{text}\n\n{first['content']}"}, *rest]
-
 
 def _emptied(message: dict[str, Any]) -> dict[str, Any]:
     """A template may refuse what a model wrote, such as nothing at all."""
@@ -115,4 +102,8 @@ def _emptied(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def _one_call_each(message: dict[str, Any]) -> Messages:
-    return [message | {"tool_calls": [call]} for call in message.get("tool_calls", ())] or [message]
+    """The results stay behind the last call, as they follow the whole of a sampled reply."""
+    if not (calls := message.get("tool_calls")):
+        return [message]
+    later = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:]]
+    return [message | {"tool_calls": calls[:1]}, *later]

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from rollmesh.data.mends import PlainTools
 from rollmesh.generation.agent import ToolParser
 from rollmesh.jsontext import parse_json, to_json
 
@@ -21,12 +22,11 @@ class Call:
     problem: str = ""
 
 
-class ToolFormat:
+class ToolFormat(PlainTools):
     """The base is Hermes' format, which Qwen2.5 and Qwen3 use too."""
 
     # Empty in a format that has no such tag.
     call_end = "</tool_call>"
-    result_start, result_end = "<tool_response>", "</tool_response>"
 
     def parse(self, text: str, schemas: Schemas) -> tuple[str, list[Call]]:
         """The text before the first call, and the calls."""
@@ -34,7 +34,10 @@ class ToolFormat:
         return content, [self._read(block, schemas) for block in blocks]
 
     def write(self, calls: list[Call]) -> str:
-        return "\n".join(f"<tool_call>\n{_as_json(call)}\n</tool_call>" for call in calls)
+        return super().write_functions([{"name": c.name, "arguments": c.arguments} for c in calls])
+
+    def write_functions(self, functions: list[dict[str, Any]]) -> str:
+        return self.write([Call(**function) for function in functions])
 
     def opening(self, name: str | None) -> str:
         """How a call begins, of this tool or of any."""

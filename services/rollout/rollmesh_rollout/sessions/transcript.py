@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from rollmesh.data.messages import Message, is_prefill
 from rollmesh.data.rows import Messages
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.jsontext import to_json
@@ -55,7 +56,7 @@ class Context:
         else:
             messages, kept = [*parent.messages, *new], parent.row.ids[: parent.end]
             text = template.after_reply(messages, len(parent.messages) - 1, kept[-1])
-        is_thinking = text.rstrip().endswith("<think>")
+        is_thinking = text.rstrip().endswith("<think>") or _stops_in_reasoning(messages[-1], text)
         if is_thinking and opening:
             # A call cannot begin inside the reasoning.
             text, is_thinking = f"{text}\n</think>\n\n", False
@@ -73,7 +74,8 @@ class Transcript:
 
     def find(self, messages: Messages, template: Template) -> tuple[Turn | None, Messages]:
         """The latest of the longest turns that these messages continue, and what they add."""
-        gist = [_gist(message) for message in messages]
+        # A last message of the assistant's is to be continued, even if it was sampled.
+        gist = [_gist(message) for message in messages[: -1 if is_prefill(messages[-1]) else None]]
         fitting = [
             (len(held), _is_echo(messages[len(held) - 1], turn.messages[-1]), age, turn)
             for age, (turn, held) in enumerate(self._given.items())
@@ -123,11 +125,17 @@ class Transcript:
         return samples
 
 
+def _stops_in_reasoning(last: Message, text: str) -> bool:
+    """Whether the message that is continued has opened a block of reasoning, and left it open."""
+    has_reasoning = "<think>" in last["content"] or "reasoning_content" in last
+    return is_prefill(last) and has_reasoning and text.rfind("<think>") > text.rfind("</think>")
+
+
 def _is_echo(sent: dict[str, Any], reply: dict[str, Any]) -> bool:
     """Tells replies apart that read the same, by the ids of their calls or by their reasoning."""
     if calls := reply.get("tool_calls"):
-        return bool(calls[0]["id"] == sent["tool_calls"][0]["id"])
-    return sent.get("reasoning_content") == reply.get("reasoning_content")
+        return bool(calls[0]["id"] == sent["tool_calls"][0].get("id"))
+    return sent.get("reasoning_content", "") == reply.get("reasoning_content", "")
 
 
 def _gist(message: dict[str, Any]) -> Any:
