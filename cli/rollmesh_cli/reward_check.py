@@ -25,10 +25,6 @@ async def try_job(config: RunConfig, data: RunData | None) -> Findings:
     return findings
 
 
-async def try_rewards(config: RunConfig, data: RunData) -> list[str]:
-    return (await try_job(config, data)).warnings
-
-
 async def _try_rewards(config: RunConfig, data: RunData, findings: Findings) -> None:
     uses = {"reward": (data.training, config.sampling, bool(config.agent))} | {
         f"eval.{each.name}.reward": (data.evaluations[each.name], each.sampling, bool(each.agent))

@@ -18,6 +18,8 @@ import psutil
 
 from rollmesh.limits import MAX_REQUEST_BYTES, MIB
 from rollmesh.processes import describe_exit, kill_trees
+from rollmesh.redaction import redact_text, secrets_in
+from rollmesh.rewards.environment import secret_variables
 from rollmesh.rewards.results import CallFailed, plain_text
 
 log = logging.getLogger(__name__)
@@ -65,12 +67,14 @@ class Pipe:
         self._writer.transport.abort()
 
 
-def unless_failed(reply: dict[str, Any]) -> dict[str, Any]:
-    """The reply, or `CallFailed` for one that tells of an error."""
-    if "error" in reply:
-        cause = plain_text(reply["error"][:_MAX_ERROR_CHARACTERS])
-        raise CallFailed(cause, reply["kind"], traceback=reply.get("traceback"))
-    return reply
+def unless_failed(reply: dict[str, Any], kwargs: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The reply, or `CallFailed` for one that tells of an error, with no key in its text."""
+    if "error" not in reply:
+        return reply
+    secrets = secrets_in([kwargs, {name: os.environ[name] for name in secret_variables([])}])
+    cause = plain_text(redact_text(reply["error"][:_MAX_ERROR_CHARACTERS], secrets))
+    trace = redact_text(reply.get("traceback", ""), secrets)
+    raise CallFailed(cause, reply["kind"], traceback=trace or None)
 
 
 class OutputLog:

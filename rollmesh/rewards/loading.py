@@ -18,6 +18,7 @@ from rollmesh.rewards.builtin import BUILT_INS, JUDGE
 from rollmesh.rewards.failures import describe_failure
 from rollmesh.rewards.slime_types import provide_slime_types
 from rollmesh.rewards.sources import PinnedSources
+from rollmesh.runs.kept_code import as_launched
 
 
 def load_function(
@@ -76,7 +77,7 @@ def place_of(function: Callable[..., Any]) -> str:
 
 def _import_file(path: Path, sources: PinnedSources) -> ModuleType:
     path = path.resolve()
-    if not (path.is_file() or str(path) in sources.known):
+    if not (as_launched(path).is_file() or str(path) in sources.known):
         raise InputError(f"there is no file {path}")
     sources.add_folder(path.parent)
     nodes = ast.walk(ast.parse(sources.read(str(path)), path))

@@ -50,7 +50,7 @@ class _Process:
                 "reward %s has leaked %s, so its process is replaced", job["function"], leak
             )
         self._is_ready = not leak
-        return unless_failed(reply)
+        return unless_failed(reply, job["kwargs"])
 
     async def end(self) -> None:
         self._pipe.close()

@@ -11,6 +11,8 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 
+from rollmesh.runs.kept_code import as_launched
+
 
 class PinnedSources(MetaPathFinder):
     def __init__(self) -> None:
@@ -36,7 +38,8 @@ class PinnedSources(MetaPathFinder):
 
     def read(self, path: str) -> bytes:
         if path not in self.known:
-            self.known[path] = self._fresh[path] = Path(path).read_bytes().decode("latin-1")
+            source = as_launched(Path(path)).read_bytes()
+            self.known[path] = self._fresh[path] = source.decode("latin-1")
         return self.known[path].encode("latin-1")
 
     def loader(self, name: str, path: str) -> SourceFileLoader:

@@ -230,6 +230,18 @@ async def test_secrets_reach_only_the_functions_that_the_config_gives_them(folde
     assert [set(score.components) for score in scores] == [{*others, *more} for more in extra]
 
 
+async def test_an_error_does_not_quote_a_functions_keys(folder, monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", "from-variable")
+    (folder / "own.py").write_text(
+        "import os\ndef run(_, api_key): raise ValueError(api_key, os.environ['WANDB_API_KEY'])"
+    )
+    keys = {"kwargs": {"api_key": "from-kwargs"}, "env": ("WANDB_API_KEY",)}
+    async with RewardPool(folder, 1) as pool:
+        await pool.check({"reward": (reward := REWARD.model_copy(update=keys))})
+        (score,) = await pool.score(reward, [sample("")])
+    assert "ValueError: ('***', '***')" in score.error
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 def test_a_secret_leaves_proc_and_still_reaches_the_process_and_its_children():
     program = (
