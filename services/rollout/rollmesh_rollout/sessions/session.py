@@ -32,8 +32,6 @@ _MAX_REFUSALS = 8
 # Per token: the id, its mask, its log-probability, its offset and its text.
 _TOKEN_BYTES = 32
 _SUPPORT_ID_BYTES = 4
-# No token is this long on average. The bound keeps a huge result away from the tokenizer.
-_MAX_CHARACTERS_PER_TOKEN = 100
 
 
 @dataclass(frozen=True)
@@ -140,10 +138,8 @@ class Session:
         parent, new, sampled = continued, added, 0
         try:
             while True:
-                if (
-                    sum(len(m["content"]) for m in new)
-                    > self._max_tokens * _MAX_CHARACTERS_PER_TOKEN
-                ):
+                texts = "".join(message["content"] for message in new)
+                if await asyncio.to_thread(tokenizer.is_far_longer, texts, self._max_tokens):
                     raise _LimitReached(self._token_limit)
                 try:
                     context = await asyncio.to_thread(Context.of, parent, template, new, opening)
