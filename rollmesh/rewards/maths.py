@@ -1,143 +1,203 @@
-"""The built-in `math`: finds the final answer once, and has math-verify compare it."""
+"""The built-in `math`: reads answer and label as formulas, and has math-verify compare them."""
 
 import re
+import unicodedata
+from dataclasses import replace
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
-from rollmesh.rewards.sample import RewardSample
-from rollmesh.rewards.words import THOUSANDS, label_texts
-
-# A model that repeats itself writes far longer ones, and the parser would take seconds on each.
-_MAX_FORMULA_CHARACTERS = 500
-_SPAN = rf".{{1,{_MAX_FORMULA_CHARACTERS}}}?"
-_CLAUSE_END = re.compile(r"[,.;]\s|\s\(")
-_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
-_NUMBER = re.compile(rf"(?<![\w.])-?\$?(?:{_DIGITS})(?:e[-+]?\d+|/\d+)?(?:\\?%)?")
-_BOX = re.compile(r"\\(?:boxed|fbox)\s*(?:(\{)|([^\s$]+))")
-_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL | re.IGNORECASE)
-# Not a Markdown heading, such as "#### Step 1" or "#### 2. Add them".
-_HASHES = re.compile(r"(?<!#)####(?!#)\s*(?![A-Za-z*]{2,}[a-z]|\d+\. +[A-Z*])(\S.*)")
-_PHRASE = re.compile(
-    r"\banswer\b(?:\*\*)?\s*(?:is\b\s*:?|:|=)(?:\*\*(?=\s))?\s*"
-    rf"(\$\${_SPAN}\$\$|\\\[{_SPAN}\\\]|[^\n]+)",
-    re.IGNORECASE | re.DOTALL,
+from rollmesh.rewards.extraction import (
+    CODE,
+    LATEX_TEXT,
+    MAX_FORMULA_CHARACTERS,
+    OPTION,
+    SCALE,
+    WORD,
+    find_answer,
+    marked_answer,
 )
-_FORMULA = re.compile(
-    rf"\$\$({_SPAN})\$\$|\\\[({_SPAN})\\\]|\\\(({_SPAN})\\\)"
-    # A dollar sign before a price opens no formula.
-    r"|(?<!\\)\$(?!\s)((?:\\\$|[^$\n])+?)(?<![\s\\])\$(?!\d)",
-    re.DOTALL,
+from rollmesh.rewards.final_text import final_text, label_answer
+from rollmesh.rewards.numerals import SCALES, plain_digits, without_thousands, words_to_digits
+from rollmesh.rewards.sample import RewardSample, SampleContext
+from rollmesh.rewards.words import label_texts
+
+_DECIMAL = r"(?:\d+\.?\d*|\.\d+)"
+_PLAIN_NUMBER = re.compile(rf"-?{_DECIMAL}")
+_SCIENTIFIC = re.compile(
+    rf"(?<![\w.^/!])({_DECIMAL})(?:[eE]\+?(-?\d{{1,3}})(?!\d)"
+    r"|\s*(?:\\times|\\cdot|[x*])\s*10\^(?:\{\+?(-?\d{1,3})\}|\((-?\d{1,3})\)|(-?\d{1,3})(?!\d)))"
 )
-_BOLD = re.compile(r"\*\*([^*\n]*\d[^*\n]*)\*\*")
-_FUNCTIONS = "sqrt|sinh?|cosh?|tanh?|cot|sec|csc|log|exp|arcsin|arccos|arctan"
-_WORD = re.compile(rf"(?<![\\A-Za-z])(?!(?:{_FUNCTIONS}|pi|ln)\b)[A-Za-z]{{2,}}")
-_LATEX_TEXT = re.compile(r"\\(?:text\w*|math[a-z]+|mbox|begin|end|operatorname)\s*\{[^{}]*\}")
-_CODE = re.compile(
-    rf"__\w+__|(?<![\\\w])(?!(?:{_FUNCTIONS})\()[a-z_]\w{{2,}}\((?!s\)|[a-z]+ [a-z])"
-    r"|\bimport [a-z][\w.]*\s*(?:;|$)|\bfrom [\w.]+ import \w",
+_TO_LATEX = str.maketrans(
+    {"\xd7": r"\times ", "·": r"\cdot ", "÷": r"\div ", "π": r"\pi ", "∞": r"\infty "}
+    | {"≤": r"\le ", "≥": r"\ge ", "±": r"\pm ", "°": r"^\circ ", "\u222a": r"\cup "}
 )
-_FENCED = re.compile(r"```.*?(?:```|\Z)", re.DOTALL)
+# math-verify drops all from the first \text to the last as a unit, and the c of x + c too.
+_NO_UNIT = re.compile(
+    r"\\(?:text|mbox|mathrm)\w*\{.*(?<![\^{\d-])\d|(?:\S\s*[-+]\s*\d*\s*[a-z]|\d(?:ab|bc|[cdot]))\Z"
+)
+# What follows a letter that is a variable, or one guess of several.
+_NO_OPTION = re.compile(
+    r"[+*/^_=]|(?:\\text\{|[ ,]|or|and)*[A-J](?! ?[a-z]{2})\b|(?:(?!because|since).)*\([A-J]\)"
+)
 
 
-def math_reward(sample: RewardSample) -> float:
+def math_reward(sample: RewardSample, context: SampleContext | None = None) -> float:
     """1 when the final answer equals the label, which is an answer or a worked solution."""
-    # It takes a second to import, and only this reward needs it.
+    # It takes a second, which the first call spends before any clock runs.
+    import math_verify  # noqa: F401
+
+    labels = [_label_formula(text) for text in label_texts(sample.label)]
+    question = plain_digits(_question(sample))
+    text = plain_digits(final_text(sample, context))
+    answer = find_answer(text, question, is_cut=sample.finish_reason == "length")
+    if not answer or any(map(CODE.search, answer)):
+        return 0.0
+    # "1/2 or 0.5" is one answer twice, and "2 or 3" is a set.
+    return float(
+        any(
+            all(_agree(label, part, question) for part in answer)
+            or (len(answer) > 1 and _agree(label, ", ".join(answer), question))
+            for label in labels
+        )
+    )
+
+
+def _question(sample: RewardSample) -> str:
+    if isinstance(sample.prompt, str):
+        return sample.prompt
+    asked = [str(m.get("content")) for m in sample.prompt if m.get("role") == "user"]
+    return "".join(asked[-1:])
+
+
+def _label_formula(label: str) -> str:
+    """A bare answer is taken whole, so that `2x + 1` is not read as 1, nor `2 or 3` as 3."""
+    label = plain_digits(label_answer(label) or label)
+    prose = LATEX_TEXT.sub("", label)
+    words = [word for word in WORD.findall(prose) if word not in ("or", "and")]
+    numbers = re.findall(r"\d+(?:[.,]\d+)*", prose)
+    is_sentence = len(words) > 2 and re.search(r"[.。\n=]\s|[.。]\Z|\b(?:is|are)\b", prose)
+    # With one number, the words are its unit.
+    is_solution = words and (len(numbers) == 1 or (numbers and is_sentence))
+    if marked_answer(label) is None and not (is_solution and _has_no_variables(words, label)):
+        return label
+    return ", ".join(find_answer(label)) or label
+
+
+def _has_no_variables(words: list[str], label: str) -> bool:
+    """In `2ab` and `xy + 1` the letters are no words."""
+    return len(words) > 2 or not re.search(r"[-+^=/\\(].*[A-Za-z]|[A-Za-z].*[+^]|\d[a-z]", label)
+
+
+def _agree(label: str, answer: str, question: str) -> bool:
+    (right_letter, label), (letter, answer) = _option(label), _option(answer)
+    if right_letter and letter:
+        return right_letter == letter
+    label, answer = _latex(label or right_letter), _latex(answer or letter)
+    if _PLAIN_NUMBER.fullmatch(label) and _repeats(answer, question):
+        return False
+    return any(
+        _equal(right, given)
+        for right in _readings(label, answer, question)
+        for given in _readings(answer, label, question)
+    )
+
+
+def _option(formula: str) -> tuple[str, str]:
+    """The letter of a multiple choice, if there is exactly one, and what follows it."""
+    option = OPTION.match(formula)
+    rest = formula[option.end() :] if option else ""
+    if not option or _NO_OPTION.match(rest):
+        return "", formula
+    return option[1] or option[2], rest
+
+
+def _repeats(answer: str, question: str) -> bool:
+    """Asked for 7 + 5, the model earns nothing with 7 + 5."""
+    asked = re.sub(r"\s", "", _operators(question))
+    answer = re.sub(r"\s", "", _operators(answer))
+    return bool(re.fullmatch(r"[(\d.]+(?:[-+*][()\d.]+)+", answer)) and answer in asked
+
+
+def _operators(text: str) -> str:
+    return re.sub(r"\\?times|\\cdot|[x\xd7·]", "*", text).replace("plus", "+").replace("minus", "-")
+
+
+def _latex(text: str) -> str:
+    text = re.sub(r"\\?[$€£¥₹]|^\\[(\[]|\\[)\]]\Z", "", text.strip()).strip().removesuffix(".")
+    text = re.sub(r"⁻?[⁰¹²³⁴-⁹]+", lambda power: f"^{{{_folded(power[0])}}}", text)
+    text = re.sub(r"[¼-¾⅐-⅞]", lambda fraction: f" {_folded(fraction[0])}", text)
+    text = re.sub(r"^(-?\d+) +(\d+)/(\d+)\Z", r"\1\\frac{\2}{\3}", text)
+    text = re.sub(r"√(?:(\d+|[a-z])|[({]([^(){}]*)[)}])", r"\\sqrt{\1\2}", text)
+    text = re.sub(r" ?(?:或者?|和|、) ?", ", ", text).translate(_TO_LATEX).strip()
+    text = re.sub(r"^(?:[a-z] ?)?(?:≈|\\approx) ?", "", text)
+    if not re.search(r"[(\[]|\\\{", text):
+        # Inside brackets, the comma of 1,800 may part two numbers.
+        text = without_thousands(text)
+    if re.fullmatch(r"-?\d{1,3}(?: \d{3})+(?:[.,]\d+)?", text):
+        text = text.replace(" ", "")
+    spelt = words_to_digits(re.sub(r"\\text\{(.*)\}", r"\1", text))
+    if spelt.isdecimal():
+        return spelt
+    # The parser would round the factor to binary before it applies the power of ten.
+    return _SCIENTIFIC.sub(lambda n: f"{Decimal(f'{n[1]}e{n[n.lastindex or 0]}'):f}", text)
+
+
+def _folded(text: str) -> str:
+    return plain_digits(unicodedata.normalize("NFKC", text))
+
+
+def _readings(formula: str, other: str, question: str) -> list[str]:
+    """The values that it can stand for, when the other side is a plain number."""
+    if not _PLAIN_NUMBER.fullmatch(other):
+        return [formula]
+    unwrapped = LATEX_TEXT.sub(lambda text: text[0].partition("{")[2][:-1], formula)
+    if number := re.fullmatch(rf"(-?{_DECIMAL})\s*(?:\\?%|percent)", unwrapped):
+        return [number[1], f"{Decimal(number[1]) / 100:f}"]
+    if number := re.fullmatch(rf"(-?{_DECIMAL})\s*{SCALE}[^\d]*", unwrapped):
+        # A question that asks "how many million" has the bare figure as its label.
+        bare = [number[1]] if number[2] in question else []
+        return [f"{Decimal(number[1]) * SCALES[number[2]]:f}", *bare]
+    if re.fullmatch(r"-?\d+,\d+", formula):
+        return [formula.replace(",", ".")]
+    # A unit, in any language.
+    number = re.fullmatch(rf"(-?{_DECIMAL})(?: [^\W\d]{{3,}}| ?[\u0400-\U0001ffff]+)", formula)
+    return [number[1] if number and number[1] + " pi" != formula else formula]
+
+
+def _equal(label: str, answer: str) -> bool:
     from math_verify import verify
 
-    labels = [_label_answer(text) for text in label_texts(sample.label)]
-    answer = final_answer(sample.response)
-    if answer is None:
-        return 0.0
-    return float(any(label == answer or verify(_parse(label), _parse(answer)) for label in labels))
+    if label == answer:
+        return bool(label)
+    right = _parse(label)
+    # Its tolerances are absolute, so that any two small numbers would be equal.
+    zeros = _leading_zeros(right)
+    is_zero = _PLAIN_NUMBER.fullmatch(label) and not Decimal(label)
+    zeros = MAX_FORMULA_CHARACTERS if is_zero else zeros if zeros > 2 else 0
+    return bool(verify(right, _parse(answer), 6 + zeros, numeric_precision=15 + zeros))
 
 
-def final_answer(text: str) -> str | None:
-    """The answer that a text settles on, as a formula. It does not depend on the label."""
-    text = text.rpartition("</think>")[2].replace("\u2212", "-")
-    if marked := _marked(text):
-        # The last mark counts, so a list of guesses is worth no more than one.
-        _, answer, is_formula = max(marked)
-        return _formula(answer) if is_formula else _within(answer, 0)
-    lines = _FENCED.sub("", text).splitlines()
-    prose = "\n".join(line for line in lines if not _CODE.search(line)).strip()
-    for phrase in reversed(_PHRASE.findall(prose)):
-        # A whole solution may follow "Answer:", and then its first figure is not the answer.
-        is_solution = _WORD.match(phrase) and re.search(r"\d", phrase.partition(". ")[2])
-        if not is_solution and (stated := _within(phrase, 0)):
-            return stated
-    last_line = next((line for line in reversed(prose.splitlines()) if re.search(r"\d", line)), "")
-    bold = _BOLD.findall(last_line)
-    return _within(bold[-1] if bold else last_line or prose, -1)
+def _leading_zeros(parsed: list[Any]) -> int:
+    """How many zeros follow the decimal point in the smallest constant of an expression."""
+    from sympy import Mul, Number, Pow
 
-
-def _marked(text: str) -> list[tuple[int, str, bool]]:
-    """Each explicit mark's position and content, and whether that is a formula by itself."""
-    marks = [
-        (match.start(), match[1], False)
-        for pattern in (_TAGGED, _HASHES)
-        for match in pattern.finditer(text)
-    ]
-    for box in list(_BOX.finditer(text))[-1:]:
-        marks.append(
-            (box.start(), _braced(text, box.end()) if box[1] else box[2].rstrip("."), True)
-        )
-    return marks
-
-
-def _braced(text: str, start: int) -> str:
-    """What lies before the closing brace. A box that was cut off is empty."""
-    depth = 1
-    for brace in re.finditer(r"(?<!\\)[{}]", text[start:]):
-        depth += 1 if brace[0] == "{" else -1
-        if depth == 0:
-            return text[start : start + brace.start()]
-    return ""
-
-
-def _within(text: str, place: int) -> str | None:
-    """The text if it is a formula, or else its first or last formula or number."""
-    if _CODE.search(text):
-        return None
-    text = text.strip().rstrip(".").strip("*` ").rstrip(".")
-    formulas = list(_FORMULA.finditer(text))
-    if not formulas and not _WORD.search(_LATEX_TEXT.sub("", text)):
-        return _formula(text)
-    clauses = [clause for clause in _CLAUSE_END.split(text) if re.search(r"\d", clause)]
-    if clauses and not formulas and re.search(r"=.*\d", clauses[place]):
-        # As in "9 * 2 = 18 dollars in 1 day".
-        text, place = clauses[place].rpartition("=")[2], 0
-    found = [(match.start(), next(filter(None, match.groups()))) for match in formulas]
-    outside = _FORMULA.sub(lambda match: " " * len(match[0]), text)
-    found += [(match.start(), match[0]) for match in _NUMBER.finditer(outside)]
-    if found:
-        return _formula(sorted(found)[place][1])
-    return _formula(text) if text.isalpha() else None
-
-
-def _formula(text: str) -> str | None:
-    if len(text) > _MAX_FORMULA_CHARACTERS or _CODE.search(text):
-        return None
-    text = re.sub(r"\\?[$€£]", "", text).strip()
-    if not re.search(r"[(\[{]", text):
-        # Inside brackets, the comma of 1,800 may part two numbers.
-        text = THOUSANDS.sub(lambda number: number[0].replace(",", ""), text)
-    if re.fullmatch(r"-?[\d.]+e[-+]?\d{1,2}", text) and text.count(".") < 2:
-        return f"{Decimal(text):f}"
-    return text or None
-
-
-def _label_answer(label: str) -> str:
-    """A bare answer is taken whole, so that `2x + 1` is not read as 1."""
-    words = _WORD.findall(_LATEX_TEXT.sub("", label))
-    is_solution = _marked(label) or (len(words) > 1 and re.search(r"\d", label))
-    return (final_answer(label) if is_solution else _formula(label)) or label
+    terms = [t for e in parsed if not isinstance(e, str) for t in e.atoms(Number, Pow, Mul)]
+    sizes = [abs(term.evalf(3)) for term in terms if term.is_number]
+    zeros = [-Decimal(str(size)).adjusted() - 1 for size in sizes if size.is_Float and size]
+    return min(max(zeros, default=0), 10_000)
 
 
 @lru_cache(maxsize=256)
 def _parse(formula: str) -> list[Any]:
     from math_verify import LatexExtractionConfig, parse
 
+    if len(formula) > MAX_FORMULA_CHARACTERS:
+        return []
     # Its LaTeX parser builds an expression from a grammar. Its other one calls `eval`.
-    parsed: list[Any] = parse(f"\\boxed{{{formula}}}", [LatexExtractionConfig()])
+    config = LatexExtractionConfig()
+    cleaning = replace(config.normalization_config, units=not _NO_UNIT.search(formula))
+    parsed: list[Any] = parse(
+        f"\\boxed{{{formula}}}", [replace(config, normalization_config=cleaning)]
+    )
     return parsed

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from rollmesh.errors import first_line
 from rollmesh.generation.settings import RewardCall
 from rollmesh.limits import MIB
+from rollmesh.redaction import redact_text, redact_url, secrets_in
 from rollmesh.rewards.builtin import JUDGE, is_url
 from rollmesh.rewards.judge import JudgeQuestion, JudgeSettings
 from rollmesh.rewards.results import (
@@ -20,6 +21,7 @@ from rollmesh.rewards.results import (
     read_group_result,
     read_result,
 )
+from rollmesh.rewards.retries import Busy, asked_wait_s
 from rollmesh.rewards.sample import RewardSample, SampleContext
 
 if TYPE_CHECKING:
@@ -27,6 +29,11 @@ if TYPE_CHECKING:
 
 _MAX_REPLY_BYTES = 16 * MIB
 _WORTH_ANOTHER_TRY = {408, 409, 425, 429}
+_BUSY = {429, 503, 529}
+# With these a server turns down what it was sent, and may well take another answer.
+_ANSWER_REFUSED = {400, 413, 422}
+# A shorter value, as in ?v=2, is no key, and hiding it would garble a message.
+_SHORTEST_SECRET = 4
 
 
 def endpoint_of(call: RewardCall) -> str:
@@ -36,7 +43,7 @@ def endpoint_of(call: RewardCall) -> str:
     if parts.username or parts.password:
         raise ValueError("a URL is stored and logged, so it may hold no password; use headers_env")
     if not (is_url(url) and parts.hostname) or parts.port == 0:
-        raise ValueError(f"{url[:200]!r} is not an HTTP URL with a host")
+        raise ValueError(f"{redact_url(url)[:200]!r} is not an HTTP URL with a host")
     return url
 
 
@@ -73,7 +80,7 @@ class RemoteRunner:
         headers = read_headers(call)
         try:
             if call.function == JUDGE:
-                question = JudgeQuestion(call, samples)
+                question = JudgeQuestion(call, samples, contexts)
                 return question.read(
                     await self._post(question.url, question.body, headers, timeout_s)
                 )
@@ -93,7 +100,8 @@ class RemoteRunner:
                 raise UnusableResult(f'the reply must be {{"rewards": […]}}; got {reply!r:.80}')
             return read_group_result(reply["rewards"], call.key, len(samples))
         except UnusableResult as error:
-            raise CallFailed(str(error), "result") from None
+            cause = _without_secrets(str(error), endpoint_of(call), headers)
+            raise CallFailed(cause, "result") from None
 
     async def _post(
         self, url: str, body: dict[str, Any], headers: dict[str, str], timeout_s: float | None
@@ -121,17 +129,20 @@ class RemoteRunner:
         except TimeoutError:
             raise CallFailed(f"timed out after {timeout_s:g} s", "timeout") from None
         except aiohttp.ClientError as error:
-            raise CallFailed(_without_secrets(first_line(error), headers), "unreachable") from None
+            raise CallFailed(
+                redact_text(_without_secrets(first_line(error), url, headers)), "unreachable"
+            ) from None
 
         text = data.decode(errors="replace")
-        excerpt = " ".join(_without_secrets(text, headers)[:200].split())
+        excerpt = " ".join(_without_secrets(text, url, headers)[:200].split())
         if reply.status >= 300:
-            wait = reply.headers.get("Retry-After", "")
-            raise CallFailed(
-                f"HTTP {reply.status}: {excerpt}",
-                "unreachable",
+            wait_s = asked_wait_s(reply.headers)
+            asked = f", with a wait of {wait_s:g} s" if wait_s else ""
+            raise (Busy if reply.status in _BUSY else CallFailed)(
+                f"HTTP {reply.status}{asked}: {excerpt}",
+                "answer" if reply.status in _ANSWER_REFUSED else "unreachable",
                 is_final=reply.status < 500 and reply.status not in _WORTH_ANOTHER_TRY,
-                wait_s=float(wait) if wait.isdecimal() else 0,
+                wait_s=wait_s,
             )
         try:
             return json.loads(text)
@@ -139,8 +150,10 @@ class RemoteRunner:
             raise UnusableResult(f"the reply is not JSON: {excerpt}") from None
 
 
-def _without_secrets(text: str, headers: dict[str, str]) -> str:
+def _without_secrets(text: str, url: str, headers: dict[str, str]) -> str:
     """A server may quote the key that it refuses."""
-    for value in headers.values():
-        text = text.replace(value.split()[-1], "[hidden]")
+    keys = {key for key in secrets_in(url) if len(key) >= _SHORTEST_SECRET}
+    keys |= {value.split()[-1] for value in headers.values()}
+    for key in sorted(keys, key=len, reverse=True):
+        text = text.replace(key, "[hidden]")
     return text

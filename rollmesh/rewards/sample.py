@@ -1,6 +1,6 @@
 """What a reward function is given."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 
@@ -50,6 +50,11 @@ class SampleContext:
     model: str = ""
     # In an agent's episode, the messages before the first reply that was sampled.
     prompt_message_count: int | None = None
+    # The stop strings, with the text of a stop token, and the special tokens in the answer.
+    stop: list[str] = field(default_factory=list)
+    special_tokens: list[str] = field(default_factory=list)
+    # The number of tokens that the model sampled in each turn. Empty where that is not known.
+    turn_lengths: list[int] = field(default_factory=list)
 
     @classmethod
     def without_model(cls, sample: RewardSample, index: int = 0) -> Self:

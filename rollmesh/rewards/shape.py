@@ -2,13 +2,19 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 
+from rollmesh.rewards.final_text import reply_text, without_ending
 from rollmesh.rewards.sample import RewardSample, SampleContext
-from rollmesh.rewards.words import exact_match
+from rollmesh.rewards.words import is_accepted
 
 
-def regex(sample: RewardSample, *, pattern: str, extract: bool = False) -> float:
+def regex(
+    sample: RewardSample,
+    context: SampleContext | None = None,
+    *,
+    pattern: str,
+    extract: bool = False,
+) -> float:
     """1 when the pattern is found. With `extract`, its last match must also be the label."""
     try:
         compiled = re.compile(pattern, re.DOTALL)
@@ -17,7 +23,12 @@ def regex(sample: RewardSample, *, pattern: str, extract: bool = False) -> float
     matches = list(compiled.finditer(sample.response))
     if not (matches and extract):
         return float(bool(matches))
-    return exact_match(replace(sample, response=matches[-1][min(compiled.groups, 1)] or ""))
+    # The pattern sees every tag, but what it finds within reasoning is no answer.
+    found = matches[-1][min(compiled.groups, 1)] or ""
+    reply = reply_text(sample, context)
+    start = sample.response.rfind(reply)
+    is_answer = reply.strip() and matches[-1].end() > start
+    return float(bool(is_answer) and is_accepted(found, sample.label))
 
 
 def tagged_format(
@@ -31,7 +42,7 @@ def tagged_format(
     if isinstance(tags, str) or not tags or not all(isinstance(t, str) and t for t in tags):
         raise ValueError(f'kwargs.tags is a list such as ["think", "answer"]; got {tags!r:.60}')
     marks = [mark for tag in tags for mark in (f"<{tag}>", f"</{tag}>")]
-    text = sample.response
+    text = without_ending(sample, context)
     if context.rendered_prompt.rstrip().endswith(marks[0]):
         # The chat template has opened the first block.
         text = marks[0] + text
@@ -49,4 +60,7 @@ def overlong(
         raise ValueError("kwargs.max_tokens is required where there is no max_new_tokens")
     if not (isinstance(buffer, int) and isinstance(limit, int) and 1 <= buffer <= limit):
         raise ValueError(f"kwargs.buffer is a number of tokens from 1 to the limit, {limit!r}")
-    return max(-1.0, min(0.0, (limit - buffer - len(sample.token_ids)) / buffer))
+    # In an episode, `max_new_tokens` limits each turn, and `max_tokens` all turns together.
+    turns = context.turn_lengths or [len(sample.token_ids)]
+    length = max(turns) if max_tokens is None else sum(turns)
+    return max(-1.0, min(0.0, (limit - buffer - length) / buffer))

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from dataclasses import dataclass
+from itertools import groupby
 
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.generation.groups import episode_rows
@@ -34,15 +35,20 @@ class Grader:
             return
         last_rows = [rows[-1] for rows in episodes]
         samples = await asyncio.to_thread(lambda: [_sample(order, row) for row in last_rows])
-        contexts = await asyncio.to_thread(self._contexts, request, order, group, last_rows)
+        contexts = await asyncio.to_thread(self._contexts, request, order, group, episodes)
         scores = await self.pool.score(order.reward, samples, contexts)
         for rows, score in zip(episodes, scores, strict=True):
             for row in rows:
                 write_score(row, score)
 
     def _contexts(
-        self, request: pb.GenerateRequest, order: Order, group: pb.Group, samples: list[pb.Sample]
+        self,
+        request: pb.GenerateRequest,
+        order: Order,
+        group: pb.Group,
+        episodes: list[list[pb.Sample]],
     ) -> list[SampleContext]:
+        samples = [rows[-1] for rows in episodes]
         step = max(span.version for sample in samples for span in sample.version_spans)
         size = len(episode_rows(group))
         prompts = [tuple(sample.prompt_token_ids or order.prompt.token_ids) for sample in samples]
@@ -64,9 +70,26 @@ class Grader:
                 steps=self.run.value.steps,
                 model=self.tokenizer.source,
                 prompt_message_count=sample.prompt_message_count or None,
+                stop=self._stops(order, sample),
+                special_tokens=self._special_tokens(sample),
+                turn_lengths=[length for row in episodes[index] for length in _turn_lengths(row)],
             )
             for index, (sample, prompt) in enumerate(zip(samples, prompts, strict=True))
         ]
+
+    def _stops(self, order: Order, sample: pb.Sample) -> list[str]:
+        tokens = set(sample.token_ids[-1:]) & set(order.sampling.stop_token_ids)
+        texts = [*order.sampling.stop, *(self.tokenizer.decode([token]) for token in tokens)]
+        return [text for text in texts if text]
+
+    def _special_tokens(self, sample: pb.Sample) -> list[str]:
+        tokenizer = self.tokenizer
+        added = sorted(filter(tokenizer.is_added, set(sample.token_ids)))
+        return [tokenizer.decode([token]) for token in added if not tokenizer.decode_plain([token])]
+
+
+def _turn_lengths(row: pb.Sample) -> list[int]:
+    return [sum(turn) for is_sampled, turn in groupby(row.loss_mask) if is_sampled]
 
 
 def write_score(sample: pb.Sample, score: Score) -> None:
