@@ -9,8 +9,10 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
 from rollmesh.config.resolve import RunConfig
+from rollmesh.redaction import redact_text
 from rollmesh.runs.advice import Advisor
 from rollmesh.runs.folder import RunFolder
+from rollmesh.runs.held import with_names
 from rollmesh.runs.lines import Line, iter_lines, read_lines, read_lines_from_step
 from rollmesh.v1.staleness_pb2 import GetStatusResponse
 from rollmesh_cli.failures import TrackerWarnings, evaluation_counts, step_failures
@@ -55,7 +57,7 @@ class LiveProgress:
         self._bar.stop()
 
     def tell(self, text: str) -> None:
-        self._console.print(printable(text))
+        self._console.print(printable(with_names(redact_text(text))))
         self._last_line_at = time.monotonic()
 
     def update(self, status: GetStatusResponse, *, is_ready: bool) -> None:

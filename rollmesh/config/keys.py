@@ -8,6 +8,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from rollmesh.config.schema import Config
+from rollmesh.redaction import redact
 
 _DERIVED_MASK = (
     "the sampling mask is derived, never set: it is on exactly when sampling.top_k, "
@@ -78,7 +79,10 @@ def explain(error: ValidationError, raw: dict[str, Any]) -> str:
     if problem["type"] == "value_error" and f"{key}." in reason:
         # A check across a table's keys names them itself.
         return reason
-    return f"{key} {reason}; got {problem['input']!r}"
+    if path[-1] in ("kwargs", "headers_env", "engine_args"):
+        # What stands there in the wrong form may hold a key.
+        return f"{key} {reason}"
+    return f"{key} {reason}; got {redact(problem['input'])!r}"
 
 
 def _locate(problem: ErrorDetails, raw: dict[str, Any]) -> tuple[list[str], type[BaseModel]]:

@@ -19,6 +19,8 @@ from google.protobuf.descriptor import FieldDescriptor as Field
 from google.protobuf.message import DecodeError
 
 from rollmesh import limits
+from rollmesh.rpc.channels import Channel
+from rollmesh.rpc.credentials import Credentials
 from rollmesh.v1 import rollout_pb2, router_pb2, staleness_pb2, trainer_pb2, weights_pb2
 
 ROUNDS = int(os.environ.get("ROLLMESH_FUZZ_ROUNDS", "1"))
@@ -185,7 +187,7 @@ async def _read(call, method):
             return
 
 
-async def fuzz_service(address, service, valid, known_texts=(), each=2):
+async def fuzz_service(address, service, valid, known_texts=(), each=2, credentials=None):
     """Call each RPC with mutants of its valid request. Returns how often each code came back."""
     methods = SERVICES[service].methods
     assert {method.name for method in methods} == valid.keys(), "each RPC needs a valid request"
@@ -202,8 +204,7 @@ async def fuzz_service(address, service, valid, known_texts=(), each=2):
         )
         assert is_clear or is_the_rewards, (method.name, code, details, data[:2000])
 
-    options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
-    async with grpc.aio.insecure_channel(address, options) as channel:
+    async with Channel(address, credentials or Credentials()) as channel:
         with dead_end() as nowhere:
             for method in map(SERVICES[service].methods_by_name.get, valid):
                 kind = message_factory.GetMessageClass(method.input_type)

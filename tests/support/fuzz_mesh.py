@@ -59,7 +59,9 @@ async def fuzz_mesh(mesh, client):
         for name in names:
             address = mesh.services()[name]["address"]
             each = 1 if "Generate" in valid[service] else 3
-            fuzzing = fuzz_service(address, service, valid[service], known, each)
+            fuzzing = fuzz_service(
+                address, service, valid[service], known, each, mesh.credentials()
+            )
             by_rpc = await race(fuzzing, _keep_leased(client, [leased, submitted]))
             codes |= {f"{name}/{rpc}": counts for rpc, counts in by_rpc.items()}
     return codes

@@ -11,6 +11,7 @@ from typing import NoReturn, Self
 import grpc
 
 from rollmesh.errors import RunError
+from rollmesh.redaction import redact_text
 from rollmesh.rpc.batching import Batcher
 from rollmesh.rpc.channels import Channel, staleness_stub
 from rollmesh.rpc.retry import (
@@ -22,6 +23,7 @@ from rollmesh.rpc.retry import (
     persistently,
 )
 from rollmesh.rpc.watch import follow_run
+from rollmesh.runs.held import with_names
 from rollmesh.tasks import Watched
 from rollmesh.v1 import generation_pb2, staleness_pb2_grpc
 from rollmesh.v1 import staleness_pb2 as pb
@@ -103,6 +105,7 @@ class LedgerLink:
         await self._call(self._stub.Publish, request)
 
     async def fail(self, cause: str) -> None:
+        cause = with_names(redact_text(cause))
         await self._call(self._stub.FailRun, pb.FailRunRequest(run_id=self.run_id, cause=cause))
 
     async def evaluations(self) -> list[pb.Evaluation]:
