@@ -23,9 +23,12 @@ def run_seed(seed: int, sets: list[str]) -> bool:
 
     learned = evaluations[0]["reward"] <= MOST_BEFORE and evaluations[-1]["reward"] >= LEAST_AFTER
     curve = ", ".join(f"{line['reward']:.0%} at step {line['step']}" for line in evaluations)
+    entropy = min(line["sampler_entropy"] for line in metrics[:5])
+    gap = max(line[key] or 0 for line in metrics for key in ("logprob_gap", "update_gap"))
     print(
         f"seed {seed}: {curve}; oldest sample {max(line['staleness_max'] for line in metrics)} "
-        f"steps; {finished.seconds:.0f} s, {finished.peak_gb:.1f} GB"
+        f"steps; least entropy in steps 1 to 5 {entropy:.2f}; largest gap {gap:.2f}; "
+        f"{finished.seconds:.0f} s, {finished.peak_gb:.1f} GB"
         + ("" if learned else "; DID NOT LEARN"),
         flush=True,
     )
@@ -34,7 +37,7 @@ def run_seed(seed: int, sets: list[str]) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2, 3, 4])
+    parser.add_argument("--seeds", type=int, nargs="+", default=list(range(20)))
     add_set_flag(parser)
     args = parser.parse_args()
     learned = sum(run_seed(seed, args.sets) for seed in args.seeds)
