@@ -5,6 +5,7 @@ from typing import Any
 
 from rollmesh.errors import InvalidArgument
 from rollmesh.generation.settings import Reward, RewardCall
+from rollmesh.redaction import redact_url
 from rollmesh.rewards.builtin import BUILT_INS, JUDGE
 
 
@@ -20,10 +21,11 @@ class ListedRewards:
                 self._require_call(call)
 
     def _require_call(self, call: RewardCall) -> None:
-        function = call.function
-        listed = [own for own in self._calls if own.function == function]
+        function = redact_url(call.function)
+        listed = [own for own in self._calls if own.function == call.function]
         if not listed:
-            names = ", ".join(sorted({own.function for own in self._calls} | BUILT_INS.keys()))
+            loaded = {redact_url(own.function) for own in self._calls}
+            names = ", ".join(sorted(loaded | BUILT_INS.keys()))
             raise InvalidArgument(
                 f"reward.function {function[:200]!r} is not one that this worker loaded: {names}"
             )

@@ -1,9 +1,7 @@
 """Scores a group: its calls, their turns and retries, and the policy for errors."""
 
 import asyncio
-import itertools
 import logging
-import random
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -15,11 +13,13 @@ from prometheus_client import CollectorRegistry
 from rollmesh.errors import InputError, Internal
 from rollmesh.generation.settings import Reward, RewardCall, RewardPart
 from rollmesh.limits import MAX_ENTRIES
+from rollmesh.redaction import redact_url
 from rollmesh.rewards.builtin import JUDGE, is_remote
 from rollmesh.rewards.metrics import RewardMetrics
 from rollmesh.rewards.parts import sum_parts
 from rollmesh.rewards.remote import RemoteRunner, read_headers
 from rollmesh.rewards.results import CallFailed, Score, plain_text
+from rollmesh.rewards.retries import Retries
 from rollmesh.rewards.rules import require_coherent
 from rollmesh.rewards.runner import ProcessRunner
 from rollmesh.rewards.sample import RewardSample, SampleContext
@@ -28,14 +28,11 @@ from rollmesh.telemetry.logs import fields
 
 log = logging.getLogger(__name__)
 
-_FIRST_PAUSE_S = 0.5
-_LONGEST_PAUSE_S = 30.0
-
 
 def describe_call(key: str, call: RewardCall) -> str:
     """The line of the config that names it. `key` is the place of its reward."""
     part = f".parts.{call.name}" if isinstance(call, RewardPart) else ""
-    return f"{key}{part}.function = {call.function!r}"
+    return f"{key}{part}.function = {redact_url(call.function)!r}"
 
 
 class Complaints:
@@ -81,7 +78,7 @@ class RewardPool:
             except ValueError as error:
                 raise InputError(str(error)) from None
             for call in reward.calls:
-                self._metrics.expect(call.function)
+                self._metrics.expect(redact_url(call.function))
                 try:
                     if is_remote(call.function):
                         read_headers(call)
@@ -120,7 +117,7 @@ class RewardPool:
         timeout_s: float | None,
     ) -> list[Score]:
         """Raises `CallFailed`. The wait for a turn is no part of `timeout_s`."""
-        timer = self._metrics.seconds.labels(call.function).time
+        timer = self._metrics.seconds.labels(redact_url(call.function)).time
         async with self._turns:
             if not is_remote(call.function):
                 return await self._processes.run(call, samples, contexts, timeout_s, timer)
@@ -164,22 +161,22 @@ class RewardPool:
         samples: Sequence[RewardSample],
         contexts: Sequence[SampleContext],
     ) -> list[Score]:
-        for attempt in itertools.count():
+        retries = Retries(reward.retries, is_remote=is_remote(call.function))
+        while True:
             try:
                 scores = await self.call_once(call, samples, contexts, reward.timeout_s)
             except CallFailed as failure:
                 outcome = "timeout" if failure.kind == "timeout" else "error"
-                self._metrics.calls.labels(call.function, outcome).inc()
+                self._metrics.calls.labels(redact_url(call.function), outcome).inc()
                 error = _describe_failure(call, failure)
                 log.warning("%s", error, extra=fields(exception=failure.traceback))
-                if failure.is_final or attempt == reward.retries:
+                if (pause_s := retries.pause_after(failure)) is None:
                     raise
-                if is_remote(call.function) or failure.kind == "unreachable":
-                    await asyncio.sleep(_pause_s(attempt, failure.wait_s))
+                await asyncio.sleep(pause_s)
             else:
-                self._metrics.calls.labels(call.function, "ok").inc()
+                self._metrics.calls.labels(redact_url(call.function), "ok").inc()
                 break
-        self._complaints.log(f"reward {call.function}", scores)
+        self._complaints.log(f"reward {redact_url(call.function)}", scores)
         return scores
 
 
@@ -195,10 +192,4 @@ def _failed(reward: Reward, call: RewardCall, failure: CallFailed) -> Score:
 
 
 def _describe_failure(call: RewardCall, failure: CallFailed) -> str:
-    return plain_text(f"reward {call.function} failed: {failure}")
-
-
-def _pause_s(attempt: int, asked_s: float) -> float:
-    """The jitter keeps the calls that failed together from coming back together."""
-    doubled = _FIRST_PAUSE_S * 2.0**attempt * random.uniform(1, 1.5)
-    return min(max(doubled, asked_s), _LONGEST_PAUSE_S)
+    return plain_text(f"reward {redact_url(call.function)} failed: {failure}")

@@ -3,6 +3,7 @@
 import re
 
 from rollmesh.generation.settings import Reward, RewardCall
+from rollmesh.redaction import redact_url
 from rollmesh.rewards.builtin import BUILT_INS, JUDGE, is_remote, is_url
 from rollmesh.rewards.remote import endpoint_of
 
@@ -27,7 +28,7 @@ def require_coherent(reward: Reward, key: str) -> None:
 
 
 def _require_coherent_call(call: RewardCall, key: str) -> None:
-    function = call.function
+    function = redact_url(call.function)
     if not function:
         raise ValueError(f"{key}.function is required")
     if is_remote(function):

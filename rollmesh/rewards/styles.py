@@ -8,9 +8,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from rollmesh.rewards.builtin import BUILT_INS
 from rollmesh.rewards.results import Score, read_group_result, read_result
 from rollmesh.rewards.sample import RewardSample, SampleContext
-from rollmesh.rewards.shape import overlong, tagged_format
 from rollmesh.rewards.slime_types import provide_slime_types
 
 
@@ -84,7 +84,7 @@ def arguments_for(call: Call, answers: Sequence[Answer]) -> tuple[Sequence[Any],
 
 def _native(call: Call, answers: Sequence[Answer]) -> Arguments:
     first = answers[0]
-    if call.function in (overlong, tagged_format):
+    if call.function in BUILT_INS.values():
         return Arguments([first.sample, first.context], {}, call.kwargs)
     samples = [answer.sample for answer in answers]
     return Arguments([samples if call.is_group else first.sample], {}, call.kwargs)
