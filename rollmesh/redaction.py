@@ -18,13 +18,18 @@ _URL_IN_TEXT = re.compile(r"\w[\w+.-]{0,31}://[^\s\"<>]*[^\s\"<>'.,:;)\]]")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _SECRET_WORD = re.compile(
     r".*(secrets?|passw(or)?ds?|passphrase|credentials?|(api|access|auth|private)(keys?|token))"
-    r"|pwd|pass|auth|authorization|bearer|cookies?|creds|dsn|headers|jwt|pat|sig|signature"
+    r"|pwd|auth|authorization|bearer|cookies?|creds|dsn|jwt"
+)
+_SECRET_ENDING = re.compile(
+    r"(.* )?(pass|pat|sig|signature|(api|access) (keys|tokens))"
+    r"|((extra|default|http|request) )?headers"
 )
 # As in token_file, or password_env: these say where a secret is.
 _PLACE_WORD = re.compile(r"file|path|dir|env|var|variable|name|type|url|reward|rate|threshold")
 # Before "key" or "token", these make it a column or a piece of text.
 _HARMLESS_WORD = re.compile(
     r"answer|label|prompt|tools|response|solution|question|reward|score|metadata|sort|input|output"
+    r"|result|target|text|truth"
     r"|bos|eos|pad|sep|unk|cls|mask|stop|start|end|think|special|tls"
 )
 # The prefixes that well-known services give their keys.
@@ -77,17 +82,15 @@ def is_secret_name(name: str) -> bool:
     words = [word.lower() for word in _WORD.findall(name)]
     if not words or _PLACE_WORD.fullmatch(words[-1]):
         return False
-    if any(map(_SECRET_WORD.fullmatch, words)):
+    if any(map(_SECRET_WORD.fullmatch, words)) or _SECRET_ENDING.fullmatch(" ".join(words)):
         return True
-    if words[-1] == "tokens":
-        return words[-2:-1] in (["api"], ["access"])
     is_harmless = len(words) > 1 and _HARMLESS_WORD.fullmatch(words[-2])
-    return words[-1] in ("key", "keys", "token") and not is_harmless
+    return words[-1] in ("key", "token") and not is_harmless
 
 
-def secrets_in(value: Any) -> set[str]:
+def secrets_in(value: Any, shortest: int = _SHORTEST_SOUGHT) -> set[str]:
     """The pieces of text that `redact` hides, to be looked for in a library's messages."""
-    return {piece for piece in _hidden(value, redact(value)) if len(piece) >= _SHORTEST_SOUGHT}
+    return {piece for piece in _hidden(value, redact(value)) if len(piece) >= shortest}
 
 
 def _redact_named(name: str, value: Any) -> Any:

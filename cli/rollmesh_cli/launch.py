@@ -16,6 +16,7 @@ from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import InputError, RunError
 from rollmesh.files import exclusive_lock
 from rollmesh.hub import pin_models
+from rollmesh.redaction import secrets_in
 from rollmesh.rpc.credentials import (
     BEARER_TOKEN_VARIABLE,
     Credentials,
@@ -28,7 +29,7 @@ from rollmesh.runs.held import by_name, held
 from rollmesh.runs.inputs import Inputs, kept_code
 from rollmesh.runs.kept_code import KEPT_CODE_VARIABLE
 from rollmesh.runs.lines import read_lines
-from rollmesh.runs.record import RunRecord, open_run
+from rollmesh.runs.record import RunRecord, read_record
 from rollmesh.runs.samples import numbered_files
 from rollmesh.tasks import race
 from rollmesh_cli.check import check_job, describe_rows
@@ -74,7 +75,8 @@ def launch(
     with ExitStack() as stack:
         clock = stack.enter_context(pausable())
         is_resumed = resume and RunFolder(run_dir).record.exists()
-        config = pin_models(config, open_run(RunFolder(run_dir)).config if is_resumed else None)
+        before = read_record(RunFolder(run_dir).record).config if is_resumed else None
+        config = pin_models(config, before)
         data = asyncio.run(check_job(config, with_driver=with_driver))
         evaluations = data.evaluations if data else {}
         inputs = Inputs.of(config, {name: rows.digest() for name, rows in evaluations.items()})
@@ -93,6 +95,9 @@ def launch(
             resumed = f", from step {version}" if version else ""
             training = f"Training {config.model.name}{rows}, in {run_dir}{resumed}"
             progress.tell(training if config.run.steps else f"Evaluating {config.model.name}")
+            if before and _keys(before) != _keys(config):
+                # In case it is a setting that only has the name of a key.
+                progress.tell("A key in [reward] has changed, and the run goes on with the new one")
             if changes:
                 progress.tell(
                     f"warning: {changes} changed, and the run goes on from step {version}"
@@ -120,6 +125,10 @@ def launch(
     else:
         print(f"Done in {duration(time.monotonic() - started)}. The model is in {folder.final}")
     return status
+
+
+def _keys(config: RunConfig) -> set[str]:
+    return secrets_in(config.reward.model_dump(), shortest=1)
 
 
 def _tell_outcome(config: RunConfig, folder: RunFolder, progress: LiveProgress) -> None:
