@@ -29,6 +29,8 @@ DEMO = Path(__file__).parents[1] / "examples/lookup/config.toml"
 GSM8K = Path(__file__).with_name("gsm8k.toml")
 # Once the demo is learnt, nearly every group is flat and skipped, which would flatter rollmesh.
 MOST_STEPS = 16
+# The demo's own algorithm differs from the peer's, and both sides must do the same work.
+PLAIN_GRPO = ["algorithm.advantage=grpo", "algorithm.entropy_coef=0"]
 LEARNT = 0.9
 PEER, OURS, SYNCHRONOUS, EVALUATING = "TRL", "rollmesh", "synchronous", "evaluating"
 VARIANTS = {
@@ -169,7 +171,7 @@ def print_figures(results: dict[str, Result], rate: float) -> None:
 
 
 def workloads(gsm8k: Path | None, sets: list[str], variants: list[str]) -> dict[str, Workload]:
-    found = {"demo": Workload(DEMO, sets, variants)}
+    found = {"demo": Workload(DEMO, [*PLAIN_GRPO, *sets], variants)}
     for dtype in ("bfloat16", "float32") if gsm8k else ():
         its_sets = [f"data.folder={gsm8k.absolute()}", f"model.dtype={dtype}", *sets]
         # A whole step in one pass would take TRL several times the memory.
