@@ -1,24 +1,24 @@
 """Text files as editors save them."""
 
-import codecs
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import filterfalse, islice
 from pathlib import Path
 from typing import TextIO
 
 from rollmesh.errors import InputError
+from rollmesh.limits import MIB
 
 _GZIP = b"\x1f\x8b"
-# UTF-32 comes first, since its little-endian mark starts with that of UTF-16.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+# With more to choose from, a Western file's lone sign or dash is taken for Cyrillic or Japanese.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252", "gb18030", "cp949")
+_SEARCHED_MIB = 64
+_HIGH_BYTE = re.compile(rb"[\x80-\xff]")
 
 
 def read_text(path: Path) -> str:
@@ -40,22 +40,36 @@ def open_bytes(path: Path) -> Iterator[io.BufferedReader | gzip.GzipFile]:
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    """Text with "\\n" line ends. It is UTF-8 unless a byte-order mark says otherwise."""
+    """Text with "\\n" line ends."""
+    encoding = _encoding_of(path)
     with open_bytes(path) as file:
-        start = file.peek(4)
-        encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
-        if encoding is None and b"\0" in start:
-            raise InputError(f"{path}: not UTF-8 text (it has NUL bytes); save the file as UTF-8")
         try:
-            yield io.TextIOWrapper(file, encoding or "utf-8-sig")
+            yield io.TextIOWrapper(file, encoding)
         except UnicodeDecodeError:
-            line = "" if encoding else _first_line_not_utf8(path)
-            raise InputError(f"{path}{line}: not UTF-8 text; save the file as UTF-8") from None
+            raise InputError(
+                f"{path}, line {_first_bad_line(path, encoding)}: not {encoding.upper()} text, "
+                "which the file starts as; save all of it as UTF-8"
+            ) from None
 
 
-def _first_line_not_utf8(path: Path) -> str:
+def _encoding_of(path: Path) -> str:
     with open_bytes(path) as file:
-        for number, line in enumerate(file, start=1):
-            if line.decode(errors="ignore").encode() != line:
-                return f", line {number}"
-    return ""
+        chunks = islice(iter(partial(file.read, MIB), b""), _SEARCHED_MIB)
+        chunk = next(filterfalse(bytes.isascii, chunks), b"") + file.read(4096)
+    if not (first := _HIGH_BYTE.search(chunk)):
+        return "utf-8"
+    # Imported here, since every service reads a config, and most are ASCII.
+    import chardet
+
+    # One line decides, so that a bad byte further on is an error and changes no other line.
+    start = max(0, first.start() - 80)
+    sample = chunk[start:] + b"\n\n"
+    size = min(sample.index(b"\n", first.start() - start) + 1, 2048)
+    found = chardet.detect(sample, max_bytes=size, include_encodings=_ENCODINGS)
+    return found["encoding"] or "utf-8"
+
+
+def _first_bad_line(path: Path, encoding: str) -> int:
+    with open_bytes(path) as file:
+        lines = enumerate(io.TextIOWrapper(file, encoding, errors="replace"), start=1)
+        return next((number for number, line in lines if "\ufffd" in line), 1)
