@@ -16,7 +16,7 @@ def parse_json(text: str | bytes, max_depth: int = MAX_JSON_DEPTH) -> Any:
     """Parse a value that can be written again as standard JSON in UTF-8, or raise ValueError."""
     too_deep = ValueError(f"it nests more than {max_depth} levels deep")
     if len(text) > MAX_JSON_VALUES:
-        _require_few_values(text if isinstance(text, str) else text.decode(errors="replace"))
+        require_few_values(text if isinstance(text, str) else text.decode(errors="replace"))
     try:
         value = json.loads(text)
     except RecursionError:
@@ -42,7 +42,7 @@ def parse_json(text: str | bytes, max_depth: int = MAX_JSON_DEPTH) -> Any:
     raise too_deep
 
 
-def _require_few_values(text: str) -> None:
+def require_few_values(text: str) -> None:
     """Before parsing, which takes 30 times the memory of such a text, and holds the GIL."""
 
     def has_too_many(part: str) -> bool:

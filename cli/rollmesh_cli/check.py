@@ -3,7 +3,7 @@
 import json
 import sys
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError, InvalidArgument
 from rollmesh.generation.agent import Agent
 from rollmesh.generation.settings import Reward, RewardCall
+from rollmesh.redaction import redact, redact_url
 from rollmesh.rewards.builtin import accepted_answers, label_reader
 from rollmesh.rewards.pool import RewardPool
 from rollmesh.rpc.credentials import Credentials
@@ -34,7 +35,23 @@ async def check_job(config: RunConfig, *, with_driver: bool) -> RunData | None:
     await check_algorithm(config, tokenizer)
     if not with_driver:
         return None
-    return load_run_data(config, tokenizer, _label_check)
+    data = load_run_data(config, tokenizer, _label_check)
+    for warning in dict.fromkeys(_data_warnings(data)):
+        print(f"warning: {printable(warning)}", file=sys.stderr)
+    return data
+
+
+def _data_warnings(data: RunData) -> Iterator[str]:
+    for dataset in (data.training, *data.evaluations.values()):
+        for origin in dataset.rows.origins:
+            if origin.encoding and not origin.encoding.upper().startswith("UTF"):
+                yield (
+                    f"{origin.file} is not Unicode, and is read as {origin.encoding}. If "
+                    "`rollmesh check --json` shows wrong letters, save the file as UTF-8"
+                )
+    for name, dataset in data.evaluations.items():
+        if dataset.trained_count:
+            yield f"the evaluation {name} is not wholly held out: {_describe_trained(dataset)}"
 
 
 async def _check_agents(config: RunConfig, tokenizer: Tokenizer) -> None:
@@ -85,10 +102,24 @@ def _describe_count(kept: int, dropped: int) -> str:
     return f"{kept} rows" + (f", {dropped} more dropped as too long" if dropped else "")
 
 
+def _describe_trained(dataset: Dataset) -> str:
+    return f"{dataset.trained_count} of its {len(dataset.rows)} prompts are also trained on"
+
+
+def _describe_splits(dataset: Dataset, source: str = "") -> str:
+    origins = [origin for origin in dataset.rows.origins if origin.source == source]
+    splits = dict.fromkeys(origin.split for origin in origins if origin.split)
+    return f" ({', '.join(splits)})" if splits else ""
+
+
+def _describe_evaluation(dataset: Dataset) -> str:
+    return f"{describe_rows(dataset)}{_describe_splits(dataset)}; {_describe_trained(dataset)}"
+
+
 def _describe_reward(reward: Reward) -> str:
     def describe(call: RewardCall) -> str:
         style = "" if call.style == "native" else f", {call.style} style"
-        return f"{call.function} ({call.mode}{style})"
+        return f"{redact_url(call.function)} ({call.mode}{style})"
 
     return " + ".join(f"{part.weight:g} x {describe(part)}" for part in reward.parts) or describe(
         reward
@@ -104,6 +135,7 @@ def _describe_sources(dataset: Dataset) -> dict[str, str]:
     return {
         f"source {source.name}": f"{source.weight / total:.1%} of the prompts, from "
         + _describe_count(len(source.rows), source.overlong_count)
+        + _describe_splits(dataset, source.name)
         for source in dataset.sources
         if source.name
     }
@@ -112,7 +144,7 @@ def _describe_sources(dataset: Dataset) -> dict[str, str]:
 def print_as_json(config: RunConfig, data: RunData | None) -> None:
     """A row at a time, since there may be millions."""
     write = sys.stdout.write
-    write(f'{{"config": {json.dumps(config.model_dump(mode="json"))}, "rows": [')
+    write(f'{{"config": {json.dumps(redact(config.model_dump(mode="json")))}, "rows": [')
     for index, row in enumerate(data.training.rows if data else ()):
         shown = {"prompt": row.prompt, "label": row.label, "metadata": row.metadata}
         source = {"source": row.origin.source} if row.origin.source else {}
@@ -134,13 +166,15 @@ def print_summary(
         "trainer": f"{config.trainer.ranks} x {config.trainer.backend}",
         "reward": _describe_reward(config.reward),
         **({"agent": _describe_agent(config.agent)} if config.agent else {}),
-        "data": describe_rows(data.training)
+        "data": describe_rows(data.training) + _describe_splits(data.training)
         if data
         else "none read, so this is a job for `rollmesh up`",
     }
     if data:
         facts |= _describe_sources(data.training)
-        facts |= {f"eval {name}": describe_rows(rows) for name, rows in data.evaluations.items()}
+        facts |= {
+            f"eval {name}": _describe_evaluation(rows) for name, rows in data.evaluations.items()
+        }
     print_facts([*facts.items(), *(trials or {}).items()])
     if data:
         row = data.training.rows[0]

@@ -4,6 +4,8 @@ import base64
 import gzip
 import math
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +13,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rollmesh.data.rows import Record, Wanted
+from rollmesh.data.rows import Record, Wanted, fold
 from rollmesh.data.text import open_bytes
 from rollmesh.errors import InputError, first_line
 from rollmesh.jsontext import parse_json
+from rollmesh.limits import MIB
 
 _BATCH_ROWS = 2048
+_BATCH_BYTES = 4 * MIB
 _LISTS = (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray, pa.ListViewArray)
 _BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
 _TEXTS = (pa.string(), pa.large_string(), pa.string_view())
@@ -25,42 +29,90 @@ _ROW_NUMBERS_OF_PANDAS = "__index_level_0__"
 Convert = Callable[[Any], Any]
 
 
-def read_parquet(path: Path, wanted: Wanted) -> Iterator[Record]:
-    def batches() -> Iterator[pa.RecordBatch]:
-        with open_bytes(path) as file:
-            # Parquet is read from its end, and gzip cannot seek.
-            source = pa.BufferReader(file.read()) if isinstance(file, gzip.GzipFile) else file
-            table = pq.ParquetFile(source, pre_buffer=False, arrow_extensions_enabled=True)
-            yield from table.iter_batches(_BATCH_ROWS, use_threads=False)
-
-    return read_batches(batches(), str(path), wanted)
-
-
-def read_arrow(path: Path, wanted: Wanted) -> Iterator[Record]:
-    def batches() -> Iterator[pa.RecordBatch]:
-        with open_bytes(path) as file:
-            if file.peek(6).startswith(b"ARROW1"):
-                table = pa.ipc.open_file(file)
-                yield from map(table.get_batch, range(table.num_record_batches))
-            else:
-                yield from pa.ipc.open_stream(file)
-
-    return read_batches(batches(), str(path), wanted)
+def parquet_batches(path: Path) -> Iterator[pa.RecordBatch]:
+    with open_bytes(path) as file:
+        # Parquet is read from its end, and gzip cannot seek.
+        source = pa.BufferReader(file.read()) if isinstance(file, gzip.GzipFile) else file
+        table = pq.ParquetFile(
+            source, buffer_size=MIB, pre_buffer=False, arrow_extensions_enabled=True
+        )
+        for number in range(table.num_row_groups):
+            group = table.metadata.row_group(number)
+            read = partial(table.iter_batches, row_groups=[number], use_threads=False)
+            # The stated size counts a value that many rows share only once.
+            row_bytes = max((first.nbytes for first in islice(read(1), 1)), default=0)
+            size = max(group.total_byte_size, row_bytes * group.num_rows)
+            yield from read(_rows_at_once(group.num_rows, size))
 
 
-def read_batches(batches: Iterable[pa.RecordBatch], file: str, wanted: Wanted) -> Iterator[Record]:
-    count = 0
-    try:
-        for whole in batches:
-            for start in range(0, whole.num_rows, _BATCH_ROWS):
-                batch = whole.slice(start, _BATCH_ROWS)
-                names = [name for name in batch.schema.names if name != _ROW_NUMBERS_OF_PANDAS]
-                columns = [_values(batch.column(name), name, file, wanted) for name in names]
-                for cells in zip(*columns, strict=True):
-                    count += 1
-                    yield -count, dict(zip(names, cells, strict=False))
-    except (pa.ArrowException, KeyError) as error:
-        raise InputError(f"{file}: cannot read the table: {first_line(error)}") from None
+def arrow_batches(path: Path) -> Iterator[pa.RecordBatch]:
+    with open_bytes(path) as file:
+        source = file if isinstance(file, gzip.GzipFile) else pa.memory_map(str(path))
+        if file.peek(6).startswith(b"ARROW1"):
+            table = pa.ipc.open_file(source)
+            yield from map(table.get_batch, range(table.num_record_batches))
+        else:
+            yield from pa.ipc.open_stream(source)
+
+
+class Table:
+    """The records of Arrow batches, and what `datasets` has noted about their labels."""
+
+    def __init__(
+        self, batches: Callable[[], Iterable[pa.RecordBatch]], file: str, wanted: Wanted
+    ) -> None:
+        self._batches = batches
+        self._file = file
+        self._wanted = wanted
+        self._class_names: dict[str, list[str]] = {}
+
+    def read(self) -> Iterator[Record]:
+        file, wanted, count = self._file, self._wanted, 0
+        try:
+            for whole in self._batches():
+                if not count:
+                    noted = parse_json((whole.schema.metadata or {}).get(b"huggingface", "{}"))
+                    self._class_names = dict(_class_names(noted.get("info", {}).get("features")))
+                names = [name for name in whole.schema.names if name != _ROW_NUMBERS_OF_PANDAS]
+                step = _rows_at_once(whole.num_rows, whole.nbytes)
+                for start in range(0, whole.num_rows, step):
+                    batch = whole.slice(start, step)
+                    columns = [_values(batch.column(name), name, file, wanted) for name in names]
+                    for cells in zip(*columns, strict=True):
+                        count += 1
+                        yield -count, dict(zip(names, cells, strict=False))
+        except (pa.ArrowException, KeyError, ValueError) as error:
+            raise InputError(f"{file}: cannot read the table: {first_line(error)}") from None
+
+    def read_label(self, label: Any, key: str) -> Any:
+        """A `ClassLabel` is stored as a number, and means its class's name."""
+        if not self._class_names or not (names := self._class_names.get(fold(key))):
+            return label
+        if isinstance(label, list):
+            return [self.read_label(item, key) for item in label]
+        if label not in range(len(names)):
+            raise ValueError(
+                f"the label is {label}, which is none of its {len(names)} classes: it is hidden or "
+                'missing. Use a split or rows that have labels, or set label_key to ""'
+            )
+        return names[label]
+
+
+def _rows_at_once(rows: int, size: int) -> int:
+    return max(1, min(_BATCH_ROWS, rows * _BATCH_BYTES // max(size, 1)))
+
+
+def _class_names(feature: Any, key: str = "") -> Iterator[tuple[str, list[str]]]:
+    """Each `ClassLabel` in the features, by its dotted key. A list has its items' key."""
+    if isinstance(feature, list):
+        yield from _class_names(feature[0], key)
+    elif isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
+        yield key, feature.get("names", [])
+    elif isinstance(feature, dict) and "_type" in feature:
+        yield from _class_names(feature.get("feature"), key)
+    elif isinstance(feature, dict):
+        for name, inner in feature.items():
+            yield from _class_names(inner, f"{key}.{fold(name)}" if key else fold(name))
 
 
 def _values(column: pa.Array, name: str, file: str, wanted: Wanted) -> list[Any]:

@@ -1,22 +1,24 @@
 """CSV and TSV as spreadsheets and scripts save them. A cell is text, so `007` stays as typed."""
 
 import csv
-import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from rollmesh.data.cells import structure
-from rollmesh.data.rows import Record, Wanted, fold
+from rollmesh.data.cells import messages_in, strings_in, structure
+from rollmesh.data.rows import TOO_LARGE, Columns, Record, Wanted, fold
 from rollmesh.data.text import open_text
 from rollmesh.errors import InputError
 from rollmesh.limits import MAX_REQUEST_BYTES
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 100
-_MESSAGE_LIST = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_HEADER_CHARACTERS = 2**14
+# Files with these are often written with no quoting at all, so a quote may be only text.
+_SELDOM_QUOTED = "\t|"
 # The columns in which slime and verl keep an object.
 _OBJECT_COLUMNS = ("metadata", "extra_info", "reward_model")
 
@@ -27,12 +29,72 @@ class _Header:
     delimiter: str
     cells: list[str]
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
-        names = [cell.strip() for cell in self.cells]
+        names = [cell.strip().lstrip("\ufeff").strip('"').strip() for cell in self.cells]
         while names and not names[-1]:
             names.pop()
         return names
+
+
+class _Layout:
+    """The columns of the rows under one header."""
+
+    def __init__(self, header: _Header, wanted: Wanted, known: Iterable[str]) -> None:
+        """A column that is one of `known` takes that spelling."""
+        spellings = {fold(name): name for name in known}
+        self.header = header
+        self.names = [spellings.get(fold(name), name) for name in header.names]
+        for name in filter(None, self.names):
+            if self.names.count(name) > 1:
+                raise ValueError(f"two columns have the name {name!r}")
+        self._parsers = [(name, parse) for name in self.names if (parse := _parser(name, wanted))]
+        self._needed = [
+            index
+            for index, name in enumerate(self.names)
+            if wanted.holds_prompt(name) or wanted.holds_label(name)
+        ]
+        self.prompt_name = next((fold(n) for n in self.names if wanted.holds_prompt(n)), "")
+
+    def is_header(self, cells: list[str]) -> bool:
+        """Joined files have several, each in its own order and letter case."""
+        theirs = {fold(name) for name in replace(self.header, cells=cells).names}
+        own = {fold(name) for name in self.names if name}
+        needed = {fold(self.names[index]) for index in self._needed}
+        return theirs >= (needed if len(needed) > 1 else own)
+
+    def is_several_rows(self, cells: list[str]) -> bool:
+        """Whether each line of a row would be a whole row too, if its quotes were only text."""
+        delimiter = self.header.delimiter
+        lines = [line.split(delimiter) for line in delimiter.join(cells).split("\n") if line]
+        last = max(self._needed, default=0)
+        return (
+            len(lines) > 1
+            and len(self.names) > 1
+            and all(len(line) > max(last, 1) for line in lines)
+            and all(line[index].strip() for line in lines for index in self._needed)
+            and not any("".join(line[len(self.names) :]).strip() for line in lines)
+        )
+
+    def columns(self, cells: list[str]) -> Columns:
+        if len(cells) != len(self.names):
+            cells = self._fitted(cells)
+        columns: Columns = dict(zip(self.names, cells, strict=True))
+        # A column without a name is a margin, or the row numbers that pandas adds.
+        columns.pop("", None)
+        for name, parse in self._parsers:
+            columns[name] = parse(columns[name])
+        return columns
+
+    def _fitted(self, cells: list[str]) -> list[str]:
+        """Programs add empty cells at a row's end, or leave them out. Anything else is a fault."""
+        header, width = self.header, len(self.names)
+        if "".join(cells[width:]).strip() or len(cells) <= max(self._needed, default=0):
+            raise ValueError(
+                f"the header on line {header.line} has {width} columns, and this row has "
+                f"{len(cells)}; a cell that holds {header.delimiter!r} or a line break needs quotes"
+            )
+        return cells[:width] + [""] * (width - len(cells))
 
 
 def read_csv(path: Path, wanted: Wanted, usual_delimiter: str | None) -> Iterator[Record]:
@@ -41,36 +103,28 @@ def read_csv(path: Path, wanted: Wanted, usual_delimiter: str | None) -> Iterato
     header = _find_header(path, wanted, usual_delimiter)
     if header is None:
         return
-    known = {fold(name): name for name in (*_OBJECT_COLUMNS, "data_source", wanted.tools_key)}
-    names, width = [known.get(fold(name), name) for name in header.names], len(header.names)
-    typed = header.names
-    for name in filter(None, names):
-        if names.count(name) > 1:
-            raise InputError(f"{path}, line {header.line}: two columns have the name {name!r}")
-    parsers = [(name, parse) for name in names if (parse := _parser(name, wanted))]
+    line, delimiter, width = header.line, header.delimiter, len(header.names)
     is_padded = all(cell.startswith(" ") for cell in header.cells[1:width]) and width > 1
+    known = (*_OBJECT_COLUMNS, "data_source", wanted.tools_key)
     with open_text(path) as stream:
         lines = islice(stream, header.line, None)
-        reader = csv.reader(
-            lines, delimiter=header.delimiter, skipinitialspace=is_padded, strict=True
-        )
-        line = header.line + 1
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_padded, strict=True)
         try:
+            layout = _Layout(header, wanted, known)
+            line += 1
             for cells in reader:
-                if len(cells) != width and "".join(cells).strip():
-                    cells = _fitted(cells, header, wanted)
-                # Joined files repeat their header.
-                if "".join(cells).strip(" \t\xa0\x1a") and not (
-                    typed[0] in cells[0] and [cell.strip(" \ufeff") for cell in cells] == typed
-                ):
-                    columns: dict[str, Any] = dict(zip(names, cells, strict=True))
-                    # A column without a name is a margin, or the row numbers that pandas adds.
-                    columns.pop("", None)
-                    for name, parse in parsers:
-                        columns[name] = parse(columns[name])
-                    yield line, columns
+                text = "".join(cells)
+                if "\n" in text and delimiter in _SELDOM_QUOTED and layout.is_several_rows(cells):
+                    raise csv.Error(f"it joins this row to line {header.line + reader.line_num}")
+                if layout.prompt_name in text.casefold() and layout.is_header(cells):
+                    later = _Header(line, delimiter, cells)
+                    layout = _Layout(later, wanted, (*known, *layout.names))
+                elif text.strip(" \t\xa0\x1a"):
+                    yield line, layout.columns(cells)
                 line = header.line + reader.line_num + 1
         except csv.Error as error:
+            if "field limit" in str(error):
+                raise InputError(f"{path}, line {line}: {TOO_LARGE}") from None
             raise InputError(
                 f"{path}, line {line}: a quote is unclosed or misplaced ({error}); "
                 'put the cell in quotes, and write each quote inside it as ""'
@@ -81,10 +135,15 @@ def read_csv(path: Path, wanted: Wanted, usual_delimiter: str | None) -> Iterato
             raise InputError(f"{path}, line {line}: {error}") from None
 
 
+def read_csv_label(label: Any, key: str) -> Any:
+    """What a dotted key reaches has a type of its own already."""
+    return strings_in(label) if type(label) is str and "[" in label and "." not in key else label
+
+
 def _find_header(path: Path, wanted: Wanted, usual_delimiter: str | None) -> _Header | None:
     """The first line that names the wanted columns. That also settles the delimiter."""
     with open_text(path) as stream:
-        lines = list(islice(stream, _HEADER_WITHIN_LINES))
+        lines = [text[:_HEADER_CHARACTERS] for text in islice(stream, _HEADER_WITHIN_LINES)]
     candidates = [
         _Header(number, delimiter, next(csv.reader([text], delimiter=delimiter)))
         for number, text in enumerate(lines, start=1)
@@ -93,7 +152,7 @@ def _find_header(path: Path, wanted: Wanted, usual_delimiter: str | None) -> _He
     candidates = [header for header in candidates if header.names]
 
     def keys_found(header: _Header) -> int:
-        names = [name.strip('"') for name in header.names]
+        names = header.names
         return 2 * any(map(wanted.holds_prompt, names)) + any(map(wanted.holds_label, names))
 
     best = max(candidates, key=keys_found, default=None)
@@ -108,28 +167,13 @@ def _find_header(path: Path, wanted: Wanted, usual_delimiter: str | None) -> _He
             )
         # Only the message about the missing key is left to get right: skip titles.
         return next((header for header in candidates if sum(map(bool, header.names)) > 1), best)
-    cells = [re.sub(r'^( +)"(.*)"$', r"\1\2", cell) for cell in best.cells]
-    return _Header(best.line, best.delimiter, cells)
-
-
-def _fitted(cells: list[str], header: _Header, wanted: Wanted) -> list[str]:
-    """Programs add empty cells at a row's end, or leave them out. Anything else is a fault."""
-    names = header.names
-    absent = names[len(cells) :]
-    if "".join(cells[len(names) :]).strip() or any(
-        wanted.holds_prompt(name) or wanted.holds_label(name) for name in absent
-    ):
-        raise ValueError(
-            f"the header on line {header.line} has {len(names)} columns, and this row has "
-            f"{len(cells)}; a cell that holds {header.delimiter!r} or a line break needs quotes"
-        )
-    return cells[: len(names)] + [""] * len(absent)
+    return best
 
 
 def _parser(name: str, wanted: Wanted) -> Callable[[str], Any] | None:
     """For the few columns whose text may stand for a list or an object."""
     if fold(name) in map(fold, wanted.prompt_keys):
-        return _prompt
+        return messages_in
     if fold(name) in map(fold, wanted.label_keys):
         return None
     if wanted.holds_prompt(name) or wanted.holds_label(name) or name in _OBJECT_COLUMNS:
@@ -137,11 +181,3 @@ def _parser(name: str, wanted: Wanted) -> Callable[[str], Any] | None:
     if name and name == wanted.tools_key:
         return lambda cell: structure(cell) if cell.startswith("[") else cell
     return None
-
-
-def _prompt(cell: str) -> Any:
-    if not _MESSAGE_LIST.match(cell):
-        return cell
-    if isinstance(messages := structure(cell), str):
-        raise ValueError(f"the prompt starts as a message list, but is no valid JSON: {cell:.60}")
-    return messages

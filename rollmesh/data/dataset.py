@@ -1,9 +1,8 @@
 """The rows of a run's files, checked against the model and ready to send."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import xxhash
@@ -14,16 +13,16 @@ from rollmesh.config.schema import EvalSection
 from rollmesh.data.conventions import wanted_columns
 from rollmesh.data.lengths import LengthLimit
 from rollmesh.data.locations import Location
+from rollmesh.data.overlap import count_trained_prompts
 from rollmesh.data.prompts import PromptBuilder
 from rollmesh.data.rows import Row, Wanted
 from rollmesh.data.saved_sets import EVALUATION_SPLITS
-from rollmesh.data.store import RowStore
+from rollmesh.data.store import RowStore, in_batches
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
 from rollmesh.generation.settings import Reward, Sampling
 from rollmesh.policy.rope import rope_limit
 
-_BATCH_ROWS = 512
 _NO_LIMIT = 2**62
 
 # Given a reward, the function that raises ValueError for a label that it cannot use.
@@ -44,6 +43,8 @@ class Source:
 class Dataset:
     rows: RowStore
     sources: tuple[Source, ...]
+    # Of an evaluation: its prompts that the training rows have too.
+    trained_count: int = 0
 
     @property
     def overlong_count(self) -> int:
@@ -70,7 +71,7 @@ def load_run_data(
         raise InputError("data.path is required; only `rollmesh up` runs without [data]")
     loader = Loader(config, config.data, tokenizer, label_checks)
     training = loader.training()
-    evaluations = {section.name: loader.evaluation(section) for section in config.eval}
+    evaluations = {section.name: loader.evaluation(section, training) for section in config.eval}
     return RunData(config.data, loader.prompts, training, evaluations)
 
 
@@ -107,12 +108,14 @@ class Loader:
             sources.append(Source(name, weight, range(start, len(store)), dropped))
         return Dataset(store, tuple(sources))
 
-    def evaluation(self, section: EvalSection) -> Dataset:
+    def evaluation(self, section: EvalSection, training: Dataset) -> Dataset:
         location = Location(self._folder, section.path, section, EVALUATION_SPLITS)
         wanted = wanted_columns(self._section, None, self._config.reward, section.reward)
         store, prefix = RowStore(), f"eval.{section.name}."
         dropped = self._copy(location, wanted, "", store, section.sampling, section.reward, prefix)
-        return Dataset(store, (Source("", 1.0, range(len(store)), dropped),))
+        trains = self._config.run.steps > 0
+        trained = count_trained_prompts(section.name, store, training.rows) if trains else 0
+        return Dataset(store, (Source("", 1.0, range(len(store)), dropped),), trained)
 
     def _copy(
         self,
@@ -129,7 +132,7 @@ class Loader:
         limit = LengthLimit(most_tokens, self.prompts, wanted.tools_key)
         check_label = self._label_checks(reward)
         read_count = dropped_count = 0
-        for rows in _batches(location.rows(wanted, source)):
+        for rows, lines in in_batches(location.rows(wanted, source)):
             read_count += len(rows)
             if overlong := limit.overlong(rows):
                 if self._section.on_overlong == "error":
@@ -140,9 +143,10 @@ class Loader:
                     )
                 dropped_count += len(overlong)
                 rows = [row for index, row in enumerate(rows) if index not in overlong]
+                lines = [line for index, line in enumerate(lines) if index not in overlong]
             if check_label:
                 _check_labels(rows, check_label)
-            store.extend(rows)
+            store.extend(rows, lines)
         if not read_count:
             raise InputError(f"{location}: there are no rows")
         if dropped_count == read_count:
@@ -164,11 +168,6 @@ class Loader:
                 (room, f"the {max(room, 0)} tokens that {key} leaves of the model's {context}{why}")
             )
         return min(limits)
-
-
-def _batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
-    while batch := list(islice(rows, _BATCH_ROWS)):
-        yield batch
 
 
 def _check_labels(rows: list[Row], check_label: Callable[[Any], object]) -> None:

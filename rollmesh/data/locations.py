@@ -3,18 +3,19 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from rollmesh.config.data_keys import Selection
 from rollmesh.config.fields import Paths
-from rollmesh.data.csv_files import read_csv
+from rollmesh.data.csv_files import read_csv, read_csv_label
 from rollmesh.data.json_files import read_json
-from rollmesh.data.rows import Record, Row, Wanted, make_rows
-from rollmesh.data.saved_sets import TRAINING_SPLITS, hub_table, saved_files
+from rollmesh.data.rows import Record, Row, RowFile, Wanted, has_labels, make_rows
+from rollmesh.data.saved_sets import TRAINING_SPLITS, hub_splits, saved_splits, splits_meant
 from rollmesh.data.text import open_bytes, open_text
 from rollmesh.errors import InputError
 
@@ -31,12 +32,6 @@ _UNREADABLE_MARKS = {
     b"BZh9": "compressed with bzip2; unpack it, or use gzip",
     b"version https://git-lfs": "a Git LFS pointer; fetch the data with `git lfs pull`",
 }
-
-
-@dataclass(frozen=True)
-class _File:
-    name: str
-    read: Callable[[], Iterator[Record]]
 
 
 @dataclass(frozen=True)
@@ -58,7 +53,7 @@ class Location:
             if sliced:
                 files = _sliced(files, slice(*(end and int(end) for end in sliced.groups()[1:])))
             for file in files:
-                yield from make_rows(file.read(), wanted, file.name, source)
+                yield from make_rows(file, wanted, source)
 
     @property
     def _entries(self) -> tuple[str, ...]:
@@ -67,29 +62,49 @@ class Location:
     def _path_of(self, entry: str) -> Path:
         return self.folder / os.path.expanduser(entry)
 
-    def _files(self, entry: str, wanted: Wanted) -> list[_File]:
+    def _files(self, entry: str, wanted: Wanted) -> list[RowFile]:
         path = self._path_of(entry)
         subset, split = self.selection.subset, self.selection.split
         if self._is_hub_name(entry):
-            from rollmesh.data.arrow_files import read_batches
-
-            split, table = hub_table(entry, path, subset, split, self.usual_splits)
-            name = f"{entry} ({split})"
-            return [_File(name, lambda: read_batches(table.to_batches(), name, wanted))]
-        if os.path.isdir(path):
-            paths = saved_files(path, split, self.usual_splits)
-        elif "@[" in entry and not os.path.exists(path):
+            tables = hub_splits(entry, path, subset)
+            return self._split(
+                entry,
+                tables,
+                lambda name: [_table(tables[name].to_batches, f"{entry} ({name})", wanted)],
+                wanted,
+            )
+        if os.path.isdir(path) and not subset:
+            saved = saved_splits(path)
+            return self._split(
+                str(path), saved, lambda name: [_file(each, wanted) for each in saved[name]], wanted
+            )
+        if "@[" in entry and not os.path.exists(path):
             raise InputError(f"{path}: write a slice as path@[start:end], such as @[0:1000]")
-        elif glob.has_magic(entry) and not os.path.exists(path):
+        if glob.has_magic(entry) and not os.path.exists(path):
             matches = sorted(glob.glob(os.path.expanduser(entry), root_dir=self.folder))
             if not (paths := [self.folder / match for match in matches]):
                 raise InputError(f"{path}: no file matches this pattern")
         else:
             paths = [path]
-        if subset or (split and not os.path.isdir(path)):
+        if subset or split:
             key = "subset" if subset else "split"
             raise InputError(f"{path} has no {key} to choose; remove the key `{key}`")
-        return [_File(str(file), partial(_read_file, file, wanted)) for file in paths]
+        return [_file(file, wanted) for file in paths]
+
+    def _split(
+        self,
+        name: str,
+        splits: Collection[str],
+        files_of: Callable[[str], list[RowFile]],
+        wanted: Wanted,
+    ) -> list[RowFile]:
+        """The files of the first split that may be meant and does not hide its labels."""
+        meant = splits_meant(name, splits, self.selection.split, self.usual_splits)
+        labelled = (split for split in meant if has_labels(files_of(split), wanted))
+        split = next(labelled, meant[0]) if len(meant) > 1 else meant[0]
+        words = f"split {split}" if split else ""
+        words += f" of subset {self.selection.subset}" if self.selection.subset else ""
+        return [replace(file, split=words) for file in files_of(split)]
 
     def _is_hub_name(self, entry: str) -> bool:
         """`owner/name`, unless it reads as a file or starts in a folder that exists."""
@@ -97,7 +112,15 @@ class Location:
         return bool(_HUB_NAME.fullmatch(entry)) and not is_local
 
 
-def _read_file(path: Path, wanted: Wanted) -> Iterator[Record]:
+def _table(batches: Callable[[], Iterable[Any]], name: str, wanted: Wanted) -> RowFile:
+    # Imported here, so that a job with text files does not wait for pyarrow.
+    from rollmesh.data.arrow_files import Table
+
+    table = Table(batches, name, wanted)
+    return RowFile(name, table.read, table.read_label)
+
+
+def _file(path: Path, wanted: Wanted) -> RowFile:
     """The content decides the format, and the name only where the content leaves a doubt."""
     with open_bytes(path) as file:
         start = file.read(32)
@@ -106,30 +129,33 @@ def _read_file(path: Path, wanted: Wanted) -> Iterator[Record]:
         if start.startswith(mark):
             raise InputError(f"{path}: this is {what}")
     if start.startswith((b"PAR1", *_ARROW_MARKS)) or suffix == ".parquet":
-        # Imported here, so that a job with text files does not wait for pyarrow.
-        from rollmesh.data.arrow_files import read_arrow, read_parquet
+        from rollmesh.data.arrow_files import arrow_batches, parquet_batches
 
-        return (read_arrow if start.startswith(_ARROW_MARKS) else read_parquet)(path, wanted)
+        batches = arrow_batches if start.startswith(_ARROW_MARKS) else parquet_batches
+        return _table(partial(batches, path), str(path), wanted)
     with open_text(path) as stream:
-        opens_as_json = stream.read(4096).lstrip().startswith(("{", "["))
-    delimiter = _USUAL_DELIMITERS.get(suffix)
+        text, encoding = stream.read(4096), stream.encoding
+    if "\0" in text:
+        raise InputError(f"{path}: not UTF-8 text (it has NUL bytes); save the file as UTF-8")
+    opens_as_json, delimiter = text.lstrip().startswith(("{", "[")), _USUAL_DELIMITERS.get(suffix)
     if suffix in (".json", ".jsonl", ".ndjson") or (opens_as_json and delimiter is None):
-        return read_json(path, wanted)
-    return read_csv(path, wanted, delimiter)
+        return RowFile(str(path), partial(read_json, path, wanted), encoding=encoding)
+    read = partial(read_csv, path, wanted, delimiter)
+    return RowFile(str(path), read, read_csv_label, encoding=encoding)
 
 
-def _sliced(files: list[_File], span: slice) -> list[_File]:
+def _sliced(files: list[RowFile], span: slice) -> list[RowFile]:
     """The span counts through all the files, so each must be read once, in order."""
     start, stop = span.start or 0, span.stop
     if start < 0 or (stop or 0) < 0:
         start, stop, _ = span.indices(sum(1 for file in files for _ in file.read()))
     numbers = count()
 
-    def within(file: _File) -> Iterator[Record]:
+    def within(file: RowFile) -> Iterator[Record]:
         for record, number in zip(file.read(), numbers, strict=False):
             if stop is not None and number >= stop:
                 return
             if number >= start:
                 yield record
 
-    return [_File(file.name, partial(within, file)) for file in files]
+    return [replace(file, read=partial(within, file)) for file in files]

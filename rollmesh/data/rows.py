@@ -1,22 +1,32 @@
 """A row, and how it is made from the columns that a file holds."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
-from rollmesh.data.cells import structure, without_nulls
+from rollmesh.data.cells import is_empty, messages_in, structure, without_nulls
+from rollmesh.data.media import may_hold_media, refuse_media_cell
 from rollmesh.errors import InputError
 from rollmesh.jsontext import parse_json
+from rollmesh.limits import MAX_REQUEST_BYTES, MIB
 
 Messages = list[dict[str, Any]]
 Columns = dict[str, Any]
 # A position and its columns. A positive position is a line. A negative one counts rows, where
 # a file has no lines or has many rows on one.
 Record = tuple[int, Columns]
+# Given a label as its file holds it, and its key, the label that is meant.
+LabelReader = Callable[[Any, str], Any]
 
 TEMPLATE_KWARGS_KEY = "chat_template_kwargs"
+# What a request has room for, beside its settings and its rendered prompt.
+MAX_ROW_BYTES = MAX_REQUEST_BYTES - 4 * MIB
+TOO_LARGE = (
+    f"the row is too large: a request has room for {MAX_ROW_BYTES // MIB} MiB of it. "
+    "Keep large values in files that the reward opens"
+)
 
 
 def place_of(file: object, position: int) -> str:
@@ -54,6 +64,21 @@ class Origin:
     source: str
     prompt_column: str
     label_column: str
+    # Of a hub data set or a saved one, in words.
+    split: str = ""
+    # Of a text file.
+    encoding: str = ""
+
+
+@dataclass(frozen=True)
+class RowFile:
+    """A file, or a split of a hub data set, that is ready to be read."""
+
+    name: str
+    read: Callable[[], Iterable[Record]]
+    read_label: LabelReader | None = None
+    split: str = ""
+    encoding: str = ""
 
 
 class Row(msgspec.Struct, gc=False):
@@ -62,6 +87,8 @@ class Row(msgspec.Struct, gc=False):
     metadata: Columns
     origin: Origin
     position: int
+    # The prompt and the label as the file holds them, where they stand for something else.
+    written: tuple[Any, Any] | None = None
 
     @property
     def place(self) -> str:
@@ -83,25 +110,65 @@ class Row(msgspec.Struct, gc=False):
         return {} if cell is None else _template_kwargs(cell)
 
 
-def make_rows(records: Iterable[Record], wanted: Wanted, file: str, source: str) -> Iterator[Row]:
-    origin = None
-    for position, columns in records:
+def make_rows(file: RowFile, wanted: Wanted, source: str) -> Iterator[Row]:
+    origin, read_label = None, file.read_label
+    # The names of columns that need no look.
+    plain: set[str] = set()
+    for position, columns in file.read():
         try:
             if origin is None:
                 prompt_key = _choose(columns, wanted.prompt_keys)
                 label_key = _choose(columns, wanted.label_keys)
-                origin = Origin(file, source, prompt_key, label_key)
+                origin = Origin(file.name, source, prompt_key, label_key, file.split, file.encoding)
             if prompt_key in columns and label_key in columns and prompt_key != label_key:
                 prompt, label = columns.pop(prompt_key), columns.pop(label_key)
             else:
                 prompt, label = _take(columns, prompt_key, label_key, wanted.table)
-            if not (type(prompt) is str and prompt):
-                _check_messages(prompt, prompt_key)
-            if TEMPLATE_KWARGS_KEY in columns:
-                _template_kwargs(columns[TEMPLATE_KWARGS_KEY])
+            row = Row(prompt, label, columns, origin, position)
+            if not (type(prompt) is str and prompt[:1].isalnum()):
+                row.prompt = _read_prompt(prompt, prompt_key)
+            if read_label:
+                row.label = read_label(label, label_key)
+            if row.prompt is not prompt or row.label is not label:
+                row.written = prompt, label
+            if not plain.issuperset(columns):
+                _check_columns(row, plain)
         except ValueError as error:
-            raise InputError(f"{place_of(file, position)}: {error}") from None
-        yield Row(prompt, label, columns, origin, position)
+            raise InputError(f"{place_of(file.name, position)}: {error}") from None
+        yield row
+
+
+def has_labels(files: Iterable[RowFile], wanted: Wanted) -> bool:
+    """False for a split that hides its labels: as -1, as blanks, or by having no such column."""
+    for file in files:
+        for _, columns in file.read():
+            try:
+                key = _choose(columns, wanted.label_keys)
+                label = _look_up(columns, key, wanted.table, "label_key")[0]
+            except ValueError:
+                return False
+            if not (is_empty(label) or label in (-1, "-1")):
+                return True
+    return False
+
+
+def texts_of(prompt: str | Messages) -> list[str]:
+    """What each message says, in whatever form it holds that."""
+    if isinstance(prompt, str):
+        return [prompt]
+    return [_text_of(message.get("content")) for message in prompt]
+
+
+def _text_of(content: Any) -> str:
+    if isinstance(content, str):
+        return content
+    if isinstance(content, list):
+        return "".join(map(_text_of, content))
+    return (
+        _text_of(content["text"])
+        if isinstance(content, dict) and "text" in content
+        else str(content or "")
+    )
 
 
 def tools_of(row: Row, tools_key: str) -> list[dict[str, Any]] | None:
@@ -115,6 +182,16 @@ def tools_of(row: Row, tools_key: str) -> list[dict[str, Any]] | None:
     if isinstance(tools, list) and tools and all(isinstance(tool, dict) for tool in tools):
         return tools
     return None
+
+
+def _check_columns(row: Row, plain: set[str]) -> None:
+    for name, cell in row.metadata.items():
+        if name == TEMPLATE_KWARGS_KEY:
+            _template_kwargs(cell)
+        elif name not in plain and may_hold_media(name):
+            refuse_media_cell(name, cell, row.prompt)
+        else:
+            plain.add(name)
 
 
 def _template_kwargs(cell: Any) -> dict[str, Any]:
@@ -181,16 +258,36 @@ def _spelling(columns: Columns, key: str) -> str | None:
     return alike[0] if alike else None
 
 
-def _check_messages(prompt: Any, key: str) -> None:
-    if prompt is None or prompt in ("", []):
+def _read_prompt(prompt: Any, key: str) -> str | Messages:
+    if isinstance(prompt, str):
+        prompt = messages_in(prompt)
+    if isinstance(prompt, list) and prompt:
+        _check_messages(prompt, key)
+        return prompt
+    if is_empty(prompt):
         raise ValueError(f"{key!r} is empty")
-    if not isinstance(prompt, list):
+    if not isinstance(prompt, str):
         raise ValueError(f"{key!r} must be a string or a list of messages; got {prompt!r:.60}")
+    return prompt
+
+
+def _has_other_than_text(message: dict[str, Any]) -> bool:
+    """Such as a tool call, or reasoning."""
+    return not is_empty([message[key] for key in message.keys() - {"role", "content", "name"}])
+
+
+def _check_messages(prompt: list[Any], key: str) -> None:
     for message in prompt:
         role = message.get("role") if isinstance(message, dict) else None
-        if not (
-            isinstance(role, str) and role and ("content" in message or "tool_calls" in message)
-        ):
+        says = role and (
+            "content" in message or (role == "assistant" and _has_other_than_text(message))
+        )
+        if not (isinstance(role, str) and says):
             raise ValueError(
                 f'each message in {key!r} needs a "role" and a "content"; got {message!r:.60}'
             )
+    if is_empty(_text_of(prompt[-1].get("content"))):
+        # An instruction that all rows share does not make up for a missing question.
+        asked = [m for m in prompt if m["role"] not in ("system", "developer")] or prompt
+        if is_empty(texts_of(asked)) and not any(map(_has_other_than_text, asked)):
+            raise ValueError(f"{key!r} is empty: its {asked[0]['role']} message has no text")

@@ -10,33 +10,33 @@ from rollmesh.errors import InputError, first_line
 from rollmesh.jsontext import parse_json
 
 TRAINING_SPLITS = ("train",)
-EVALUATION_SPLITS = ("test", "validation")
+EVALUATION_SPLITS = ("test", "validation", "valid", "val", "dev", "eval")
 
 
-def saved_files(folder: Path, split: str | None, usual_splits: tuple[str, ...]) -> list[Path]:
-    """The Arrow files of a `save_to_disk` folder. Reading them does not need `datasets`."""
+def saved_splits(folder: Path) -> dict[str, list[Path]]:
+    """The Arrow files of a `save_to_disk` folder, by split. A lone table has the split ""."""
     try:
         if (index := folder / "dataset_dict.json").exists():
             splits = parse_json(read_text(index))["splits"]
-            folder /= _choose_split(str(folder), splits, split, usual_splits)
-        elif not (folder / "state.json").exists():
+        elif (folder / "state.json").exists():
+            splits = [""]
+        else:
             names = sorted(path.name for path in folder.iterdir())
             raise InputError(
                 f"{folder} is a folder that save_to_disk did not write; name files in it, or a "
                 f"pattern such as *.parquet. It holds {', '.join(names[:12]) or 'nothing'}"
             )
-        elif split is not None:
-            raise InputError(f"{folder} is one saved table, so it has no split {split!r}")
-        state = parse_json(read_text(folder / "state.json"))
-        return [folder / file["filename"] for file in state["_data_files"]]
+        states = {split: parse_json(read_text(folder / split / "state.json")) for split in splits}
+        return {
+            split: [folder / split / file["filename"] for file in state["_data_files"]]
+            for split, state in states.items()
+        }
     except (ValueError, KeyError, TypeError, OSError) as error:
         raise InputError(f"{folder}: the saved data set is damaged: {first_line(error)}") from None
 
 
-def hub_table(
-    name: str, absent: Path, subset: str | None, split: str | None, usual_splits: tuple[str, ...]
-) -> tuple[str, Any]:
-    """The split's name, and its Arrow table, which is mapped from the library's cache."""
+def hub_splits(name: str, absent: Path, subset: str | None) -> dict[str, Any]:
+    """Each split's Arrow table, which is mapped from the library's cache."""
     try:
         import datasets
     except ImportError:
@@ -56,17 +56,19 @@ def hub_table(
             f"there is no file {absent}, and {name} cannot be loaded from the hub: "
             f"{cause or type(error).__name__}{hint}"
         ) from error
-    chosen = _choose_split(name, list(splits), split, usual_splits)
-    return chosen, splits[chosen].data.table
+    return {str(split): rows.data.table for split, rows in splits.items()}
 
 
-def _choose_split(
+def splits_meant(
     name: str, splits: Collection[str], split: str | None, usual_splits: tuple[str, ...]
-) -> str:
-    sole = tuple(splits) if len(splits) == 1 else ()
-    for candidate in (split,) if split else usual_splits + sole:
-        if candidate in splits:
-            return candidate
+) -> list[str]:
+    """Those that the config may mean, the likeliest first."""
+    if found := [each for each in ((split,) if split else usual_splits) if each in splits]:
+        return found
+    if len(splits) == 1 and not split:
+        return list(splits)
+    if "" in splits:
+        raise InputError(f"{name} is one saved table, so it has no split {split!r}")
     raise InputError(
         f"{name} has no split {split or usual_splits[0]!r}; "
         f"set `split` to one of {', '.join(map(repr, splits))}"

@@ -1,18 +1,54 @@
-"""Rows in a temporary file, with three numbers for each in memory."""
+"""Rows in a temporary file, with five numbers for each in memory."""
 
 import os
 import tempfile
 import weakref
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, islice
 from typing import overload
 
 import msgspec
 import xxhash
 
-from rollmesh.data.rows import Origin, Row
-from rollmesh.errors import RunError
+from rollmesh.data.rows import MAX_ROW_BYTES, TOO_LARGE, Origin, Row, texts_of
+from rollmesh.errors import InputError, RunError
+from rollmesh.jsontext import require_few_values, to_json
+from rollmesh.limits import MAX_JSON_VALUES, MIB
+
+_BATCH_ROWS = 512
+_BATCH_BYTES = 4 * MIB
+_encode = msgspec.json.Encoder().encode
+
+
+def in_batches(rows: Iterable[Row]) -> Iterator[tuple[list[Row], list[bytes]]]:
+    """Batches of bounded size, each with its rows as the store holds them."""
+    batch, lines, size = [], [], 0
+    for row in rows:
+        line = _encode((row.prompt, row.label, row.metadata))
+        if len(line) > MAX_JSON_VALUES:
+            _require_sendable(row, len(line))
+        batch.append(row)
+        lines.append(line)
+        size += len(line)
+        if size > _BATCH_BYTES or len(batch) == _BATCH_ROWS:
+            yield batch, lines
+            batch, lines, size = [], [], 0
+    if batch:
+        yield batch, lines
+
+
+def _require_sendable(row: Row, size: int) -> None:
+    """A request's JSON has spaces, so it is larger than the store's."""
+    if size <= MAX_ROW_BYTES:
+        text = to_json((row.prompt, row.label, row.metadata))
+        size = len(text.encode())
+    if size > MAX_ROW_BYTES:
+        raise InputError(f"{row.place}: {TOO_LARGE}")
+    try:
+        require_few_values(text)
+    except ValueError as error:
+        raise InputError(f"{row.place}: the row is too large: {error}") from None
 
 
 class RowStore(Sequence[Row]):
@@ -24,12 +60,14 @@ class RowStore(Sequence[Row]):
         self._offsets = array("q", [0])
         self._positions = array("q")
         self._origin_numbers = array("i")
-        self._origins: list[Origin] = []
+        self.origins: list[Origin] = []
+        # For finding the same prompt, or the same row, in another store of this process.
+        self.prompt_hashes = array("q")
+        self.row_hashes = array("q")
         self._hash = xxhash.xxh3_128()
 
-    def extend(self, rows: Sequence[Row]) -> None:
-        encode = msgspec.json.Encoder().encode
-        lines = [encode((row.prompt, row.label, row.metadata)) for row in rows]
+    def extend(self, rows: Sequence[Row], lines: Sequence[bytes]) -> None:
+        """Takes a batch from `in_batches`."""
         data = b"".join(lines)
         try:
             self._file.write(data)
@@ -39,11 +77,18 @@ class RowStore(Sequence[Row]):
                 f"cannot copy the rows to {tempfile.gettempdir()}: {error.strerror}; "
                 "set TMPDIR to a folder with room for them"
             ) from None
+        if any(row.written for row in rows):
+            data = b"".join(
+                _encode((*row.written, row.metadata)) if row.written else line
+                for row, line in zip(rows, lines, strict=True)
+            )
         self._hash.update(data)
+        self.prompt_hashes.extend([hash("\n".join(texts_of(row.prompt)).strip()) for row in rows])
+        self.row_hashes.extend(map(hash, lines))
         ends = accumulate(map(len, lines), initial=self._offsets[-1])
         self._offsets.extend(islice(ends, 1, None))
         self._positions.extend([row.position for row in rows])
-        origins, numbers = self._origins, []
+        origins, numbers = self.origins, []
         for row in rows:
             if not origins or row.origin is not origins[-1]:
                 origins.append(row.origin)
@@ -51,8 +96,12 @@ class RowStore(Sequence[Row]):
         self._origin_numbers.extend(numbers)
 
     def digest(self) -> str:
-        """Of the rows' content and order, whatever files and formats they came from."""
+        """Of the rows as they are written, and their order, in whatever files they lie."""
         return self._hash.hexdigest()
+
+    def place(self, index: int) -> tuple[Origin, int]:
+        """A row's origin and position, without reading it."""
+        return self.origins[self._origin_numbers[index]], self._positions[index]
 
     def __len__(self) -> int:
         return len(self._positions)
@@ -70,5 +119,4 @@ class RowStore(Sequence[Row]):
         start, end = self._offsets[chosen : chosen + 2]
         line = os.pread(self._file.fileno(), end - start, start)
         prompt, label, metadata = msgspec.json.decode(line)
-        origin = self._origins[self._origin_numbers[chosen]]
-        return Row(prompt, label, metadata, origin, self._positions[chosen])
+        return Row(prompt, label, metadata, *self.place(chosen))

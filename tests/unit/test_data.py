@@ -19,8 +19,8 @@ CLEAN = (
 )
 
 
-def load(job, *settings):
-    config = job.load(*settings)
+def load(job, *settings, unset=()):
+    config = job.load(*settings, unset=unset)
     return load_run_data(config, Tokenizer(config.model.source))
 
 
@@ -82,7 +82,8 @@ def test_keys_reach_into_objects_and_several_files_are_joined(job):
     for name in ("train", "test"):
         write_rows(job.folder / f"{name}.jsonl", [{"q": name, "gold": {"answer": 18}}])
     paths = "data.path=['train.jsonl', 'test.jsonl']"
-    rows = load(job, paths, "data.prompt_key=q", "data.label_key=gold.answer").training.rows
+    keys = "data.prompt_key=q", "data.label_key=gold.answer"
+    rows = load(job, paths, *keys, unset=["eval"]).training.rows
     assert [(row.prompt, row.label) for row in rows] == [("train", 18), ("test", 18)]
     assert load(job, "data.prompt_key=q", "data.label_key=").training.rows[0].label is None
 
@@ -105,7 +106,7 @@ def test_each_data_key_shapes_the_prompt(job, settings, rendered):
 def test_a_message_list_travels_unchanged_and_keeps_its_own_system_message(job):
     messages = [
         {"role": "system", "content": "Own"},
-        {"role": "assistant", "content": None, "tool_calls": [{"arguments": {"n": 18}}]},
+        {"role": "assistant", "content": None, "tool_calls": [{"name": "f", "arguments": {}}]},
     ]
     write_rows(job.folder / "train.jsonl", [{"prompt": messages, "label": 1}])
     data = load(job, "data.system_prompt=Hi")
@@ -161,12 +162,12 @@ def test_each_pass_uses_each_row_once_in_an_order_that_depends_on_the_seed_alone
 
 
 def test_the_gsm8k_example_reads_both_layouts_from_the_folder_that_is_set(tmp_path, tiny):
-    original = {"question": "Two and two?", "answer": "2 + 2 = <<2+2=4>>4\n#### 4"}
-    chat = [{"role": "user", "content": "Two and two?"}]
-    verl = {"prompt": chat, "reward_model": {"style": "rule", "ground_truth": "4"}}
     for layout in ("original", "verl"):
         (tmp_path / layout).mkdir()
     for split in ("train", "test"):
+        original = {"question": f"Two and two, to {split}?", "answer": "2 + 2 = <<2+2=4>>4\n#### 4"}
+        chat = [{"role": "user", "content": original["question"]}]
+        verl = {"prompt": chat, "reward_model": {"style": "rule", "ground_truth": "4"}}
         write_rows(tmp_path / "original" / f"{split}.jsonl", [original])
         write_rows(tmp_path / "original" / f"{split}_socratic.jsonl", [original])
         pq.write_table(pa.Table.from_pylist([verl]), tmp_path / "verl" / f"{split}.parquet")
@@ -174,7 +175,7 @@ def test_the_gsm8k_example_reads_both_layouts_from_the_folder_that_is_set(tmp_pa
         settings = [f"data.folder={tmp_path / layout}", f"model.name={tiny.folder('llama')}"]
         config = load_config(ROOT / "examples" / "gsm8k" / "config.toml", settings)
         data = load_run_data(config, Tokenizer(config.model.source))
-        for dataset in (data.training, data.evaluations["test"]):
+        for split, dataset in {"train": data.training, **data.evaluations}.items():
             (row,) = dataset.rows
             assert row.label == label
-            assert "user: Two and two?<end>" in data.prompts.render(row)
+            assert f"user: Two and two, to {split}?<end>" in data.prompts.render(row)

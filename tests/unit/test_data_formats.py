@@ -165,7 +165,7 @@ def test_values_that_json_lacks_become_values_that_it_has(tmp_path):
         ("a.csv", b"prompt,label,label\na,1,2\n", "line 1: two columns have the name 'label'"),
         ("a.csv", b"prompt,label\n,1\n", "line 2: 'prompt' is empty"),
         ("a.csv", b'prompt,label\n"[{""role"": 1",1\n', "line 2: .*starts as a message list"),
-        ("a.csv", b"prompt,label\na,1\ncaf\xe9,2\n", "line 3: not UTF-8"),
+        ("a.csv", b"prompt,label\n\xc3\xa9,1\ncaf\xe9,2\n", "line 3: not UTF-8"),
         ("a.csv", "prompt,label\n".encode("utf-16-le"), "NUL bytes"),
         ("a.csv", b"PK\x03\x04", "save the sheet as CSV"),
         ("a.yaml", b"- prompt: a\n  label: 1\n", "unknown format; the file is not JSON"),
