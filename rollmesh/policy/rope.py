@@ -48,9 +48,10 @@ def check_rope(config: RunConfig, model_config: Any) -> None:
     if (limit := rope_limit(config, model_config)) is None:
         return
     context = model_config.get_text_config().max_position_embeddings
-    tasks = {"": (config.sampling, config.agent)}
-    tasks |= {f"eval.{each.name}.": (each.sampling, each.agent) for each in config.eval}
-    for prefix, (sampling, agent) in tasks.items():
+    for prefix, sampling, agent in (
+        ("", config.sampling, config.agent),
+        *((f"eval.{each.name}.", each.sampling, each.agent) for each in config.eval),
+    ):
         if sampling.max_new_tokens >= limit.tokens:
             raise InputError(
                 f"{prefix}sampling.max_new_tokens leaves a prompt none of the model's "

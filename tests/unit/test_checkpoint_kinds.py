@@ -8,6 +8,7 @@ import torch
 import transformers as tf
 from safetensors.torch import load_file, save_file
 
+from rollmesh.data.dataset import load_run_data
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError, InvalidArgument
 from rollmesh.policy.loading import load_model
@@ -72,6 +73,22 @@ def test_a_rope_is_refused_only_where_it_would_be_trained_otherwise_than_sampled
     ]:
         with pytest.raises(InputError, match=words):
             check(job, folder, *assignments)
+
+
+def test_only_under_sglang_is_a_prompt_that_could_cross_the_switch_too_long(job, tiny):
+    tokenizer = Tokenizer(str(tiny.folder("longrope")))
+
+    def kept(*assignments):
+        config = job.load(
+            "data.chat_template=false", "eval.heldout.sampling.max_new_tokens=1", *assignments
+        )
+        return len(load_run_data(config, tokenizer).training.rows)
+
+    # Ten prompts have 12 tokens, and forty have 13.
+    assert (kept(), kept(SGLANG, "sampling.max_new_tokens=3")) == (50, 50)
+    assert kept(SGLANG, "sampling.max_new_tokens=4") == 10
+    with pytest.raises(InputError, match="longrope"):
+        kept(SGLANG)
 
 
 async def test_sglang_is_sent_no_request_that_would_switch_its_batch_to_long_frequencies(job, tiny):
