@@ -3,6 +3,7 @@
 Every importance ratio rests on that. docs/checks.md has the measurements behind the limits.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -112,7 +113,7 @@ class Agreement:
         is_exact = self._trains_in_float32 and all(group.is_float32 for group in groups)
         coldest = min(sample.temperature for group in groups for sample in group.samples)
         # An error in a logit is divided by the temperature, but fewer choices are then in doubt.
-        return (FLOAT32_LIMIT if is_exact else ROUNDED_LIMIT) / min(1.0, coldest) ** 0.5
+        return (FLOAT32_LIMIT if is_exact else ROUNDED_LIMIT) / math.sqrt(min(1.0, coldest))
 
 
 def probe_rows(

@@ -2,7 +2,6 @@
 
 import shutil
 from collections import defaultdict
-from pathlib import Path
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import InputError
@@ -23,8 +22,8 @@ def require_disk_space(config: RunConfig, folder: RunFolder, parameters: int, ve
     checkpoints = min(steps - version, max(1, trainer.keep_checkpoints + 1 - present))
     every = trainer.export_every
     exports = steps // every - version // every if every else 0
-    # The spare one is written beside the best model that it replaces. So is a second final/.
-    models = 1 + (bool(config.run.best) and 2 - folder.best.exists())
+    # final/, best/, and the next best, which is written beside the one that it replaces.
+    models = 1 + (2 - folder.best.exists() if config.run.best else 0)
     needs = [
         (folder.checkpoints, checkpoints, "checkpoint", _CHECKPOINT_BYTES * parameters),
         (folder.exports, exports, "export", _MODEL_BYTES * parameters),
@@ -37,7 +36,7 @@ def require_disk_space(config: RunConfig, folder: RunFolder, parameters: int, ve
             place = place if place.exists() else folder.root
             by_disk[place.stat().st_dev].append((place, count, what, size))
     for its_needs in by_disk.values():
-        place: Path = its_needs[-1][0]
+        place = its_needs[-1][0]
         free = shutil.disk_usage(place).free
         if (needed := sum(count * size for _, count, _, size in its_needs)) > free:
             parts = ", ".join(

@@ -3,9 +3,9 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NoReturn, TypeVar
+from typing import TypeVar
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
@@ -16,28 +16,25 @@ from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.lines import Line, read_lines
 from rollmesh.tasks import race
 from rollmesh.v1 import generation_pb2, staleness_pb2
-from rollmesh_trainer.agreement import Agreement, Comparison
+from rollmesh_trainer.agreement import Agreement
 from rollmesh_trainer.backend import Backend
 from rollmesh_trainer.checkpoints import Checkpoints
-from rollmesh_trainer.collapse import CollapseMonitor
 from rollmesh_trainer.disk_space import require_disk_space
 from rollmesh_trainer.journal import Journal, is_spent
 from rollmesh_trainer.ledger_link import LedgerLink
 from rollmesh_trainer.metrics import Phase
 from rollmesh_trainer.reporter import Reporter
 from rollmesh_trainer.rewind import rewind
+from rollmesh_trainer.run_checks import RunChecks
 from rollmesh_trainer.saved_models import SavedModels
 from rollmesh_trainer.schedule import Schedule
 from rollmesh_trainer.shelf import Shelf
 from rollmesh_trainer.step import Step, StepFigures
-from rollmesh_trainer.validation import version_range
 from rollmesh_trainer.watchdog import unless_stuck
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-MAX_NON_FINITE_STEPS = 3
 
 
 class TrainingLoop:
@@ -56,8 +53,6 @@ class TrainingLoop:
         self._config = config
         self._backend = backend
         self._agreement = agreement
-        is_shuffled = bool(config.data and config.data.shuffle)
-        self._monitor = CollapseMonitor(config.run.groups_per_step, is_shuffled=is_shuffled)
         self._schedule = Schedule(config.optimizer)
         self._models = SavedModels(config, backend, tokenizer, folder)
         self._ledger = ledger
@@ -67,11 +62,21 @@ class TrainingLoop:
         self._reporter = reporter
         self._logbook = reporter.logbook
         self._checkpoints = Checkpoints(folder.checkpoints, backend, config.trainer)
+        self._checks = RunChecks(
+            config,
+            backend,
+            agreement,
+            self._checkpoints,
+            self._models,
+            folder,
+            ledger,
+            reporter,
+            self._compute,
+        )
         self._thread = ThreadPoolExecutor(1, "trainer")
         self.shelf = Shelf(backend, config.weights)
         # The version of the backend's weights.
         self._version = 0
-        self._non_finite_steps = 0
 
     async def run(self) -> bool:
         """Until the run is over or `stopping` is set. Either way it ends with a checkpoint.
@@ -98,7 +103,7 @@ class TrainingLoop:
 
     def _recall_logged_steps(self) -> None:
         for line in read_lines(self._folder.metrics):
-            self._monitor.observe(line)
+            self._checks.observe(line)
             self._schedule.observe(line, is_to_replay=line["step"] > self._version)
 
     async def _train(self, logged: int) -> bool:
@@ -106,12 +111,12 @@ class TrainingLoop:
         published = self._ledger.run.value.weights
         if not await self._replay(published.version, logged):
             return False
-        await self._stop_if_collapsed()
+        await self._checks.require_no_collapse()
         weights = await self.shelf.export(self._version, self._compute)
         if published.digest not in ("", weights.digest):
             log.warning("version %d did not come out bit for bit as before", self._version)
         await self._ledger.publish(weights)
-        if self._checkpoints.surplus(self._sound_version):
+        if self._checkpoints.surplus(self._checks.sound_version):
             await self._let_go()
         steps = self._ledger.run.value.steps
         if self._version < steps:
@@ -155,19 +160,19 @@ class TrainingLoop:
         """All that can be done, and given up, while the weights stay at the published version."""
         self._reporter.enter(Phase.IDLE)
         while not (batch := await self._claim_unless_a_probe_comes()):
-            await self._probe()
+            await self._checks.probe(self._version)
         self._reporter.enter(Phase.TRAINING)
         groups = await self._read(batch)
-        await self._enforce_staleness_bound(groups)
+        await self._checks.require_staleness_bound(groups, self._version)
         step = Step(self._backend, self._config, groups, self._version)
         try:
             await self._compute(step.prepare)
         except asyncio.CancelledError:
             step.abandon.set()
             raise
-        await self._require_agreement(step.comparison, groups)
+        await self._checks.require_agreement(step.comparison, groups, self._version)
         # The weights are about to change, and with them goes the chance.
-        await self._probe()
+        await self._checks.probe(self._version)
         self._reporter.enter(Phase.HELD)
         await self._ledger.run.until(
             lambda run: (
@@ -181,57 +186,6 @@ class TrainingLoop:
         claim, probe = self._ledger.claim(self._version), self._agreement.until_probe(self._version)
         batch: staleness_pb2.ClaimBatchResponse | None = await race(claim, probe)
         return batch
-
-    async def _probe(self) -> None:
-        if self._agreement.has_probe(self._version):
-            group, rows = self._agreement.take_probe(self._version)
-            logprobs = await self._compute(lambda: self._backend.score(rows))
-            await self._require_agreement(Comparison.of(logprobs), [group])
-
-    async def _require_agreement(
-        self, found: Comparison, groups: Sequence[generation_pb2.Group]
-    ) -> None:
-        if cause := self._agreement.fault(found, groups, self._version):
-            await self._fail(cause)
-
-    async def _stop_if_collapsed(self) -> None:
-        if self._config.checks.collapse and self._monitor.cause:
-            await self._fail(
-                f"the policy has collapsed: {self._monitor.cause}. The usual cause is too high an "
-                f"optimizer.lr (it is {self._config.optimizer.lr:g}). {await self._go_back()}. "
-                "To go on all the same, resume with --set checks.collapse=false"
-            )
-
-    async def _go_back(self) -> str:
-        """Leaves the last sound checkpoint as a model that a new run can start from, and says so.
-
-        The backend's weights are then no longer the published ones, so the run must fail next.
-        """
-        version = self._checkpoints.newest_up_to(self._monitor.sound_version)
-        if not version:
-            return (
-                "No checkpoint is from before that, so go back to step 0: the model "
-                f"{self._config.model.name}"
-            )
-        path = self._folder.export(version)
-        if not path.exists():
-            self._checkpoints.go_back_to(version)
-            await self._compute(self._checkpoints.load)
-            await self._compute(lambda: self._models.write(path))
-        return (
-            f"Go back to the checkpoint {self._checkpoints.path(version)}: start a new run "
-            f"from its weights with --set model.name={path.absolute()}"
-        )
-
-    async def _fail(self, cause: str) -> NoReturn:
-        """Ends the run without a checkpoint, which would push out a better one."""
-        await self._ledger.fail(cause)
-        await self._reporter.log_evaluations()
-        raise RunError(cause)
-
-    @property
-    def _sound_version(self) -> int | None:
-        return self._monitor.sound_version if self._config.checks.collapse else None
 
     async def _keep_if_best(self) -> None:
         """Before the next update, so that a crash cannot come between a score and its model."""
@@ -250,13 +204,8 @@ class TrainingLoop:
         await self._ledger.publish(weights)
         await self._reporter.published(line, step, batch)
 
-        self._non_finite_steps = self._non_finite_steps + 1 if figures.skipped_updates else 0
-        if self._non_finite_steps >= MAX_NON_FINITE_STEPS:
-            await self._fail(
-                f"the gradient was not finite in {self._non_finite_steps} steps in a row; try a "
-                f'lower optimizer.lr, or model.dtype = "float32". {await self._go_back()}'
-            )
-        await self._stop_if_collapsed()
+        await self._checks.require_finite(line)
+        await self._checks.require_no_collapse()
         self._reporter.enter(Phase.SAVING)
         await self._export_if_due()
         if self._checkpoints.is_due(self._version, self._journal.total_bytes):
@@ -288,7 +237,7 @@ class TrainingLoop:
             )
 
         line = await asyncio.to_thread(write)
-        self._monitor.observe(line)
+        self._checks.observe(line)
         self._schedule.observe(line, is_to_replay=False)
         return line
 
@@ -302,18 +251,6 @@ class TrainingLoop:
             if is_too_old or token.reason == staleness_pb2.RELEASE_REASON_FILTERED:
                 slots.append(token.slot)
         return slots
-
-    async def _enforce_staleness_bound(self, groups: list[generation_pb2.Group]) -> None:
-        """The ledger keeps the bound on capacity tokens. This is on what the engines reported."""
-        bound = self._config.staleness.max_staleness
-        for group in groups:
-            oldest, _ = version_range(group)
-            if self._version - oldest > bound:
-                cause = (
-                    f"slot {group.slot} was sampled at version {oldest} and claimed at "
-                    f"{self._version}, past the trainer's staleness.max_staleness of {bound}"
-                )
-                await self._fail(cause)
 
     def _rate(self, step: int, batch: staleness_pb2.ClaimBatchResponse) -> float:
         return self._schedule.rate(step, batch.planned_steps)
@@ -346,7 +283,7 @@ class TrainingLoop:
                 await self._ledger.copy_to(copy)
             await self._reporter.log_evaluations()
             await asyncio.to_thread(put_in_place, copy, path)
-        sound = None if is_finished else self._sound_version
+        sound = None if is_finished else self._checks.sound_version
         await asyncio.to_thread(self._checkpoints.remove_surplus, sound)
         for token_id in self._journal.token_ids:
             if is_spent(await self._ledger.step_of(token_id), checkpoint):
