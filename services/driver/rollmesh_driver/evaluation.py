@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-import statistics
 import time
+from collections.abc import Mapping
 from typing import NoReturn
 
 import grpc
@@ -11,26 +11,32 @@ import grpc
 from rollmesh.client import Client
 from rollmesh.config.resolve import RunConfig
 from rollmesh.config.schema import EvalSection
+from rollmesh.data.dataset import Dataset
 from rollmesh.errors import RunError
+from rollmesh.limits import MAX_GROUP_BYTES, MIB
 from rollmesh.rpc.channels import Channel, staleness_stub, trainer_stub
-from rollmesh.rpc.retry import BULK_TIMEOUT_S, call, chunks, describe, persistently
-from rollmesh.runs.lines import Line, encode_lines, sample_lines
+from rollmesh.rpc.retry import BULK_TIMEOUT_S, call, describe, persistently
+from rollmesh.runs.lines import sample_lines
 from rollmesh.tasks import Watched, all_of, race
 from rollmesh.telemetry.logs import fields, follow_request
 from rollmesh.v1 import generation_pb2, staleness_pb2, trainer_pb2
 from rollmesh_driver.metrics import DriverMetrics
-from rollmesh_driver.pass_at_k import pass_at_k
 from rollmesh_driver.requests import Requests
+from rollmesh_driver.scores import Outcome, summarize
+from rollmesh_driver.spool import Spool
 
 log = logging.getLogger(__name__)
 
 _MIN_IN_FLIGHT = 128
+# Of requests. The driver, the router and a worker each hold several copies of one.
+_MAX_BYTES_IN_FLIGHT = 64 * MIB
 
 
 class Evaluator:
     def __init__(
         self,
         config: RunConfig,
+        data: Mapping[str, Dataset],
         client: Client,
         requests: Requests,
         staleness: Channel,
@@ -41,6 +47,7 @@ class Evaluator:
         self._metrics = metrics
         self._sections = {section.name: section for section in config.eval}
         self._limits = config.staleness
+        self._data = data
         self._client = client
         self._requests = requests
         self._staleness = staleness_stub(staleness)
@@ -73,42 +80,53 @@ class Evaluator:
         if name not in self._sections:
             raise RunError("it is in the staleness service's config, but not in the driver's")
         section, started = self._sections[name], time.monotonic()
-        row_count = len(self._requests.evaluation_rows(section))
-        remaining = iter(range(row_count))
-        lines_by_row: dict[int, list[Line]] = {}
+        with Spool() as spool:
+            outcomes = await self._sample(section, weights, spool)
+            await self._record(name, weights.version, spool)
 
-        async def take_rows() -> None:
-            for index in remaining:
-                group = await self._generate(section, index, weights)
-                lines_by_row[index] = sample_lines(
-                    group, name=name, step=weights.version, row=index
-                )
-
-        in_flight = min(row_count, max(_MIN_IN_FLIGHT, self._limits.max_concurrent_groups))
-        await all_of(*(take_rows() for _ in range(in_flight)))
-        lines = [line for index in range(row_count) for line in lines_by_row[index]]
-        await self._record(name, weights.version, await asyncio.to_thread(encode_lines, lines))
-
-        rewards = [line["reward"] for line in lines if line["reward"] is not None]
-        by_row = [[line["reward"] for line in of_row] for of_row in lines_by_row.values()]
-        result = staleness_pb2.Evaluation(
-            name=name,
-            weights=weights,
-            reward=statistics.fmean(rewards) if rewards else None,
-            sample_count=len(lines),
-            unscored_count=len(lines) - len(rewards),
-            reward_errors=sum(bool(line["reward_error"]) for line in lines),
-            pass_at=pass_at_k(by_row, section.pass_reward),
-        )
+        listing = staleness_pb2.ListEvaluationsRequest(run_id=self._run_id)
+        earlier = (await call(self._staleness.ListEvaluations, listing)).evaluations
+        floors = (each.reward_floor for each in earlier if each.name == name)
+        result = summarize(outcomes, section, floors)
+        result.name = name
+        result.weights.CopyFrom(weights)
+        result.dropped_rows = self._data[name].overlong_count
         self._metrics.evaluation_seconds.labels(name).set(time.monotonic() - started)
         release = staleness_pb2.ReleaseHoldRequest(run_id=self._run_id, evaluation=result)
         await call(self._staleness.ReleaseHold, release)
 
+    async def _sample(
+        self, section: EvalSection, weights: generation_pb2.WeightsId, spool: Spool
+    ) -> list[list[Outcome]]:
+        """Puts each row's samples in `spool`, and returns how they scored."""
+        rows = self._requests.evaluation_rows(section)
+        remaining = iter(range(len(rows)))
+        outcomes: list[list[Outcome]] = [[] for _ in range(len(rows))]
+        held_bytes, turn = Watched(0), asyncio.Lock()
+
+        async def take_row(index: int) -> None:
+            async with turn:
+                await held_bytes.until(lambda held: held < _MAX_BYTES_IN_FLIGHT)
+                request = self._requests.for_evaluation(section, index, weights)
+                size = request.ByteSize()
+                held_bytes.set(held_bytes.value + size)
+            group = await self._generate(section, request, rows[index].place)
+            lines = sample_lines(group, name=section.name, step=weights.version, row=index)
+            spool.add(index, lines)
+            outcomes[index] = [Outcome(s["reward"], bool(s["reward_error"])) for s in lines]
+            held_bytes.set(held_bytes.value - size)
+
+        async def take_rows() -> None:
+            for index in remaining:
+                await take_row(index)
+
+        in_flight = min(len(rows), max(_MIN_IN_FLIGHT, self._limits.max_concurrent_groups))
+        await all_of(*(take_rows() for _ in range(in_flight)))
+        return outcomes
+
     async def _generate(
-        self, section: EvalSection, index: int, weights: generation_pb2.WeightsId
+        self, section: EvalSection, request: generation_pb2.GenerateRequest, place: str
     ) -> generation_pb2.Group:
-        request = self._requests.for_evaluation(section, index, weights)
-        place = self._requests.evaluation_rows(section)[index].place
         follow_request(request)
         log.info("requested", extra=fields(row=place))
         limit_s = self._limits.group_timeout_s
@@ -126,14 +144,16 @@ class Evaluator:
             log.warning("evaluation %s, %s: %s", section.name, place, cause)
         raise RunError(f"{cause} (the prompt is in {place})")
 
-    async def _record(self, name: str, version: int, data: bytes) -> None:
+    async def _record(self, name: str, version: int, spool: Spool) -> None:
+        timeout_s = BULK_TIMEOUT_S * (1 + spool.size // MAX_GROUP_BYTES)
+
         async def attempt() -> None:
             pieces = (
                 trainer_pb2.RecordEvaluationRequest(
                     run_id=self._run_id, name=name, version=version, chunk=chunk
                 )
-                for chunk in chunks(data)
+                for chunk in spool.chunks()
             )
-            await self._trainer.RecordEvaluation(pieces, timeout=BULK_TIMEOUT_S)
+            await self._trainer.RecordEvaluation(pieces, timeout=timeout_s)
 
         await persistently(attempt)

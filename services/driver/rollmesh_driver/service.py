@@ -70,7 +70,14 @@ async def serve(
             requests = Requests(config, data, run.value.run_id)
             metrics = DriverMetrics(server.registry)
             evaluator = Evaluator(
-                config, client, requests, staleness_channel, trainer_channel, run, metrics
+                config,
+                data.evaluations,
+                client,
+                requests,
+                staleness_channel,
+                trainer_channel,
+                run,
+                metrics,
             )
             training = TrainingLoop(client, requests, config.staleness, metrics)
             await race(training.run(server.stopping), evaluator.serve_holds())
