@@ -34,9 +34,9 @@ def finished(tmp_path_factory, tiny):
             "algorithm.drop_flat_groups=true", "data.shuffle=false",
             "eval.heldout.reward.kwargs.below=123456",
         )  # fmt: skip
-        job.train(*flags, *settings("run.report_to=tensorboard", "run.steps=2"))
-        both = settings("run.report_to=['tensorboard','wandb']", f"run.steps={STEPS}")
-        job.train("--resume", *flags, *both)
+        flags += settings("run.report_to=['tensorboard','wandb']")
+        job.train(*flags, *settings("run.steps=2"))
+        job.train("--resume", *flags, *settings(f"run.steps={STEPS}"))
         yield job
 
 
@@ -91,20 +91,22 @@ def test_tensorboard_has_each_step_once_after_a_resume(finished):
         assert [event.value for event in events.Scalars(tag)] == pytest.approx(rewards)
 
 
-def test_wandb_gets_the_steps_offline_and_no_reward_arguments(finished):
-    (path,) = finished.run_dir.glob("wandb/offline-run-*/*.wandb")
-    assert path.stem == "run-" + json.loads((finished.run_dir / "run.json").read_text())["run_id"]
+def test_wandb_gets_the_steps_offline_across_a_resume_and_no_reward_arguments(finished):
+    first, path = sorted(finished.run_dir.glob("wandb/offline-run-*/*.wandb"))
+    run_id = json.loads((finished.run_dir / "run.json").read_text())["run_id"]
+    assert first.stem == path.stem == f"run-{run_id}"
     history = [
         {
             "/".join(item.nested_key) or item.key: json.loads(item.value_json)
             for item in record.history.item
         }
-        for record in wandb_records(path)
+        for record in (*wandb_records(first), *wandb_records(path))
         if record.HasField("history")
     ]
+    assert [row["_step"] for row in history] == list(range(len(history)))
     for key, lines in (("reward", finished.metrics()), ("eval/heldout", finished.evals())):
         sent = [(row["step"], row[key]) for row in history if key in row]
-        assert sent == [(line["step"], line["reward"]) for line in lines if line["step"] > 2]
+        assert sent == [(line["step"], line["reward"]) for line in lines]
     configs = str([record for record in wandb_records(path) if record.HasField("config")])
     assert "flat_on_even_labels" in configs and "123456" not in configs
 

@@ -1,127 +1,100 @@
-"""Copies a run's figures to TensorBoard and to Weights & Biases: `run.report_to`."""
+"""Copies a run's figures to TensorBoard and to Weights & Biases: `run.report_to`.
 
+Each tracker has a process of its own, which reads the run's folder. The trainer only tells it when
+to look, so whatever befalls a tracker can neither stop nor hold the run.
+"""
+
+import json
 import logging
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from typing import Any, Protocol
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import psutil
 
 from rollmesh.config.resolve import RunConfig
-from rollmesh.errors import InputError, first_line
+from rollmesh.redaction import redact
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.lines import Line, read_lines
 
 log = logging.getLogger(__name__)
 
-_EVENTS_SUFFIX = ".rollmesh"
-_FLUSH_S = 5
+# The time that the trackers have for their last figures.
+FINISH_S = 20.0
+NAMES = {"tensorboard": "TensorBoard", "wandb": "W&B"}
 
 
-class Tracker(Protocol):
-    # Whether it starts empty, and so wants the lines from before this process too.
-    wants_history: bool
+class _Process:
+    """It reads its settings, and then a published version each time that there is more to send."""
 
-    def write(self, step: int, figures: dict[str, float], time: float | None) -> None: ...
+    def __init__(self, name: str, settings: dict[str, Any]) -> None:
+        self._name = NAMES[name]
+        theirs, self._pipe = os.pipe()
+        command = [sys.executable, "-P", "-m", "rollmesh_trainer.tracker_process", name]
+        # Its stdout is its log. What the library prints is neither JSON nor redacted.
+        self._child = subprocess.Popen(command, stdin=theirs, stdout=2, stderr=subprocess.DEVNULL)
+        os.close(theirs)
+        with suppress(BrokenPipeError), open(self._pipe, "w", closefd=False) as pipe:
+            print(json.dumps(settings), file=pipe)
+        os.set_blocking(self._pipe, False)
 
-    def close(self) -> None: ...
+    def tell(self, version: int) -> None:
+        # One that lags catches up at the next word. `finish` reports one that has died.
+        with suppress(BlockingIOError, BrokenPipeError):
+            os.write(self._pipe, b"%d\n" % version)
 
+    def hang_up(self) -> None:
+        os.close(self._pipe)
 
-class TensorBoard:
-    """Its events are written anew at each start, so that after a crash each step appears once."""
-
-    wants_history = True
-
-    def __init__(self, folder: RunFolder) -> None:
-        from torch.utils.tensorboard.writer import SummaryWriter
-
-        for events in folder.tensorboard.glob(f"events.*{_EVENTS_SUFFIX}"):
-            events.unlink()
-        self._writer = SummaryWriter(
-            str(folder.tensorboard), flush_secs=_FLUSH_S, filename_suffix=_EVENTS_SUFFIX
-        )
-
-    def write(self, step: int, figures: dict[str, float], time: float | None) -> None:
-        for name, value in figures.items():
-            self._writer.add_scalar(name, value, step, time)
-
-    def close(self) -> None:
-        self._writer.close()
-
-
-class WeightsAndBiases:
-    """The W&B run has the id of ours, so a resume continues it."""
-
-    wants_history = False
-
-    def __init__(self, folder: RunFolder, config: RunConfig, run_id: str) -> None:
-        import wandb
-
-        # A reward's arguments may hold a key to some service.
-        reward = {"kwargs": True, "parts": {"__all__": {"kwargs"}}}
-        private: Any = {"security": True, "reward": reward, "eval": {"__all__": {"reward": reward}}}
+    def finish(self, deadline: float) -> None:
         try:
-            self._run = wandb.init(
-                id=run_id,
-                resume="allow",
-                project=os.environ.get("WANDB_PROJECT") or "rollmesh",
-                dir=folder.root,
-                settings=wandb.Settings(console="off", silent=True),
+            status = self._child.wait(max(0, deadline - time.monotonic()))
+            problem = f"ended with status {status}" if status else ""
+        except subprocess.TimeoutExpired:
+            problem = f"did not finish in {FINISH_S:g} s"
+            child = psutil.Process(self._child.pid)
+            for process in (child, *child.children(recursive=True)):
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            self._child.wait()
+        if problem:
+            log.warning(
+                "%s %s, and may lack figures; the run's folder has them all", self._name, problem
             )
-        except wandb.Error as error:
-            raise InputError(
-                f"run.report_to: W&B cannot start: {first_line(error)} "
-                "(set WANDB_API_KEY, or WANDB_MODE=offline)"
-            ) from error
-        settings = config.model_dump(mode="json", exclude=private)
-        self._run.config.update(settings, allow_val_change=True)
-        # An evaluation may land after the next step, and W&B's own step cannot go back.
-        self._run.define_metric("*", step_metric="step")
-
-    def write(self, step: int, figures: dict[str, float], time: float | None) -> None:
-        self._run.log({"step": step, **figures})
-
-    def close(self) -> None:
-        self._run.finish()
 
 
 class Trackers:
-    def __init__(self, trackers: Sequence[Tracker], folder: RunFolder, version: int) -> None:
-        self._trackers = list(trackers)
-        self._evaluations: set[tuple[str, int]] = set()
-        empty = [tracker for tracker in trackers if tracker.wants_history]
-        for line in read_lines(folder.metrics) if empty else ():
-            if line["step"] <= version:
-                self.report_step(line, empty)
-        self.report_evaluations(read_lines(folder.evals), empty)
+    def __init__(self, processes: list[_Process], version: int) -> None:
+        self._processes = processes
+        self._version = version
 
-    def report_step(self, line: Line, only: Sequence[Tracker] | None = None) -> None:
-        figures = {
-            key: value
-            for key, value in line.items()
-            if isinstance(value, int | float) and key not in ("step", "time")
-        }
-        self._write(only, line["step"], figures, line["time"])
+    def report_step(self, line: Line) -> None:
+        """Once the step is logged and published."""
+        self._version = line["step"]
+        self._tell()
 
-    def report_evaluations(self, lines: list[Line], only: Sequence[Tracker] | None = None) -> None:
-        """Takes all the lines so far, and reports the new ones."""
-        for line in lines:
-            if (line["name"], line["step"]) not in self._evaluations and line["reward"] is not None:
-                self._evaluations.add((line["name"], line["step"]))
-                name = f"eval/{line['name']}"
-                passes = {f"{name}/{key}": line[key] for key in line if key.startswith("pass@")}
-                self._write(only, line["step"], {name: line["reward"]} | passes, None)
+    def report_evaluations(self, lines: list[Line]) -> None:
+        """Once they are logged."""
+        if lines:
+            self._tell()
 
-    def _write(
-        self, only: Sequence[Tracker] | None, step: int, figures: Line, time: float | None
-    ) -> None:
-        for tracker in list(self._trackers):
-            if only is None or tracker in only:
-                try:
-                    tracker.write(step, figures, time)
-                except Exception:
-                    # The run's folder has every figure, so this is no reason to end the run.
-                    log.exception("%s failed, and gets no more figures", type(tracker).__name__)
-                    self._trackers.remove(tracker)
+    def close(self) -> None:
+        # A step that was replayed may have been logged again.
+        self._tell()
+        processes, self._processes = self._processes, []
+        deadline = time.monotonic() + FINISH_S
+        for process in processes:
+            process.hang_up()
+        for process in processes:
+            process.finish(deadline)
+
+    def _tell(self) -> None:
+        for process in self._processes:
+            process.tell(self._version)
 
 
 @contextmanager
@@ -129,10 +102,32 @@ def open_trackers(
     config: RunConfig, folder: RunFolder, run_id: str, version: int
 ) -> Iterator[Trackers]:
     """`version` is the published one: a step that was logged beyond it does not count."""
-    with ExitStack() as stack:
-        trackers: list[Tracker] = []
-        if "tensorboard" in config.run.report_to:
-            trackers.append(stack.enter_context(closing(TensorBoard(folder))))
-        if "wandb" in config.run.report_to:
-            trackers.append(stack.enter_context(closing(WeightsAndBiases(folder, config, run_id))))
-        yield Trackers(trackers, folder, version)
+    processes = []
+    for name in dict.fromkeys(config.run.report_to):
+        settings = {
+            "root": str(folder.root),
+            "run_id": run_id,
+            "version": version,
+            "evaluations": len(read_lines(folder.evals)),
+            "config": _shown(config),
+        }
+        try:
+            processes.append(_Process(name, settings))
+        except OSError as error:
+            log.warning("%s cannot start, and the run goes on without it: %s", NAMES[name], error)
+    trackers = Trackers(processes, version)
+    try:
+        yield trackers
+    finally:
+        trackers.close()
+
+
+def _shown(config: RunConfig) -> Any:
+    """It leaves the machine, so all `kwargs` stay behind: a key there can have any name."""
+
+    def without_kwargs(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: without_kwargs(inner) for key, inner in value.items() if key != "kwargs"}
+        return list(map(without_kwargs, value)) if isinstance(value, list) else value
+
+    return without_kwargs(redact(config.model_dump(mode="json", exclude={"security"})))
