@@ -10,6 +10,7 @@ from itertools import groupby, islice, starmap
 from pathlib import Path
 
 from rollmesh.errors import InputError
+from rollmesh.redaction import redact_text
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.large_values import LargeValues
 from rollmesh.runs.lines import Line, iter_lines
@@ -117,7 +118,7 @@ def _print_groups(lines: Iterable[Line]) -> int:
         facts = [
             ("prompt", prompt_text(first["prompt"])),
             ("label", json.dumps(first["label"], ensure_ascii=False)),
-            *([("dropped", first["dropped"])] if "dropped" in first else []),
+            *([("dropped", redact_text(first["dropped"]))] if "dropped" in first else []),
         ]
         for sample in samples:
             reward = "unscored" if sample["reward"] is None else f"{sample['reward']:.3f}"
@@ -125,7 +126,7 @@ def _print_groups(lines: Iterable[Line]) -> int:
                 (", ".join(filter(None, (reward, cut_off_note(sample)))), response_text(sample))
             )
             if sample["reward_error"]:
-                facts.append(("reward error", sample["reward_error"]))
+                facts.append(("reward error", redact_text(sample["reward_error"])))
         print(printable(heading))
         print_facts(facts, indent=2)
         print()

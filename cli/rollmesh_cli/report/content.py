@@ -6,6 +6,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, TypeVar
 
+from rollmesh.redaction import redact_text
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.large_values import LargeValues
 from rollmesh.runs.lines import Line, iter_lines, read_lines
@@ -17,6 +18,7 @@ from rollmesh.runs.samples import (
     prompt_text,
     response_text,
 )
+from rollmesh_cli.failures import evaluation_counts
 
 T = TypeVar("T")
 
@@ -31,6 +33,7 @@ _CURVES = (
     "logprob_gap",
     "flat_fraction",
     "truncated_fraction",
+    "reward_errors",
     "grad_norm",
     "step_seconds",
 )
@@ -52,7 +55,9 @@ def gather(folder: RunFolder) -> dict[str, Any]:
         "model": record.config.model.name,
         "steps": record.config.run.steps,
         "metrics": [{key: line.get(key) for key in _CURVES} for line in read_lines(folder.metrics)],
-        "evaluations": read_lines(folder.evals),
+        "evaluations": [
+            line | {"counts": evaluation_counts(line)} for line in read_lines(folder.evals)
+        ],
         "timeline": _last_steps(read_lines(folder.timeline)),
         "samples": {name: _sample_set(path) for name, path in sets.items()},
     }
@@ -89,7 +94,9 @@ def _group(lines: list[Line], path: Path, room: int) -> dict[str, Any]:
     for line in lines:
         if room <= 0:
             break
-        response, note = _cut(response_text(line)), line["reward_error"] or cut_off_note(line)
+        response = _cut(response_text(line))
+        # A report is passed around, and an earlier release stored a reward's URL as it was.
+        note = redact_text(line["reward_error"] or cut_off_note(line))
         figures = {key: line.get(key) for key in ("reward", "advantage")}
         samples.append({"response": response, "note": note} | figures)
         room -= len(response) + _SAMPLE_OVERHEAD
@@ -98,7 +105,7 @@ def _group(lines: list[Line], path: Path, room: int) -> dict[str, Any]:
         "place": f"slot {first['slot']}" if "slot" in first else f"row {first['row']}",
         "prompt": _cut(prompt_text(first["prompt"])),
         "label": _cut(json.dumps(first["label"], ensure_ascii=False)),
-        "dropped": first.get("dropped"),
+        "dropped": redact_text(first["dropped"]) if "dropped" in first else None,
         "samples": samples,
         "is_whole": len(samples) == len(lines),
     }

@@ -74,4 +74,7 @@ function drawCurves(run) {
     curve("Flat groups and cut-off answers", [["flat", of("flat_fraction")], ["cut off", of("truncated_fraction")]]),
     curve("Gradient norm", [["before clipping", of("grad_norm")]]),
   );
+  if (run.metrics.some((line) => line.reward_errors)) {
+    byId("curves").append(curve("Failed rewards", [["samples", of("reward_errors")]]));
+  }
 }

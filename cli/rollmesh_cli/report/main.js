@@ -6,7 +6,8 @@ function drawHeadlines(run) {
     facts.push(["Time in steps", duration(seconds)], ["Reward", change(run.metrics)]);
   }
   for (const name of new Set(run.evaluations.map((line) => line.name))) {
-    facts.push([`Evaluation ${name}`, change(run.evaluations.filter((line) => line.name === name))]);
+    const lines = run.evaluations.filter((line) => line.name === name);
+    facts.push([`Evaluation ${name} (${lines.at(-1).counts})`, change(lines)]);
   }
   document.title = `${run.model}: rollmesh report`;
   byId("model").textContent = run.model;
