@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rollmesh.runs.lines import Line
 
-_CAUSE_CHARACTERS = 120
+_CAUSE_CHARACTERS = 200
 _TRACKERS = "rollmesh_trainer.trackers"
 
 

@@ -3,14 +3,11 @@
 import io
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
-from typing import TypeVar
 
 from rollmesh import limits
 from rollmesh.errors import InvalidArgument, require_run
 from rollmesh.rpc.admission import Quota
 from rollmesh.v1 import trainer_pb2 as pb
-
-Piece = TypeVar("Piece", pb.SubmitRequest, pb.RecordEvaluationRequest)
 
 UNIT_BYTES = limits.MIB // 4
 
@@ -21,7 +18,9 @@ class Receiver:
         self._bytes = Quota(limits.MAX_INTAKE_BYTES, f"bytes of {what} in the trainer's intake")
 
     @asynccontextmanager
-    async def receive(self, pieces: AsyncIterator[Piece]) -> AsyncIterator[tuple[Piece, bytes]]:
+    async def receive(
+        self, pieces: AsyncIterator[pb.SubmitRequest]
+    ) -> AsyncIterator[tuple[pb.SubmitRequest, bytes]]:
         """The first message and all the bytes, which count until the block ends."""
         first, data, counted = None, io.BytesIO(), 0
         with ExitStack() as held:
