@@ -136,7 +136,8 @@ def _explained(table: str, source: str) -> Iterator[None]:
     try:
         yield
     except errors.RevisionNotFoundError as error:
-        raise InputError(f"{table}.revision: {name} has no revision {revision!r}") from error
+        key = "model.revision" if table == "model" else f"{table}.name"
+        raise InputError(f"{key}: {name} has no revision {revision!r}") from error
     except _Unfetched as error:
         raise InputError(f"{table}.name: cannot load {source}: {error}") from error
     except Exception as error:

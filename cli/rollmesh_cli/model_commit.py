@@ -43,7 +43,7 @@ async def with_trainers_commit(
             return described.model_source
 
         source = await persistently(ask, retry_if=_may_pass)
-    if source.partition("@")[0] != config.model.name:
+    if source.partition("@")[0] != config.model.source.partition("@")[0]:
         return config
     return config.model_copy(update={"model": config.model.model_copy(update={"source": source})})
 

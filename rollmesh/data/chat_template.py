@@ -85,7 +85,8 @@ class ChatTemplate:
 
     def _continued(self, earlier: Messages, last: Message, variables: Variables) -> str:
         """Templates trim a text, close it and cut its reasoning, so it is put in afterwards."""
-        text, reasoning = last["content"], last.get("reasoning_content")
+        text: str = last["content"]
+        reasoning: str = last.get("reasoning_content", "")
         if not reasoning and (not text or _FOLLOWS_HEADER.match(text)):
             head = self._whole(earlier, variables, opens_turn=True)
         else:
@@ -153,7 +154,8 @@ class ChatTemplate:
             return parts
         call = tool_call("0" * 9, "f", {"a": 1})
         result = {"role": "tool", "tool_call_id": call["id"], "name": "f", "content": "{}"}
-        turns = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, result]
+        reply: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
+        turns = [_QUESTION, reply, result]
         choices = product([(), (mends.arguments_as_text,)], [(), (mends.results_as_values,)])
         return choose(turns, {"tools": _TOOLS}, (tuple(chain(*each)) for each in choices))
 

@@ -70,7 +70,8 @@ def _texts(content: Any, *, is_result: bool = False) -> tuple[str, str]:
     parts = content if isinstance(content, list) else [content]
     if isinstance(content, int | float) or (is_result and not all(map(_is_part, parts or [0]))):
         return to_json(content), ""
-    text, reasoning = [], []
+    text: list[str] = []
+    reasoning: list[str] = []
     for part in parts:
         if isinstance(part, str):
             text.append(part)

@@ -14,8 +14,21 @@ from huggingface_hub import constants
 from rollmesh import hub as model_hub
 from rollmesh.data.context import context_length
 from rollmesh.data.tokenizer import Tokenizer
-from rollmesh.errors import InputError
+from rollmesh.errors import InputError, NotFound
 from rollmesh.hub import model_folder, pin_models
+from rollmesh.rpc.credentials import Credentials
+from rollmesh.rpc.server import Server
+from rollmesh.v1.staleness_pb2 import RUN_PHASE_RUNNING, GetStatusResponse, RunState
+from rollmesh.v1.staleness_pb2_grpc import (
+    StalenessServiceServicer,
+    add_StalenessServiceServicer_to_server,
+)
+from rollmesh.v1.weights_pb2 import GetManifestResponse
+from rollmesh.v1.weights_pb2_grpc import (
+    WeightsServiceServicer,
+    add_WeightsServiceServicer_to_server,
+)
+from rollmesh_cli.model_commit import with_trainers_commit
 from tests.support.models import END
 
 NAME, OLD, NEW, SECOND_END = "acme/tiny", "a" * 40, "b" * 40, 7
@@ -150,6 +163,38 @@ def test_a_run_and_its_resumption_keep_one_commit_while_the_branch_moves(hub, jo
     assert pin_models(config, before=first) == first
     assert Tokenizer(pin_models(config).model.source).template_source == "new"
     assert pin_models(job.load()) == job.load()
+
+
+def test_model_revision_chooses_the_commit(hub, job):
+    for revision in ("v2", NEW):
+        config = pin_models(job.load(f"model.name={NAME}", f'model.revision="{revision}"'))
+        assert config.model.source == f"{NAME}@{NEW}"
+    with pytest.raises(InputError, match=r"model\.revision: acme/tiny has no revision 'v3'"):
+        Tokenizer(job.load(f"model.name={NAME}", "model.revision=v3").model.source)
+
+
+async def test_a_worker_that_joins_a_run_takes_the_trainers_commit(job):
+    run, asked = RunState(run_id="run", phase=RUN_PHASE_RUNNING), []
+
+    class Ledger(StalenessServiceServicer):
+        async def GetStatus(self, request, context):
+            return GetStatusResponse(run=run)
+
+    class Trainer(WeightsServiceServicer):
+        async def GetManifest(self, request, context):
+            asked.append(request)
+            if len(asked) == 1:
+                raise NotFound("it is still replaying its journal")
+            return GetManifestResponse(model_source=f"{NAME}@{OLD}")
+
+    server, config = Server("127.0.0.1:0", Credentials()), job.load(f"model.name={NAME}")
+    add_StalenessServiceServicer_to_server(Ledger(), server.grpc)
+    add_WeightsServiceServicer_to_server(Trainer(), server.grpc)
+    peers = dict.fromkeys(["staleness", "trainer"], server.address)
+    async with server.serving():
+        assert await with_trainers_commit(config, server, peers) == config
+        run.weights.digest = "published"
+        assert (await with_trainers_commit(config, server, peers)).model.source == f"{NAME}@{OLD}"
 
 
 def test_a_name_that_the_hub_lacks_is_named(hub):

@@ -135,7 +135,7 @@ def _is_echo(sent: dict[str, Any], reply: dict[str, Any]) -> bool:
     """Tells replies apart that read the same, by the ids of their calls or by their reasoning."""
     if calls := reply.get("tool_calls"):
         return bool(calls[0]["id"] == sent["tool_calls"][0].get("id"))
-    return sent.get("reasoning_content", "") == reply.get("reasoning_content", "")
+    return bool(sent.get("reasoning_content", "") == reply.get("reasoning_content", ""))
 
 
 def _gist(message: dict[str, Any]) -> Any:
