@@ -44,8 +44,8 @@ def _files(place: str, base_dir: Path) -> list[Path]:
 
 def _installed_in(package: str) -> list[Path]:
     spec = importlib.util.find_spec(package) if package.isidentifier() else None
-    places = (spec.submodule_search_locations or [spec.origin]) if spec else []
-    return [Path(place).parent for place in places if place]
+    places = (spec.submodule_search_locations or filter(None, [spec.origin])) if spec else ()
+    return [Path(place).parent for place in places]
 
 
 def _imports(file: Path, roots: list[Path]) -> Iterator[Path]:

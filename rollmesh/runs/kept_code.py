@@ -16,7 +16,10 @@ def keep_code(copy: Path, sources: Mapping[Path, bytes], base_dir: Path) -> None
     """It is private, since code may hold a key."""
     base_dir, index = base_dir.resolve(), {}
     with folder_written_atomically(copy) as partial:
-        partial.chmod(0o700)
+        # Compose shares a run's folder with its owner's group, who must be able to delete it.
+        is_shared = partial.stat().st_mode & 0o2020 == 0o2020
+        if not is_shared:
+            partial.chmod(0o700)
         for path, source in sources.items():
             is_inside = path.is_relative_to(base_dir)
             name = path.relative_to(base_dir) if is_inside else Path("outside", *path.parts[1:])
@@ -24,6 +27,9 @@ def keep_code(copy: Path, sources: Mapping[Path, bytes], base_dir: Path) -> None
             (partial / name).write_bytes(source)
             index[str(path)] = str(name)
         (partial / _INDEX).write_text(json.dumps(index, indent=2))
+        if is_shared:
+            # Last, since it ends the group's inheritance.
+            partial.chmod(0o770)
 
 
 def kept_files(copy: Path) -> dict[Path, Path]:

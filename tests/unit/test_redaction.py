@@ -2,7 +2,9 @@
 
 import pytest
 
+from rollmesh.errors import InputError
 from rollmesh.redaction import redact, redact_text, redact_url, secrets_in
+from rollmesh_cli.check import print_as_json, print_summary
 
 
 @pytest.mark.parametrize(
@@ -27,6 +29,7 @@ def test_a_url_keeps_only_its_place(url, shown):
     [
         *("api_key", "apiKey", "OPENAI_API_KEY", "x-api-key", "apikey", "key", "token", "hf_token"),
         *("password", "db_passwd", "client_secret", "Authorization", "credentials", "judge_key"),
+        *("headers", "extra_headers", "api_keys", "db_pass"),
     ],
 )
 def test_a_secret_is_hidden_at_any_depth(name):
@@ -38,6 +41,7 @@ def test_a_secret_is_hidden_at_any_depth(name):
 def test_other_settings_stay():
     kwargs = {"max_new_tokens": 5, "eos_token": "</s>", "answer_key": "a", "per_token": 2}
     kwargs |= {"tokenizer": "gpt2", "token_file": "t", "keywords": ["a"], "author": "Ada"}
+    kwargs |= {"required_keys": ["a"], "section_headers": ["# A"], "pass_label": "yes"}
     config = {
         "reward": {"key": "score", "kwargs": kwargs, "headers_env": {"Authorization": "KEY"}},
         "data": {"prompt_key": "q", "label_key": ["a"], "tools_key": "t"},
@@ -58,3 +62,15 @@ def test_keys_are_found_in_command_lines_and_by_their_form():
         "pass word",
         "pass%20word",
     }
+
+
+def test_check_and_validation_show_no_key(job, capsys):
+    url = "reward.function=https://ada:hunter1@h.test/score?code=hunter2"
+    config = job.load(url, "reward.kwargs.api_key=hunter3")
+    print_as_json(config, None)
+    print_summary(config, None)
+    assert "hunter" not in (shown := capsys.readouterr().out) and shown.count("h.test/score") == 2
+    for mistake in ('reward.kwargs={"api_key": "hunter3"}', 'reward.parts={api_key="hunter3"}'):
+        with pytest.raises(InputError, match=r"reward\.") as refusal:
+            job.load(mistake)
+        assert "hunter" not in str(refusal.value)
