@@ -102,9 +102,9 @@ class Logbook:
                 "unscored_count": evaluation.unscored_count,
                 "reward_errors": evaluation.reward_errors,
                 **{
-                    key: getattr(evaluation, key)
-                    for key in _EVALUATION_DETAILS
-                    if evaluation.HasField(key)
+                    field.name: value
+                    for field, value in evaluation.ListFields()
+                    if field.name in _EVALUATION_DETAILS
                 },
                 **{f"pass@{k}": share for k, share in sorted(evaluation.pass_at.items())},
             }

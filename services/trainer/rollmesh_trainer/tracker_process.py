@@ -76,14 +76,14 @@ class TensorBoard:
 
     def __init__(self, folder: RunFolder) -> None:
         # torch's writer would cost this process all of torch.
-        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter  # type: ignore[import-untyped]
 
         for events in folder.tensorboard.glob(f"events.*{_EVENTS_SUFFIX}"):
             events.unlink()
         self._writer = EventFileWriter(str(folder.tensorboard), filename_suffix=_EVENTS_SUFFIX)
 
     def write(self, points: list[Point]) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-untyped]
 
         for point in points:
             values = [{"tag": name, "simple_value": value} for name, value in point.figures.items()]
