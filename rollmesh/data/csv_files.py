@@ -2,8 +2,7 @@
 
 import csv
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -29,12 +28,17 @@ class _Header:
     delimiter: str
     cells: list[str]
 
-    @cached_property
+    @property
     def names(self) -> list[str]:
-        names = [cell.strip().lstrip("\ufeff").strip('"').strip() for cell in self.cells]
+        names = list(map(_name_in, self.cells))
         while names and not names[-1]:
             names.pop()
         return names
+
+
+def _name_in(cell: str) -> str:
+    """A space or a byte-order mark before a quote makes the reader keep the quotes."""
+    return cell.strip().lstrip("\ufeff").strip('"').strip()
 
 
 class _Layout:
@@ -54,14 +58,16 @@ class _Layout:
             for index, name in enumerate(self.names)
             if wanted.holds_prompt(name) or wanted.holds_label(name)
         ]
-        self.prompt_name = next((fold(n) for n in self.names if wanted.holds_prompt(n)), "")
-
-    def is_header(self, cells: list[str]) -> bool:
-        """Joined files have several, each in its own order and letter case."""
-        theirs = {fold(name) for name in replace(self.header, cells=cells).names}
-        own = {fold(name) for name in self.names if name}
         needed = {fold(self.names[index]) for index in self._needed}
-        return theirs >= (needed if len(needed) > 1 else own)
+        # Joined files have several headers, each in its own order and letter case.
+        self._telltales = needed if len(needed) > 1 else {fold(name) for name in self.names if name}
+        self._longest_name = max(self._telltales, key=len, default="")
+
+    def is_header(self, cells: list[str], text: str) -> bool:
+        """`text` is that of all the cells, in which most rows are quickly seen to be none."""
+        return self._longest_name in text.casefold() and self._telltales.issubset(
+            fold(_name_in(cell)) for cell in cells
+        )
 
     def is_several_rows(self, cells: list[str]) -> bool:
         """Whether each line of a row would be a whole row too, if its quotes were only text."""
@@ -116,7 +122,7 @@ def read_csv(path: Path, wanted: Wanted, usual_delimiter: str | None) -> Iterato
                 text = "".join(cells)
                 if "\n" in text and delimiter in _SELDOM_QUOTED and layout.is_several_rows(cells):
                     raise csv.Error(f"it joins this row to line {header.line + reader.line_num}")
-                if layout.prompt_name in text.casefold() and layout.is_header(cells):
+                if layout.is_header(cells, text):
                     later = _Header(line, delimiter, cells)
                     layout = _Layout(later, wanted, (*known, *layout.names))
                 elif text.strip(" \t\xa0\x1a"):

@@ -152,23 +152,15 @@ def has_labels(files: Iterable[RowFile], wanted: Wanted) -> bool:
     return False
 
 
-def texts_of(prompt: str | Messages) -> list[str]:
-    """What each message says, in whatever form it holds that."""
-    if isinstance(prompt, str):
-        return [prompt]
-    return [_text_of(message.get("content")) for message in prompt]
-
-
-def _text_of(content: Any) -> str:
-    if isinstance(content, str):
-        return content
-    if isinstance(content, list):
-        return "".join(map(_text_of, content))
-    return (
-        _text_of(content["text"])
-        if isinstance(content, dict) and "text" in content
-        else str(content or "")
-    )
+def text_of(value: Any) -> str:
+    """What a prompt, a message or a part of one says, in whatever form it holds that."""
+    if type(value) is str:
+        return value
+    if type(value) is list:
+        return text_of(value[0]) if len(value) == 1 else "\n".join(map(text_of, value))
+    if type(value) is dict and ("content" in value or "text" in value):
+        return text_of(value.get("content") or value.get("text"))
+    return str(value or "")
 
 
 def tools_of(row: Row, tools_key: str) -> list[dict[str, Any]] | None:
@@ -286,8 +278,8 @@ def _check_messages(prompt: list[Any], key: str) -> None:
             raise ValueError(
                 f'each message in {key!r} needs a "role" and a "content"; got {message!r:.60}'
             )
-    if is_empty(_text_of(prompt[-1].get("content"))):
+    if is_empty(text_of(prompt[-1])):
         # An instruction that all rows share does not make up for a missing question.
         asked = [m for m in prompt if m["role"] not in ("system", "developer")] or prompt
-        if is_empty(texts_of(asked)) and not any(map(_has_other_than_text, asked)):
+        if is_empty(text_of(asked)) and not any(map(_has_other_than_text, asked)):
             raise ValueError(f"{key!r} is empty: its {asked[0]['role']} message has no text")

@@ -11,7 +11,7 @@ from typing import overload
 import msgspec
 import xxhash
 
-from rollmesh.data.rows import MAX_ROW_BYTES, TOO_LARGE, Origin, Row, texts_of
+from rollmesh.data.rows import MAX_ROW_BYTES, TOO_LARGE, Origin, Row, text_of
 from rollmesh.errors import InputError, RunError
 from rollmesh.jsontext import require_few_values, to_json
 from rollmesh.limits import MAX_JSON_VALUES, MIB
@@ -83,7 +83,7 @@ class RowStore(Sequence[Row]):
                 for row, line in zip(rows, lines, strict=True)
             )
         self._hash.update(data)
-        self.prompt_hashes.extend([hash("\n".join(texts_of(row.prompt)).strip()) for row in rows])
+        self.prompt_hashes.extend([hash(text_of(row.prompt).strip()) for row in rows])
         self.row_hashes.extend(map(hash, lines))
         ends = accumulate(map(len, lines), initial=self._offsets[-1])
         self._offsets.extend(islice(ends, 1, None))

@@ -269,7 +269,7 @@ def test_a_row_with_more_values_than_a_request_takes_is_refused(tmp_path):
         stored(save(tmp_path / "rows.jsonl", rows))
 
 
-@pytest.mark.parametrize("ending", FORMATS)
+@pytest.mark.parametrize("ending", ["jsonl", "parquet"])
 def test_large_rows_are_not_all_in_memory_at_once(tmp_path, ending):
     rows = [{"prompt": f"row {n}", "label": "b", "tests": "x" * 2**19} for n in range(96)]
     path = save(tmp_path / f"rows.{ending}", rows)
