@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 _PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
 # These change every position's rotation with the longest sequence in the pass.
 _LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
+# In 32nds of the vocabulary. Its ends hold special tokens, on which a model's rounding runs wild.
 _PROBE = [np.array([3, 5, 7, 11, 13, 2]), np.array([3, 5, 12, 6, 4])]
 _PROBE_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 _HEAD_TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 0.01}
@@ -40,6 +41,8 @@ class Policy:
         self.lean: LeanStack | None = None
         self._has_sparse_gradients = False
         self._windows: list[int | None] = []
+        stride = max(1, len(model.get_input_embeddings().weight) // 32)
+        self._probe = [ids * stride for ids in _PROBE]
         obstacle = _known_obstacle(model) or self._try_packing()
         self.packs = obstacle is None
         self._has_own_head = self.packs or self._head_matches()
@@ -65,7 +68,7 @@ class Policy:
         """Set `lean` and compute with it, if the model has that form and it proves the same."""
         if not (self.packs and has_lean_form(self.model)):
             return
-        tree = PrefixTree.of(_PROBE)
+        tree = PrefixTree.of(self._probe)
         expected = self.features(tree).float()
         self.lean = LeanStack(self.model, self._windows, self.model.dtype, _plain_projection)
         gap = (self.features(tree) - expected).norm()
@@ -121,9 +124,9 @@ class Policy:
     @torch.no_grad()
     def _head_matches(self) -> bool:
         """Whether logits can be made apart from the model's own pass, and so in chunks."""
-        expected = self._plain_logits(_PROBE[0]).float()
+        expected = self._plain_logits(self._probe[0]).float()
         try:
-            logits = self._scaled_head()(self._plain_features(_PROBE[0]))
+            logits = self._scaled_head()(self._plain_features(self._probe[0]))
         except Exception as error:  # noqa: BLE001 - whatever the model's code raises, they cannot
             log.warning("this model makes all logits of a sequence at once: %s", first_line(error))
             return False
@@ -141,7 +144,7 @@ class Policy:
         with self.model.get_output_embeddings().register_forward_hook(
             lambda _layer, _inputs, logits: from_head.append(logits[0].float().clone())
         ):
-            expected = torch.cat([self._plain_logits(sequence) for sequence in _PROBE]).float()
+            expected = torch.cat([self._plain_logits(sequence) for sequence in self._probe]).float()
         # Exactly, since a slight scale would pass for rounding in bfloat16.
         if not (from_head and torch.equal(torch.cat(from_head), expected)):
             return "its logits are not those of its output layer"
@@ -157,7 +160,7 @@ class Policy:
         return obstacle
 
     def _compare_packed_pass(self, expected: Tensor) -> str | None:
-        tree = PrefixTree.of(_PROBE)
+        tree = PrefixTree.of(self._probe)
         tree_attention = TreeAttention(tree, self.device)
         windows = self._windows
 
