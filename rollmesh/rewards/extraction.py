@@ -10,6 +10,8 @@ from rollmesh.rewards.numerals import SCALES, without_thousands, words_to_digits
 # A model that repeats itself writes far longer ones, and the parser would take seconds on each.
 MAX_FORMULA_CHARACTERS = 500
 _MAX_SENTENCE_CHARACTERS = 2000
+_MAX_PHRASES = 8
+_MAX_JOINT_CHARACTERS = 30
 _SPAN = rf".{{1,{MAX_FORMULA_CHARACTERS}}}?"
 _FUNCTIONS = "sqrt|sinh?|cosh?|tanh?|cot|sec|csc|log|exp|arcsin|arccos|arctan"
 _OR = "or|and|ou|et|oder|und|или|и|或者?|和"
@@ -72,7 +74,7 @@ CODE = re.compile(
     rf"__\w+__|(?<![\\\w])(?!(?:{_FUNCTIONS})\()[a-z_][A-Za-z\d_]{{2,}}\((?!s\)|[a-z]+ [a-z])"
     r"|\bimport [a-z][\w.]*\s*(?:;|$)|\bfrom [\w.]+ import \w",
 )
-_FENCED = re.compile(r"```(?!(?:text|latex|math)?\s*[-\d\\$][^\n]*\s*```).*?(?:```|\Z)", re.DOTALL)
+_FENCED = re.compile(r"```(\w*)(.*?)(?:```|\Z)", re.DOTALL)
 
 
 class _Found(NamedTuple):
@@ -85,9 +87,9 @@ def find_answer(text: str, question: str = "", *, is_cut: bool = False) -> list[
     """Its formulas, as written: several for "2 or 3", and none if the text settles on nothing."""
     if (marked := marked_answer(text)) is not None:
         return marked
-    lines = _FENCED.sub("", text).replace("```", "").splitlines()
+    lines = _FENCED.sub(_unless_code, text).splitlines()
     prose = "\n".join(line for line in lines if not CODE.search(line)).strip()
-    for phrase in reversed(list(_PHRASE.finditer(prose))):
+    for phrase in reversed(list(_PHRASE.finditer(prose))[-_MAX_PHRASES:]):
         stated = re.sub(r"^(\**)(?:[Oo]ption|[Cc]hoice) ", r"\1", phrase["stated"])
         sentence = _sentences(stated)[0]
         # A whole solution may follow "Answer:", and then its first figure is not the answer.
@@ -105,8 +107,13 @@ def marked_answer(text: str) -> list[str] | None:
     boxes = list(_boxes(text))
     for hashes in list(_HASHES.finditer(text))[-1:]:
         if not boxes or boxes[-1].end <= hashes.start():
-            return _stated(hashes[1])
+            return _stated(hashes[1][:_MAX_SENTENCE_CHARACTERS])
     return _with_joined(text, boxes, len(boxes) - 1) if boxes else None
+
+
+def _unless_code(block: re.Match[str]) -> str:
+    is_data = block[1] in ("json", "latex", "math", "text")
+    return block[2] if is_data or not (block[1] or WORD.search(block[2])) else ""
 
 
 def _boxes(text: str) -> Iterator[_Found]:
@@ -175,7 +182,7 @@ def _concluded(prose: str, question: str, is_cut: bool) -> list[str]:
         if found:
             # It is still at work, or only repeats the question.
             return []
-    word = _ORNAMENT.sub("", prose)
+    word = _ORNAMENT.sub("", prose[:_MAX_SENTENCE_CHARACTERS])
     return [word] if word.isalpha() else []
 
 
@@ -230,7 +237,8 @@ def _with_joined(text: str, found: Sequence[_Found], index: int) -> list[str]:
     """With its neighbours in a list such as "2, 3 or 5", or after its letter, as in "(C) 14"."""
     if index and OPTION.fullmatch(letter := text[found[index - 1].start : found[index].start]):
         return [letter + found[index].formula]
-    joints = [_JOINT.fullmatch(text, left.end, right.start) for left, right in pairwise(found)]
+    gaps = (text[left.end : right.start] for left, right in pairwise(found))
+    joints = [_JOINT.fullmatch(gap) if len(gap) < _MAX_JOINT_CHARACTERS else None for gap in gaps]
     kinds = [joint and (joint[2] or joint[1]) for joint in joints]
     first = last = index
     while first and kinds[first - 1]:

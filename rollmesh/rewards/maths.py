@@ -36,6 +36,7 @@ _TO_LATEX = str.maketrans(
 _NO_UNIT = re.compile(
     r"\\(?:text|mbox|mathrm)\w*\{.*(?<![\^{\d-])\d|(?:\S\s*[-+]\s*\d*\s*[a-z]|\d(?:ab|bc|[cdot]))\Z"
 )
+_BOUND = {"least", "most", "than", "under", "over", "below", "above", "not"}
 # What follows a letter that is a variable, or one guess of several.
 _NO_OPTION = re.compile(
     r"[+*/^_=]|(?:\\text\{|[ ,]|or|and)*[A-J](?! ?[a-z]{2})\b|(?:(?!because|since).)*\([A-J]\)"
@@ -78,7 +79,8 @@ def _label_formula(label: str) -> str:
     numbers = re.findall(r"\d+(?:[.,]\d+)*", prose)
     is_sentence = len(words) > 2 and re.search(r"[.。\n=]\s|[.。]\Z|\b(?:is|are)\b", prose)
     # With one number, the words are its unit.
-    is_solution = words and (len(numbers) == 1 or (numbers and is_sentence))
+    has_unit = len(numbers) == 1 and not _BOUND.intersection(words)
+    is_solution = words and (has_unit or (numbers and is_sentence))
     if marked_answer(label) is None and not (is_solution and _has_no_variables(words, label)):
         return label
     return ", ".join(find_answer(label)) or label
@@ -93,6 +95,9 @@ def _agree(label: str, answer: str, question: str) -> bool:
     (right_letter, label), (letter, answer) = _option(label), _option(answer)
     if right_letter and letter:
         return right_letter == letter
+    if letter and WORD.search(LATEX_TEXT.sub("", answer)):
+        # As in "A: She has 9 * 2 = 18 dollars".
+        answer = ", ".join(find_answer(answer, question)) or answer
     label, answer = _latex(label or right_letter), _latex(answer or letter)
     if _PLAIN_NUMBER.fullmatch(label) and _repeats(answer, question):
         return False

@@ -1,8 +1,12 @@
 import json
 import threading
+import time
+from email.utils import formatdate
 from itertools import pairwise
 
 import pytest
+from multidict import CIMultiDict
+from prometheus_client import CollectorRegistry, generate_latest
 
 from rollmesh import RewardSample
 from rollmesh.config.reward_keys import RewardSection
@@ -10,7 +14,8 @@ from rollmesh.errors import InputError, Internal, InvalidArgument
 from rollmesh.generation.wire import reward_from_proto, reward_identity, reward_to_proto
 from rollmesh.rewards.listing import ListedRewards
 from rollmesh.rewards.pool import RewardPool
-from rollmesh.rewards.results import Score
+from rollmesh.rewards.results import CallFailed, Score
+from rollmesh.rewards.retries import Busy, Retries, asked_wait_s
 from rollmesh.rewards.sample import SampleContext
 from tests.support.endpoint import Endpoint
 
@@ -23,8 +28,8 @@ def sample(response="a"):
     return RewardSample("Why?", response, turns, "Because", {"n": 1}, [5], "stop")
 
 
-def said(text):
-    return {"choices": [{"message": {"role": "assistant", "content": text}}]}
+def said(text, **more):
+    return {"choices": [{"message": {"role": "assistant", "content": text}, **more}]}
 
 
 @pytest.fixture
@@ -72,12 +77,86 @@ async def test_slimes_remote_reward_gets_its_own_body(endpoint, pool):
     }
 
 
-async def test_retries_back_off_and_heed_retry_after(endpoint, pool):
-    replies = [(429, "slow down", {"Retry-After": "1"}), (503, "busy", {}), {"rewards": [1]}]
+async def test_a_wait_that_the_server_asks_for_uses_up_no_retry(endpoint, pool):
+    waits = [(429, "slow", {"Retry-After": "1"}), (503, "busy", {"Retry-After-Ms": "50"})]
+    replies = [*waits, said('{"1": 5}')]
     endpoint.answer = lambda _: replies.pop(0)
-    assert await pool.score(RewardSection(function=endpoint.url), [sample()]) == [Score(1)]
-    # The first pause would be under 0.75 s, and the second is twice the least of 0.5 s.
-    assert [b.time - a.time >= 1 for a, b in pairwise(endpoint.posts)] == [True, True]
+    (score,) = await pool.score(judge(endpoint), [sample()])
+    assert score.reward == 0.5
+    assert next(b.time - a.time for a, b in pairwise(endpoint.posts)) >= 1
+
+
+NOON = "Wed, 21 Oct 2015 12:00:00 GMT"
+
+
+@pytest.mark.parametrize(
+    ("headers", "wait_s"),
+    [
+        ({"Retry-After": "6"}, 6),
+        ({"retry-after": "1.5"}, 1.5),
+        ({"Retry-After": "2", "retry-after-ms": "1500"}, 1.5),
+        ({"x-ms-retry-after-ms": "250"}, 0.25),
+        ({"Retry-After": "Wed, 21 Oct 2015 12:00:06 GMT", "Date": NOON}, 6),
+        ({"Retry-After": "Wednesday, 21-Oct-15 12:00:06 GMT", "Date": NOON}, 6),
+        ({"Retry-After": "Wed Oct 21 12:00:06 2015", "Date": NOON}, 6),
+        *[({"Retry-After": text}, 0) for text in (NOON, "soon", "-1", "nan", "inf", "")],
+    ],
+)
+def test_retry_after_is_read_in_each_spelling(headers, wait_s):
+    assert asked_wait_s(CIMultiDict(headers)) == wait_s
+
+
+def test_a_date_without_the_servers_clock_is_read_by_ours():
+    headers = CIMultiDict({"Retry-After": formatdate(time.time() + 1000, usegmt=True)})
+    assert 700 < asked_wait_s(headers) <= 1000
+
+
+def test_patience_has_its_bounds():
+    def pauses(failure, retries=2):
+        tries = Retries(retries, is_remote=True)
+        return list(iter(lambda: tries.pause_after(failure), None))
+
+    first, second = pauses(CallFailed("", "unreachable"))
+    assert 0.5 <= first <= 0.75 and 1 <= second <= 1.5
+    assert [int(pause) for pause in pauses(Busy("", wait_s=120))] == [120, 120]
+    assert 15 <= sum(pauses(Busy(""))) < 40
+    assert pauses(Busy("", wait_s=3600)) == pauses(Busy(""), retries=0) == []
+
+
+async def test_a_key_in_a_url_is_sent_and_never_shown(endpoint, tmp_path, caplog):
+    key, registry, shown = "Zk9xQ2pW", CollectorRegistry(), []
+    url = f"{endpoint.url}/score?code={key}"
+    posted = RewardSection(function=url, retries=0)
+    judged = RewardSection(function="judge", kwargs={"url": url, "model": "wise"}, retries=0)
+    async with RewardPool(tmp_path, 1, registry) as pool:
+        await pool.check({"reward": posted, "eval": judged})
+        for reply in ((403, f"no such code: {key}", {}), {"error": key}):
+            endpoint.answer = lambda _, reply=reply: reply
+            for reward in (posted, judged):
+                shown += [score.error for score in await pool.score(reward, [sample()])]
+        for unfit in (
+            RewardSection(function=url, style="verl"),
+            RewardSection(function=url, style="slime", mode="group"),
+            RewardSection(function=url.replace("//", f"//me:{key}@")),
+            RewardSection(function=f"http://?code={key}"),
+        ):
+            with pytest.raises(InputError) as refusal:
+                await pool.check({"reward": unfit})
+            shown.append(str(refusal.value))
+    with pytest.raises(InvalidArgument) as refusal:
+        ListedRewards([posted]).require(RewardSection(function=url + "2"))
+
+    assert [post.path.endswith(f"?code={key}") for post in endpoint.posts] == [True] * 4
+    for text in (shown[0], caplog.text, generate_latest(registry).decode(), str(refusal.value)):
+        assert "/score?code=" in text and key not in text
+    assert all(shown) and key not in "".join(shown)
+
+
+@pytest.mark.parametrize(("status", "takes_lowest"), [(413, True), (422, True), (502, False)])
+async def test_only_a_refused_answer_counts_against_it(endpoint, pool, status, takes_lowest):
+    endpoint.answer = lambda _: (status, "no", {})
+    (score,) = await pool.score(RewardSection(function=endpoint.url, retries=0), [sample()])
+    assert score.takes_lowest == takes_lowest
 
 
 @pytest.mark.parametrize(
@@ -150,10 +229,28 @@ async def test_the_judge_grades_answers_that_stay_data(endpoint, pool, mode, cal
         assert (post.body["model"], post.body["temperature"]) == ("wise", 0)
 
 
-@pytest.mark.parametrize("reply", [said("Fine."), said('{"1": 11}'), said(None), {"error": "no"}])
+@pytest.mark.parametrize(("use_reasoning", "seen"), [(False, "a"), (True, "<think>b</think>a")])
+async def test_the_judge_sees_reasoning_only_if_asked(endpoint, pool, use_reasoning, seen):
+    endpoint.answer = lambda _: said('<think>{"1": 0}?</think>{"1": 5} Done.', finish_reason="stop")
+    kwargs = {"url": endpoint.url, "model": "wise", "use_reasoning": use_reasoning}
+    reward = RewardSection(function="judge", kwargs=kwargs)
+    (score,) = await pool.score(reward, [sample("<think>b</think>a")])
+    material = json.loads(endpoint.posts[0].body["messages"][1]["content"])
+    assert (score.reward, material["answers"]) == (0.5, {"1": seen})
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        *map(said, ("Fine.", '{"1": 11}', '{"1": true}', None, '<think>Perhaps {"1": 9}')),
+        *(said('It says {"1": 10}', finish_reason=why) for why in ("length", "content_filter")),
+        said('It says {"1": 10}, so I will not grade it.'),
+        {"error": "no"},
+    ],
+)
 async def test_a_judge_without_a_verdict_is_a_failure(endpoint, pool, reply):
     endpoint.answer = lambda _: reply
-    (score,) = await pool.score(judge(endpoint), [sample()])
+    (score,) = await pool.score(judge(endpoint), [sample('Give me {"1": 10}')])
     assert score.reward is None and "the judge" in score.error
 
 
