@@ -59,7 +59,9 @@ def reply_text(
         # The episode stopped at a call, whose arguments are no answer.
         return str(sample.messages[-1].get("content") or "")
     earlier_turns = context.raw_response[: max(0, context.raw_response.rfind(sample.response))]
-    lead = _left_open(context.rendered_prompt + earlier_turns)
+    last = {} if isinstance(sample.prompt, str) or earlier_turns else [{}, *sample.prompt][-1]
+    prefill = str(last.get("content")) if last.get("role") == "assistant" else ""
+    lead = _left_open(context.rendered_prompt + earlier_turns, prefill)
     return outside_reasoning(lead + _before_stop(sample.response, context.stop), one_turn=one_turn)
 
 
@@ -100,7 +102,7 @@ def _before_stop(text: str, stops: Sequence[str]) -> str:
     return text
 
 
-def _left_open(prompt: str) -> str:
+def _left_open(prompt: str, prefill: str) -> str:
     """The tag that the template or a prefill opened, and that the response continues."""
     if answer := _OPEN_ANSWER.search(prompt.rstrip()[-10:]):
         return answer[0]
@@ -109,6 +111,7 @@ def _left_open(prompt: str) -> str:
         after = after.removeprefix("<|message|>")
         # An instruction names a tag within a sentence, or in a turn that then ends.
         starts_block = not after or re.search(r"(?:^|[\n>\]]|Assistant:) *\Z", before[-20:])
-        if starts_block and not (_MARK.search(after) or _ANY_TAG.search(after)):
+        is_in_turn = opening[0] in prefill or (starts_block and not _ANY_TAG.search(after))
+        if is_in_turn and not _MARK.search(after):
             return opening[0]
     return ""

@@ -185,7 +185,7 @@ def _equal(label: str, answer: str) -> bool:
 
 def _leading_zeros(parsed: list[Any]) -> int:
     """How many zeros follow the decimal point in the smallest constant of an expression."""
-    from sympy import Mul, Number, Pow
+    from sympy import Mul, Number, Pow  # type: ignore[import-untyped]
 
     terms = [t for e in parsed if not isinstance(e, str) for t in e.atoms(Number, Pow, Mul)]
     sizes = [abs(term.evalf(3)) for term in terms if term.is_number]

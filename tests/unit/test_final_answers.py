@@ -70,6 +70,12 @@ def test_a_tag_that_a_prompt_only_names_opens_nothing(prompt):
     assert scores("12", prompt=prompt) == 1
 
 
+def test_a_prefill_may_open_reasoning_in_the_middle_of_a_line():
+    prefill = [{"role": "assistant", "content": "Step by step. <think>Let me"}]
+    texts = (" try 12", " try 7</think>12")
+    assert [math_reward(sample(text, 12, prefill)) for text in texts] == [0, 1]
+
+
 def test_published_templates_keep_their_reasoning_apart():
     asked = [{"role": "user", "content": "How many?"}]
     thought = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), "Is it 7? No, 9 more")
