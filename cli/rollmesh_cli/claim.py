@@ -107,7 +107,7 @@ def _discard_false_start(
         if resume and folder.ledger.exists() and not (inputs and inputs.changes(folder)):
             previous_record(folder, config)
             return
-    for leftover in (folder.ledger.parent, folder.journal, folder.samples):
+    for leftover in (folder.ledger.parent, folder.journal, folder.samples, folder.best):
         remove_folder(leftover)
     for file in (folder.ledger_copy, folder.metrics, folder.evals, folder.timeline, folder.inputs):
         file.unlink(missing_ok=True)

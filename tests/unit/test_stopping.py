@@ -14,13 +14,15 @@ import pytest
 
 from rollmesh.errors import InputError, RunError, Stuck
 from rollmesh.runs.folder import RunFolder
+from rollmesh.runs.lines import read_lines
 from rollmesh_cli.audit import audit
 from rollmesh_cli.claim import claim_folder
 from rollmesh_staleness.snapshot import snapshot
 from rollmesh_trainer.backend import Backend
 from rollmesh_trainer.fsdp_shard import FsdpShard
-from rollmesh_trainer.loop import TrainingLoop
+from rollmesh_trainer.saved_models import SavedModels
 from rollmesh_trainer.watchdog import unless_stuck
+from tests.support.jobs import wait_until
 from tests.support.one_process import scripted_config, train
 
 WITH_A_SLOW_STOP = """
@@ -56,13 +58,14 @@ def test_a_second_signal_cuts_a_stop_short_unless_it_may_be_the_supervisors(is_s
 
 
 async def test_a_trainer_stopped_before_the_final_model_has_not_finished(job, monkeypatch):
-    async def die_once_the_ledger_is_finished(loop, path):
-        await loop._interruption()
-        raise RunError("killed")
+    def die_once_the_ledger_is_finished(models, path, best=None):
+        if path == folder.final:
+            wait_until(lambda: len(read_lines(folder.evals)) == 2)
+            raise RunError("killed")
 
     config, folder = scripted_config(job, steps=1, checkpoint_every=5), RunFolder(job.run_dir)
     with monkeypatch.context() as patch, pytest.raises(RunError, match="killed"):
-        patch.setattr(TrainingLoop, "_export", die_once_the_ledger_is_finished)
+        patch.setattr(SavedModels, "write", die_once_the_ledger_is_finished)
         await train(config, folder.root)
     await train(config, folder.root, is_stopped=True)
     assert not folder.final.exists()

@@ -103,8 +103,8 @@ class Agreement:
             f"the sampler and the trainer disagree: under the same weights (step {version}), their "
             f"log-probabilities of {found.tokens} tokens have a mean gap of "
             f"{found.gap / found.tokens:.3g} nats, and rounding explains at most {limit:.3g}. "
-            f"{causes}. To train all the same, raise checks.max_logprob_gap, or set "
-            "checks.agreement = false"
+            f"{causes}. Once that is mended, start in another --run-dir. To train all the same, "
+            "raise checks.max_logprob_gap, or set checks.agreement = false"
         )
 
     def limit(self, groups: Sequence[pb.Group]) -> float:
