@@ -7,6 +7,8 @@ from pathlib import Path
 from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import Aborted, InputError, RunError
 from rollmesh.files import exclusive_lock, remove_folder
+from rollmesh.redaction import redact
+from rollmesh.runs.best import retire_best
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.inputs import Inputs
 from rollmesh.runs.lines import read_lines
@@ -18,6 +20,7 @@ from rollmesh_staleness.store import read_copy
 
 # The services of a launcher that was killed a moment ago may not have noticed yet.
 _PATIENCE_S = 5.0
+_HOW_IT_IS_CALLED = {"timeout_s", "retries", "env"}
 
 
 def claim_folder(
@@ -40,7 +43,9 @@ def claim_folder(
         record = _record(folder, config, resume=resume)
         if inputs and not accept_changes:
             inputs.require_unchanged(folder)
-        version = _prepare_ledger(folder, record, data_digest)
+        version = _prepare_ledger(folder, record, data_digest, accept_changes)
+        if version and _scores_otherwise(folder, config, inputs):
+            retire_best(folder, version + 1)
         if inputs:
             inputs.keep(folder, version)
         write_record(folder.record, record)
@@ -50,6 +55,19 @@ def claim_folder(
     except OSError as error:
         raise RunError(f"cannot write in {folder.root}: {error}") from error
     return record, version
+
+
+def _scores_otherwise(folder: RunFolder, config: RunConfig, inputs: Inputs | None) -> bool:
+    """Whether the evaluation that chooses the best model may no longer be the one that did."""
+
+    def method(of: RunConfig) -> list[object]:
+        sections = (section for section in of.eval if section.name == config.run.best)
+        return [
+            (e.sampling, redact(e.reward.model_dump(exclude=_HOW_IT_IS_CALLED))) for e in sections
+        ]
+
+    has_new_inputs = bool(inputs and inputs.changes(folder))
+    return has_new_inputs or method(open_run(folder).config) != method(config)
 
 
 def _record(folder: RunFolder, config: RunConfig, *, resume: bool) -> RunRecord:
@@ -76,7 +94,9 @@ def _record(folder: RunFolder, config: RunConfig, *, resume: bool) -> RunRecord:
     return record
 
 
-def _prepare_ledger(folder: RunFolder, record: RunRecord, data_digest: str | None) -> int:
+def _prepare_ledger(
+    folder: RunFolder, record: RunRecord, data_digest: str | None, accept_changes: bool
+) -> int:
     with open_ledger(
         folder.ledger,
         Limits.of(record.config, holds=data_digest is not None),
@@ -84,6 +104,7 @@ def _prepare_ledger(folder: RunFolder, record: RunRecord, data_digest: str | Non
         clear_failure=True,
         copy=folder.ledger_copy,
         data_digest=data_digest,
+        accept_other_data=accept_changes,
         patience_s=_PATIENCE_S,
     ) as ledger:
         if data_digest is not None:

@@ -5,10 +5,12 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from rollmesh.errors import InputError
+from rollmesh.files import make_folder, remove_folder, sync, write_atomically
 from rollmesh.generation.settings import Frozen
 from rollmesh.runs.folder import RunFolder
 
 _RECORD = "rollmesh.json"
+_FIRST_STEP = "best-since"
 
 
 class Best(Frozen):
@@ -18,6 +20,23 @@ class Best(Frozen):
 
     def write(self, model_folder: Path) -> None:
         (model_folder / _RECORD).write_text(self.model_dump_json(indent=2) + "\n")
+
+
+def retire_best(folder: RunFolder, first_step: int) -> None:
+    """Moves the model to exports/, since scores from that step on cannot be compared with its."""
+    write_atomically(folder.root / _FIRST_STEP, b"%d\n" % first_step)
+    if best := read_best(folder):
+        kept = folder.export(best.step)
+        remove_folder(kept)
+        make_folder(kept.parent)
+        folder.best.rename(kept)
+        for changed in (kept.parent, folder.root):
+            sync(changed)
+
+
+def first_comparable_step(folder: RunFolder) -> int:
+    path = folder.root / _FIRST_STEP
+    return int(path.read_text()) if path.exists() else 0
 
 
 def read_best(folder: RunFolder) -> Best | None:

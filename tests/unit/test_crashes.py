@@ -73,7 +73,8 @@ def midway(long):
 
 async def test_a_kill_or_a_power_cut_at_any_boundary_changes_nothing(short, tmp_path):
     causes = " ".join(cause for cause, _ in short.states)
-    for write in ("commit", ".group", "slot-", "metrics", "evals", "exports", "final", "best", COPY):
+    writes = ("commit", ".group", "slot-", "metrics", "evals", "exports", "final", "best", COPY)
+    for write in writes:
         assert write in causes
     assert "checkpoints/step-1" in causes and "power cut" in causes
     for cause, files in short.states:

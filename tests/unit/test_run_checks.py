@@ -14,6 +14,7 @@ from rollmesh.errors import InputError, RunError
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.lines import encode_lines, read_lines
 from rollmesh_cli.audit import audit
+from rollmesh_cli.claim import claim_folder
 from rollmesh_cli.outcome import outcome_lines
 from rollmesh_trainer.agreement import Agreement, Comparison, probe_rows
 from rollmesh_trainer.backend import Backend
@@ -211,6 +212,21 @@ async def test_the_best_model_and_two_checkpoints_are_kept(small, monkeypatch):
     scores[7] = 0.9
     await train(scripted_config(small, 7, 1), root)
     assert same_weights(root / "best", root / "final")
+
+    # A score from longer answers is not set against the earlier ones.
+    scores[8] = 0.1
+    await train(scripted_config(small, 8, 1, "eval.heldout.sampling.max_new_tokens=9"), root)
+    assert same_weights(root / "best", root / "final")
+    assert json.loads((root / "exports/step-7/rollmesh.json").read_text())["reward"] == 0.9
+
+
+async def test_other_training_rows_are_taken_only_when_accepted(small):
+    config, folder = scripted_config(small, 1, 1), RunFolder(small.run_dir)
+    await train(config, folder.root)
+    with pytest.raises(InputError, match="--accept-changes"):
+        claim_folder(folder, config, "other rows", resume=True)
+    claim_folder(folder, config, "other rows", resume=True, accept_changes=True)
+    assert claim_folder(folder, config, "other rows", resume=True)[1] == 1
 
 
 def test_run_best_must_name_an_evaluation(job):

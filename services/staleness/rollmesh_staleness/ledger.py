@@ -147,12 +147,13 @@ class Ledger:
         for token_id in list(self._leases):
             self.release(token_id, Reason.RETURNED, detail)
 
-    def pin_data(self, digest: str) -> None:
+    def pin_data(self, digest: str, *, accept_change: bool = False) -> None:
         has_groups = self.run.batches_claimed or len(self._outstanding) > len(self._leases)
-        if has_groups and self.run.data_digest not in ("", digest):
+        if has_groups and self.run.data_digest not in ("", digest) and not accept_change:
             raise Aborted(
                 "the rows of data.path have changed, or their order has (run.seed, data.shuffle, "
-                "a source's weight), which they may not on a resume"
+                "a source's weight), so prompts would be repeated or passed over. Undo that, or "
+                "run `rollmesh train` with --resume --accept-changes"
             )
         self._update_run(data_digest=digest)
 

@@ -40,6 +40,7 @@ def open_ledger(
     clear_failure: bool,
     copy: Path | None = None,
     data_digest: str | None = None,
+    accept_other_data: bool = False,
     patience_s: float = 0,
 ) -> Iterator[Ledger]:
     """Open or create a ledger. If it refuses the limits or the data, it stays as it was."""
@@ -54,7 +55,7 @@ def open_ledger(
                     own = ledger.run.run_id
                     raise InputError(f"{path} belongs to the run {own}, not to {run_id}")
                 if data_digest is not None:
-                    ledger.pin_data(data_digest)
+                    ledger.pin_data(data_digest, accept_change=accept_other_data)
                 if clear_failure:
                     ledger.clear_failure()
                 store.commit()

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
-from rollmesh.files import folder_written_atomically, make_folder
-from rollmesh.runs.best import Best, read_best
+from rollmesh.files import folder_written_atomically
+from rollmesh.runs.best import Best, first_comparable_step, read_best, retire_best
 from rollmesh.runs.folder import RunFolder
 from rollmesh.v1.staleness_pb2 import Evaluation
 from rollmesh_trainer.backend import Backend
@@ -53,6 +53,8 @@ class SavedModels:
 
     def keep_if_best(self, version: int, evaluations: Iterable[Evaluation]) -> None:
         """Of equal scores the first stays."""
+        if version < first_comparable_step(self._folder):
+            return
         name = self._config.run.best
         for result in evaluations:
             is_its = (result.name, result.weights.version) == (name, version)
@@ -61,10 +63,7 @@ class SavedModels:
 
     def _consider(self, found: Best) -> None:
         if self._best and self._best.eval != found.eval:
-            # The two scores cannot be compared, so both models are kept.
-            if not (kept := self._folder.export(self._best.step)).exists():
-                make_folder(kept.parent)
-                self._folder.best.rename(kept)
+            retire_best(self._folder, found.step)
         elif self._best and found.reward <= self._best.reward:
             return
         self.write(self._folder.best, found)
