@@ -8,6 +8,8 @@ from rollmesh.runs.best import read_best
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.lines import Line, read_lines
 
+_LEAST_RISE = 0.02
+
 
 def outcome_lines(config: RunConfig, folder: RunFolder) -> list[str]:
     metrics = read_lines(folder.metrics)
@@ -20,7 +22,7 @@ def outcome_lines(config: RunConfig, folder: RunFolder) -> list[str]:
     # A run that stopped before its second evaluation has nothing to compare.
     if compared := [curve for curve in curves.values() if len(curve) > 1]:
         lines += _judge_evaluations(compared)
-    elif not curves:
+    else:
         lines += _judge_training(metrics)
     if best := read_best(folder):
         lines.append(f"The best model, of step {best.step}, is in {folder.best}")
@@ -35,22 +37,26 @@ def _describe(name: str, curve: Sequence[Line]) -> str:
 
 
 def _judge_evaluations(curves: Sequence[Sequence[Line]]) -> Iterator[str]:
-    if all(max(map(_reward, curve)) <= _reward(curve[0]) for curve in curves):
-        yield "warning: nothing was learnt: no evaluation rose above its first score"
+    if not any(_has_risen(_reward(curve[0]), max(map(_reward, curve))) for curve in curves):
+        yield f"warning: nothing was learnt: no evaluation rose by {_LEAST_RISE:.0%} of its score"
     elif all(_reward(curve[-1]) <= _reward(curve[0]) for curve in curves):
         yield "warning: what was learnt was lost again: no evaluation ends above its first score"
 
 
 def _judge_training(metrics: Sequence[Line]) -> Iterator[str]:
-    """Without an evaluation, the first and the last quarter of the steps stand in for one."""
+    """Without two scores to compare, the first and the last quarter of the steps stand in."""
     rewards = [line["reward"] for line in metrics if line["reward"] is not None]
     if len(rewards) < 2:
         return
     count = max(1, len(rewards) // 4)
     first, last = statistics.fmean(rewards[:count]), statistics.fmean(rewards[-count:])
     yield f"training reward: first {first:.3f}, last {last:.3f} (each over {count} of the steps)"
-    if last <= first:
-        yield "warning: nothing was learnt, by the training reward; an [[eval]] would tell better"
+    if not _has_risen(first, last):
+        yield "warning: nothing was learnt, by the training reward"
+
+
+def _has_risen(before: float, after: float) -> bool:
+    return after - before > _LEAST_RISE * abs(before)
 
 
 def _reward(line: Line) -> float:

@@ -160,6 +160,21 @@ def test_a_lasting_fall_with_a_changed_policy_is_a_collapse(changes, words):
         assert 20 <= monitor.sound_version <= 50
 
 
+GIBBERISH = {"sampler_entropy": 9.0, "truncated_fraction": 1.0}
+
+
+@pytest.mark.parametrize("is_shuffled", [True, False])
+def test_a_reward_that_is_gone_after_an_abrupt_step_stops_the_run_within_three(is_shuffled):
+    step, monitor = watch([(1, 0.6, {"update_gap": 10}), (40, 0.0, {})], 16, is_shuffled)
+    assert step == 4 and monitor.sound_version == 0
+
+
+def test_a_low_reward_that_gives_way_to_gibberish_is_a_collapse_though_noise_could_hide_it():
+    for seed in range(20):
+        step, monitor = watch([(20, 0.3, {}), (40, 0.005, GIBBERISH)], groups=4, seed=seed)
+        assert 20 < step <= 20 + 2 * WINDOW_STEPS and monitor.sound_version <= 20
+
+
 CALM = {"sampler_entropy": 0.001}
 
 
@@ -172,6 +187,9 @@ CALM = {"sampler_entropy": 0.001}
         pytest.param([(200, 0.01, {})], True, id="a rare reward"),
         pytest.param([(40, 0.9, {}), (40, 0.0, {})], True, id="the reward gets stricter"),
         pytest.param([(40, 0.9, {}), (2, 0.0, CALM), (40, 0.9, CALM)], True, id="a dip"),
+        pytest.param(
+            [(20, 0.9, {}), (40, 0.3, CALM | {"response_length": 5})], False, id="another source"
+        ),
         pytest.param(
             [(40, 1.0, CALM), (40, 0.0, {"sampler_entropy": 2, "truncated_fraction": 1})],
             False,
@@ -240,6 +258,7 @@ def test_run_best_must_name_an_evaluation(job):
     [
         ([0, 0, 0], "nothing was learnt"),
         ([0.355, 0.351, 0.327], "nothing was learnt"),
+        ([0.355, 0.351, 0.357], "nothing was learnt"),
         ([0.1, 0.6, 0.1], "lost again"),
         ([], "nothing was learnt, by the training reward"),
     ],
@@ -251,6 +270,19 @@ def test_the_last_lines_say_when_nothing_was_learnt(job, scores, words):
     folder.metrics.write_bytes(encode_lines({"step": n, "reward": 0.33} for n in (1, 2)))
     last = outcome_lines(job.load(), folder)[-1]
     assert last.startswith("warning: ") and words in last
+
+
+async def test_older_checkpoints_make_way_on_a_disk_that_fills(small, monkeypatch):
+    save, found = Backend.save_checkpoint, []
+
+    def look_and_save(backend, folder):
+        found.append({name for name in names(folder.parent) if name.startswith("step")})
+        save(backend, folder)
+
+    monkeypatch.setattr(Backend, "save_checkpoint", look_and_save)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+    await train(scripted_config(small, 6, 2, "checks.disk_space=false"), small.run_dir)
+    assert found == [set(), {"step-2"}, {"step-4"}]
 
 
 async def test_too_small_a_disk_is_refused_before_step_1(small, monkeypatch):

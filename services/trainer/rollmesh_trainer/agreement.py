@@ -3,7 +3,6 @@
 Every importance ratio rests on that. docs/checks.md has the measurements behind the limits.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -15,7 +14,7 @@ from rollmesh.tasks import Watched
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh_trainer.rows import Row
 
-# The mean gap, in nats at temperature 1, that rounding may explain.
+# The mean gap, in nats, that rounding may explain.
 FLOAT32_LIMIT, ROUNDED_LIMIT = 0.002, 0.15
 # A token that rounding sends to another expert can be far off, and must not decide alone.
 TOKEN_CAP = 5.0
@@ -111,22 +110,23 @@ class Agreement:
         if self._config.checks.max_logprob_gap is not None:
             return self._config.checks.max_logprob_gap
         is_exact = self._trains_in_float32 and all(group.is_float32 for group in groups)
-        coldest = min(sample.temperature for group in groups for sample in group.samples)
-        # An error in a logit is divided by the temperature, but fewer choices are then in doubt.
-        return (FLOAT32_LIMIT if is_exact else ROUNDED_LIMIT) / math.sqrt(min(1.0, coldest))
+        return FLOAT32_LIMIT if is_exact else ROUNDED_LIMIT
 
 
 def probe_rows(
-    groups: Sequence[pb.Group], version: int, config: RunConfig, most_tokens: int = _PROBE_TOKENS
+    groups: Sequence[pb.Group],
+    version: int | None,
+    config: RunConfig,
+    most_tokens: int = _PROBE_TOKENS,
 ) -> list[Row]:
-    """The first samples of that version alone, up to the one that fills the budget of tokens."""
+    """The first samples, of that version alone or of any, until the budget of tokens is full."""
     replay_mask = config.sampling.use_rollout_sampling_mask
 
     def rows() -> Iterator[Row]:
         left = most_tokens
         for group in groups:
             for sample in group.samples:
-                if left > 0 and is_fresh(sample, version):
+                if left > 0 and (version is None or is_fresh(sample, version)):
                     yield (row := Row.of(group, sample, replay_mask=replay_mask))
                     left -= len(row.targets)
 

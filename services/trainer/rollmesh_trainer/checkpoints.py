@@ -1,5 +1,7 @@
 """Checkpoints: weights and optimizer state at a published version."""
 
+import logging
+import shutil
 import time
 from pathlib import Path
 
@@ -8,6 +10,8 @@ from rollmesh.errors import RunError
 from rollmesh.files import folder_written_atomically, remove_folder, sync
 from rollmesh.runs.checkpoint_record import seal, verify, whole_checkpoints
 from rollmesh_trainer.backend import Backend
+
+log = logging.getLogger(__name__)
 
 
 class Checkpoints:
@@ -19,18 +23,9 @@ class Checkpoints:
         # Version 0 is the model itself.
         self.version = max(whole_checkpoints(folder), default=0)
 
-    def surplus(self, sound: int | None) -> list[int]:
-        """The checkpoints that may go. `sound` is the newest version known not to have collapsed.
-
-        Beside the newest, two can stay: the one to go back to, and the next to take its place.
-        """
-        present = list(whole_checkpoints(self._folder))
-        # Any later one is of steps that a restored ledger has lost.
-        known = [version for version in present if version <= self.version]
-        kept = known[-self._settings.keep_checkpoints :]
-        if sound is not None:
-            kept += [self.newest_up_to(sound), *[v for v in known if v > sound][:1]]
-        return [version for version in present if version not in kept]
+    @property
+    def has_others(self) -> bool:
+        return any(version != self.version for version in whole_checkpoints(self._folder))
 
     def newest_up_to(self, version: int) -> int:
         return max((v for v in whole_checkpoints(self._folder) if v <= version), default=0)
@@ -65,9 +60,28 @@ class Checkpoints:
             seal(folder, version)
         self.version, self._saved_at = version, time.monotonic()
 
-    def remove_surplus(self, sound: int | None) -> None:
-        for version in self.surplus(sound):
-            remove_folder(self.path(version))
+    def make_room(self, sound: int | None) -> None:
+        """For the next one. On a tight disk, it comes before `trainer.keep_checkpoints`."""
+        self.remove_surplus(sound)
+        if self.version:
+            size = sum(file.stat().st_size for file in self.path(self.version).iterdir())
+            if shutil.disk_usage(self._folder).free < size:
+                log.warning("the disk is nearly full, so older checkpoints make way for the next")
+                self.remove_surplus(sound, keep=1)
+
+    def remove_surplus(self, sound: int | None, keep: int | None = None) -> None:
+        """`sound` is the newest version known not to have collapsed.
+
+        Beside the newest, two can stay: the one to go back to, and the next to take its place.
+        """
+        present = whole_checkpoints(self._folder)
+        # Any later one is of steps that a restored ledger has lost.
+        known = [version for version in present if version <= self.version]
+        kept = known[-(keep or self._settings.keep_checkpoints) :]
+        if sound is not None:
+            kept += [self.newest_up_to(sound), *[v for v in known if v > sound][:1]]
+        for version in present.keys() - kept:
+            remove_folder(present[version])
 
     def path(self, version: int) -> Path:
         return self._folder / f"step-{version}"

@@ -17,9 +17,13 @@ def require_disk_space(config: RunConfig, folder: RunFolder, parameters: int, ve
     trainer, steps = config.trainer, config.run.steps
     if not config.checks.disk_space or version >= steps:
         return
-    # Any step may end in a checkpoint, by the clock or a signal, and an old one goes only after it.
+    keep, interval = trainer.keep_checkpoints, trainer.checkpoint_every
+    # At short intervals, some wait for the samples that will show them to be sound.
+    held = min(keep + 2, max(keep, (config.staleness.max_staleness + 1) // interval + 1))
     present = len(whole_checkpoints(folder.checkpoints))
-    checkpoints = min(steps - version, max(1, trainer.keep_checkpoints + 1 - present))
+    # With the last, and one that the clock or a signal may bring. An old one goes after the new.
+    due = (steps - 1) // interval - version // interval + 2
+    checkpoints = min(steps - version, due, max(1, held + 1 - present))
     every = trainer.export_every
     exports = steps // every - version // every if every else 0
     # final/, best/, and the next best, which is written beside the one that it replaces.

@@ -111,12 +111,11 @@ class TrainingLoop:
         published = self._ledger.run.value.weights
         if not await self._replay(published.version, logged):
             return False
-        await self._checks.require_no_collapse()
         weights = await self.shelf.export(self._version, self._compute)
         if published.digest not in ("", weights.digest):
             log.warning("version %d did not come out bit for bit as before", self._version)
         await self._ledger.publish(weights)
-        if self._checkpoints.surplus(self._checks.sound_version):
+        if self._checkpoints.has_others:
             await self._let_go()
         steps = self._ledger.run.value.steps
         if self._version < steps:
@@ -201,11 +200,11 @@ class TrainingLoop:
         self._reporter.enter(Phase.PUBLISHING)
         weights = await self.shelf.export(self._version, self._compute)
         line = await self._log(step, batch, figures, started)
+        await self._checks.require_no_collapse()
         await self._ledger.publish(weights)
         await self._reporter.published(line, step, batch)
 
         await self._checks.require_finite(line)
-        await self._checks.require_no_collapse()
         self._reporter.enter(Phase.SAVING)
         await self._export_if_due()
         if self._checkpoints.is_due(self._version, self._journal.total_bytes):
@@ -265,6 +264,7 @@ class TrainingLoop:
     async def _save(self) -> bool:
         if self._version == self._checkpoints.version:
             return False
+        await asyncio.to_thread(self._checkpoints.make_room, self._checks.sound_version())
         await self._compute(lambda: self._checkpoints.save(self._version))
         log.info("wrote the checkpoint of version %d", self._version)
         return True
@@ -283,7 +283,7 @@ class TrainingLoop:
                 await self._ledger.copy_to(copy)
             await self._reporter.log_evaluations()
             await asyncio.to_thread(put_in_place, copy, path)
-        sound = None if is_finished else self._checks.sound_version
+        sound = self._checks.sound_version(is_finished=is_finished)
         await asyncio.to_thread(self._checkpoints.remove_surplus, sound)
         for token_id in self._journal.token_ids:
             if is_spent(await self._ledger.step_of(token_id), checkpoint):

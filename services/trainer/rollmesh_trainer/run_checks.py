@@ -47,10 +47,10 @@ class RunChecks:
         self._monitor = CollapseMonitor(config.run.groups_per_step, is_shuffled=is_shuffled)
         self._non_finite_steps = 0
 
-    @property
-    def sound_version(self) -> int | None:
-        """The newest version known not to have collapsed. None if that is not checked."""
-        return self._monitor.sound_version if self._config.checks.collapse else None
+    def sound_version(self, *, is_finished: bool = False) -> int | None:
+        """The newest version known not to have collapsed. None if no way back is needed."""
+        is_needed = self._config.checks.collapse and (self._monitor.is_in_doubt or not is_finished)
+        return self._monitor.sound_version if is_needed else None
 
     def observe(self, line: Line) -> None:
         """Takes every step's metrics in order, those from before a resume too."""
@@ -108,14 +108,15 @@ class RunChecks:
                 f"{self._config.model.name}"
             )
         path = self._folder.export(version)
-        if not path.exists():
-            self._checkpoints.go_back_to(version)
-            await self._compute(self._checkpoints.load)
-            await self._compute(lambda: self._models.write(path))
-        return (
-            f"Go back to the checkpoint {self._checkpoints.path(version)}: start a new run "
-            f"from its weights with --set model.name={path.absolute()}"
-        )
+        advice = f"Go back to the checkpoint {self._checkpoints.path(version)}"
+        try:
+            if not path.exists():
+                self._checkpoints.go_back_to(version)
+                await self._compute(self._checkpoints.load)
+                await self._compute(lambda: self._models.write(path))
+        except (OSError, RunError) as error:
+            return f"{advice}, whose model --resume will try again to write ({error})"
+        return f"{advice}: start a new run from its weights with --set model.name={path.absolute()}"
 
     async def _fail(self, cause: str) -> NoReturn:
         await self._ledger.fail(cause)

@@ -100,10 +100,12 @@ class Step:
         )
 
     def _update_gap(self) -> float | None:
-        """How far the step has moved the policy. With older samples, `logprob_gap` shows that."""
-        if not all(is_fresh(s, self._version) for group in self.groups for s in group.samples):
+        """How far the step has moved the policy. None if the next `logprob_gap` will show that."""
+        is_last = self._version + 1 == self._config.run.steps
+        samples = (sample for group in self.groups for sample in group.samples)
+        if not (is_last or all(is_fresh(sample, self._version) for sample in samples)):
             return None
-        rows = probe_rows(self.groups, self._version, self._config, _UPDATE_PROBE_TOKENS)
+        rows = probe_rows(self.groups, None, self._config, _UPDATE_PROBE_TOKENS)
         after = self._backend.score(rows)
         gaps = np.concatenate([abs(after[row] - row.behaviour_logprobs) for row in rows])
         # Weights that give no finite figure are as far off as can be.
