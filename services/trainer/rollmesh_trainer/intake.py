@@ -10,6 +10,7 @@ from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import FailedPrecondition, InvalidArgument, Unavailable
 from rollmesh.generation.experts import RoutingShape
+from rollmesh.rewards.builtin import is_url
 from rollmesh.rpc.parsing import parse
 from rollmesh.rpc.server import Context
 from rollmesh.runs.folder import RunFolder
@@ -108,6 +109,9 @@ class Intake(TrainerServiceServicer):
                 else:
                     if self._teacher:
                         await self._teacher.score(group)
+                    if self._teacher or _may_hold_a_key(group.reward):
+                        # No step needs it, and others may read the journal.
+                        group.ClearField("reward")
                         data = await asyncio.to_thread(group.SerializeToString)
                     await asyncio.to_thread(self._journal.write, token_id, data)
                     log.info("journaled", extra=fields(slot=group.slot, bytes=len(data)))
@@ -120,6 +124,11 @@ class Intake(TrainerServiceServicer):
         if not self.disk_error.done():
             self.disk_error.set_result(error)
         return Unavailable(f"the trainer cannot write: {error}")
+
+
+def _may_hold_a_key(reward: generation_pb2.RewardSettings) -> bool:
+    calls = reward.parts or [reward]
+    return any(call.kwargs_json not in ("", "{}") or is_url(call.function) for call in calls)
 
 
 def _outcome(token: staleness_pb2.CapacityToken, when_committed: Outcome) -> Outcome:
