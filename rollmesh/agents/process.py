@@ -94,7 +94,7 @@ def _run(function: Function, task: AgentTask) -> dict[str, Any]:
     except UnusableResult as error:
         return {"error": f"{error}{place_of(function)}", "kind": "result"}
     except BaseException as error:  # noqa: BLE001 - `agent.on_error` decides what an error means
-        return failure_reply(error)
+        return failure_reply(error, is_agent=True)
 
 
 async def _awaited(result: Awaitable[Any]) -> Any:

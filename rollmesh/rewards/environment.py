@@ -12,7 +12,7 @@ from rollmesh.generation.settings import Reward
 # Those of rollmesh, the hub and the trackers. The place of a secret's file counts as one.
 _SECRET = re.compile(
     r"(ROLLMESH|HF|HUGGING_?FACE[A-Z]*|WANDB|MLFLOW|COMET|NEPTUNE|SWANLAB|CLEARML|TRACKIO)_"
-    r"(\w*_)?(KEY|TOKENS?|SECRET|PASSWORD|CREDENTIALS|HEADERS|TLS)(_\w*)?|WANDB_SERVICE"
+    r"(?!HUB_DISABLE_)(\w*_)?(KEY|TOKENS?|SECRET|PASSWORD|CREDENTIALS|HEADERS|TLS)(_\w*)?|WANDB_SERVICE"
 )
 # The place of env_start among the fields of /proc/PID/stat that follow the command's name.
 _ENV_START = 47

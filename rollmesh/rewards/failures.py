@@ -1,7 +1,9 @@
 """Describes an exception of users' code, and tells an outage from the rest."""
 
+import asyncio
 import errno
 import inspect
+import re
 import socket
 import traceback
 from pathlib import Path
@@ -13,6 +15,8 @@ _MAX_MESSAGE_CHARACTERS = 500
 _MAX_TRACEBACK_CHARACTERS = 10_000
 _NO_ROUTE = {errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH}
 _NETWORK_PACKAGES = {"socket", "ssl", "http", "urllib", "urllib3", "httpcore", "httpx", "aiohttp"}
+# The classes of clients that derive theirs from no error of the socket, as httpx and redis do.
+_LOST_CONNECTION = re.compile(r"\w*Connect(ion)?Error|RemoteProtocolError")
 
 
 def describe_failure(error: BaseException) -> str:
@@ -34,12 +38,12 @@ def describe_failure(error: BaseException) -> str:
     return message + "".join(f" ({frame.filename}, line {frame.lineno})" for frame in own[-1:])
 
 
-def failure_reply(error: BaseException) -> dict[str, str]:
+def failure_reply(error: BaseException, *, is_agent: bool = False) -> dict[str, str]:
     """What a process tells its parent, from which that makes a `CallFailed`."""
     trace = "".join(map(_cut, traceback.format_exception(error)))
     return {
-        "error": describe_failure(error),
-        "kind": _kind(error),
+        "error": describe_failure(_unwrapped(error)),
+        "kind": _kind(_unwrapped(error), is_agent),
         "traceback": trace[-_MAX_TRACEBACK_CHARACTERS:],
     }
 
@@ -49,11 +53,19 @@ def _cut(text: str) -> str:
     return f"{text[:_MAX_MESSAGE_CHARACTERS]}… [{rest} more characters]" if rest > 0 else text
 
 
-def _kind(error: BaseException) -> str:
+def _unwrapped(error: BaseException) -> BaseException:
+    """A task group's own error says nothing."""
+    return _unwrapped(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+def _kind(error: BaseException, is_agent: bool) -> str:
     """See `CallFailed`. HTTP clients wrap the socket's error in one of their own."""
     chain = [error]
     while len(chain) < _MAX_CAUSES and (cause := chain[-1].__cause__ or chain[-1].__context__):
-        chain.append(cause)
+        # An agent's own limit of time mostly runs out in a call to the model, which is no outage.
+        if is_agent and isinstance(cause, asyncio.CancelledError):
+            break
+        chain.append(_unwrapped(cause))
     # Without a network client, it is a clock around the model's code that has run out.
     has_timed_out = any(isinstance(each, TimeoutError) for each in chain)
     if any(map(_is_outage, chain)) or (has_timed_out and any(map(_is_from_network, chain))):
@@ -67,7 +79,9 @@ def _is_outage(error: BaseException) -> bool:
     if isinstance(error, BrokenPipeError):
         # A program that does not read its input causes one too.
         return _is_from_network(error)
-    if isinstance(error, ConnectionError | socket.gaierror):
+    if any(_LOST_CONNECTION.fullmatch(kind.__name__) for kind in type(error).__mro__):
+        return True
+    if isinstance(error, socket.gaierror):
         return True
     if isinstance(error, OSError) and error.errno in _NO_ROUTE:
         return True

@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import os
+import socket
 import subprocess
 import sys
 
@@ -142,11 +143,24 @@ async def test_each_way_to_end_is_named_and_only_an_outage_is_not_the_answers(ru
         (busy.format(422), "422", False),
         (busy.format(503), "503", True),
         (silent, "timed out", True),
+        ("raise ExceptionGroup('tasks', [ConnectionResetError('gone')])", "Error: gone", True),
+        ("import httpx; raise httpx.RemoteProtocolError('hung up')", "hung up", True),
         (f"socket.create_connection(('127.0.0.1', {port}))", "ConnectionRefusedError", True),
     ):
         score = await run(code)
         assert words in score.error and len(score.error) < 1000
         assert (score.reward, score.takes_lowest) == (None, not is_outage), code
+
+
+async def test_an_agents_own_clock_is_no_outage_but_a_clients_is(as_agent):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        for own_s, clients_s in ((0.2, 60), (60, 0.2)):
+            score = await as_agent(
+                f"import httpx; client = httpx.AsyncClient(timeout={clients_s}, verify=False)\n"
+                f"asyncio.run(asyncio.wait_for(client.get('{url}'), {own_s}))"
+            )
+            assert "Timeout" in score.error and score.takes_lowest == (own_s < clients_s)
 
 
 async def test_a_leaking_process_is_replaced_but_not_one_that_loads_something_once(as_reward):
@@ -209,7 +223,7 @@ async def test_secrets_reach_only_the_functions_that_the_config_gives_them(folde
         "GRADER",
     ]
     secrets += ["ROLLMESH_BEARER_TOKEN_FILE", "ROLLMESH_TLS_KEY", "ROLLMESH_TEACHER_KEY"]
-    others = ["OPENAI_API_KEY", "HF_HOME", "WANDB_PROJECT"]
+    others = ["OPENAI_API_KEY", "HF_HOME", "WANDB_PROJECT", "HF_HUB_DISABLE_IMPLICIT_TOKEN"]
     for name in secrets + others:
         monkeypatch.setenv(name, "value")
     (folder / "other.py").write_text(RUNS_ITS_LABEL)

@@ -32,7 +32,8 @@ class GroupFilter:
             # A few such groups make a step like any other, but a whole run of them is waste.
             scorer = "reward" if self._reward else "agent"
             cause = errors[0] if errors else f"the {scorer} returned None for every sample"
-            return f"no sample of {self._groups_without_score} groups was scored: {cause}"
+            how = " without an error" if scored and errors else ""
+            return f"no sample of {self._groups_without_score} groups was scored{how}: {cause}"
 
         rewards = [score for score, _ in scores if score is not None]
         if self._drops_flat and is_flat(rewards):
