@@ -164,8 +164,8 @@ def _read_answer(line: int, row: Any) -> _Answer:
     others = {key: value for key, value in row.items() if key not in _OWN_KEYS}
     turns = [*(messages if prompt else []), {"role": "assistant", "content": response}]
     stored, count = row.get("messages"), row.get("prompt_message_count")
-    # A data file's column of that name may hold just the prompt.
-    if stored and _is_list_of(stored, dict) and (count or stored[-1].get("role") == "assistant"):
+    # A data file's column of that name may hold just the prompt, or end in a reference answer.
+    if stored and _is_list_of(stored, dict) and (count or _is_episode(stored, response)):
         turns = stored
     sample = RewardSample(
         prompt=prompt,
@@ -177,6 +177,11 @@ def _read_answer(line: int, row: Any) -> _Answer:
         finish_reason="length" if row.get("finish_reason") == "length" else "stop",
     )
     return _Answer(line, sample, count if isinstance(count, int) and count else None)
+
+
+def _is_episode(messages: list[dict[str, Any]], response: str) -> bool:
+    roles = [message.get("role") for message in messages]
+    return "tool" in roles or (roles[-1], messages[-1].get("content")) == ("assistant", response)
 
 
 def _is_list_of(value: Any, kind: type) -> bool:

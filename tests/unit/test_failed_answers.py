@@ -1,6 +1,7 @@
 """The scores of answers and episodes that fail, and the trials that `check` makes."""
 
 import json
+import sys
 from dataclasses import replace
 
 import pytest
@@ -36,8 +37,9 @@ from rollmesh_rollout.sessions.episodes import running_episodes
 from rollmesh_rollout.worker import Worker
 from rollmesh_trainer.advantages import dr_grpo, group_advantages
 from rollmesh_trainer.filtering import GroupFilter
+from rollmesh_trainer.own_functions import Functions, try_functions
 from tests.support.jobs import write_rows
-from tests.support.sessions import Script, chat_folder
+from tests.support.sessions import Script, call_text, chat_folder
 
 OWN = """
 from rollmesh import run_tools
@@ -106,25 +108,19 @@ def test_a_filled_in_score_keeps_a_group_from_being_dropped_as_flat(job):
     assert GroupFilter(config).cause_to_drop(group) is None
 
 
-@pytest.mark.parametrize(
-    ("is_training", "expected"),
-    [(True, [9, 4, 2, 2, 2, None]), (False, [9, 4, 2, None, None, None])],
-)
-async def test_an_episode_that_stops_early_is_scored_as_it_stands(
-    job, tiny, monkeypatch, is_training, expected
-):
+async def generate(job, tiny, monkeypatch, agent, replies, size, is_training=True):
     config = job.load(
-        "agent={function='own.py:agent',max_concurrent=1}",
+        f"agent={{function='{agent}',max_concurrent=1}}",
         "reward={function='own.py:one',retries=0}",
-        "sampling.max_new_tokens=30",
+        "sampling.max_new_tokens=60",
     )
     tokenizer = Tokenizer(str(chat_folder(tiny)))
-    engine = Script(tokenizer, ["9", "4", "2.0", "x.0", "babble", "outage"])
+    engine = Script(tokenizer, replies)
     engine.serving = Watched(WeightsId(digest="any"))
     request = GenerateRequest(
         purpose=Purpose.PURPOSE_EVAL,
         prompt=Prompt(messages=[Message(role="user", content="go")]),
-        group_size=6,
+        group_size=size,
         sampling=sampling_to_proto(config.sampling, 0),
         mask=mask_to_proto(True),
         reward=reward_to_proto(config.reward),
@@ -142,7 +138,18 @@ async def test_an_episode_that_stops_early_is_scored_as_it_stands(
         metrics = WorkerMetrics(CollectorRegistry())
         worker = Worker("", "run", engine, tokenizer, grader, episodes, None, None, metrics)
         (last,) = [event async for event in worker.generate(request, stream_tokens=False)]
-    rows = last.result.group.samples
+    return last.result.group.samples
+
+
+@pytest.mark.parametrize(
+    ("is_training", "expected"),
+    [(True, [9, 4, 2, 2, 2, None]), (False, [9, 4, 2, None, None, None])],
+)
+async def test_an_episode_that_stops_early_is_scored_as_it_stands(
+    job, tiny, monkeypatch, is_training, expected
+):
+    replies = ["9", "4", "2.0", "x.0", "babble", "outage"]
+    rows = await generate(job, tiny, monkeypatch, "own.py:agent", replies, 6, is_training)
     assert [row.reward if row.HasField("reward") else None for row in rows] == expected
     assert [bool(row.reward_error) for row in rows] == [False] * 2 + [True] * 4
     assert "Max turns" in rows[3].reward_error and "could not convert" in rows[3].reward_error
@@ -151,6 +158,45 @@ async def test_an_episode_that_stops_early_is_scored_as_it_stands(
     groups = GroupFilter(job.load("staleness.max_fruitless_groups=1"))
     causes = [groups.cause_to_drop(Group(samples=[rows[2]] * 2)) for _ in range(2)]
     assert causes[0] is None and "Max turns exceeded" in causes[1]
+
+
+ON_THE_SDK = """
+import agents, openai
+
+agents.set_tracing_disabled(True)
+
+@agents.function_tool
+def look_up(key: str) -> str:
+    return key
+
+async def run(task):
+    client = openai.AsyncOpenAI(base_url=task.base_url, api_key=task.api_key)
+    model = agents.OpenAIChatCompletionsModel("policy", client)
+    await agents.Runner.run(agents.Agent("clerk", tools=[look_up], model=model), task.messages)
+"""
+
+
+async def test_a_loop_that_the_agents_sdk_ends_is_trained_against(job, tiny, monkeypatch):
+    (job.folder / "sdk.py").write_text(ON_THE_SDK)
+    replies = ["1", *[call_text("a")] * 10]
+    done, looped = await generate(job, tiny, monkeypatch, "sdk.py:run", replies, 2)
+    assert (done.reward, looped.HasField("reward"), looped.reward) == (1, True, 0)
+    assert "MaxTurnsExceeded" in looped.reward_error
+
+
+def test_a_loss_and_an_advantage_may_use_relative_imports(job, monkeypatch):
+    monkeypatch.setattr("sys.meta_path", [*sys.meta_path])
+    monkeypatch.setattr("sys.path", [*sys.path])
+    (package := job.folder / "own_method").mkdir()
+    (package / "scales.py").write_text("SCALE = 3")
+    (package / "steps.py").write_text(
+        "from .scales import SCALE\n"
+        "def advantage(rewards): return [SCALE * reward for reward in rewards]\n"
+        "def loss(batch): return -SCALE * batch.logprobs * batch.advantages"
+    )
+    keys = (f"algorithm.{key}=own_method/steps.py:{key}" for key in ("advantage", "loss"))
+    try_functions(config := job.load(*keys))
+    assert Functions.of(config).advantage([1, 2]) == [3, 6]
 
 
 async def trial(job, *assignments):
@@ -199,10 +245,11 @@ async def test_score_gives_a_reward_a_stored_episode_whole(tmp_path, capsys):
     )
     turns = [{"role": role, "content": "a"} for role in ("user", "assistant", "tool", "assistant")]
     line = {"prompt": turns[:1], "response": "a", "messages": turns, "prompt_message_count": 1}
-    write_rows(path := tmp_path / "step-1.jsonl", [line])
+    with_reference = {"response": "b", "messages": turns[:2]}
+    write_rows(path := tmp_path / "step-1.jsonl", [line, with_reference])
     for style in ("native", "trl"):
         reward = RewardSection(function=f"{tmp_path}/own.py:{style}", style=style)
         await score_file(reward, path, "label")
     printed = capsys.readouterr()
-    assert [json.loads(line)["reward"] for line in printed.out.splitlines()] == [4, 3]
+    assert [json.loads(line)["reward"] for line in printed.out.splitlines()] == [4, 1, 3, 1]
     assert "printed: seen" in printed.err and "line 1: component 'ratio': nan" in printed.err
