@@ -37,13 +37,18 @@ _KNOWN_KEY = re.compile(
     r"\b(?:sk-|hf_|gh[pousr]_|github_pat_|glpat-|xox[abp]-|gsk_|AKIA|AIza)"
     r"(?=[\w-]{0,200}[A-Za-z\d]{16})[\w-]+|(?<=Bearer )(?=\S{0,200}[A-Z\d])[\w.~+/=-]{16,}"
 )
+# A long, random part of a path, as a webhook has.
+_KEY_IN_PATH = re.compile(
+    r"(?<=/)(?=[\w-]{0,200}?(?=[A-Za-z]{0,9}\d)[A-Za-z\d]{12})[\w-]{20,}(?=/|$)"
+)
 
 
 def redact_url(url: str) -> str:
-    """Without its user and password, its query's values and its fragment. Other text stays."""
+    """Without its user and password, its query's values, its fragment or a key in its path."""
     if not (parts := _URL.fullmatch(url)):
         return url
-    shown = parts["scheme"] + (f"{REDACTED}@" if parts["user"] else "") + parts["place"]
+    shown = parts["scheme"] + (f"{REDACTED}@" if parts["user"] else "")
+    shown += _KEY_IN_PATH.sub(REDACTED, parts["place"])
     if parts["query"]:
         pairs = (pair.partition("=") for pair in parts["query"].split("&"))
         # A word with no value may be the key itself, with the padding of base64.

@@ -53,7 +53,7 @@ AcceptChanges = Annotated[
     typer.Option(
         "--accept-changes",
         envvar="ROLLMESH_ACCEPT_CHANGES",
-        help="Resume though the model's files, your code or an evaluation's rows have changed.",
+        help="Resume though the model's files, your code or the data's rows have changed.",
     ),
 ]
 RunFolderPath = Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder.")]

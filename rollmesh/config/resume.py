@@ -42,6 +42,7 @@ MAY_CHANGE = (
 _LOCATIONS = ("base_dir", "model.source", "data.path", "data.folder", "teacher.source")
 # These follow from other keys, which are the ones to name.
 _DERIVED = ("algorithm.skips_flat_groups", "algorithm.trains_unscored")
+_URL_PATH = re.compile(r"://[^/?#'\"]*(/[^?#'\"]*)")
 _SHORT_QUERY_VALUE = re.compile(r"[?&]([\w.-]+)=([^&#'\"]{0,15})(?=[&#'\"])")
 
 
@@ -68,10 +69,11 @@ def require_resumable(before: RunConfig, now: RunConfig) -> None:
         )
 
 
-def _options(value: object) -> dict[str, str]:
-    """What is no key in the queries of a value's URLs, such as ?version=2."""
+def _options(value: object) -> tuple[list[str], dict[str, str]]:
+    """What may be no key in a value's URLs, though it is hidden: a path, or ?version=2."""
     pairs = _SHORT_QUERY_VALUE.findall(repr(value))
-    return {name: text for name, text in pairs if name != "code" and not is_secret_name(name)}
+    query = {name: text for name, text in pairs if name != "code" and not is_secret_name(name)}
+    return _URL_PATH.findall(repr(value)), query
 
 
 def _flatten(config: dict[str, Any]) -> dict[str, object]:

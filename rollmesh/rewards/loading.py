@@ -18,7 +18,6 @@ from rollmesh.rewards.builtin import BUILT_INS, JUDGE
 from rollmesh.rewards.failures import describe_failure
 from rollmesh.rewards.slime_types import provide_slime_types
 from rollmesh.rewards.sources import PinnedSources
-from rollmesh.runs.kept_code import as_launched
 
 
 def load_function(
@@ -77,10 +76,12 @@ def place_of(function: Callable[..., Any]) -> str:
 
 def _import_file(path: Path, sources: PinnedSources) -> ModuleType:
     path = path.resolve()
-    if not (as_launched(path).is_file() or str(path) in sources.known):
-        raise InputError(f"there is no file {path}")
+    try:
+        source = sources.read(str(path))
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        raise InputError(f"there is no file {path}") from None
     sources.add_folder(path.parent)
-    nodes = ast.walk(ast.parse(sources.read(str(path)), path))
+    nodes = ast.walk(ast.parse(source, path))
     if levels := max((node.level for node in nodes if isinstance(node, ast.ImportFrom)), default=0):
         return _import_in_package(path, levels, sources)
     # Its own name lets a process that the reward spawns import it. A file called math.py or

@@ -11,12 +11,13 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 
-from rollmesh.runs.kept_code import as_launched
+from rollmesh.runs.kept_code import is_installed, launched_files
 
 
 class PinnedSources(MetaPathFinder):
     def __init__(self) -> None:
         self._folders: set[Path] = set()
+        self._copies = launched_files()
         # Each file's bytes, as Latin-1 text so that they pass through JSON.
         self.known: dict[str, str] = {}
         self._fresh: dict[str, str] = {}
@@ -38,7 +39,7 @@ class PinnedSources(MetaPathFinder):
 
     def read(self, path: str) -> bytes:
         if path not in self.known:
-            source = as_launched(Path(path)).read_bytes()
+            source = self._copies.get(Path(path).resolve(), Path(path)).read_bytes()
             self.known[path] = self._fresh[path] = source.decode("latin-1")
         return self.known[path].encode("latin-1")
 
@@ -57,7 +58,8 @@ class PinnedSources(MetaPathFinder):
         spec = PathFinder.find_spec(fullname, path, target)
         if spec and spec.origin and isinstance(spec.loader, SourceFileLoader):
             origin = Path(spec.origin)
-            # A virtual environment often lies in the job's folder too.
-            if self._folders & set(origin.parents) and "site-packages" not in origin.parts:
+            if not is_installed(origin) and (
+                self._folders & set(origin.parents) or origin.resolve() in self._copies
+            ):
                 spec.loader = self.loader(fullname, spec.origin)
         return spec

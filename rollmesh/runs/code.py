@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rollmesh.config.resolve import RunConfig
+from rollmesh.runs.kept_code import is_installed
 
 
 def own_code(config: RunConfig) -> dict[str, list[Path]]:
@@ -37,7 +38,7 @@ def _files(place: str, base_dir: Path) -> list[Path]:
     files = list(dict.fromkeys(files))
     for file in files:
         # A library's function counts, but not the whole library.
-        if "site-packages" not in file.parts:
+        if not is_installed(file):
             files += [new for new in dict.fromkeys(_imports(file, roots)) if new not in files]
     return files
 

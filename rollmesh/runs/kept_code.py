@@ -38,7 +38,12 @@ def kept_files(copy: Path) -> dict[Path, Path]:
     return {Path(path): copy / name for path, name in index.items() if (copy / name).exists()}
 
 
-def as_launched(path: Path) -> Path:
-    """Where to read one of the job's files."""
+def launched_files() -> dict[Path, Path]:
+    """The `kept_files` that this process is to run in place of their originals."""
     copy = os.getenv(KEPT_CODE_VARIABLE)
-    return kept_files(Path(copy)).get(path.resolve(), path) if copy else path
+    return kept_files(Path(copy)) if copy else {}
+
+
+def is_installed(path: Path) -> bool:
+    """Whether the file is a library's. A virtual environment often lies in the job's folder."""
+    return not {"site-packages", "dist-packages"}.isdisjoint(path.parts)

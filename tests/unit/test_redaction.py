@@ -16,6 +16,12 @@ from rollmesh_cli.check import print_as_json, print_summary
         ("http://KEY@[::1]:80/?KEY==", "http://***@[::1]:80/?***"),
         ("postgresql+psycopg://ada:K@Y@db/x", "postgresql+psycopg://***@db/x"),
         ("http://h.test:8000/@ada/score", "http://h.test:8000/@ada/score"),
+        ("https://h.test/hooks/T0/Xk29fJq81LmZ04aBcD7eRt5y", "https://h.test/hooks/T0/***"),
+        ("https://h.test/3f2b8c1e-77aa-4c0d-9e21-5b6c7d8e9f01/v1", "https://h.test/***/v1"),
+        (
+            "https://h.test/Llama-3-8B-InstructionTuned",
+            "https://h.test/Llama-3-8B-InstructionTuned",
+        ),
         ("reward.py:score", "reward.py:score"),
     ],
 )

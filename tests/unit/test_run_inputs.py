@@ -2,23 +2,30 @@
 
 import json
 import logging
+import os
 import shutil
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from rollmesh import RewardSample
 from rollmesh.config.load import load_config
+from rollmesh.config.reward_keys import RewardSection
 from rollmesh.errors import InputError
+from rollmesh.rewards.pool import RewardPool
+from rollmesh.rewards.results import Score
 from rollmesh.rpc.credentials import Credentials
 from rollmesh.runs import bearer_token
+from rollmesh.runs.code import own_code
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.held import by_name, held
 from rollmesh.runs.inputs import Inputs, kept_code
-from rollmesh.runs.kept_code import KEPT_CODE_VARIABLE, as_launched
+from rollmesh.runs.kept_code import KEPT_CODE_VARIABLE
 from rollmesh.runs.record import open_run, read_record
 from rollmesh.telemetry.logs import JsonFormatter, fields
 from rollmesh_cli.claim import claim_folder
+from tests.support import one_process
 
 FILES = {
     "config.toml": """
@@ -113,11 +120,50 @@ def test_a_false_start_and_a_folder_without_fingerprints_take_the_inputs_as_they
         claim(project)
 
 
-def test_a_service_that_starts_late_reads_the_copy(project, monkeypatch):
-    monkeypatch.setenv(KEPT_CODE_VARIABLE, str(kept_code(claim(project))))
-    edit(project / "helper.py")
-    assert as_launched(project / "helper.py").read_text() == FILES["helper.py"]
-    assert as_launched(project / "config.toml") == project / "config.toml"
+async def test_a_service_that_starts_late_runs_the_copy(project, monkeypatch):
+    library = project.with_name("library")
+    files = {
+        library / "team/__init__.py": "",
+        library / "team/late.py": "VALUE = 1",
+        library / "team/grade.py": "import pathlib\n"
+        "def score(_):\n"
+        "    from . import late\n"
+        "    return late.VALUE + int(pathlib.Path(__file__).with_name('data').read_text())",
+        library / "team/data": "10",
+    }
+    (library / "team").mkdir(parents=True)
+    for path, text in files.items():
+        path.write_text(text)
+    monkeypatch.setenv("PYTHONPATH", str(library), prepend=os.pathsep)
+    folder = claim(project, "reward.function=team.grade:score")
+    monkeypatch.setenv(KEPT_CODE_VARIABLE, str(kept_code(folder)))
+    (library / "team/late.py").write_text("VALUE = 2")
+    for function in ("team.grade:score", "../library/team/grade.py:score"):
+        async with RewardPool(project, 1) as pool:
+            sample = RewardSample("", "", [], None, {}, [], "stop")
+            assert await pool.score(RewardSection(function=function), [sample]) == [Score(11)]
+
+
+@pytest.mark.parametrize("place", ["site-packages", "dist-packages"])
+def test_an_installed_function_counts_without_the_libraries_that_it_imports(
+    project, monkeypatch, place
+):
+    (installed := project / place).mkdir()
+    (installed / "grader.py").write_text("import huge")
+    (installed / "huge.py").touch()
+    monkeypatch.syspath_prepend(installed)
+    config = load_config(project / "config.toml", ["reward.function=grader:score"])
+    assert own_code(config)["grader"] == [installed / "grader.py"]
+
+
+async def test_no_key_lies_in_the_journal(job):
+    config = one_process.scripted_config(job, 1, 9, "reward.kwargs.api_key=hunter22")
+    files = {}
+    await one_process.train(
+        config, job.run_dir, lambda _: files.update(one_process.files_of(job.run_dir))
+    )
+    assert any(name.endswith(".group") for name in files)
+    assert [name for name, data in files.items() if b"hunter22" in data] == ["run.private.json"]
 
 
 def test_a_large_file_is_sampled_in_every_tensor(project, monkeypatch):
@@ -137,15 +183,15 @@ def test_a_large_file_is_sampled_in_every_tensor(project, monkeypatch):
 
 
 def test_keys_are_kept_in_private_and_may_be_rotated(project):
-    def sets(key, version=1, mode="a"):
-        url = f"reward.function=https://h.test/score?code={key}&version={version}"
+    def sets(key, version=1, mode="a", grader="a1"):
+        url = f"reward.function=https://h.test/{grader * 12}?code={key}&version={version}"
         return url, f"reward.kwargs.a.api_key={key}", f"reward.kwargs.mode={mode}"
 
     folder = claim(project, *sets("hunter1"))
     claim(project, *sets("hunter2"))
     assert read_record(folder.record).config.reward.kwargs["a"] == {"api_key": "hunter2"}
     assert "hunter" not in folder.record.read_text() + repr(open_run(folder))
-    for changed in (sets("hunter3", version=2), sets("hunter3", mode="b")):
+    for changed in (sets("hunter3", 2), sets("hunter3", mode="b"), sets("hunter3", grader="b2")):
         with pytest.raises(InputError, match="may not change") as refusal:
             claim(project, *changed)
         assert "hunter" not in str(refusal.value)
