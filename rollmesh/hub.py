@@ -8,14 +8,12 @@ import json
 import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors
-from huggingface_hub.utils.tqdm import tqdm
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import InputError, first_line
@@ -24,7 +22,8 @@ _SETTINGS = (
     *("generation_config.json", "tokenizer_config.json", "chat_template.jinja"),
     *("special_tokens_map.json", "added_tokens.json"),
 )
-_MORE_TEMPLATES = "additional_chat_templates/"
+# Of a model's further templates, transformers picks this one alone by itself.
+_TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 # For a model without tokenizer.json.
 _VOCABULARIES = (
     *("vocab.json", "vocab.txt", "merges.txt", "tekken.json"),
@@ -64,25 +63,26 @@ def pin_models(config: RunConfig, before: RunConfig | None = None) -> RunConfig:
 
 
 class _Snapshot:
-    """One commit's folder in the hub's cache. What is there already costs no call."""
+    """One commit's folder in the hub's cache. What is there already costs no call.
+
+    It asks for nothing but files, which is all that some mirrors serve.
+    """
 
     def __init__(self, source: str) -> None:
         self.name, _, revision = source.partition("@")
-        # This finds the commit, in the cache if the hub is away, and stores its list of files.
-        folder = hub.snapshot_download(
-            self.name, revision=revision or None, allow_patterns="config.json", tqdm_class=_NoBar
-        )
-        self.folder = Path(folder)
+        # This finds the commit, in the cache if the hub is away.
+        config = hub.hf_hub_download(self.name, "config.json", revision=revision or None)
+        self.folder = Path(config).parent
         self.commit = self.folder.name
-        self._listed: set[str] | None
-        try:
+        self._listed: set[str] | None = None
+        # A download of the whole commit leaves its list of files, and no note of those it lacks.
+        with suppress(errors.CachedRepoTreeNotFoundError):
             tree = hub.get_cached_repo_tree(self.name, revision=self.commit)
             self._listed = {file.path for file in tree}
-        except errors.CachedRepoTreeNotFoundError:
-            # Not every client leaves the list of files in the cache.
-            self._listed = None
-        templates = [name for name in self._listed or () if name.startswith(_MORE_TEMPLATES)]
-        self.fetch_all(["config.json", *_SETTINGS, *templates])
+        # Whoever asked for the main template has seen to this one.
+        if self._listed or self._cached("chat_template.jinja") is None:
+            self._fetch(_TOOL_TEMPLATE)
+        self.fetch_all(_SETTINGS)
         if not self._fetch("tokenizer.json"):
             self.fetch_all(_VOCABULARIES)
 
@@ -103,27 +103,46 @@ class _Snapshot:
         """Whether the commit has this file. It raises if that cannot be known."""
         if self._listed is not None and name not in self._listed:
             return False
-        cached = hub.try_to_load_from_cache(self.name, name, revision=self.commit)
-        if isinstance(cached, str):
-            return True
-        if self._listed is None and (cached is not None or hub.is_offline_mode()):
+        if (cached := self._cached(name)) is not None:
+            return cached
+        if self._listed is None and hub.is_offline_mode() and self._has_weights():
+            # Weights come last, so this cache is no broken download: it was filled by hand.
             return False
         try:
             hub.hf_hub_download(self.name, name, revision=self.commit)
         except Exception as error:
-            if self._listed is None and isinstance(error, errors.RemoteEntryNotFoundError):
+            if self._listed is None and _is_absent(error):
+                self._note_absent(name)
                 return False
             raise _Unfetched(f"its {name} is not in the cache, and {_cause(error)}") from error
         return True
 
+    def _cached(self, name: str) -> bool | None:
+        """Whether the commit has this file, if the cache knows."""
+        found = hub.try_to_load_from_cache(self.name, name, revision=self.commit)
+        return None if found is None else isinstance(found, str)
+
+    def _has_weights(self) -> bool:
+        return any(path.suffix in (".safetensors", ".bin") for path in self.folder.iterdir())
+
+    def _note_absent(self, name: str) -> None:
+        """The library does so only if the answer names the commit. A cache may be read-only."""
+        note = self.folder.parents[1] / ".no_exist" / self.commit / name
+        with suppress(OSError):
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.touch()
+
+
+def _is_absent(error: Exception) -> bool:
+    """The hub says that it is the file which is missing, and a mirror may say a bare 404."""
+    if isinstance(error, errors.RemoteEntryNotFoundError):
+        return True
+    answer = error.__cause__
+    return type(answer) is errors.HfHubHTTPError and answer.response.status_code == 404
+
 
 class _Unfetched(Exception):
     pass
-
-
-class _NoBar(tqdm):
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
 
 # A commit never changes, and a branch must mean one commit for as long as a process lives.

@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 import transformers as tf
-from huggingface_hub import constants
+from huggingface_hub import constants, snapshot_download
 
 from rollmesh import hub as model_hub
 from rollmesh.data.context import context_length
@@ -32,6 +32,7 @@ from rollmesh_cli.model_commit import with_trainers_commit
 from tests.support.models import END
 
 NAME, OLD, NEW, SECOND_END = "acme/tiny", "a" * 40, "b" * 40, 7
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -45,6 +46,9 @@ class Hub(BaseHTTPRequestHandler):
             self.send(status)
         elif NAME not in path or files is None:
             self.send(404, error="RevisionNotFound" if NAME in path else "RepoNotFound")
+        elif hub.is_plain and name not in files:
+            self.commit = None
+            self.send(404)
         elif kind == "resolve":
             self.send(200, files[name]) if name in files else self.send(404, error="EntryNotFound")
         elif kind == "tree":
@@ -59,7 +63,8 @@ class Hub(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
-        self.send_header("X-Repo-Commit", self.commit)
+        if self.commit:
+            self.send_header("X-Repo-Commit", self.commit)
         self.send_header("X-Error-Code", error)
         self.end_headers()
         if self.command != "HEAD":
@@ -80,6 +85,8 @@ def hub(tiny, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.commits = {OLD: files, NEW: files | {"chat_template.jinja": b"new"}}
         server.refs, server.failing, server.asked = {"main": OLD, "v2": NEW}, {}, []
+        # A plain one serves files, and says a bare 404 to all else.
+        server.is_plain = False
         url = f"http://127.0.0.1:{server.server_port}"
         file_url = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", file_url)
@@ -108,7 +115,7 @@ def assert_whole(tokenizer):
         ("tokenizer_config.json", 500),
         ("model.safetensors", 403),
         ("config.json", 503),
-        ("tree", 429),
+        (TOOL_TEMPLATE, 429),
     ],
 )
 def test_a_hub_that_fails_is_an_error_and_never_a_missing_file(hub, monkeypatch, failing, status):
@@ -125,11 +132,14 @@ def test_a_hub_that_fails_is_an_error_and_never_a_missing_file(hub, monkeypatch,
     assert_whole(Tokenizer(NAME))
 
 
-@pytest.mark.parametrize("warmed_by", ["rollmesh", "transformers"])
+@pytest.mark.parametrize("warmed_by", ["rollmesh", "plain hub", "transformers", "download"])
 @pytest.mark.parametrize("away", [429, 503, "offline"])
 def test_a_warm_cache_needs_no_hub(hub, tmp_path, monkeypatch, warmed_by, away):
-    if warmed_by == "rollmesh":
+    hub.is_plain = warmed_by == "plain hub"
+    if warmed_by in ("rollmesh", "plain hub"):
         model_folder(NAME, weights=True)
+    elif warmed_by == "download":
+        snapshot_download(NAME)
     else:
         tf.AutoTokenizer.from_pretrained(NAME)
         tf.AutoModelForCausalLM.from_pretrained(NAME)
@@ -139,6 +149,18 @@ def test_a_warm_cache_needs_no_hub(hub, tmp_path, monkeypatch, warmed_by, away):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", away == "offline")
     assert_whole(Tokenizer(NAME))
     assert tf.AutoModelForCausalLM.from_pretrained(model_folder(NAME, weights=True))
+
+
+def test_a_cache_that_was_filled_by_hand_serves_offline(hub, tiny, tmp_path, monkeypatch):
+    folder = tmp_path / "cache/models--acme--tiny/snapshots" / OLD
+    shutil.copytree(tiny.folder("llama"), folder)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert model_folder(f"{NAME}@{OLD}", weights=True) == str(folder)
+
+
+def test_a_plain_hub_gives_the_template_for_tools_too(hub):
+    hub.is_plain, hub.commits[OLD][TOOL_TEMPLATE] = True, b"for tools"
+    assert "for tools" in Tokenizer(NAME).template_source
 
 
 def test_weights_are_fetched_only_on_demand_and_in_all_their_shards(hub, tiny, tmp_path):
