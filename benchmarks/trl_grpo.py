@@ -22,6 +22,7 @@ from rollmesh.config.load import load_config
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.dataset import RunData, load_run_data
 from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.hub import model_folder
 from rollmesh.policy.loading import compute_dtype, pick_device
 from rollmesh.rewards.builtin import BUILT_INS
 from rollmesh.runs.folder import RunFolder
@@ -135,9 +136,10 @@ def train(config: RunConfig, device: torch.device, folder: RunFolder, micro_batc
     )
     data = load_run_data(config, Tokenizer(config.model.source))
     meter = Meter(config, data, folder)
+    start = model_folder(config.model.source, weights=True)
     trainer = GRPOTrainer(
-        model=AutoModelForCausalLM.from_pretrained(config.model.source, dtype=torch.float32),
-        processing_class=AutoTokenizer.from_pretrained(config.model.source, padding_side="left"),
+        model=AutoModelForCausalLM.from_pretrained(start, dtype=torch.float32),
+        processing_class=AutoTokenizer.from_pretrained(start, padding_side="left"),
         reward_funcs=meter.reward,
         args=settings,
         train_dataset=Dataset.from_list(as_rows(config, data.training)),
