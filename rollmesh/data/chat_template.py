@@ -68,7 +68,7 @@ class ChatTemplate:
 
     def render(self, messages: Messages, variables: Variables, *, continues: bool = True) -> str:
         """The text that the model is to continue: a new turn, or a last one of the assistant's."""
-        messages = normalize(messages)
+        messages = normalize(messages, self.between_parts)
         if not self._knows_developer:
             messages = mends.developer_as_system(messages)
         if (tools := variables.get("tools")) is not None:
@@ -82,6 +82,17 @@ class ChatTemplate:
         if continues and messages and is_prefill(messages[-1]):
             return self._continued(messages[:-1], messages[-1], variables)
         return self._whole(messages, variables, opens_turn=True)
+
+    @cached_property
+    def between_parts(self) -> str:
+        """The white space that the template itself puts between two text parts. Most put none."""
+        parts = [{"type": "text", "text": _MARK(number)} for number in range(2)]
+        try:
+            text = self.apply([_QUESTION | {"content": parts}], {}, True)
+        except InvalidArgument:
+            return ""
+        found = re.search(rf"{_MARK(0)}(\s+){_MARK(1)}", text)
+        return found[1] if found else ""
 
     def _continued(self, earlier: Messages, last: Message, variables: Variables) -> str:
         """Templates trim a text, close it and cut its reasoning, so it is put in afterwards."""

@@ -20,12 +20,12 @@ _MEDIA = ("image", "audio", "video", "file")
 _MAX_DEPTH = 48
 
 
-def normalize(messages: Messages) -> Messages:
+def normalize(messages: Messages, between_parts: str = "") -> Messages:
     """Raises `InvalidArgument` for what is not text. A second pass changes nothing."""
     normal = []
     for number, message in enumerate(messages, start=1):
         try:
-            normal.append(_message(message))
+            normal.append(_message(message, between_parts))
         except ValueError as error:
             raise InvalidArgument(f"message {number} {error}") from None
     return normal
@@ -48,11 +48,12 @@ def parsed(text: str) -> Any:
         return text
 
 
-def _message(given: Message) -> Message:
+def _message(given: Message, between_parts: str) -> Message:
     message = {key: value for key, value in given.items() if value is not None}
     if message["role"] == "function":
         message["role"] = "tool"
-    content, thought = _texts(message.get("content", ""), is_result=message["role"] == "tool")
+    is_result = message["role"] == "tool"
+    content, thought = _texts(message.get("content", ""), between_parts, is_result=is_result)
     message["content"] = content or message.pop("refusal", "")
     thoughts = [message.pop(key) for key in _REASONING_KEYS if key in message]
     if reasoning := next(filter(None, [*thoughts, thought]), None):
@@ -63,8 +64,8 @@ def _message(given: Message) -> Message:
     return message
 
 
-def _texts(content: Any, *, is_result: bool = False) -> tuple[str, str]:
-    """The text and the reasoning. Parts are joined as they are, as templates that take them do."""
+def _texts(content: Any, between: str = "", *, is_result: bool = False) -> tuple[str, str]:
+    """The text and the reasoning."""
     if isinstance(content, str):
         return content, ""
     parts = content if isinstance(content, list) else [content]
@@ -85,7 +86,7 @@ def _texts(content: Any, *, is_result: bool = False) -> tuple[str, str]:
         if value is None:
             raise ValueError(f'has a part without its "text": {part!r:.60}')
         (text if kind in _TEXT_PARTS else reasoning).append("".join(_texts(value)))
-    return "".join(text), "".join(reasoning)
+    return between.join(text), "".join(reasoning)
 
 
 def _is_part(value: Any) -> bool:

@@ -64,7 +64,9 @@ def encoded(text):
 class Conversation:
     """Random messages in their plainest spelling, and in a random one."""
 
-    def __init__(self, chance):
+    def __init__(self, chance, cut):
+        """`cut` is where a text is split into two parts."""
+        self.cut = cut
         self.chance, self.plain, self.spelt = chance, [], []
         # Each with its own number. The second kind a template may write as JSON, once.
         self.texts, self.values = [], []
@@ -92,7 +94,8 @@ class Conversation:
 
     def say(self, role, content=None, reasoning=None, plain=(), spelt=()):
         content = self.text(self.texts) if content is None else content
-        parts = [{"type": "text", "text": text} for text in (content[:5], content[5:])]
+        pieces = filter(None, (content[: self.cut], content[self.cut :]))
+        parts = [{"type": "text", "text": text} for text in pieces]
         respelt = self.chance.choice([content, parts] if content else [None, "", []])
         key = self.chance.choice(["reasoning_content", "reasoning", "thinking"])
         thought = {"reasoning_content": reasoning} if reasoning else {}
@@ -123,7 +126,7 @@ class Conversation:
 def test_no_text_is_lost_repeated_or_encoded_twice_however_it_is_spelt(name):
     chance = random.Random(name)
     for _ in range(8):
-        talk = Conversation(chance)
+        talk = Conversation(chance, cut=0 if template(name).between_parts else 5)
         shown = template(name).render(talk.spelt, talk.variables)
         assert normalize(talk.spelt) == talk.plain == normalize(talk.plain)
         for text in talk.texts:
@@ -153,6 +156,17 @@ def test_what_a_template_can_show_is_shown_as_transformers_shows_it(name):
     shown = template(name).render(messages, variables)
     assert shown == template(name).apply(messages, variables, True)
     assert ("Look it up." in shown) == (name != "qwen2_5")
+
+
+@pytest.mark.parametrize(
+    ("name", "joined"),
+    [("qwen3_vl", "AB"), ("mistral_v2", "A\n\nB"), ("deepseekv4_1_flash", "A\n\nB")],
+)
+def test_parts_are_joined_as_the_template_itself_joins_them(name, joined):
+    messages = [user([{"type": "text", "text": text} for text in "AB"])]
+    shown = template(name).render(messages, {})
+    assert shown == template(name).apply(messages, {}, True)
+    assert joined in shown
 
 
 QWEN, R1 = "<|im_end|>\n<|im_start|>assistant\n", "<\uff5cAssistant\uff5c>"

@@ -106,7 +106,9 @@ class ChatRequest:
     streams_usage: bool
 
 
-def read_chat_request(data: bytes, order: Order, vocabulary_size: int) -> ChatRequest:
+def read_chat_request(
+    data: bytes, order: Order, vocabulary_size: int, between_parts: str = ""
+) -> ChatRequest:
     """What the call leaves out comes from the order."""
     try:
         raw = parse_json(data)
@@ -136,7 +138,7 @@ def read_chat_request(data: bytes, order: Order, vocabulary_size: int) -> ChatRe
     variables = order.prompt.variables | body.chat_template_kwargs
     return ChatRequest(
         model=body.model,
-        messages=_read_messages(body.messages),
+        messages=_read_messages(body.messages, between_parts),
         tools=given.get("tools", []),
         tool_choice=choice if isinstance(choice, str) else "required",
         required_tool=required,
@@ -190,9 +192,9 @@ def _check_sampling(sampling: Sampling, order: Order, vocabulary_size: int) -> N
         raise ApiError(message, param) from None
 
 
-def _read_messages(given: list[_Message]) -> Messages:
+def _read_messages(given: list[_Message], between_parts: str) -> Messages:
     try:
-        messages = normalize([message.model_dump() for message in given])
+        messages = normalize([message.model_dump() for message in given], between_parts)
     except InvalidArgument as error:
         raise ApiError(f"messages: {error}", "messages") from None
     for call in (call for message in messages for call in message.get("tool_calls", ())):
