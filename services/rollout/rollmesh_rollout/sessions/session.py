@@ -79,9 +79,10 @@ class Session:
         if self.limit:
             self._refusals.set(self._refusals.value + 1)
             raise ApiError(f"the episode is over: it reached {self.limit}", code="episode_over")
-        setting = self._setting
+        order, tokenizer = self._setting.order, self._setting.tokenizer
+        between_parts = tokenizer.chat_template.between_parts
         request = await asyncio.to_thread(
-            read_chat_request, body, setting.order, setting.tokenizer.vocabulary_size
+            read_chat_request, body, order, tokenizer.vocabulary_size, between_parts
         )
         self._calls.set(self._calls.value + 1)
         try:
