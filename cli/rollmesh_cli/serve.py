@@ -172,7 +172,9 @@ class _Service:
             from rollmesh_driver import service as driver
 
             config = config if record else await with_trainers_commit(config, server, peers)
-            await driver.serve(server, config, run_id=run_id, **peers)
+            await driver.serve(
+                server, config, run_id=run_id, accept_changes=options.accept_changes, **peers
+            )
             return
 
         if options.service == "rollout":

@@ -1,6 +1,7 @@
 """checkpoint.json: a checkpoint's format and version, and a checksum of each of its files."""
 
 import json
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -41,8 +42,14 @@ def verify(checkpoint: Path, version: int) -> None:
 
 
 def _checksums(checkpoint: Path) -> dict[str, str]:
-    files = sorted(p for p in checkpoint.rglob("*") if p.is_file() and p.name != _RECORD)
-    names = (str(path.relative_to(checkpoint)) for path in files)
+    files = (path for path in checkpoint.rglob("*") if path.is_file() and path.name != _RECORD)
+    return checksums(checkpoint, files)
+
+
+def checksums(folder: Path, files: Iterable[Path]) -> dict[str, str]:
+    """Of some of a folder's files, by their names in it."""
+    files = sorted(files)
+    names = (str(path.relative_to(folder)) for path in files)
     with ThreadPoolExecutor(_READERS) as readers:
         return dict(zip(names, readers.map(_checksum, files), strict=True))
 

@@ -1,11 +1,10 @@
 """inputs.json: fingerprints of what a config only names, so that a resume sees an edit."""
 
-import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import Self
 
 import xxhash
 from pydantic import ValidationError
@@ -14,7 +13,7 @@ from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import InputError
 from rollmesh.files import write_atomically
 from rollmesh.generation.settings import Frozen
-from rollmesh.limits import MIB
+from rollmesh.runs.checkpoint_record import checksums
 from rollmesh.runs.code import own_code
 from rollmesh.runs.folder import RunFolder
 from rollmesh.runs.kept_code import keep_code, kept_files
@@ -25,9 +24,6 @@ _MODEL_FILES = (
     *("generation_config.json", "chat_template.*", "additional_chat_templates/*"),
     *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
 )
-WHOLE_BYTES = 64 * MIB
-_PIECE_BYTES = 4096
-_PIECES = 256
 
 # For each input, by its name in a message: the digest of each of its files.
 Fingerprints = dict[str, dict[str, str]]
@@ -120,29 +116,4 @@ def _read(folder: RunFolder) -> _Stored:
 
 def _model_digests(folder: Path) -> dict[str, str]:
     files = {file for pattern in _MODEL_FILES for file in folder.glob(pattern) if file.is_file()}
-    return {str(file.relative_to(folder)): _digest(file) for file in sorted(files)}
-
-
-def _digest(path: Path) -> str:
-    """A large file is sampled. Training changes nearly every number of a tensor that it touches."""
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        if size <= WHOLE_BYTES:
-            return xxhash.xxh3_128_hexdigest(file.read())
-        tensors = list(_tensor_middles(file, size)) if path.suffix == ".safetensors" else []
-        digest = xxhash.xxh3_128(size.to_bytes(8))
-        for start in sorted({*range(0, size, size // _PIECES), size - _PIECE_BYTES, *tensors}):
-            digest.update(os.pread(file.fileno(), _PIECE_BYTES, start))
-        return digest.hexdigest()
-
-
-def _tensor_middles(file: BinaryIO, size: int) -> Iterator[int]:
-    """Where to read so as to cover the header, a small tensor whole, and a large one's middle."""
-    length = min(int.from_bytes(file.read(8), "little"), size, WHOLE_BYTES)
-    yield from range(0, length + 8, _PIECE_BYTES)
-    try:
-        tensors = json.loads(file.read(length))
-    except ValueError:
-        raise InputError(f"{file.name} is damaged: it has no safetensors header") from None
-    for name in tensors.keys() - {"__metadata__"}:
-        yield max(0, 8 + length + (sum(tensors[name]["data_offsets"]) - _PIECE_BYTES) // 2)
+    return checksums(folder, files)

@@ -835,23 +835,49 @@ global___FailRunResponse = FailRunResponse
 
 @typing.final
 class PinDataRequest(google.protobuf.message.Message):
-    """Names the training rows."""
+    """Names the rows of training and of each evaluation."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class EvaluationsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     RUN_ID_FIELD_NUMBER: builtins.int
     DIGEST_FIELD_NUMBER: builtins.int
+    EVALUATIONS_FIELD_NUMBER: builtins.int
+    ACCEPT_CHANGES_FIELD_NUMBER: builtins.int
     run_id: builtins.str
     """The run."""
     digest: builtins.str
     """Any text that changes when the prompt of a slot does."""
+    accept_changes: builtins.bool
+    """Takes these rows in place of the run's, even if they differ."""
+    @property
+    def evaluations(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """For each evaluation's name, any text that changes when its rows do."""
+
     def __init__(
         self,
         *,
         run_id: builtins.str = ...,
         digest: builtins.str = ...,
+        evaluations: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        accept_changes: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["digest", b"digest", "run_id", b"run_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accept_changes", b"accept_changes", "digest", b"digest", "evaluations", b"evaluations", "run_id", b"run_id"]) -> None: ...
 
 global___PinDataRequest = PinDataRequest
 

@@ -232,7 +232,8 @@ class StalenessServiceServicer(object):
         to retry. Until a group is committed, a later digest replaces an earlier one.
 
         INVALID_ARGUMENT: `digest` is empty.
-        ABORTED: the run has groups of rows with another digest. Do not retry.
+        ABORTED: the run has groups, or an evaluation has results, of rows with another digest. Do not
+        retry.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

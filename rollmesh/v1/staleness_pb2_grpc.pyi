@@ -125,7 +125,8 @@ class StalenessServiceStub:
     to retry. Until a group is committed, a later digest replaces an earlier one.
 
     INVALID_ARGUMENT: `digest` is empty.
-    ABORTED: the run has groups of rows with another digest. Do not retry.
+    ABORTED: the run has groups, or an evaluation has results, of rows with another digest. Do not
+    retry.
     """
 
     TakeEpoch: grpc.UnaryUnaryMultiCallable[
@@ -297,7 +298,8 @@ class StalenessServiceAsyncStub:
     to retry. Until a group is committed, a later digest replaces an earlier one.
 
     INVALID_ARGUMENT: `digest` is empty.
-    ABORTED: the run has groups of rows with another digest. Do not retry.
+    ABORTED: the run has groups, or an evaluation has results, of rows with another digest. Do not
+    retry.
     """
 
     TakeEpoch: grpc.aio.UnaryUnaryMultiCallable[
@@ -491,7 +493,8 @@ class StalenessServiceServicer(metaclass=abc.ABCMeta):
         to retry. Until a group is committed, a later digest replaces an earlier one.
 
         INVALID_ARGUMENT: `digest` is empty.
-        ABORTED: the run has groups of rows with another digest. Do not retry.
+        ABORTED: the run has groups, or an evaluation has results, of rows with another digest. Do not
+        retry.
         """
 
     @abc.abstractmethod

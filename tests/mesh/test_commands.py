@@ -98,9 +98,11 @@ def test_five_services_started_by_hand_in_any_order_train_to_the_end(job):
     # No launcher compares the job with its record here, so the ledger has to.
     driver = ["serve", "driver", "--config", job.config, *peers]
     assert "or their order has" in job.command(*driver, *settings("run.seed=1"), status=2)
-    data = job.folder / "train.jsonl"
-    data.write_text(data.read_text().replace("row 7", "row seven"))
-    assert "rows of data.path have changed" in job.command(*driver, status=2)
+    for name, words in (("test", "rows of eval.heldout"), ("train", "rows of data.path")):
+        data = job.folder / f"{name}.jsonl"
+        data.write_text(data.read_text().replace("row 1", "row one"))
+        assert f"{words} have changed" in job.command(*driver, status=2)
+    job.command(*driver, "--accept-changes")
     for process in services.values():
         process.send_signal(signal.SIGTERM)
         job.finish(process, status=143)

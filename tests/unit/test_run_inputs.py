@@ -166,8 +166,7 @@ async def test_no_key_lies_in_the_journal(job):
     assert [name for name, data in files.items() if b"hunter22" in data] == ["run.private.json"]
 
 
-def test_a_large_file_is_sampled_in_every_tensor(project, monkeypatch):
-    monkeypatch.setattr("rollmesh.runs.inputs.WHOLE_BYTES", 2**20)
+def test_one_changed_number_in_the_weights_is_found(project):
     tensors = {
         name: np.zeros(size, "f")
         for name, size in zip("abc", (3 * 10**6, 8, 2 * 10**6), strict=True)
@@ -176,7 +175,7 @@ def test_a_large_file_is_sampled_in_every_tensor(project, monkeypatch):
     claim(project)
     save_file(tensors, project / "model/model.safetensors")
     claim(project)
-    tensors["b"][7] = 1
+    tensors["a"][1_234_567] = 1
     save_file(tensors, project / "model/model.safetensors")
     with pytest.raises(InputError, match=r"model\.safetensors"):
         claim(project)

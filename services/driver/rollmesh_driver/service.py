@@ -47,6 +47,7 @@ async def serve(
     router: str,
     trainer: str,
     run_id: str | None,
+    accept_changes: bool = False,
 ) -> None:
     require_reward(config)
     data = load_run_data(config, Tokenizer(config.model.source))
@@ -84,8 +85,13 @@ async def serve(
 
         async def drive_to_the_end() -> None:
             run = Watched((await client.status()).run)
-            digest = slots_digest(data, config.run.seed)
-            await _pin_data(staleness_channel, run.value.run_id, digest)
+            rows = staleness_pb2.PinDataRequest(
+                run_id=run.value.run_id,
+                digest=slots_digest(data, config.run.seed),
+                evaluations={name: its.digest() for name, its in data.evaluations.items()},
+                accept_changes=accept_changes,
+            )
+            await _pin_data(staleness_channel, rows)
             peer = staleness_pb2.Peer(role=staleness_pb2.ROLE_DRIVER, address=server.address)
             await race(drive(run), follow_run(staleness_stub(staleness_channel), run, peer))
             ending = (await client.status()).run
@@ -97,8 +103,7 @@ async def serve(
             await briefly_once(server.stopping, drive_to_the_end())
 
 
-async def _pin_data(staleness: Channel, run_id: str, digest: str) -> None:
-    request = staleness_pb2.PinDataRequest(run_id=run_id, digest=digest)
+async def _pin_data(staleness: Channel, request: staleness_pb2.PinDataRequest) -> None:
     try:
         await call(staleness_stub(staleness).PinData, request)
     except grpc.aio.AioRpcError as error:

@@ -147,14 +147,26 @@ class Ledger:
         for token_id in list(self._leases):
             self.release(token_id, Reason.RETURNED, detail)
 
-    def pin_data(self, digest: str, *, accept_change: bool = False) -> None:
+    def pin_data(
+        self, digest: str, evaluations: Iterable[tuple[str, str]] = (), *, accept: bool = False
+    ) -> None:
+        """`evaluations` has each one's name and the digest of its rows."""
         has_groups = self.run.batches_claimed or len(self._outstanding) > len(self._leases)
-        if has_groups and self.run.data_digest not in ("", digest) and not accept_change:
+        if has_groups and self.run.data_digest not in ("", digest) and not accept:
             raise Aborted(
                 "the rows of data.path have changed, or their order has (run.seed, data.shuffle, "
                 "a source's weight), so prompts would be repeated or passed over. Undo that, or "
-                "run `rollmesh train` with --resume --accept-changes"
+                "resume with --accept-changes"
             )
+        before = {} if accept else self.store.evaluation_rows()
+        now = {name: rows for name, rows in evaluations if name in self.limits.evaluations}
+        for name in (result.name for result in self.store.newest_evaluations()):
+            if name in before and now.get(name, before[name]) != before[name]:
+                raise Aborted(
+                    f"the rows of eval.{name} have changed, and its curve would join two different "
+                    "sets. Undo that, or resume with --accept-changes"
+                )
+        self.store.set_evaluation_rows(before | now)
         self._update_run(data_digest=digest)
 
     def take_epoch(self, request_id: str) -> int:

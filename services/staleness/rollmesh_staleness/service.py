@@ -55,7 +55,7 @@ def open_ledger(
                     own = ledger.run.run_id
                     raise InputError(f"{path} belongs to the run {own}, not to {run_id}")
                 if data_digest is not None:
-                    ledger.pin_data(data_digest, accept_change=accept_other_data)
+                    ledger.pin_data(data_digest, accept=accept_other_data)
                 if clear_failure:
                     ledger.clear_failure()
                 store.commit()

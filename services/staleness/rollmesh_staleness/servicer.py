@@ -166,7 +166,14 @@ class StalenessServicer(StalenessServiceServicer):
     async def PinData(self, request: pb.PinDataRequest, context: Context) -> pb.PinDataResponse:
         require_run(request.run_id, self._run_id)
         _require_id(request.digest, "digest")
-        await self._runner.apply(lambda ledger: ledger.pin_data(request.digest))
+        evaluations = request.evaluations.items()
+        for name, digest in evaluations:
+            _require_id(digest, f"the digest of the evaluation {name[:64]!r}")
+        await self._runner.apply(
+            lambda ledger: ledger.pin_data(
+                request.digest, evaluations, accept=request.accept_changes
+            )
+        )
         return pb.PinDataResponse()
 
     async def TakeEpoch(

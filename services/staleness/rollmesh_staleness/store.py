@@ -37,8 +37,9 @@ CREATE TABLE evaluations (
 PRAGMA user_version = {formats.LEDGER};
 COMMIT;
 """
-# The first release's ledgers, of the same format, lack it.
-_DETAILS = """
+# The first release's ledgers, of the same format, lack them.
+_LATER_TABLES = """
+CREATE TABLE IF NOT EXISTS evaluation_rows (name TEXT PRIMARY KEY, digest TEXT);
 CREATE TABLE IF NOT EXISTS evaluation_details (
     name TEXT, version INTEGER, reward_scored REAL, reward_floor REAL, dropped_rows INTEGER,
     PRIMARY KEY (version, name)
@@ -83,7 +84,7 @@ class LedgerStore:
         self._db.execute("PRAGMA synchronous = FULL")
         if not found:
             self._db.executescript(_SCHEMA)
-        self._db.execute(_DETAILS)
+        self._db.executescript(_LATER_TABLES)
 
     @property
     def revision(self) -> int:
@@ -182,6 +183,14 @@ class LedgerStore:
         *result, scored, floor, dropped = _values(evaluation)
         self._replace("evaluations", result)
         self._replace("evaluation_details", [*result[:2], scored, floor, dropped])
+
+    def evaluation_rows(self) -> dict[str, str]:
+        """The digest of each evaluation's rows."""
+        return dict(self._db.execute("SELECT * FROM evaluation_rows"))
+
+    def set_evaluation_rows(self, digests: dict[str, str]) -> None:
+        self._db.execute("DELETE FROM evaluation_rows")
+        self._db.executemany("INSERT INTO evaluation_rows VALUES (?, ?)", digests.items())
 
     def evaluated(self, version: int) -> set[str]:
         names = self._db.execute("SELECT name FROM evaluations WHERE version = ?", [version])
