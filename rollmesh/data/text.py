@@ -2,12 +2,10 @@
 
 import gzip
 import io
-import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
-from itertools import filterfalse, islice
+from itertools import filterfalse
 from pathlib import Path
 from typing import TextIO
 
@@ -15,10 +13,12 @@ from rollmesh.errors import InputError
 from rollmesh.limits import MIB
 
 _GZIP = b"\x1f\x8b"
-# With more to choose from, a Western file's lone sign or dash is taken for Cyrillic or Japanese.
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252", "gb18030", "cp949")
 _SEARCHED_MIB = 64
-_HIGH_BYTE = re.compile(rb"[\x80-\xff]")
+# What Excel saves in. With KOI8 or cp866 too, a Western file's signs would pass for Cyrillic.
+_CANDIDATES = ["utf-8", "utf-16", "utf-32", "cp874", "cp932", "cp949", "gb18030", "big5"]
+_CANDIDATES += ["mac-roman", "cp850", *(f"cp{page}" for page in range(1250, 1258))]
+# On a line or two, another code page may lead by this much although the text is Western.
+_CHANCE_LEAD = 0.02
 
 
 def read_text(path: Path) -> str:
@@ -46,27 +46,31 @@ def open_text(path: Path) -> Iterator[TextIO]:
         try:
             yield io.TextIOWrapper(file, encoding)
         except UnicodeDecodeError:
+            line = _first_bad_line(path, encoding)
             raise InputError(
-                f"{path}, line {_first_bad_line(path, encoding)}: not {encoding.upper()} text, "
-                "which the file starts as; save all of it as UTF-8"
+                f"{path}, line {line}: not UTF-8 text; save the file as UTF-8"
             ) from None
 
 
 def _encoding_of(path: Path) -> str:
+    """Any other code page fails as UTF-8: too many of them are alike for a guess to be safe."""
     with open_bytes(path) as file:
-        chunks = islice(iter(partial(file.read, MIB), b""), _SEARCHED_MIB)
-        chunk = next(filterfalse(bytes.isascii, chunks), b"") + file.read(4096)
-    if not (first := _HIGH_BYTE.search(chunk)):
+        chunks = (file.read(MIB) + file.readline(MIB) for _ in range(_SEARCHED_MIB))
+        chunk = next(filterfalse(bytes.isascii, chunks), b"")
+    if not (lines := list(filterfalse(bytes.isascii, chunk.splitlines(keepends=True)))):
         return "utf-8"
     # Imported here, since every service reads a config, and most are ASCII.
     import chardet
 
-    # One line decides, so that a bad byte further on is an error and changes no other line.
-    start = max(0, first.start() - 80)
-    sample = chunk[start:] + b"\n\n"
-    size = min(sample.index(b"\n", first.start() - start) + 1, 2048)
-    found = chardet.detect(sample, max_bytes=size, include_encodings=_ENCODINGS)
-    return found["encoding"] or "utf-8"
+    # ASCII lines would drown the evidence. UTF-16 and UTF-32 cannot be cut into lines.
+    sample = chunk if b"\0" in chunk else b"".join(lines)
+    found = chardet.detect_all(sample, ignore_threshold=True, include_encodings=_CANDIDATES)
+    scores = {guess["encoding"]: guess["confidence"] for guess in found}
+    is_western = scores.get("Windows-1252", 0) + _CHANCE_LEAD >= max(scores.values())
+    # A bad byte in UTF-8 is an error, and must not change how the other lines are read.
+    if is_western and all("\ufffd" in line.decode(errors="replace") for line in lines):
+        return "Windows-1252"
+    return next((name for name in ("UTF-16", "UTF-32") if name in scores), "utf-8-sig")
 
 
 def _first_bad_line(path: Path, encoding: str) -> int:
