@@ -77,8 +77,8 @@ def _values(stream: TextIO, path: Path) -> Iterator[Record]:
 def _parse_row(text: str, path: Path, position: int) -> Columns:
     try:
         columns = _decode(text)
-        may_nest_deeply = (
-            len(text) > 2 * MAX_JSON_DEPTH and text.count("{") + text.count("[") > MAX_JSON_DEPTH
+        may_nest_deeply = ("[" in text or text.rfind("{") > 0) and (
+            text.count("{") + text.count("[") > MAX_JSON_DEPTH
         )
         if type(columns) is dict and not may_nest_deeply:
             return columns

@@ -125,7 +125,9 @@ def make_rows(file: RowFile, wanted: Wanted, source: str) -> Iterator[Row]:
             else:
                 prompt, label = _take(columns, prompt_key, label_key, wanted.table)
             row = Row(prompt, label, columns, origin, position)
-            if not (type(prompt) is str and prompt[:1].isalnum()):
+            if type(prompt) is list and prompt:
+                _check_messages(prompt, prompt_key)
+            elif not (type(prompt) is str and prompt[:1].isalnum()):
                 row.prompt = _read_prompt(prompt, prompt_key)
             if read_label:
                 row.label = read_label(label, label_key)
@@ -157,9 +159,12 @@ def text_of(value: Any) -> str:
     if type(value) is str:
         return value
     if type(value) is list:
-        return text_of(value[0]) if len(value) == 1 else "\n".join(map(text_of, value))
+        if len(value) != 1:
+            return "\n".join(map(text_of, value))
+        value = value[0]
     if type(value) is dict and ("content" in value or "text" in value):
-        return text_of(value.get("content") or value.get("text"))
+        value = value.get("content") or value.get("text")
+        return value if type(value) is str else text_of(value)
     return str(value or "")
 
 
@@ -278,7 +283,8 @@ def _check_messages(prompt: list[Any], key: str) -> None:
             raise ValueError(
                 f'each message in {key!r} needs a "role" and a "content"; got {message!r:.60}'
             )
-    if is_empty(text_of(prompt[-1])):
+    last = prompt[-1].get("content")
+    if not (type(last) is str and last[:1].isalnum()) and is_empty(text_of(prompt[-1])):
         # An instruction that all rows share does not make up for a missing question.
         asked = [m for m in prompt if m["role"] not in ("system", "developer")] or prompt
         if is_empty(text_of(asked)) and not any(map(_has_other_than_text, asked)):

@@ -5,7 +5,8 @@ import tempfile
 import weakref
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, islice
+from itertools import accumulate, groupby
+from operator import attrgetter
 from typing import overload
 
 import msgspec
@@ -26,11 +27,11 @@ def in_batches(rows: Iterable[Row]) -> Iterator[tuple[list[Row], list[bytes]]]:
     batch, lines, size = [], [], 0
     for row in rows:
         line = _encode((row.prompt, row.label, row.metadata))
-        if len(line) > MAX_JSON_VALUES:
-            _require_sendable(row, len(line))
+        if (length := len(line)) > MAX_JSON_VALUES:
+            _require_sendable(row, length)
         batch.append(row)
         lines.append(line)
-        size += len(line)
+        size += length
         if size > _BATCH_BYTES or len(batch) == _BATCH_ROWS:
             yield batch, lines
             batch, lines, size = [], [], 0
@@ -77,23 +78,21 @@ class RowStore(Sequence[Row]):
                 f"cannot copy the rows to {tempfile.gettempdir()}: {error.strerror}; "
                 "set TMPDIR to a folder with room for them"
             ) from None
-        if any(row.written for row in rows):
+        if any(map(attrgetter("written"), rows)):
             data = b"".join(
                 _encode((*row.written, row.metadata)) if row.written else line
                 for row, line in zip(rows, lines, strict=True)
             )
         self._hash.update(data)
-        self.prompt_hashes.extend([hash(text_of(row.prompt).strip()) for row in rows])
-        self.row_hashes.extend(map(hash, lines))
+        self.prompt_hashes.fromlist([hash(text_of(row.prompt).strip()) for row in rows])
+        self.row_hashes.fromlist(list(map(hash, lines)))
         ends = accumulate(map(len, lines), initial=self._offsets[-1])
-        self._offsets.extend(islice(ends, 1, None))
-        self._positions.extend([row.position for row in rows])
-        origins, numbers = self.origins, []
-        for row in rows:
-            if not origins or row.origin is not origins[-1]:
-                origins.append(row.origin)
-            numbers.append(len(origins) - 1)
-        self._origin_numbers.extend(numbers)
+        self._offsets.fromlist(list(ends)[1:])
+        self._positions.fromlist([row.position for row in rows])
+        for origin, run in groupby(map(attrgetter("origin"), rows)):
+            if self.origins[-1:] != [origin]:
+                self.origins.append(origin)
+            self._origin_numbers += array("i", [len(self.origins) - 1]) * len(list(run))
 
     def digest(self) -> str:
         """Of the rows as they are written, and their order, in whatever files they lie."""
