@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from rollmesh.rewards.numerals import SCALES, without_thousands, words_to_digits
+from rollmesh.rewards.numerals import SCALES, with_signs, without_thousands, words_to_digits
 
 # A model that repeats itself writes far longer ones, and the parser would take seconds on each.
 MAX_FORMULA_CHARACTERS = 500
@@ -21,11 +21,16 @@ _BOX = re.compile(r"\\(?:boxed|fbox|framebox)\s*(?:(\{)|([^\s$]+))")
 _HASHES = re.compile(r"(?<!#)####(?!#)\s*(?![^\W\d]{2}|\*\*[^\W\d]{2}|\d+\. +[A-Z*])(\S.*)")
 _PHRASE = re.compile(
     r"(?:\b(?:answer|(?:correct|right) (?:option|choice)|réponse|respuesta|resposta|risposta"
-    r"|antwort|ответ)\b|答案|答え?|정답|故?选)(?: finale?)?(?:\*\*)?\s*"
-    r"(?P<link>(?:(?:is|est|es|é|è|ist|lautet)\b|[是为為は은])\s*:?|[:=])(?:\*\*(?=\s))?\s*"
+    r"|antwort|ответ)\b|答案|答え|答(?!.{0,40}\d)|정답|故?选)(?: finale?)?(?:\*\*)?\s*"
+    r"(?P<link>(?:(?:is|est|es|é|è|ist|lautet)\b|[是为為は은])\s*:?|[:=]|(?<=选)(?=[A-J]))"
+    r"(?:\*\*(?=\s))?\s*"
     rf"(?=(?P<stated>\$\${_SPAN}\$\$|\\\[{_SPAN}\\\]|[^\n]{{1,{_MAX_SENTENCE_CHARACTERS}}}))",
     re.IGNORECASE | re.DOTALL,
 )
+_JSON_ANSWER = re.compile(
+    r'"(?:final[_ ]?)?answer"\s*:\s*(?:"([^"\n]*)"|([-+.\de]+))', re.IGNORECASE
+)
+_CHOSEN = re.compile(r"\b(?:[Oo]ption|[Cc]hoice) \(?([A-J])\)?\** is (?:the )?(?:correct|right)\b")
 _DELIMITED = (
     rf"\$\$({_SPAN})\$\$|\\\[({_SPAN})\\\]|\\\(({_SPAN})\\\)"
     # A dollar sign before a price opens no formula.
@@ -40,7 +45,9 @@ _QUANTITY = re.compile(
     rf"{_DELIMITED}|(?<![A-Za-z\d_^])(?<!\d\.)(?:(?<!\))-)?[$€£¥]?(?:"
     rf"(?:{_NUMBER})?(?:{_SYMBOL})+(?:/\d+)?|(?:{_NUMBER})"
     rf"(?:e[-+]?\d+|\s?(?:[x\xd7*·]|\\times)\s?10(?:{_POWER})|{_POWER}|(?: \d+)?/\d+|:\d+)?"
-    rf")(?: ?\\?%| percent\b|{SCALE})?|(?<!\w)\([A-J]\)",
+    rf")(?: ?\\?%| percent\b|{SCALE})?|(?<!\w)\([A-J]\)"
+    # A point or an interval.
+    r"|(?<!\w)[(\[]-?[\d./]+(?:, -?[\d./]+)+[)\]]",
     re.DOTALL,
 )
 _SENTENCE = re.compile(rf"(?:{_DELIMITED}|[^\n])+?(?:[.!?](?=\s)|[。।]|\n|\Z)", re.DOTALL)
@@ -50,8 +57,10 @@ _JOINT = re.compile(
     r"(?:\\[(\[])?\s*(?:[a-z] ?= ?)?"
 )
 _OPERATOR = r"[-+\xd7÷/]|(?<!\*)\*(?!\*)| x |\\times|\\cdot| (?:plus|minus|times|\w+ed by) "
-_BEFORE_OPERATOR = re.compile(rf"\)? *(?:{_OPERATOR}) *\(?\$?\d")
-_AFTER_OPERATOR = re.compile(rf"\d\)? *(?:{_OPERATOR}) *\(?\Z|\bnot \Z")
+_BEFORE_OPERATOR = re.compile(rf"\)? *(?:{_OPERATOR}) *\(?\$?\d|[xyz]\b| (?:squared|cubed)\b")
+_AFTER_OPERATOR = re.compile(
+    rf"\d\)? *(?:{_OPERATOR}) *\(?\Z|(?:\bnot|root of|\d out of|(?<![\w'])[a-z] [-+<>≤≥]) \Z"
+)
 _AFTER_EQUALS = re.compile(r"(?:[=≈]|\\approx|\bequals|\bequal to)[ *]*\Z")
 _AFTER_VERB = re.compile(r"\b(?:is|are|gets?|gives(?: us)?)[ *]*\Z")
 _AFTER_PREPOSITION = re.compile(
@@ -71,7 +80,8 @@ WORD = re.compile(
 )
 LATEX_TEXT = re.compile(r"\\(?:text\w*|math[a-z]+|mbox|begin|end|operatorname)\s*\{[^{}]*\}")
 CODE = re.compile(
-    rf"__\w+__|(?<![\\\w])(?!(?:{_FUNCTIONS})\()[a-z_][A-Za-z\d_]{{2,}}\((?!s\)|[a-z]+ [a-z])"
+    rf"__\w+__|(?<![\\\w])(?!(?:{_FUNCTIONS}|gcd|lcm|max|min)\()"
+    r"[a-z_][A-Za-z\d_]{2,}\((?!s\)|[a-z]+ [a-z])"
     r"|\bimport [a-z][\w.]*\s*(?:;|$)|\bfrom [\w.]+ import \w",
 )
 _FENCED = re.compile(r"```(\w*)(.*?)(?:```|\Z)", re.DOTALL)
@@ -87,7 +97,10 @@ def find_answer(text: str, question: str = "", *, is_cut: bool = False) -> list[
     """Its formulas, as written: several for "2 or 3", and none if the text settles on nothing."""
     if (marked := marked_answer(text)) is not None:
         return marked
-    lines = _FENCED.sub(_unless_code, text).splitlines()
+    for quoted, bare in _JSON_ANSWER.findall(text)[-1:]:
+        if answer := _stated((quoted or bare)[:_MAX_SENTENCE_CHARACTERS].replace("\\\\", "\\")):
+            return answer
+    lines = _FENCED.sub(_unless_code, _CHOSEN.sub(r"answer: (\1).", text)).splitlines()
     prose = "\n".join(line for line in lines if not CODE.search(line)).strip()
     for phrase in reversed(list(_PHRASE.finditer(prose))[-_MAX_PHRASES:]):
         stated = re.sub(r"^(\**)(?:[Oo]ption|[Cc]hoice) ", r"\1", phrase["stated"])
@@ -135,11 +148,12 @@ def _stated(text: str) -> list[str]:
     """The answer in a text that was announced as one. It comes before its explanation."""
     if CODE.search(text):
         return []
+    text = with_signs(text)
     if whole := _whole(text):
         return [whole]
     if letter := re.match(r"\**([B-H])\b(?! ?[-+=*/^])|\**([A-J])\**(?:,| because| since)", text):
         return [f"({letter[1] or letter[2]}){text[letter.end() :]}"]
-    if re.match(r"\**\d", spelt := _with_digits(text)):
+    if re.match(r"\**-?\d", spelt := _with_digits(text)):
         text = spelt
     found = _quantities(text)
     ranks = {}
@@ -162,7 +176,7 @@ def _concluded(prose: str, question: str, is_cut: bool) -> list[str]:
         text = _with_digits(sentence)
         # Among figures, "the two methods" is no result.
         if has_digits and not re.search(r"(?:\bis|equals|[是于])[ *]*\d+\W*\Z", text):
-            text = sentence
+            text = with_signs(sentence)
         if len(sentences) > 1 and not (re.search(r"\d", text) or _quantities(text)):
             continue
         if whole := _whole(text):
@@ -202,7 +216,7 @@ def _sentences(text: str) -> list[str]:
 
 
 def _with_digits(text: str) -> str:
-    return text if re.search(r"\d", text) else words_to_digits(text)
+    return with_signs(text) if re.search(r"\d", text) else words_to_digits(text)
 
 
 def _quantities(text: str) -> list[_Found]:

@@ -29,7 +29,7 @@ _TURN_END = (
 )
 _MARK = re.compile("|".join([_OPENING.pattern, *(end for _, end in _REASONING)]))
 _MARK_OR_TURN_END = re.compile(f"{_MARK.pattern}|(?P<turn_end>{_TURN_END})")
-_CONTROL = re.compile(rf"<[|\uff5c][\w▁]+[|\uff5c]>|{_TURN_END}")
+_CONTROL = re.compile(rf"<[|\uff5c][\w▁]+[|\uff5c]>|<pad>|{_TURN_END}")
 _ANY_TAG = re.compile(r"<(?!br\b)[|\uff5c/]?[A-Za-z][^\s<>]*>|\[/INST\]")
 _ANSWER_BLOCK = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL | re.IGNORECASE)
 _OPEN_ANSWER = re.compile(r"(?:<answer>|\\boxed\{)\Z")

@@ -36,6 +36,12 @@ _TO_LATEX = str.maketrans(
 _NO_UNIT = re.compile(
     r"\\(?:text|mbox|mathrm)\w*\{.*(?<![\^{\d-])\d|(?:\S\s*[-+]\s*\d*\s*[a-z]|\d(?:ab|bc|[cdot]))\Z"
 )
+# Between the solutions of "x = 2 or x = 3", in any language.
+_JOINT = re.compile(
+    r" ?(?:或者?|和|、|\\lor\b|\\vee\b) ?"
+    r"|(?<=[\d})]) ?(?:(?<= )[^\W\d]+ |または)(?=[a-z](?:_\d)? ?=)"
+)
+_CLOCK = re.compile(r"0?(\d\d?:[0-5]\d)(?:[\s\\,]*(?:text\{)?\s*([ap])\.?m\.?\}?)?", re.IGNORECASE)
 _BOUND = {"least", "most", "than", "under", "over", "below", "above", "not"}
 # What follows a letter that is a variable, or one guess of several.
 _NO_OPTION = re.compile(
@@ -99,6 +105,10 @@ def _agree(label: str, answer: str, question: str) -> bool:
         # As in "A: She has 9 * 2 = 18 dollars".
         answer = ", ".join(find_answer(answer, question)) or answer
     label, answer = _latex(label or right_letter), _latex(answer or letter)
+    if (right_time := _CLOCK.fullmatch(label)) and (time := _CLOCK.fullmatch(answer)):
+        # As ratios, 1:15 and 2:30 would be equal.
+        halves = {half.lower() for half in (right_time[2], time[2]) if half}
+        return right_time[1] == time[1] and len(halves) < 2
     if _PLAIN_NUMBER.fullmatch(label) and _repeats(answer, question):
         return False
     return any(
@@ -114,7 +124,7 @@ def _option(formula: str) -> tuple[str, str]:
     rest = formula[option.end() :] if option else ""
     if not option or _NO_OPTION.match(rest):
         return "", formula
-    return option[1] or option[2], rest
+    return option[1] or option[2], rest.rstrip("*.")
 
 
 def _repeats(answer: str, question: str) -> bool:
@@ -134,8 +144,9 @@ def _latex(text: str) -> str:
     text = re.sub(r"[¼-¾⅐-⅞]", lambda fraction: f" {_folded(fraction[0])}", text)
     text = re.sub(r"^(-?\d+) +(\d+)/(\d+)\Z", r"\1\\frac{\2}{\3}", text)
     text = re.sub(r"√(?:(\d+|[a-z])|[({]([^(){}]*)[)}])", r"\\sqrt{\1\2}", text)
-    text = re.sub(r" ?(?:或者?|和|、) ?", ", ", text).translate(_TO_LATEX).strip()
-    text = re.sub(r"^(?:[a-z] ?)?(?:≈|\\approx) ?", "", text)
+    text = _JOINT.sub(", ", text).translate(_TO_LATEX).strip()
+    text = re.sub(r"^(?:[a-z] ?)?(?:[≈~]|\\approx) ?", "", text)
+    text = re.sub(r"(?s)\\begin\{align.*\\\\\s*&\s*=(.*)\\end\{align[^}]*\}", r"\1", text)
     if not re.search(r"[(\[]|\\\{", text):
         # Inside brackets, the comma of 1,800 may part two numbers.
         text = without_thousands(text)
@@ -157,6 +168,7 @@ def _readings(formula: str, other: str, question: str) -> list[str]:
     if not _PLAIN_NUMBER.fullmatch(other):
         return [formula]
     unwrapped = LATEX_TEXT.sub(lambda text: text[0].partition("{")[2][:-1], formula)
+    unwrapped = re.sub(r"^(-?\d+),(?=\d+ ?\\?%)", r"\1.", unwrapped)
     if number := re.fullmatch(rf"(-?{_DECIMAL})\s*(?:\\?%|percent)", unwrapped):
         return [number[1], f"{Decimal(number[1]) / 100:f}"]
     if number := re.fullmatch(rf"(-?{_DECIMAL})\s*{SCALE}[^\d]*", unwrapped):
@@ -166,7 +178,8 @@ def _readings(formula: str, other: str, question: str) -> list[str]:
     if re.fullmatch(r"-?\d+,\d+", formula):
         return [formula.replace(",", ".")]
     # A unit, in any language.
-    number = re.fullmatch(rf"(-?{_DECIMAL})(?: [^\W\d]{{3,}}| ?[\u0400-\U0001ffff]+)", formula)
+    unit = r" [^\W\d]{3,}| [AJKLNVW]| ?\^\\circ +[CF]| ?[\u0400-\U0001ffff]+"
+    number = re.fullmatch(rf"(-?{_DECIMAL})(?:{unit})", formula)
     return [number[1] if number and number[1] + " pi" != formula else formula]
 
 

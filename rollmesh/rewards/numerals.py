@@ -32,6 +32,10 @@ _HAN = f"[{''.join(word for word in _VALUES if not word.isascii())}]"
 _SPELT = re.compile(
     rf"\b{_ENGLISH}(?:(?:[ -]|(?<=hundred) and ){_ENGLISH}){{0,12}}|{_HAN}{{1,24}}", re.IGNORECASE
 )
+_PARTS = {"hal": 2, "third": 3, "quarter": 4, "fourth": 4, "fifth": 5, "sixth": 6, "tenth": 10}
+_FRACTION = re.compile(rf"(?:(\d+) and )?(\d+|\ba|\b[Oo]ne)[ -]({'|'.join(_PARTS)})(?:f|ves|s)?\b")
+# Not the "minus" of a subtraction.
+_NEGATIVE = re.compile(r"(?:\bnegative |(?:^|(?<=\bis ))minus |负)(?=\d)")
 
 
 def plain_digits(text: str) -> str:
@@ -51,9 +55,22 @@ def words_to_digits(text: str) -> str:
     def digits(number: re.Match[str]) -> str:
         words = re.findall(rf"{_ENGLISH}|{_HAN}", number[0].lower())
         is_article = words in (["one"], ["一"]) and re.match(r" ?\w", text[number.end() :])
+        # In "three point one four" the words are digits, and no sum.
+        if len(words) > 1 and all(_VALUES[word] < 10 for word in words):
+            return "".join(str(_VALUES[word]) for word in words)
         return number[0] if is_article else str(_value(words))
 
-    return _SPELT.sub(digits, text)
+    def fraction(parts: re.Match[str]) -> str:
+        count = parts[2] if parts[2].isdigit() else "1"
+        return f"{parts[1] or ''} {count}/{_PARTS[parts[3]]}".lstrip()
+
+    text = _FRACTION.sub(fraction, _SPELT.sub(digits, text))
+    text = re.sub(r"(\d+)分之(\d+)", r"\2/\1", re.sub(r"\b100分之(\d+)", r"\1%", text))
+    return with_signs(re.sub(r"(?<=\d)(?: point |点)(?=\d)", ".", text))
+
+
+def with_signs(text: str) -> str:
+    return _NEGATIVE.sub("-", text)
 
 
 def _plain_character(match: re.Match[str]) -> str:

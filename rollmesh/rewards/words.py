@@ -11,11 +11,13 @@ from rollmesh.rewards.final_text import final_text, label_answer
 from rollmesh.rewards.numerals import plain_digits, without_thousands
 from rollmesh.rewards.sample import RewardSample, SampleContext
 
-# As in 1.5, 1/5, 3-4, 2 * 3, -5, -.5, .5 and C#.
-_MEANT = re.compile(r"(?<=\d)([^\w\s]+| [-*/] )(?=\d)|-\.?(?=\d)|(?<![\w.])\.(?=\d)|(?<=\w)#")
+# As in 1.5, 1/5, 3-4, 2 * 3, -5, -.5, .5, C# and A-.
+_MEANT = re.compile(
+    r"(?<=\d)([^\w\s]+| [-*/] )(?=\d)|-\.?(?=\d)|(?<![\w.])\.(?=\d)|(?<=\w)#|(?<=[a-z])-(?=\.?\Z)"
+)
 # Currency signs, and characters that have no shape.
 _IGNORED = ("Sc", "Cf")
-_BOXED = re.compile(r"\\boxed\{(?:\\text\{(?=[^{}]*\}\}))?([^{}]*)\}")
+_BOXED = re.compile(r"\\boxed(?:\{\\text)?(?=\{)")
 # Not 007, which is a code.
 _NUMBER = re.compile(r"-?(?:(?:0|[1-9]\d*)(?:\.\d+)?|\.\d+)(?:e[-+]?\d{1,3})?")
 # Scripts in which spaces do not part words: Thai and Lao, Tibetan and Myanmar, Khmer, kana, Han,
@@ -67,7 +69,9 @@ def _as_text(label: str | float) -> str:
 
 def _words(text: str) -> list[str]:
     """Symbols such as + and < stay, and so does a mark that changes a number."""
-    text = plain_digits(_BOXED.sub(r"\1", text)).casefold()
+    text = plain_digits(_BOXED.sub("", text)).replace("İ", "i").casefold()
+    # These part words without a space.
+    text = re.sub("[、。—](?!\\d)", " ", text)
     text = without_thousands("".join(c for c in text if unicodedata.category(c) not in _IGNORED))
     meant = {index for mark in _MEANT.finditer(text) for index in range(*mark.span())}
     kept = "".join(c for index, c in enumerate(text) if index in meant or not _is_punctuation(c))

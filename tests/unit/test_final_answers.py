@@ -308,3 +308,49 @@ def test_math_prefers_a_number_that_the_question_did_not_give():
 )
 def test_math_takes_no_guess_from_an_answer_that_was_cut_off(response, score):
     assert math_reward(sample(response, 12, finish_reason="length")) == score
+
+
+@pytest.mark.parametrize(
+    ("response", "right", "wrong"),
+    [
+        ("The answer is negative 5.", "-5", "5"),
+        ("The answer is minus five.", "-5", "5"),
+        ("So 9 minus 5 is 4.", "4", "-5"),
+        ("答案是负3。", "-3", "3"),
+        ("答案是三分之一", "1/3", "3"),
+        ("答案是百分之二十", "20", "100"),
+        ("答: 3天一共卖了18个。", "18", "3"),
+        ("故选C", "C", "A"),
+        ("The answer is two thirds.", "2/3", "2"),
+        ("The answer is two and a half.", "2.5", "2"),
+        ("The answer is three point one four.", "3.14", "3"),
+        ("Die Antwort ist 12,5 %.", "12.5", "5"),
+        ("The answer is 25°C.", "25", "26"),
+        ("Answer: 12 N", "12", "13"),
+        ("The point is (3, 4).", "(3,4)", "4"),
+        ("Take 12 and 18.\nSo gcd(12, 18) = 6.", "6", "18"),
+        ("So option C is correct.", "C", "A"),
+        ("The correct answer is **B) 42**.", "42", "C"),
+        ('{"answer": 14, "confidence": 0.9}', "14", "0.9"),
+        ('```json\n{"final_answer": "\\\\frac{1}{2}", "steps": 3}\n```', "0.5", "3"),
+        (r"$$\begin{aligned} x &= 3+4 \\ &= 7 \end{aligned}$$", "7", "4"),
+        (r"\boxed{2:30}", "2:30", "1:15"),
+        (r"\boxed{4:30 \text{ p.m.}}", "4:30 PM", r"4:30 \text{ a.m.}"),
+        (r"\boxed{2, 3}", "x = 2 oder x = 3", "3"),
+        *((r"\boxed{3}", "x=3", f"x=2 {word} x=3") for word in (r"\lor", "oder", "или", "lub")),
+    ],
+)
+def test_math_reads_the_whole_answer_and_not_one_of_its_numbers(response, right, wrong):
+    assert [math_reward(sample(response, label)) for label in (right, wrong)] == [1, 0]
+
+
+@pytest.mark.parametrize("ending", ["2x", "x + 2", "2 squared", "the square root of 2", "x > 2"])
+def test_a_number_within_an_expression_is_not_the_result(ending):
+    assert math_reward(sample(f"So we find {ending}.", "2")) == 0
+
+
+def test_words_keep_what_tells_answers_apart():
+    assert exact_match(sample(r"\boxed{\frac{1}{2}}", r"\frac{1}{2}")) == 1
+    assert exact_match(sample("İstanbul<pad>", "istanbul")) == 1
+    assert exact_match(sample("A-", "A")) == 0
+    assert token_f1(sample("GPT、BERT", "BERT")) == pytest.approx(2 / 3)
