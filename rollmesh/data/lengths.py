@@ -13,7 +13,7 @@ import jinja2
 import msgspec
 
 from rollmesh.data.prompts import PromptBuilder
-from rollmesh.data.rows import Row
+from rollmesh.data.rows import TEMPLATE_KWARGS_KEY, Row
 from rollmesh.data.token_counts import TokenCounter
 from rollmesh.errors import InputError
 
@@ -77,20 +77,21 @@ class LengthLimit:
         shape: Hashable = None
         if isinstance(prompt, str):
             texts = [prompt]
-        elif prompt[-1]["role"] == "assistant" or any(m["role"] in _RESULTS for m in prompt):
-            # How these are put depends on their text.
+        elif prompt[-1]["role"] == "assistant":
+            # How it is put depends on its text, as with a tool's result.
             return self._rendered_if_doubtful(row)
         else:
             texts, shape = [], ()
             for message in prompt:
-                content = message.get("content")
-                if len(message) != 2 or type(content) is not str or not content.strip():
+                role, content = message["role"], message.get("content")
+                is_plain = len(message) == 2 and type(content) is str and role not in _RESULTS
+                if not (is_plain and content and not content.isspace()):
                     return self._rendered_if_doubtful(row)
                 texts.append(content)
-                shape = (shape, message["role"])
+                shape = (shape, role)
         if tools := row.metadata.get(self._tools_key):
             shape = (shape, msgspec.json.encode(tools))
-        if variables := row.template_kwargs:
+        if TEMPLATE_KWARGS_KEY in row.metadata and (variables := row.template_kwargs):
             shape = (shape, msgspec.json.encode(variables))
         frame = self._frames.get(shape) or self._new_frame(shape, row)
         if frame is None:
