@@ -33,9 +33,9 @@ LEDGER, WAL, COPY = "ledger/ledger.sqlite", "ledger/ledger.sqlite-wal", "ledger-
 class Undisturbed:
     """A run to its end, and every state that its folder went through."""
 
-    def __init__(self, folder, steps, checkpoint_every):
+    def __init__(self, folder, steps, checkpoint_every, *assignments):
         self.job = Job(folder, write_smallest_model(folder / "model"))
-        self.config = scripted_config(self.job, steps, checkpoint_every)
+        self.config = scripted_config(self.job, steps, checkpoint_every, *assignments)
         self.job.run_dir.mkdir()
         disk = Disk(self.job.run_dir)
         with disk.watching():
@@ -53,7 +53,8 @@ class Undisturbed:
 
 @pytest.fixture(scope="module")
 def short(tmp_path_factory):
-    return Undisturbed(tmp_path_factory.mktemp("short"), steps=2, checkpoint_every=1)
+    """Two steps, each with a checkpoint. The first of those is removed again."""
+    return Undisturbed(tmp_path_factory.mktemp("short"), 2, 1, "trainer.keep_checkpoints=1")
 
 
 @pytest.fixture(scope="module")
