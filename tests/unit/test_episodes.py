@@ -211,7 +211,10 @@ def test_the_judge_and_other_systems_rewards_see_whole_episodes(job):
         for found in "ab"
     ]
     judge = job.load("reward.function=judge", 'reward.kwargs={url="http://127.0.0.1:1", model="m"}')
-    material = json.loads(JudgeQuestion(judge.reward, samples).body["messages"][1]["content"])
+    contexts = [SampleContext.without_model(sample) for sample in samples]
+    material = json.loads(
+        JudgeQuestion(judge.reward, samples, contexts).body["messages"][1]["content"]
+    )
     assert material["conversation"] == [question, last]
     assert sorted(material["answers"].values()) == [f"tool: {n}\nassistant: done" for n in "ab"]
 
