@@ -78,7 +78,7 @@ class _Layout:
             len(lines) > 1
             and len(self.names) > 1
             and all(len(line) > max(last, 1) for line in lines)
-            and all(line[index].strip() for line in lines for index in self._needed)
+            and all(line[index].strip() for line in (lines[0], lines[-1]) for index in self._needed)
             and not any("".join(line[len(self.names) :]).strip() for line in lines)
         )
 

@@ -95,6 +95,7 @@ def test_a_csv_label_is_a_list_only_if_its_items_are_quoted_strings(tmp_path):
     "lines",
     [
         '"To be\t1\nplain\t2\nIt is 12"\t3\n',
+        '"To be\t1\nno label\t\nIt is 12"\t3\n',
         '"To be\t1\n\nIt is 12"\t3\n',
         'a\t"1\nplain\t2\nb\t12"\n',
     ],
