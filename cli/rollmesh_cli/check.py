@@ -51,7 +51,7 @@ def _data_warnings(data: RunData) -> Iterator[str]:
                 )
     for name, dataset in data.evaluations.items():
         if dataset.trained_count:
-            yield f"the evaluation {name} is not wholly held out: {_describe_trained(dataset)}"
+            yield f"the evaluation {name} gives no held-out score: {_describe_trained(dataset)}"
 
 
 async def _check_agents(config: RunConfig, tokenizer: Tokenizer) -> None:

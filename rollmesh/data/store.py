@@ -1,4 +1,4 @@
-"""Rows in a temporary file, with five numbers for each in memory."""
+"""Rows in a temporary file, with four numbers for each in memory."""
 
 import os
 import tempfile
@@ -62,9 +62,8 @@ class RowStore(Sequence[Row]):
         self._positions = array("q")
         self._origin_numbers = array("i")
         self.origins: list[Origin] = []
-        # For finding the same prompt, or the same row, in another store of this process.
+        # For finding the same prompt in another store of this process.
         self.prompt_hashes = array("q")
-        self.row_hashes = array("q")
         self._hash = xxhash.xxh3_128()
 
     def extend(self, rows: Sequence[Row], lines: Sequence[bytes]) -> None:
@@ -85,7 +84,6 @@ class RowStore(Sequence[Row]):
             )
         self._hash.update(data)
         self.prompt_hashes.fromlist([hash(text_of(row.prompt).strip()) for row in rows])
-        self.row_hashes.fromlist(list(map(hash, lines)))
         ends = accumulate(map(len, lines), initial=self._offsets[-1])
         self._offsets.fromlist(list(ends)[1:])
         self._positions.fromlist([row.position for row in rows])

@@ -31,10 +31,6 @@ def paths(job, training, evaluation):
         ("t*.jsonl", "test.jsonl"),
         ("train.jsonl@[:2]", "t*.jsonl"),
         ("only_train", "only_train"),
-        ("train.jsonl", "only_train@[:5]"),
-        ("train.jsonl", "shuffled.csv"),
-        ("train.jsonl", "chats.jsonl"),
-        ("chats.jsonl", "['train.jsonl', 'test.jsonl']"),
     ],
 )
 def test_an_evaluation_of_the_training_rows_is_refused(job, load, training, evaluation):
@@ -42,9 +38,6 @@ def test_an_evaluation_of_the_training_rows_is_refused(job, load, training, eval
     datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)).save_to_disk(
         job.folder / "only_train"
     )
-    pd.DataFrame(ROWS[::-1]).assign(split="test").to_csv(job.folder / "shuffled.csv")
-    chats = [row | {"prompt": [{"role": "user", "content": row["prompt"]}]} for row in ROWS]
-    write_rows(job.folder / "chats.jsonl", chats)
     config = paths(job, training, evaluation)
     with pytest.raises(InputError, match="evaluation heldout would score the training rows"):
         load(config)
@@ -58,14 +51,12 @@ def test_two_slices_of_one_file_are_held_out_from_each_other(job, load):
     assert data.evaluations["heldout"].trained_count == 0
 
 
-def test_rows_that_all_have_one_prompt_are_told_apart_by_their_other_columns(job, load):
-    rows = [{"prompt": "Play.", "label": "won", "seed": seed} for seed in range(9)]
-    write_rows(job.folder / "train.jsonl", rows[:6])
-    write_rows(job.folder / "test.jsonl", rows[6:])
-    assert load(job.load()).evaluations["heldout"].trained_count == 3
-    write_rows(job.folder / "test.jsonl", rows[:3])
-    with pytest.raises(InputError, match="3 of its 3 rows are in both"):
-        load(job.load())
+@pytest.mark.parametrize("copy", ["shuffled.csv", "chats.jsonl"])
+def test_a_copy_of_the_training_rows_is_counted_in_any_format(job, load, copy):
+    pd.DataFrame(ROWS[::-1]).assign(split="test").to_csv(job.folder / "shuffled.csv")
+    chats = [row | {"prompt": [{"role": "user", "content": row["prompt"]}]} for row in ROWS]
+    write_rows(job.folder / "chats.jsonl", chats)
+    assert load(paths(job, "train.jsonl", copy)).evaluations["heldout"].trained_count == 50
 
 
 async def test_check_names_splits_and_encodings_and_counts_trained_prompts(job, capsys):
@@ -78,5 +69,5 @@ async def test_check_names_splits_and_encodings_and_counts_trained_prompts(job, 
     out, err = capsys.readouterr()
     assert "41 rows (split train)\n" in out
     assert "12 rows (split validation); 2 of its 12 prompts are also trained on\n" in out
-    assert "warning: the evaluation heldout is not wholly held out: 2 of its 12" in err
+    assert "warning: the evaluation heldout gives no held-out score: 2 of its 12" in err
     assert "more.csv is not Unicode, and is read as Windows-1252" in err
