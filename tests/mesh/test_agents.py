@@ -14,7 +14,7 @@ def test_a_run_trains_the_built_in_agent_and_shows_its_conversations(job, tiny):
     shutil.copy(Path(__file__).parents[1] / "support" / "agents.py", job.folder)
     for name in ("train", "test"):
         write_rows(job.folder / f"{name}.jsonl", [{"prompt": "go", "label": ""}] * 2)
-    job.train(
+    output = job.train(
         *settings(
             f"model.name={caller_folder(tiny)}",
             "agent.function=agents.py:built_in",
@@ -25,6 +25,7 @@ def test_a_run_trains_the_built_in_agent_and_shows_its_conversations(job, tiny):
             "optimizer.lr=1e-4",
         )
     )
+    assert "warning: the evaluation heldout gives no held-out score" in output
     metrics, samples = job.metrics(), job.samples()
     assert metrics[0]["logprob_gap_max"] < 1e-4
     assert [(line["sample_count"], line["grad_norm"] > 0) for line in metrics] == [(8, True)] * 4

@@ -173,6 +173,10 @@ async def test_the_router_passes_cancellation_on_and_retries_on_another_worker(j
         next(job.folder.glob("entered-*")).unlink()
         return psutil.Process(pid)
 
+    def worker_of(process):
+        _keeper, worker, *_ = process.parents()
+        return worker
+
     async def read_stream():
         return [event async for event in client.generate_stream(gated)]
 
@@ -190,13 +194,13 @@ async def test_the_router_passes_cancellation_on_and_retries_on_another_worker(j
 
         # One busy worker each: the second request goes to the idle one.
         unary = asyncio.create_task(client.generate(gated))
-        survivor = (await reward_process()).parent()
+        survivor = worker_of(await reward_process())
         stream = asyncio.create_task(read_stream())
-        victim = (await reward_process()).parent()
+        victim = worker_of(await reward_process())
         assert [worker.groups_in_flight for worker in await client.workers()] == [1, 1]
         lost = asyncio.create_task(client.generate(request()))
         victim.kill()
-        assert (await reward_process()).parent() == survivor
+        assert worker_of(await reward_process()) == survivor
         (job.folder / "open").touch()
 
         events = await stream
