@@ -14,9 +14,11 @@ from pathlib import Path
 import psutil
 
 from rollmesh.limits import MIB
+from rollmesh.processes import kill_trees
 from rollmesh_cli.process_setup import has_gpus
 
 _ANY_PORT = "127.0.0.1:0"
+_KEEPER_S, _KEEPER_POLL_S = 5.0, 0.02
 _LOG_TAIL_BYTES = 100_000
 # A cluster's scheduler may have set it for us, and it would make the trainer one rank of many.
 _OF_A_RANK = {"RANK"}
@@ -121,14 +123,23 @@ class Child:
         """Ask it to stop, and kill it if it has not in time."""
         if self._process is None or self._lifeline is None:
             return
+        family: list[psutil.Process] = []
         try:
             if self.is_alive:
+                with suppress(psutil.Error):
+                    family = psutil.Process(self.pid).children(recursive=True)
                 self.send(signal.SIGTERM)
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._process.wait(), patience_s)
         finally:
             self._kill_group()
         await self.wait()
+        # The keepers of users' code are outside its group, and end by themselves a moment later.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_KEEPER_S):
+                while any(map(_is_running, family)):
+                    await asyncio.sleep(_KEEPER_POLL_S)
+        kill_trees(filter(_is_running, family))
 
     def last_message(self) -> str:
         with self.log.open("rb") as log:
@@ -159,3 +170,10 @@ class Child:
         # macOS refuses the signal when only zombies are left.
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
+
+
+def _is_running(process: psutil.Process) -> bool:
+    """An orphan stays a zombie where no init process collects it, as in some containers."""
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
