@@ -12,12 +12,17 @@ MOST_BEFORE = 0.2
 LEAST_AFTER = 0.9
 
 
-def run_seed(seed: int, sets: list[str]) -> bool:
+def run_seed(seed: int, sets: list[str], *, until_learnt: bool) -> bool:
     with tempfile.TemporaryDirectory() as scratch:
         run_dir = Path(scratch, "run")
         flags = set_flags([*sets, f"run.seed={seed}"])
         command = [*ROLLMESH, "demo", "--run-dir", str(run_dir), *flags]
-        finished = run_measured(command, Path(scratch, "output"))
+
+        def is_enough() -> bool:
+            scores = (line["reward"] for line in read_lines(run_dir / "evals.jsonl"))
+            return until_learnt and any(score >= LEAST_AFTER for score in scores)
+
+        finished = run_measured(command, Path(scratch, "output"), is_enough)
         evaluations = read_lines(run_dir / "evals.jsonl")
         metrics = read_lines(run_dir / "metrics.jsonl")
 
@@ -38,9 +43,10 @@ def run_seed(seed: int, sets: list[str]) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=list(range(20)))
+    parser.add_argument("--until-learnt", action="store_true", help="stop a run once it has")
     add_set_flag(parser)
     args = parser.parse_args()
-    learned = sum(run_seed(seed, args.sets) for seed in args.seeds)
+    learned = sum(run_seed(seed, args.sets, until_learnt=args.until_learnt) for seed in args.seeds)
     print(f"{learned} of {len(args.seeds)} seeds learned")
     sys.exit(learned < len(args.seeds))
 
