@@ -1,5 +1,6 @@
 import gc
 import os
+from collections import Counter
 
 import pytest
 import torch
@@ -28,6 +29,12 @@ def pytest_configure(config):
         config.option.markexpr = config.option.markexpr or "gpu"
     else:
         raise pytest.UsageError("--gpu: torch finds no GPU")
+
+
+def pytest_collection_modifyitems(items):
+    """Large files go first, and before them the one long test that would else end the run alone."""
+    sizes = Counter(item.path for item in items)
+    items.sort(key=lambda item: (item.path.name != "test_install.py", -sizes[item.path]))
 
 
 @pytest.fixture(scope="session")
