@@ -43,11 +43,11 @@ dashboards: .venv/.dev
 	$(BIN)/python deploy/grafana/generate.py deploy/grafana/dashboards
 
 bench: .venv/.bench sglang
-	$(BIN)/python -m benchmarks.beside_trl $(if $(GSM8K),--gsm8k "$(GSM8K)")
-	$(BIN)/python -m benchmarks.engine_speed
-	$(BIN)/python -m benchmarks.asynchrony
-	$(BIN)/python -m benchmarks.fleet_scale
-	$(BIN)/python -m benchmarks.routers
+	$(BIN)/python -m benchmarks.throughput.vs_trl $(if $(GSM8K),--gsm8k "$(GSM8K)")
+	$(BIN)/python -m benchmarks.throughput.engine_speed
+	$(BIN)/python -m benchmarks.throughput.asynchrony
+	$(BIN)/python -m benchmarks.scale.fleet_scale
+	$(BIN)/python -m benchmarks.scale.routers
 
 snapshot_protos = $(PROTO_BIN)/buf build --exclude-source-info --output $(1)
 generate_stubs = PATH="$(CURDIR)/$(PROTO_BIN):$$PATH" python -m grpc_tools.protoc -I protos \

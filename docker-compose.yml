@@ -1,5 +1,5 @@
 # `docker compose up` runs the demo. ROLLMESH_PROJECT=./job runs job/config.toml instead, and leaves
-# the run in job/run/. docs/compose.md has the rest.
+# the run in job/run/. docs/operations/compose.md has the rest.
 
 x-project: &project ${ROLLMESH_PROJECT:-./examples/lookup}:/project:ro
 

@@ -6,11 +6,11 @@ The public API is what `__all__` names here and in `rollmesh.v1`.
 from typing import TYPE_CHECKING
 
 from rollmesh.agents.task import AgentTask
-from rollmesh.loss_input import LossInput
-from rollmesh.rewards.sample import RewardSample
+from rollmesh.algorithms.types import LossInput
+from rollmesh.rewards.types import RewardSample
 
 if TYPE_CHECKING:
-    from rollmesh.agents.tool_loop import run_tools, tool_agent
+    from rollmesh.agents.tools import run_tools, tool_agent
     from rollmesh.client import Client
     from rollmesh.rpc.credentials import Credentials
 
@@ -43,7 +43,7 @@ def __getattr__(name: str) -> object:
 
         return Credentials
     if name in ("run_tools", "tool_agent"):
-        from rollmesh.agents import tool_loop
+        from rollmesh.agents import tools
 
-        return vars(tool_loop)[name]
+        return vars(tools)[name]
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -12,9 +12,9 @@ from rollmesh.rpc import channels
 from rollmesh.rpc.credentials import Credentials
 from rollmesh.rpc.retry import BULK_TIMEOUT_S, Reply, call, is_overload, persistently
 from rollmesh.runs.bearer_token import credentials_of
-from rollmesh.runs.folder import RunFolder
-from rollmesh.runs.mesh_file import read_addresses
-from rollmesh.runs.record import open_run
+from rollmesh.runs.endpoints import read_addresses
+from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_metadata import open_run
 from rollmesh.v1 import (
     generation_pb2,
     router_pb2,

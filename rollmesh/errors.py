@@ -18,7 +18,7 @@ class Stuck(RunError):
 
 
 class Refusal(Exception):
-    """A call is turned down. `rollmesh.rpc.gate` maps each kind to its status code."""
+    """A call is turned down. `rollmesh.rpc.interceptor` maps each kind to its status code."""
 
 
 class InvalidArgument(Refusal):

@@ -1,4 +1,4 @@
-"""Sizes past which input is refused. docs/grpc.md lists them for users."""
+"""Sizes past which input is refused. docs/reference/grpc.md lists them for users."""
 
 MIB = 2**20
 

@@ -15,11 +15,11 @@ import typer
 
 import rollmesh
 from rollmesh.errors import InputError, RunError
-from rollmesh.redaction import redact_text, secrets_in
-from rollmesh.runs.folder import RunFolder
-from rollmesh_cli.command_line import hide_secrets
-from rollmesh_cli.garbage import collect_rarely
-from rollmesh_cli.terminal import printable
+from rollmesh.runs.run_dir import RunFolder
+from rollmesh.utils.redaction import redact_text, secrets_in
+from rollmesh_cli.runtime.command_line import hide_secrets
+from rollmesh_cli.runtime.gc import collect_rarely
+from rollmesh_cli.ui.terminal import printable
 
 if TYPE_CHECKING:
     from rollmesh.config.resolve import RunConfig
@@ -107,10 +107,10 @@ def demo(
     unsets: Unsets = None,
 ) -> None:
     """Teach SmolLM2-135M-Instruct a small task, in a few minutes on a CPU."""
-    from rollmesh_cli.process_setup import keep_torch_out
+    from rollmesh_cli.runtime.setup import keep_torch_out
 
     keep_torch_out()
-    from rollmesh_cli.demo import run_demo
+    from rollmesh_cli.commands.demo import run_demo
 
     if resume and run_dir is None:
         raise InputError("--resume needs the --run-dir of the demo to continue")
@@ -121,7 +121,7 @@ def demo(
 @app.command()
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
     """Write a config, data and a reward file to start from."""
-    from rollmesh_cli.starter import write_starter
+    from rollmesh_cli.commands.init import write_starter
 
     written = write_starter(folder)
     print(f"Wrote {', '.join(written)} in {folder}. Next:\n")
@@ -139,8 +139,8 @@ def check(
 ) -> None:
     """Validate the config and the data, and try rewards and agents, without loading weights."""
     config = _load_job(path, sets, unsets)
-    from rollmesh_cli.check import check_job, print_as_json, print_summary
-    from rollmesh_cli.reward_check import try_job
+    from rollmesh_cli.commands.check.job import check_job, print_as_json, print_summary
+    from rollmesh_cli.commands.check.rewards import try_job
 
     # Without data, it is a job for `up`.
     data = asyncio.run(check_job(config, with_driver=config.data is not None))
@@ -188,7 +188,7 @@ def score(
     ] = "label",
 ) -> None:
     """Score a file of answers with a reward, and print a JSON line for each. Needs no model."""
-    from rollmesh_cli.score import parse_table, reward_from_flags, score_file
+    from rollmesh_cli.commands.score import parse_table, reward_from_flags, score_file
 
     flags = {
         "style": style,
@@ -254,7 +254,7 @@ def eval_command(
         # The config's revision is one of the config's model.
         unsets = [*(unsets or ()), "model.revision"]
     config = _load_job(path, sets, unsets)
-    from rollmesh_cli.evaluate import evaluate
+    from rollmesh_cli.commands.eval import evaluate
 
     raise typer.Exit(evaluate(config, run_dir, as_json=as_json))
 
@@ -318,8 +318,8 @@ def serve(
     clock_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Run one service in the foreground: staleness, router, rollout, trainer or driver."""
-    from rollmesh_cli.serve import run_service
-    from rollmesh_cli.serve_options import ServeOptions
+    from rollmesh_cli.commands.serve import run_service
+    from rollmesh_cli.commands.serve_options import ServeOptions
 
     options = ServeOptions(
         service=service.value,
@@ -358,7 +358,7 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Show a live run's version, capacity tokens and workers, and what it waits for."""
-    from rollmesh_cli.status import show_status
+    from rollmesh_cli.commands.status import show_status
 
     show_status(target, _load_job(config, None, None) if config else None, as_json=as_json)
 
@@ -387,7 +387,7 @@ def samples(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON lines.")] = False,
 ) -> None:
     """Read a run's samples, by step, reward or slot."""
-    from rollmesh_cli.samples import Selection, show_samples
+    from rollmesh_cli.commands.samples import Selection, show_samples
 
     limit = (0 if as_json else 64) if limit is None else min(limit, sys.maxsize - 1)
     selection = Selection(step, slot, min_reward, max_reward, dropped, evaluation, sort, limit)
@@ -397,7 +397,7 @@ def samples(
 @app.command()
 def report(run_dir: RunFolderPath) -> None:
     """Write DIR/report.html: one self-contained page of curves and samples."""
-    from rollmesh_cli.report.page import write_report
+    from rollmesh_cli.commands.report.page import write_report
 
     write_report(RunFolder(run_dir))
     print(f"Wrote {RunFolder(run_dir).report}")
@@ -409,7 +409,7 @@ def audit(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Check the ledger against what was trained. Exit 1 if anything is lost, doubled or too old."""
-    from rollmesh_cli.audit import show_audit
+    from rollmesh_cli.commands.audit import show_audit
 
     raise typer.Exit(show_audit(RunFolder(run_dir), as_json=as_json))
 
@@ -417,7 +417,7 @@ def audit(
 @app.command()
 def protos(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
     """Write the .proto files, for clients in other languages."""
-    from rollmesh_cli.protos import write_protos
+    from rollmesh_cli.commands.protos import write_protos
 
     print(*write_protos(folder), sep="\n")
 
@@ -425,7 +425,7 @@ def protos(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
 @app.command()
 def health(address: Annotated[str, typer.Argument(metavar="HOST:PORT")]) -> None:
     """Exit 0 if a gRPC health check, without TLS, says SERVING."""
-    from rollmesh_cli.health import require_serving
+    from rollmesh_cli.commands.health import require_serving
 
     require_serving(address)
     print("SERVING")
@@ -433,7 +433,7 @@ def health(address: Annotated[str, typer.Argument(metavar="HOST:PORT")]) -> None
 
 def _load_job(path: Path, sets: list[str] | None, unsets: list[str] | None) -> "RunConfig":
     from rollmesh.config.load import load_config
-    from rollmesh_cli.process_setup import keep_torch_out
+    from rollmesh_cli.runtime.setup import keep_torch_out
 
     keep_torch_out()
     config = load_config(path, sets or (), unsets or ())
@@ -452,7 +452,7 @@ def _launch(
     with_driver: bool,
 ) -> None:
     config = _load_job(path, sets, unsets)
-    from rollmesh_cli.launch import launch
+    from rollmesh_cli.commands.train import launch
 
     folder = run_dir or path.parent / "run"
     raise typer.Exit(

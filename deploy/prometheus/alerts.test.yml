@@ -27,7 +27,7 @@ tests:
           - exp_labels: { mesh: sick, severity: critical }
             exp_annotations: &stalled
               summary: No step has been published for about 30 minutes.
-              runbook_url: docs/runbook.md#stalled
+              runbook_url: docs/operations/runbook.md#stalled
           - exp_labels: { mesh: evicted, severity: critical }
             exp_annotations: *stalled
           - exp_labels: { mesh: gone, severity: critical }
@@ -45,7 +45,7 @@ tests:
           - exp_labels: { severity: critical }
             exp_annotations:
               summary: The run has stopped with an error.
-              runbook_url: docs/runbook.md#run-failed
+              runbook_url: docs/operations/runbook.md#run-failed
 
   - name: trainer starved
     interval: 1m
@@ -64,7 +64,7 @@ tests:
           - exp_labels: { mesh: sick, severity: warning }
             exp_annotations:
               summary: The trainer waits for groups 90% of the time.
-              runbook_url: docs/runbook.md#trainer-starved
+              runbook_url: docs/operations/runbook.md#trainer-starved
 
   - name: worker behind
     interval: 1m
@@ -83,7 +83,7 @@ tests:
           - exp_labels: { mesh: sick, instance: a, severity: warning }
             exp_annotations:
               summary: The worker a is 10 versions behind.
-              runbook_url: docs/runbook.md#worker-behind
+              runbook_url: docs/operations/runbook.md#worker-behind
 
   - name: log-probability gap
     interval: 1m
@@ -101,7 +101,7 @@ tests:
           - exp_labels: { mesh: sick, severity: warning }
             exp_annotations:
               summary: Trainer and sampler differ by 0.40 nats a token.
-              runbook_url: docs/runbook.md#log-probability-gap
+              runbook_url: docs/operations/runbook.md#log-probability-gap
 
   - name: reward flat
     interval: 1m
@@ -124,7 +124,7 @@ tests:
           - exp_labels: { mesh: sick, severity: warning }
             exp_annotations: &flat
               summary: 100% of the groups have nothing to teach.
-              runbook_url: docs/runbook.md#reward-flat
+              runbook_url: docs/operations/runbook.md#reward-flat
           - exp_labels: { mesh: drops, severity: warning }
             exp_annotations: *flat
 
@@ -143,4 +143,4 @@ tests:
           - exp_labels: { mesh: sick, function: f, severity: warning }
             exp_annotations:
               summary: 20% of the calls of f fail.
-              runbook_url: docs/runbook.md#rewards-failing
+              runbook_url: docs/operations/runbook.md#rewards-failing

@@ -22,14 +22,14 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: No step has been published for about 30 minutes.
-          runbook_url: docs/runbook.md#stalled
+          runbook_url: docs/operations/runbook.md#stalled
 
       - alert: RollmeshRunFailed
         expr: max by (mesh) (rollmesh_run_phase{phase="failed"}) == 1
         labels: { severity: critical }
         annotations:
           summary: The run has stopped with an error.
-          runbook_url: docs/runbook.md#run-failed
+          runbook_url: docs/operations/runbook.md#run-failed
 
       - alert: RollmeshTrainerStarved
         expr: |
@@ -39,7 +39,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: The trainer waits for groups {{ $value | humanizePercentage }} of the time.
-          runbook_url: docs/runbook.md#trainer-starved
+          runbook_url: docs/operations/runbook.md#trainer-starved
 
       - alert: RollmeshWorkerBehind
         expr: |
@@ -49,7 +49,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: The worker {{ $labels.instance }} is {{ $value }} versions behind.
-          runbook_url: docs/runbook.md#worker-behind
+          runbook_url: docs/operations/runbook.md#worker-behind
 
       # A step of flat groups computes no gap, so the series has holes.
       - alert: RollmeshLogprobGap
@@ -60,7 +60,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: Trainer and sampler differ by {{ $value | printf "%.2f" }} nats a token.
-          runbook_url: docs/runbook.md#log-probability-gap
+          runbook_url: docs/operations/runbook.md#log-probability-gap
 
       # With drop_flat_groups, flat groups form no step, so only the ledger sees them.
       - alert: RollmeshRewardFlat
@@ -76,7 +76,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $value | humanizePercentage }} of the groups have nothing to teach."
-          runbook_url: docs/runbook.md#reward-flat
+          runbook_url: docs/operations/runbook.md#reward-flat
 
       - alert: RollmeshRewardsFailing
         expr: |
@@ -86,4 +86,4 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $value | humanizePercentage }} of the calls of {{ $labels.function }} fail."
-          runbook_url: docs/runbook.md#rewards-failing
+          runbook_url: docs/operations/runbook.md#rewards-failing

@@ -14,10 +14,10 @@ from rollmesh.agents.task import AgentTask
 from rollmesh.errors import InputError, Internal, InvalidArgument
 from rollmesh.generation.agent import Agent
 from rollmesh.generation.settings import Reward
-from rollmesh.rewards.child import IMPORT_TIMEOUT_S, Child, OutputLog, Pipe, unless_failed
-from rollmesh.rewards.environment import hide_from_proc, secret_variables
+from rollmesh.plugins.environment import hide_from_proc, secret_variables
+from rollmesh.plugins.subprocess import IMPORT_TIMEOUT_S, Child, OutputLog, Pipe, unless_failed
 from rollmesh.rewards.results import CallFailed, Score
-from rollmesh.tasks import all_of
+from rollmesh.utils.aio import all_of
 
 _FORK_TIMEOUT_S = 120
 _LOOPBACK = "127.0.0.1"
@@ -138,7 +138,7 @@ class AgentPool:
                 yield EpisodeProcess(pipe)
 
     async def _start_child(self, withheld: frozenset[str]) -> Child:
-        module = "rollmesh.agents.process"
+        module = "rollmesh.agents.fork_server"
         return await Child.start(module, self._base_dir, withheld, self._output, _direct())
 
 

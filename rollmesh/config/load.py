@@ -9,11 +9,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from rollmesh.config.keys import explain
+from rollmesh.config.errors import explain
 from rollmesh.config.overrides import apply_set, apply_unset
 from rollmesh.config.resolve import RunConfig, resolve
 from rollmesh.config.schema import Config
-from rollmesh.data.text import read_text
+from rollmesh.data.readers.encoding import read_text
 from rollmesh.errors import InputError
 from rollmesh.limits import MAX_JSON_DEPTH
 

@@ -4,7 +4,7 @@ import tomllib
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
-from rollmesh.config.keys import is_table_list, table_of, unknown_key
+from rollmesh.config.errors import is_table_list, table_of, unknown_key
 from rollmesh.config.schema import Config
 from rollmesh.errors import InputError
 

@@ -3,18 +3,7 @@
 import os
 from pathlib import Path
 
-from rollmesh.config.agent_keys import NO_AGENT, agent_of_evaluation
-from rollmesh.config.algorithm_keys import (
-    LOSSES,
-    TEACHER_KEY_VARIABLE,
-    AlgorithmSection,
-    TeacherSection,
-    check_algorithm,
-    check_teacher,
-)
-from rollmesh.config.fields import Count, Natural, Paths, Ranks
-from rollmesh.config.layout import check_rollout, check_url, count_ranks
-from rollmesh.config.reward_keys import NO_REWARD
+from rollmesh.config.parallelism import check_rollout, check_url, count_ranks
 from rollmesh.config.schema import (
     Config,
     EvalSection,
@@ -25,6 +14,17 @@ from rollmesh.config.schema import (
     TrainerSection,
     WeightsSection,
 )
+from rollmesh.config.sections.agent import NO_AGENT, agent_of_evaluation
+from rollmesh.config.sections.algorithm import (
+    LOSSES,
+    TEACHER_KEY_VARIABLE,
+    AlgorithmSection,
+    TeacherSection,
+    check_algorithm,
+    check_teacher,
+)
+from rollmesh.config.sections.reward import NO_REWARD
+from rollmesh.config.types import Count, Natural, Paths, Ranks
 from rollmesh.errors import InputError, InvalidArgument
 from rollmesh.generation.agent import Agent
 from rollmesh.generation.settings import Reward
@@ -39,7 +39,7 @@ class ResolvedRun(RunSection):
 
 
 class ResolvedModel(ModelSection):
-    # For `rollmesh.hub`: an absolute folder, or a hub id. Once a run starts, `ID@COMMIT`.
+    # For `rollmesh.models.hub`: an absolute folder, or a hub id. Once a run starts, `ID@COMMIT`.
     source: str
 
 

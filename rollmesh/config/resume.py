@@ -5,7 +5,7 @@ from typing import Any
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import InputError
-from rollmesh.redaction import REDACTED, is_secret_name, redact
+from rollmesh.utils.redaction import REDACTED, is_secret_name, redact
 
 # Nothing here changes what a journaled step computes, or which prompt a slot stands for.
 # The ledger has limits of its own on steps, groups_per_step and max_staleness.

@@ -1,15 +1,15 @@
-"""The keys of a config file. docs/config.md describes each."""
+"""The keys of a config file. docs/reference/config.md describes each."""
 
 import shlex
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from rollmesh.config.agent_keys import AgentSection, EvalAgentSection
-from rollmesh.config.algorithm_keys import AlgorithmSection, TeacherSection
-from rollmesh.config.data_keys import DataSection, Selection
-from rollmesh.config.fields import Count, Natural, Paths, Ranks, Text
-from rollmesh.config.reward_keys import EvalRewardSection, RewardSection
+from rollmesh.config.sections.agent import AgentSection, EvalAgentSection
+from rollmesh.config.sections.algorithm import AlgorithmSection, TeacherSection
+from rollmesh.config.sections.data import DataSection, Selection
+from rollmesh.config.sections.reward import EvalRewardSection, RewardSection
+from rollmesh.config.types import Count, Natural, Paths, Ranks, Text
 from rollmesh.generation.settings import Frozen, GroupSize, Sampling, Seconds, Temperature
 
 Tracker = Literal["tensorboard", "wandb"]

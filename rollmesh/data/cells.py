@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from rollmesh.jsontext import parse_json
+from rollmesh.utils.json import parse_json
 
 _OBJECTS = re.compile(r"""\s*\[\s*\{\s*["'](\w+)["']\s*:""")
 # Only the escapes that Python and JSON write: "\frac" in a label was typed, and stays as it is.

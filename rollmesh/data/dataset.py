@@ -7,21 +7,21 @@ from typing import Any
 
 import xxhash
 
-from rollmesh.config.data_keys import DataSection
 from rollmesh.config.resolve import RunConfig
 from rollmesh.config.schema import EvalSection
-from rollmesh.data.conventions import wanted_columns
-from rollmesh.data.lengths import LengthLimit
-from rollmesh.data.locations import Location
+from rollmesh.config.sections.data import DataSection
+from rollmesh.data.cache import RowStore, in_batches
+from rollmesh.data.columns import wanted_columns
+from rollmesh.data.example import Row, Wanted
+from rollmesh.data.length_filter import LengthLimit
 from rollmesh.data.overlap import count_trained_prompts
 from rollmesh.data.prompts import PromptBuilder
-from rollmesh.data.rows import Row, Wanted
-from rollmesh.data.saved_sets import EVALUATION_SPLITS
-from rollmesh.data.store import RowStore, in_batches
+from rollmesh.data.readers.hf_datasets import EVALUATION_SPLITS
+from rollmesh.data.readers.resolve import Location
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
 from rollmesh.generation.settings import Reward, Sampling
-from rollmesh.policy.rope import rope_limit
+from rollmesh.models.rope import rope_limit
 
 _NO_LIMIT = 2**62
 

@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from rollmesh.data.store import RowStore
+from rollmesh.data.cache import RowStore
 from rollmesh.errors import InputError
 
 

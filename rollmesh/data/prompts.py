@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from rollmesh.config.data_keys import DataSection
-from rollmesh.data.mends import SYSTEM_ROLES
-from rollmesh.data.rows import Messages, Row, tools_of
+from rollmesh.config.sections.data import DataSection
+from rollmesh.data.chat.repairs import SYSTEM_ROLES
+from rollmesh.data.example import Messages, Row, tools_of
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError, InvalidArgument
-from rollmesh.generation.wire import message_to_proto
-from rollmesh.jsontext import to_json
+from rollmesh.generation.proto_convert import message_to_proto
+from rollmesh.utils.json import to_json
 from rollmesh.v1 import generation_pb2 as pb
 
 

@@ -8,11 +8,11 @@ from typing import Any
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from rollmesh.data.chat_template import ChatTemplate
-from rollmesh.data.context import context_length
-from rollmesh.data.rows import Messages
+from rollmesh.data.chat.template import ChatTemplate
+from rollmesh.data.context_length import context_length
+from rollmesh.data.example import Messages
 from rollmesh.errors import InputError, InvalidArgument, first_line
-from rollmesh.hub import model_folder
+from rollmesh.models.hub import model_folder
 
 _TEMPLATE_VARIABLES = {"tools", "documents"}
 # Tokenizing takes over 100 bytes for each character, so a text that is unusually long for its

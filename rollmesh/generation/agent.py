@@ -5,8 +5,8 @@ from typing import Literal
 from pydantic import Field
 
 from rollmesh.errors import InvalidArgument
+from rollmesh.generation.proto_convert import ERROR_POLICIES, ERROR_POLICY_NAMES, validated
 from rollmesh.generation.settings import Frozen, OnError, Seconds, Variables
-from rollmesh.generation.wire import ERROR_POLICIES, ERROR_POLICY_NAMES, validated
 from rollmesh.limits import MAX_TOKENS, MAX_TURNS
 from rollmesh.v1 import generation_pb2 as pb
 

@@ -13,18 +13,18 @@ from prometheus_client import CollectorRegistry
 from rollmesh.errors import InputError, Internal
 from rollmesh.generation.settings import Reward, RewardCall, RewardPart
 from rollmesh.limits import MAX_ENTRIES
-from rollmesh.redaction import redact_url
-from rollmesh.rewards.builtin import JUDGE, is_remote
+from rollmesh.rewards.local import ProcessRunner
 from rollmesh.rewards.metrics import RewardMetrics
-from rollmesh.rewards.parts import sum_parts
+from rollmesh.rewards.registry import JUDGE, is_remote
 from rollmesh.rewards.remote import RemoteRunner, read_headers
 from rollmesh.rewards.results import CallFailed, Score, plain_text
 from rollmesh.rewards.retries import Retries
-from rollmesh.rewards.rules import require_coherent
-from rollmesh.rewards.runner import ProcessRunner
-from rollmesh.rewards.sample import RewardSample, SampleContext
-from rollmesh.tasks import all_of
+from rollmesh.rewards.types import RewardSample, SampleContext
+from rollmesh.rewards.validation import require_coherent
+from rollmesh.rewards.weighted_sum import sum_parts
 from rollmesh.telemetry.logs import fields
+from rollmesh.utils.aio import all_of
+from rollmesh.utils.redaction import redact_url
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,8 @@ from urllib.parse import urlsplit
 from rollmesh.errors import first_line
 from rollmesh.generation.settings import RewardCall
 from rollmesh.limits import MIB
-from rollmesh.redaction import redact_text, redact_url, secrets_in
-from rollmesh.rewards.builtin import JUDGE, is_url
-from rollmesh.rewards.judge import JudgeQuestion, JudgeSettings
+from rollmesh.rewards.builtin.judge import JudgeQuestion, JudgeSettings
+from rollmesh.rewards.registry import JUDGE, is_url
 from rollmesh.rewards.results import (
     CallFailed,
     Score,
@@ -22,7 +21,8 @@ from rollmesh.rewards.results import (
     read_result,
 )
 from rollmesh.rewards.retries import Busy, asked_wait_s
-from rollmesh.rewards.sample import RewardSample, SampleContext
+from rollmesh.rewards.types import RewardSample, SampleContext
+from rollmesh.utils.redaction import redact_text, redact_url, secrets_in
 
 if TYPE_CHECKING:
     import aiohttp

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Generic, TypeVar
 
 from rollmesh.limits import MAX_ENTRIES
-from rollmesh.tasks import Watched
+from rollmesh.utils.aio import Watched
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

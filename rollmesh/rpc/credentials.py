@@ -12,7 +12,7 @@ from typing import Self
 import grpc
 
 from rollmesh.config.resolve import RunConfig
-from rollmesh.data.text import read_text
+from rollmesh.data.readers.encoding import read_text
 from rollmesh.errors import InputError
 
 BEARER_TOKEN_VARIABLE = "ROLLMESH_BEARER_TOKEN"

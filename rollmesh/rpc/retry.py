@@ -12,7 +12,7 @@ import grpc
 
 from rollmesh.errors import Unavailable
 from rollmesh.limits import CHUNK_BYTES
-from rollmesh.tasks import race
+from rollmesh.utils.aio import race
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from rollmesh.limits import MAX_REQUEST_BYTES
 from rollmesh.rpc.addresses import split_address
 from rollmesh.rpc.channels import FIXED_WINDOW, KEEPALIVE_MS, Channel
 from rollmesh.rpc.credentials import Credentials, server_tls
-from rollmesh.rpc.gate import Gate
+from rollmesh.rpc.interceptor import Gate
 from rollmesh.rpc.reflection import enable_reflection, service_names
 from rollmesh.telemetry.logs import fields
 

@@ -9,7 +9,7 @@ from typing import NoReturn
 import grpc
 
 from rollmesh.rpc.retry import RETRY_PAUSE_S, call, describe, is_transient
-from rollmesh.tasks import Watched
+from rollmesh.utils.aio import Watched
 from rollmesh.v1 import staleness_pb2 as pb
 from rollmesh.v1 import staleness_pb2_grpc
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import InputError
-from rollmesh.files import write_atomically
 from rollmesh.rpc.credentials import Credentials
-from rollmesh.runs.folder import RunFolder
+from rollmesh.runs.run_dir import RunFolder
+from rollmesh.utils.atomic_io import write_atomically
 
 
 def needs_token(configured: Credentials) -> bool:

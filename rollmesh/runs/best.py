@@ -5,9 +5,9 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from rollmesh.errors import InputError
-from rollmesh.files import make_folder, remove_folder, sync, write_atomically
 from rollmesh.generation.settings import Frozen
-from rollmesh.runs.folder import RunFolder
+from rollmesh.runs.run_dir import RunFolder
+from rollmesh.utils.atomic_io import make_folder, remove_folder, sync, write_atomically
 
 _RECORD = "rollmesh.json"
 _FIRST_STEP = "best-since"

@@ -11,12 +11,12 @@ from pydantic import ValidationError
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import InputError
-from rollmesh.files import write_atomically
 from rollmesh.generation.settings import Frozen
-from rollmesh.runs.checkpoint_record import checksums
-from rollmesh.runs.code import own_code
-from rollmesh.runs.folder import RunFolder
-from rollmesh.runs.kept_code import keep_code, kept_files
+from rollmesh.runs.checkpoint_metadata import checksums
+from rollmesh.runs.code_snapshot import keep_code, kept_files
+from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.user_code import own_code
+from rollmesh.utils.atomic_io import write_atomically
 
 # What loading reads. A model's folder may also hold its card, or another trainer's state.
 _MODEL_FILES = (

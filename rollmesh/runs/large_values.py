@@ -13,9 +13,9 @@ from typing import Any
 import xxhash
 
 from rollmesh.errors import InputError
-from rollmesh.files import write_atomically
-from rollmesh.runs.folder import RunFolder
-from rollmesh.runs.lines import Line
+from rollmesh.runs.jsonl import Line
+from rollmesh.runs.run_dir import RunFolder
+from rollmesh.utils.atomic_io import write_atomically
 
 FIELDS = ("label", "metadata")
 STORED_IN = "stored_in"

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from rollmesh.runs.folder import RunFolder
-from rollmesh.runs.lines import Line
+from rollmesh.runs.jsonl import Line
+from rollmesh.runs.run_dir import RunFolder
 
 # What an audit and a resume read from a line of metrics.jsonl.
 METRICS_COLUMNS = {"step": int, "sample_count": int}

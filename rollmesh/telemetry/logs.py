@@ -8,8 +8,8 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any
 
-from rollmesh.redaction import redact_text
-from rollmesh.runs.held import with_names
+from rollmesh.runs.dir_handle import with_names
+from rollmesh.utils.redaction import redact_text
 from rollmesh.v1.generation_pb2 import GenerateRequest
 
 # Enough to tell groups apart, and too little to stand in for the capacity token.

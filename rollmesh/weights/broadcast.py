@@ -12,12 +12,12 @@ import torch
 import torch.distributed as dist
 
 from rollmesh.limits import MIB
-from rollmesh.policy.loading import use_device
-from rollmesh.policy.stored_names import stored_parts
-from rollmesh.policy.tensors import as_tensor
+from rollmesh.models.loading import use_device
+from rollmesh.models.state_dict import stored_parts
+from rollmesh.models.tensors import as_tensor
 from rollmesh.v1 import weights_pb2 as pb
-from rollmesh.weights.block import Block
 from rollmesh.weights.buckets import in_buckets
+from rollmesh.weights.buffer import Block
 from rollmesh.weights.manifest import regions
 
 # Always the same, so that a new worker can close the group that an earlier one left.

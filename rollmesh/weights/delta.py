@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from rollmesh.config.resolve import ResolvedWeights
 from rollmesh.limits import CHUNK_BYTES
 from rollmesh.v1 import weights_pb2 as pb
-from rollmesh.weights.block import Block, scratch_file
+from rollmesh.weights.buffer import Block, scratch_file
 from rollmesh.weights.manifest import CorruptWeights
 
 _WORD, _GAP = np.dtype("<u2"), np.dtype("<u4")

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import xxhash
 
 from rollmesh.v1 import weights_pb2 as pb
-from rollmesh.weights.block import Block
+from rollmesh.weights.buffer import Block
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2}
 _ALIGNMENT = 64

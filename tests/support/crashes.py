@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from rollmesh_staleness.store import LedgerStore
+from rollmesh_staleness.storage.sqlite import LedgerStore
 
 _CALLS = ("fsync", "rename", "replace", "unlink", "rmdir")
 _NUMBER = re.compile("[0-9a-f]{32}|[0-9]+")

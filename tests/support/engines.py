@@ -7,19 +7,19 @@ from contextlib import asynccontextmanager
 
 import torch
 
-from benchmarks.versions import as_version
+from benchmarks.common.versions import as_version
 from rollmesh.config.resolve import ResolvedWeights
 from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.generation.sampling_mask import Supports
 from rollmesh.generation.settings import Sampling
-from rollmesh.generation.supports import Supports
-from rollmesh.policy.loading import load_model, pick_device
-from rollmesh.policy.policy import Policy
-from rollmesh.tasks import cancel
+from rollmesh.models.causal_lm import Policy
+from rollmesh.models.loading import load_model, pick_device
+from rollmesh.utils.aio import cancel
 from rollmesh.v1 import WeightsId
 from rollmesh.weights.manifest import manifest_digest
-from rollmesh_rollout.drafts import Draft
-from rollmesh_rollout.sglang.setup import make_engine
-from rollmesh_rollout.torch_engine.engine import TorchEngine
+from rollmesh_rollout.engines.sglang.factory import make_engine
+from rollmesh_rollout.engines.torch.engine import TorchEngine
+from rollmesh_rollout.sample_builder import Draft
 from tests.support.tools import sglang_settings
 
 WEIGHTS = ResolvedWeights(bucket_bytes=2**30, scratch_path=None)

@@ -6,13 +6,13 @@ from types import SimpleNamespace
 from rollmesh import Client, Credentials, v1
 from rollmesh.rpc.channels import router_stub
 from rollmesh.rpc.server import Server
-from rollmesh.tasks import Watched, cancel
+from rollmesh.utils.aio import Watched, cancel
 from rollmesh.v1 import rollout_pb2, router_pb2
 from rollmesh.v1.rollout_pb2_grpc import add_RolloutServiceServicer_to_server
 from rollmesh_rollout.servicer import RolloutServicer
 from rollmesh_router import service as router_service
 from rollmesh_staleness import service as staleness_service
-from rollmesh_staleness.model import Limits
+from rollmesh_staleness.ledger.types import Limits
 
 
 class HeldWorker:

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from rollmesh.config.resolve import ResolvedWeights
 from rollmesh.errors import InputError, RunError
-from rollmesh.runs.folder import RunFolder
-from rollmesh.runs.record import read_record
-from rollmesh.weights.block import Block
-from rollmesh_cli.audit import audit
+from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_metadata import read_record
+from rollmesh.weights.buffer import Block
+from rollmesh_cli.commands.audit import audit
 from tests.support.one_process import differences, outcome, train
 
 # It is granted after step 4, when the run has the checkpoint of step 3.

@@ -16,9 +16,9 @@ import psutil
 from rollmesh import Client, Credentials
 from rollmesh.config.load import load_config
 from rollmesh.rpc.addresses import is_address
-from rollmesh.runs.folder import RunFolder
-from rollmesh.runs.lines import read_lines
-from rollmesh_cli.audit import audit
+from rollmesh.runs.jsonl import read_lines
+from rollmesh.runs.run_dir import RunFolder
+from rollmesh_cli.commands.audit import audit
 
 CONFIG = """
 [run]

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import torch
 import transformers as tf
 
-from benchmarks.tiny_model import (
+from benchmarks.common.tiny_model import (
     BOS,
     COMMON,
     CONTEXT,

@@ -13,22 +13,22 @@ import torch
 import transformers
 
 from rollmesh import Client
-from rollmesh.generation.wire import mask_to_proto, reward_to_proto, sampling_to_proto
+from rollmesh.generation.proto_convert import mask_to_proto, reward_to_proto, sampling_to_proto
 from rollmesh.rpc.channels import Channel, staleness_stub, trainer_stub
 from rollmesh.rpc.credentials import Credentials
 from rollmesh.rpc.retry import call
 from rollmesh.rpc.server import Server
 from rollmesh.rpc.watch import is_over
-from rollmesh.runs.folder import RunFolder
-from rollmesh.runs.lines import encode_lines, read_lines, sample_lines
-from rollmesh.tasks import race
+from rollmesh.runs.jsonl import encode_lines, read_lines, sample_lines
+from rollmesh.runs.run_dir import RunFolder
+from rollmesh.utils.aio import race
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh.v1 import staleness_pb2, trainer_pb2
-from rollmesh_cli.claim import claim_folder
+from rollmesh_cli.launcher.run_dir import claim_folder
 from rollmesh_staleness import service as staleness
-from rollmesh_staleness.model import Limits
+from rollmesh_staleness.ledger.types import Limits
 from rollmesh_trainer import service as trainer
-from rollmesh_trainer.placement import Placement
+from rollmesh_trainer.distributed.rank_info import Placement
 from tests.support.models import CONFIGS, make_tokenizer
 
 FLAT_SLOT = 2

@@ -19,18 +19,18 @@ import torch.distributed as dist
 
 from rollmesh.config.load import load_config
 from rollmesh.v1 import Group
-from rollmesh.weights.block import Block
+from rollmesh.weights.buffer import Block
 from rollmesh.weights.manifest import manifest_digest, total_bytes
-from rollmesh_trainer import pieces
-from rollmesh_trainer.placement import Placement
-from rollmesh_trainer.ranks import Ranks
+from rollmesh_trainer.checkpoint import shards
+from rollmesh_trainer.distributed.comm import Ranks
+from rollmesh_trainer.distributed.rank_info import Placement
 from rollmesh_trainer.service import load_backend
 from rollmesh_trainer.step import Step
 from tests.support.tools import ROOT
 
 RATE = 1e-3
 _SLOW_IMPORTS = (
-    "rollmesh_trainer.megatron.shard",
+    "rollmesh_trainer.backends.megatron.backend",
     "torch.distributed.fsdp",
     "transformers.models.llama.modeling_llama",
 )
@@ -75,7 +75,7 @@ def be_a_rank(path, cases, placement):
     # NCCL lets ranks share a GPU only if it takes them for different machines.
     os.environ["NCCL_HOSTID"] = f"rank-{placement.rank}"
     # So that even a tiny tensor is read and gathered in several slices.
-    pieces._SLICE_ELEMENTS = 2000
+    shards._SLICE_ELEMENTS = 2000
     ranks = None
     for case in cases:
         config = load_config(path, [*case["sets"], f"trainer.ranks={placement.size}"])

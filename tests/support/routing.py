@@ -6,7 +6,7 @@ import copy
 import numpy as np
 import torch
 
-from rollmesh_rollout.drafts import Draft
+from rollmesh_rollout.sample_builder import Draft
 from tests.support.engines import random_prompts, sampling
 from tests.support.models import END
 from tests.support.training import scored_samples

@@ -14,13 +14,13 @@ import transformers as tf
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.generation.agent import Agent
 from rollmesh.v1 import FinishReason, Group, WeightsId
-from rollmesh_rollout.engine import Chunk
-from rollmesh_rollout.order import Order, Prompt
-from rollmesh_rollout.sessions.server import SessionServer
-from rollmesh_rollout.sessions.session import Session, Setting
-from rollmesh_rollout.stopping import finish_reason
-from rollmesh_trainer.rows import Row
-from rollmesh_trainer.validation import check_content
+from rollmesh_rollout.engines.base import Chunk
+from rollmesh_rollout.engines.stop_conditions import finish_reason
+from rollmesh_rollout.openai_api.server import SessionServer
+from rollmesh_rollout.openai_api.session import Session, Setting
+from rollmesh_rollout.request import Order, Prompt
+from rollmesh_trainer.batching.sequence import Row
+from rollmesh_trainer.ingest.validation import check_content
 from tests.support.engines import sampling, supports_of
 from tests.support.models import make_tokenizer
 from tests.support.training import naive_terms, trainer

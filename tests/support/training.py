@@ -4,10 +4,10 @@ import torch
 from torch.distributions import Categorical, kl_divergence
 
 from rollmesh.v1 import Group
-from rollmesh_trainer.backend import Backend
-from rollmesh_trainer.fsdp_shard import FsdpShard
-from rollmesh_trainer.placement import Placement
-from rollmesh_trainer.ranks import Ranks
+from rollmesh_trainer.backends.fsdp.backend import FsdpShard
+from rollmesh_trainer.distributed.comm import Ranks
+from rollmesh_trainer.distributed.rank_info import Placement
+from rollmesh_trainer.distributed.worker_group import Backend
 from tests.support.engines import running_engine, sampling, supports_of
 
 NO_MASK = {"unset": ["sampling.top_k", "sampling.top_p"]}

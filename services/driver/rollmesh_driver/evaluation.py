@@ -16,9 +16,9 @@ from rollmesh.errors import RunError
 from rollmesh.limits import MAX_GROUP_BYTES, MIB
 from rollmesh.rpc.channels import Channel, staleness_stub, trainer_stub
 from rollmesh.rpc.retry import BULK_TIMEOUT_S, call, describe, persistently
-from rollmesh.runs.lines import sample_lines
-from rollmesh.tasks import Watched, all_of, race
+from rollmesh.runs.jsonl import sample_lines
 from rollmesh.telemetry.logs import fields, follow_request
+from rollmesh.utils.aio import Watched, all_of, race
 from rollmesh.v1 import generation_pb2, staleness_pb2, trainer_pb2
 from rollmesh_driver.metrics import DriverMetrics
 from rollmesh_driver.requests import Requests

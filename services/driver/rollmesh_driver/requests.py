@@ -6,16 +6,16 @@ from functools import cached_property
 import xxhash
 
 from rollmesh.config.resolve import RunConfig
-from rollmesh.config.reward_keys import NO_REWARD
 from rollmesh.config.schema import EvalSection
+from rollmesh.config.sections.reward import NO_REWARD
 from rollmesh.data.dataset import RunData
-from rollmesh.data.rows import Row
+from rollmesh.data.example import Row
 from rollmesh.generation.agent import agent_to_proto
-from rollmesh.generation.wire import mask_to_proto, reward_to_proto, sampling_to_proto
-from rollmesh.jsontext import to_json
+from rollmesh.generation.proto_convert import mask_to_proto, reward_to_proto, sampling_to_proto
+from rollmesh.utils.json import to_json
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh.v1.staleness_pb2 import CapacityToken
-from rollmesh_driver.order import Mixture
+from rollmesh_driver.prompt_sampler import Mixture
 
 
 class Requests:

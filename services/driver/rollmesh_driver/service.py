@@ -16,13 +16,13 @@ from rollmesh.rpc.channels import Channel, staleness_stub
 from rollmesh.rpc.retry import PATIENCE_S, PeersGone, briefly_once, call
 from rollmesh.rpc.server import Server
 from rollmesh.rpc.watch import follow_run, is_over
-from rollmesh.tasks import Watched, race
+from rollmesh.utils.aio import Watched, race
 from rollmesh.v1 import staleness_pb2
+from rollmesh_driver.dispatcher import TrainingLoop
 from rollmesh_driver.evaluation import Evaluator
 from rollmesh_driver.metrics import DriverMetrics
-from rollmesh_driver.order import slots_digest
+from rollmesh_driver.prompt_sampler import slots_digest
 from rollmesh_driver.requests import Requests
-from rollmesh_driver.training import TrainingLoop
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from typing import Self
 
 from rollmesh.errors import RunError
 from rollmesh.limits import CHUNK_BYTES
+from rollmesh.runs.jsonl import SAME_ROW, Line, encode_lines
 from rollmesh.runs.large_values import with_values
-from rollmesh.runs.lines import SAME_ROW, Line, encode_lines
 
 
 class Spool:

@@ -14,35 +14,35 @@ import torch
 from rollmesh.client import Client
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
-from rollmesh.policy.loading import compute_dtype, load_model, pick_device
-from rollmesh.policy.policy import Policy
-from rollmesh.rewards.listing import ListedRewards
+from rollmesh.models.causal_lm import Policy
+from rollmesh.models.loading import compute_dtype, load_model, pick_device
+from rollmesh.rewards.allowlist import ListedRewards
 from rollmesh.rewards.pool import RewardPool
 from rollmesh.rpc.channels import Channel, staleness_stub, weights_stub
 from rollmesh.rpc.registration import stay_registered
 from rollmesh.rpc.retry import PATIENCE_S, call
 from rollmesh.rpc.server import Server
 from rollmesh.rpc.watch import follow_run
-from rollmesh.tasks import Watched, race
 from rollmesh.telemetry.logs import fields
+from rollmesh.utils.aio import Watched, race
 from rollmesh.v1 import rollout_pb2, staleness_pb2, weights_pb2, weights_pb2_grpc
 from rollmesh.v1.rollout_pb2_grpc import add_RolloutServiceServicer_to_server
 from rollmesh.v1.weights_pb2_grpc import add_WeightsServiceServicer_to_server
-from rollmesh_rollout.engine import Engine
-from rollmesh_rollout.follower import WeightFollower
-from rollmesh_rollout.grader import Grader
+from rollmesh_rollout.engines.base import Engine
+from rollmesh_rollout.engines.torch.engine import TorchEngine
 from rollmesh_rollout.metrics import WorkerMetrics
-from rollmesh_rollout.reach import end_if_cut_off
+from rollmesh_rollout.openai_api.episodes import running_episodes
+from rollmesh_rollout.partition_watchdog import end_if_cut_off
+from rollmesh_rollout.scoring import Grader
 from rollmesh_rollout.servicer import RolloutServicer
-from rollmesh_rollout.sessions.episodes import running_episodes
-from rollmesh_rollout.stage import RelayServicer, Stage
-from rollmesh_rollout.torch_engine.engine import TorchEngine
-from rollmesh_rollout.transports import (
+from rollmesh_rollout.weight_sync.staging import RelayServicer, Stage
+from rollmesh_rollout.weight_sync.transports import (
     AlreadyStaged,
     GrpcTransport,
     SharedMemoryTransport,
     Transport,
 )
+from rollmesh_rollout.weight_sync.updater import WeightFollower
 from rollmesh_rollout.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -167,9 +167,9 @@ def _transports(
 ) -> list[Transport]:
     """In the order in which they are tried."""
     if stage.settings.transport == "broadcast":
-        from rollmesh_rollout.sglang import engine as sglang
-        from rollmesh_rollout.sglang.senders import TrainerSender
-        from rollmesh_rollout.sglang.setup import BroadcastTransport
+        from rollmesh_rollout.engines.server import engine as sglang
+        from rollmesh_rollout.engines.sglang.factory import BroadcastTransport
+        from rollmesh_rollout.engines.sglang.weight_senders import TrainerSender
 
         assert isinstance(engine, sglang.SglangEngine)
         return [
@@ -182,7 +182,7 @@ def _transports(
 
 def _load_engine(config: RunConfig, tokenizer: Tokenizer, index: int) -> Engine:
     if config.rollout.engine == "sglang":
-        from rollmesh_rollout.sglang.setup import make_engine
+        from rollmesh_rollout.engines.sglang.factory import make_engine
 
         return make_engine(config, tokenizer, index)
     device = pick_device(config.rollout.gpus, index)

@@ -6,9 +6,9 @@ from contextlib import aclosing, asynccontextmanager
 
 from rollmesh import limits
 from rollmesh.errors import Unavailable
-from rollmesh.rpc.admission import Admission, is_training, sample_count
+from rollmesh.rpc.quotas import Admission, is_training, sample_count
 from rollmesh.rpc.server import Context
-from rollmesh.tasks import Watched
+from rollmesh.utils.aio import Watched
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh.v1.rollout_pb2_grpc import RolloutServiceServicer
 from rollmesh_rollout.worker import Worker

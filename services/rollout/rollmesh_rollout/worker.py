@@ -14,21 +14,21 @@ from rollmesh.client import Client
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import Aborted, FailedPrecondition, InvalidArgument, require_run
 from rollmesh.generation.groups import episode_rows
-from rollmesh.jsontext import to_json
 from rollmesh.limits import MAX_CALLS_PER_RPC
-from rollmesh.rpc.admission import Quota
+from rollmesh.rpc.quotas import Quota
 from rollmesh.rpc.retry import call
 from rollmesh.telemetry.logs import fields, follow_request
+from rollmesh.utils.json import to_json
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh.v1 import staleness_pb2, staleness_pb2_grpc
-from rollmesh_rollout.drafts import Draft
-from rollmesh_rollout.engine import Chunk, Engine
+from rollmesh_rollout.engines.base import Chunk, Engine
 from rollmesh_rollout.failed_answers import fill_in_lowest, record_early_stops
-from rollmesh_rollout.grader import Grader
 from rollmesh_rollout.metrics import GroupStage, WorkerMetrics
-from rollmesh_rollout.order import Order, read_order
-from rollmesh_rollout.sessions.episodes import Episodes
-from rollmesh_rollout.sessions.session import Setting
+from rollmesh_rollout.openai_api.episodes import Episodes
+from rollmesh_rollout.openai_api.session import Setting
+from rollmesh_rollout.request import Order, read_order
+from rollmesh_rollout.sample_builder import Draft
+from rollmesh_rollout.scoring import Grader
 
 log = logging.getLogger(__name__)
 

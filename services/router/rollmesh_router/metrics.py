@@ -4,7 +4,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 from prometheus_client.core import CounterMetricFamily, Metric
 
 from rollmesh.telemetry.metrics import Computed
-from rollmesh_router.fleet import Fleet
+from rollmesh_router.worker_registry import Fleet
 
 
 class RouterMetrics:

@@ -7,9 +7,9 @@ from rollmesh.rpc.channels import staleness_stub
 from rollmesh.rpc.server import Server
 from rollmesh.v1 import router_pb2
 from rollmesh.v1.router_pb2_grpc import add_RouterServiceServicer_to_server
-from rollmesh_router.fleet import Fleet
 from rollmesh_router.metrics import RouterMetrics
 from rollmesh_router.servicer import RouterServicer
+from rollmesh_router.worker_registry import Fleet
 
 
 async def serve(server: Server, *, staleness: str | None, run_id: str | None) -> None:

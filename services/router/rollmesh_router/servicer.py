@@ -13,7 +13,7 @@ import grpc
 from rollmesh import limits
 from rollmesh.errors import FailedPrecondition, InvalidArgument, Unavailable, require_run
 from rollmesh.rpc.addresses import is_address
-from rollmesh.rpc.admission import Admission, sample_count
+from rollmesh.rpc.quotas import Admission, sample_count
 from rollmesh.rpc.retry import RETRY_PAUSE_S, TRANSIENT, describe, is_overload
 from rollmesh.rpc.server import Context
 from rollmesh.telemetry.logs import fields, follow_request
@@ -22,9 +22,9 @@ from rollmesh.v1 import staleness_pb2_grpc
 from rollmesh.v1.generation_pb2 import GenerateRequest, GenerateResponse, GenerateStreamResponse
 from rollmesh.v1.router_pb2_grpc import RouterServiceServicer
 from rollmesh.v1.staleness_pb2 import GetStatusRequest
-from rollmesh_router.fleet import Fleet, Member
 from rollmesh_router.metrics import RouterMetrics
-from rollmesh_router.prefixes import marks_of
+from rollmesh_router.prefix_index import marks_of
+from rollmesh_router.worker_registry import Fleet, Member
 
 log = logging.getLogger(__name__)
 

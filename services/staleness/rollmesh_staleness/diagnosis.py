@@ -4,9 +4,9 @@ from collections.abc import Collection
 from enum import StrEnum
 
 from rollmesh.v1 import staleness_pb2 as pb
-from rollmesh_staleness import rules
-from rollmesh_staleness.ledger import Ledger
-from rollmesh_staleness.model import State
+from rollmesh_staleness.ledger import rules
+from rollmesh_staleness.ledger.ledger import Ledger
+from rollmesh_staleness.ledger.types import State
 
 
 class Wait(StrEnum):

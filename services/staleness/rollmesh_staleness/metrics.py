@@ -6,8 +6,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from rollmesh.v1 import staleness_pb2 as pb
 from rollmesh_staleness import diagnosis
-from rollmesh_staleness.ledger import Ledger
-from rollmesh_staleness.model import Reason, State
+from rollmesh_staleness.ledger.ledger import Ledger
+from rollmesh_staleness.ledger.types import Reason, State
 
 
 def read_ledger(ledger: Ledger, peers: Collection[pb.Peer]) -> Iterator[Metric]:

@@ -12,19 +12,19 @@ from typing import NoReturn
 from prometheus_client.core import Metric
 
 from rollmesh.errors import InputError, RunError
-from rollmesh.files import exclusive_lock
 from rollmesh.rpc.server import Server
-from rollmesh.tasks import race
 from rollmesh.telemetry.metrics import Computed
+from rollmesh.utils.aio import race
+from rollmesh.utils.atomic_io import exclusive_lock
 from rollmesh.v1 import staleness_pb2
 from rollmesh.v1.staleness_pb2_grpc import add_StalenessServiceServicer_to_server
-from rollmesh_staleness.ledger import Ledger
+from rollmesh_staleness.ledger.ledger import Ledger
+from rollmesh_staleness.ledger.types import Limits
 from rollmesh_staleness.metrics import read_ledger
-from rollmesh_staleness.model import Limits
-from rollmesh_staleness.restore import restore_if_needed
-from rollmesh_staleness.runner import LedgerRunner
 from rollmesh_staleness.servicer import StalenessServicer
-from rollmesh_staleness.store import LedgerStore, cause_of
+from rollmesh_staleness.storage.group_commit import LedgerRunner
+from rollmesh_staleness.storage.restore import restore_if_needed
+from rollmesh_staleness.storage.sqlite import LedgerStore, cause_of
 
 _TICK_S = 0.25
 # A longer time between two ticks means that the process, or its machine, stood still.

@@ -7,16 +7,16 @@ from functools import partial
 
 from rollmesh import limits
 from rollmesh.errors import InvalidArgument, Unavailable, require_run
-from rollmesh.rpc.admission import Quota
+from rollmesh.rpc.quotas import Quota
 from rollmesh.rpc.server import Context
 from rollmesh.rpc.watch import is_over
 from rollmesh.v1 import staleness_pb2 as pb
 from rollmesh.v1.staleness_pb2_grpc import StalenessServiceServicer
-from rollmesh_staleness import views
-from rollmesh_staleness.ledger import Ledger
-from rollmesh_staleness.model import Evaluation, Reason
-from rollmesh_staleness.runner import LedgerRunner
-from rollmesh_staleness.store import LedgerStore
+from rollmesh_staleness import proto_convert
+from rollmesh_staleness.ledger.ledger import Ledger
+from rollmesh_staleness.ledger.types import Evaluation, Reason
+from rollmesh_staleness.storage.group_commit import LedgerRunner
+from rollmesh_staleness.storage.sqlite import LedgerStore
 
 _MAX_WAIT_S = 10.0
 # Small, since chunks that grew with the ledger would fragment the heap of a long run.
@@ -50,8 +50,10 @@ class StalenessServicer(StalenessServiceServicer):
 
         def acquire(ledger: Ledger) -> pb.AcquireResponse:
             return pb.AcquireResponse(
-                tokens=map(views.token_message, ledger.acquire(request.request_id, request.count)),
-                run=views.run_message(ledger),
+                tokens=map(
+                    proto_convert.token_message, ledger.acquire(request.request_id, request.count)
+                ),
+                run=proto_convert.run_message(ledger),
                 lease_s=ledger.limits.lease_s,
             )
 
@@ -72,14 +74,14 @@ class StalenessServicer(StalenessServiceServicer):
         token = await self._runner.apply(
             lambda ledger: ledger.release(request.capacity_token, reason, detail)
         )
-        return pb.ReleaseResponse(token=views.token_message(token))
+        return pb.ReleaseResponse(token=proto_convert.token_message(token))
 
     async def CheckToken(
         self, request: pb.CheckTokenRequest, context: Context
     ) -> pb.CheckTokenResponse:
         require_run(request.run_id, self._run_id)
         (token,), version = await self._runner.check([request.capacity_token])
-        return pb.CheckTokenResponse(token=views.token_message(token), version=version)
+        return pb.CheckTokenResponse(token=proto_convert.token_message(token), version=version)
 
     async def CheckTokens(
         self, request: pb.CheckTokensRequest, context: Context
@@ -88,7 +90,7 @@ class StalenessServicer(StalenessServiceServicer):
         tokens, version = await self._runner.check(request.ids)
         return pb.CheckTokensResponse(
             checks=[
-                pb.CheckTokenResponse(token=views.token_message(token), version=version)
+                pb.CheckTokenResponse(token=proto_convert.token_message(token), version=version)
                 for token in tokens
             ]
         )
@@ -118,7 +120,9 @@ class StalenessServicer(StalenessServiceServicer):
         self, request: pb.GetStatusRequest, context: Context
     ) -> pb.GetStatusResponse:
         require_run(request.run_id or self._run_id, self._run_id)
-        return await self._runner.apply(lambda ledger: views.status_message(ledger, self.peers))
+        return await self._runner.apply(
+            lambda ledger: proto_convert.status_message(ledger, self.peers)
+        )
 
     async def ReleaseHold(
         self, request: pb.ReleaseHoldRequest, context: Context
@@ -154,7 +158,9 @@ class StalenessServicer(StalenessServiceServicer):
     ) -> pb.ListEvaluationsResponse:
         require_run(request.run_id, self._run_id)
         evaluations = await self._runner.apply(lambda ledger: ledger.store.evaluations())
-        return pb.ListEvaluationsResponse(evaluations=map(views.evaluation_message, evaluations))
+        return pb.ListEvaluationsResponse(
+            evaluations=map(proto_convert.evaluation_message, evaluations)
+        )
 
     async def FailRun(self, request: pb.FailRunRequest, context: Context) -> pb.FailRunResponse:
         require_run(request.run_id, self._run_id)
@@ -182,7 +188,10 @@ class StalenessServicer(StalenessServiceServicer):
         require_run(request.run_id, self._run_id)
         _require_id(request.request_id, "request_id")
         epoch, run = await self._runner.apply(
-            lambda ledger: (ledger.take_epoch(request.request_id), views.run_message(ledger))
+            lambda ledger: (
+                ledger.take_epoch(request.request_id),
+                proto_convert.run_message(ledger),
+            )
         )
         return pb.TakeEpochResponse(epoch=epoch, run=run)
 
@@ -191,7 +200,7 @@ class StalenessServicer(StalenessServiceServicer):
         token = await self._runner.apply(
             lambda ledger: ledger.commit(request.epoch, request.capacity_token)
         )
-        return pb.CommitResponse(token=views.token_message(token))
+        return pb.CommitResponse(token=proto_convert.token_message(token))
 
     async def CommitTokens(
         self, request: pb.CommitTokensRequest, context: Context
@@ -200,7 +209,7 @@ class StalenessServicer(StalenessServiceServicer):
         tokens = await self._runner.apply(
             lambda ledger: ledger.commit_all(request.epoch, request.ids)
         )
-        return pb.CommitTokensResponse(tokens=map(views.token_message, tokens))
+        return pb.CommitTokensResponse(tokens=map(proto_convert.token_message, tokens))
 
     async def ClaimBatch(
         self, request: pb.ClaimBatchRequest, context: Context
@@ -210,8 +219,8 @@ class StalenessServicer(StalenessServiceServicer):
         def claim(ledger: Ledger) -> pb.ClaimBatchResponse:
             batch, untrained = ledger.claim_batch(request.epoch, request.version)
             return pb.ClaimBatchResponse(
-                tokens=map(views.token_message, batch),
-                untrained=map(views.token_message, untrained),
+                tokens=map(proto_convert.token_message, batch),
+                untrained=map(proto_convert.token_message, untrained),
                 planned_steps=ledger.store.planned_steps(request.version + 1),
             )
 

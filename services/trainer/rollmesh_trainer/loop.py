@@ -10,27 +10,27 @@ from typing import TypeVar
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import RunError
-from rollmesh.files import naming, partial_file, put_in_place
 from rollmesh.rpc.watch import is_over
-from rollmesh.runs.folder import RunFolder
-from rollmesh.runs.lines import Line, read_lines
-from rollmesh.tasks import race
+from rollmesh.runs.jsonl import Line, read_lines
+from rollmesh.runs.run_dir import RunFolder
+from rollmesh.utils.aio import race
+from rollmesh.utils.atomic_io import naming, partial_file, put_in_place
 from rollmesh.v1 import generation_pb2, staleness_pb2
-from rollmesh_trainer.agreement import Agreement
-from rollmesh_trainer.backend import Backend
-from rollmesh_trainer.checkpoints import Checkpoints
-from rollmesh_trainer.disk_space import require_disk_space
-from rollmesh_trainer.journal import Journal, is_spent
-from rollmesh_trainer.ledger_link import LedgerLink
-from rollmesh_trainer.metrics import Phase
-from rollmesh_trainer.reporter import Reporter
-from rollmesh_trainer.rewind import rewind
-from rollmesh_trainer.run_checks import RunChecks
-from rollmesh_trainer.saved_models import SavedModels
-from rollmesh_trainer.schedule import Schedule
-from rollmesh_trainer.shelf import Shelf
+from rollmesh_trainer.checkpoint.manager import Checkpoints
+from rollmesh_trainer.checkpoint.recovery import rewind
+from rollmesh_trainer.checkpoint.saved_models import SavedModels
+from rollmesh_trainer.checks.agreement import Agreement
+from rollmesh_trainer.checks.run_checks import RunChecks
+from rollmesh_trainer.distributed.worker_group import Backend
+from rollmesh_trainer.ingest.journal import Journal, is_spent
+from rollmesh_trainer.monitoring.prometheus import Phase
+from rollmesh_trainer.monitoring.reporter import Reporter
+from rollmesh_trainer.optim.lr_scheduler import Schedule
+from rollmesh_trainer.preflight.disk_space import require_disk_space
+from rollmesh_trainer.staleness_client import LedgerLink
 from rollmesh_trainer.step import Step, StepFigures
 from rollmesh_trainer.watchdog import unless_stuck
+from rollmesh_trainer.weight_sync.publisher import Shelf
 
 log = logging.getLogger(__name__)
 

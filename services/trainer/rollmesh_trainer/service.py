@@ -10,38 +10,38 @@ import torch
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError, Stuck
-from rollmesh.files import exclusive_lock
-from rollmesh.generation.experts import RoutingShape
-from rollmesh.policy.loading import compute_dtype
-from rollmesh.policy.threads import dismiss_helper_threads
+from rollmesh.generation.routed_experts import RoutingShape
+from rollmesh.models.cpu.openmp import dismiss_helper_threads
+from rollmesh.models.loading import compute_dtype
 from rollmesh.rpc.retry import PATIENCE_S, PeersGone
 from rollmesh.rpc.server import Server
-from rollmesh.runs.advice import Advisor
-from rollmesh.runs.folder import RunFolder
-from rollmesh.runs.record import RunRecord, previous_record, write_record
-from rollmesh.tasks import race
+from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_metadata import RunRecord, previous_record, write_record
+from rollmesh.runs.training_warnings import Advisor
+from rollmesh.utils.aio import race
+from rollmesh.utils.atomic_io import exclusive_lock
 from rollmesh.v1 import trainer_pb2, weights_pb2
 from rollmesh.v1.trainer_pb2_grpc import add_TrainerServiceServicer_to_server
 from rollmesh.v1.weights_pb2_grpc import add_WeightsServiceServicer_to_server
-from rollmesh_trainer.agreement import Agreement
-from rollmesh_trainer.architectures import check_layout
-from rollmesh_trainer.backend import Backend
-from rollmesh_trainer.fsdp_shard import FsdpShard
-from rollmesh_trainer.intake import Intake
-from rollmesh_trainer.journal import Journal
-from rollmesh_trainer.ledger_link import LedgerLink
+from rollmesh_trainer.algorithms.remote_teacher import RemoteTeacher
+from rollmesh_trainer.backends.base import Shard
+from rollmesh_trainer.backends.fsdp.backend import FsdpShard
+from rollmesh_trainer.checkpoint.recovery import remove_leftovers
+from rollmesh_trainer.checks.agreement import Agreement
+from rollmesh_trainer.distributed.comm import Ranks
+from rollmesh_trainer.distributed.rank_info import Placement
+from rollmesh_trainer.distributed.worker_group import Backend
+from rollmesh_trainer.ingest.journal import Journal
+from rollmesh_trainer.ingest.servicer import Intake
 from rollmesh_trainer.loop import TrainingLoop
-from rollmesh_trainer.metrics import TrainerMetrics
-from rollmesh_trainer.placement import Placement
-from rollmesh_trainer.ranks import Ranks
-from rollmesh_trainer.remote_teacher import RemoteTeacher
-from rollmesh_trainer.reporter import Reporter
-from rollmesh_trainer.rewind import remove_leftovers
-from rollmesh_trainer.routing_check import replayed_shape
-from rollmesh_trainer.shard import Shard
-from rollmesh_trainer.teacher_checks import check_local_teacher
-from rollmesh_trainer.trackers import open_trackers
-from rollmesh_trainer.weights_servicer import WeightsServicer
+from rollmesh_trainer.monitoring.prometheus import TrainerMetrics
+from rollmesh_trainer.monitoring.reporter import Reporter
+from rollmesh_trainer.monitoring.trackers import open_trackers
+from rollmesh_trainer.preflight.parallelism import check_layout
+from rollmesh_trainer.preflight.routing_replay import replayed_shape
+from rollmesh_trainer.preflight.teacher import check_local_teacher
+from rollmesh_trainer.staleness_client import LedgerLink
+from rollmesh_trainer.weight_sync.servicer import WeightsServicer
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ def load_backend(config: RunConfig, ranks: Ranks) -> Backend:
     dtype = compute_dtype(config.model.dtype, ranks.device)
     shard: Shard
     if config.trainer.backend == "megatron":
-        from rollmesh_trainer.megatron.shard import MegatronShard
+        from rollmesh_trainer.backends.megatron.backend import MegatronShard
 
         shard = MegatronShard(ranks, config, dtype)
     else:

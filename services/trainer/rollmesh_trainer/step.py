@@ -12,11 +12,11 @@ from rollmesh.config.resolve import RunConfig
 from rollmesh.generation.groups import episode_rows
 from rollmesh.limits import MIN_LOGPROB
 from rollmesh.v1 import generation_pb2 as pb
-from rollmesh_trainer.advantages import BatchAdvantages, group_advantages, whiten
-from rollmesh_trainer.agreement import Comparison, is_fresh, probe_rows
-from rollmesh_trainer.backend import Backend
-from rollmesh_trainer.objective import Tally
-from rollmesh_trainer.rows import Row
+from rollmesh_trainer.algorithms.advantages import BatchAdvantages, group_advantages, whiten
+from rollmesh_trainer.algorithms.objective import Tally
+from rollmesh_trainer.batching.sequence import Row
+from rollmesh_trainer.checks.agreement import Comparison, is_fresh, probe_rows
+from rollmesh_trainer.distributed.worker_group import Backend
 
 # Enough to show that an update has wrecked the policy, at next to no cost.
 _UPDATE_PROBE_TOKENS = 16

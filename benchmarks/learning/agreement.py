@@ -1,0 +1,100 @@
+"""The gap between a healthy sampler and the trainer, beside the limit at which a run would stop.
+
+The engine and the trainer of the config hold the same weights. `--set` chooses the model, the
+compute type, the engine and the sampling.
+"""
+
+import argparse
+import asyncio
+import sys
+from contextlib import aclosing
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from benchmarks.common.harness import add_set_flag
+from benchmarks.throughput.engine_speed import ROOT, serve
+from rollmesh.config.load import load_config
+from rollmesh.config.resolve import RunConfig
+from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.models.causal_lm import Policy
+from rollmesh.models.loading import compute_dtype, load_model, pick_device
+from rollmesh.utils.aio import race
+from rollmesh.v1 import Group
+from rollmesh_rollout.engines.base import Engine
+from rollmesh_rollout.engines.sglang.factory import make_engine
+from rollmesh_rollout.engines.torch.engine import TorchEngine
+from rollmesh_rollout.sample_builder import Draft
+from rollmesh_trainer.checks.agreement import Agreement, Comparison, probe_rows
+from rollmesh_trainer.distributed.comm import Ranks
+from rollmesh_trainer.distributed.rank_info import Placement
+from rollmesh_trainer.service import load_backend
+
+# Open questions, since a token that is certain has no gap.
+PROMPTS = (
+    "Write a story about a lighthouse keeper.",
+    "A crate holds 17 boxes of 24 pens. How many pens are in 13 crates? Think step by step.",
+    "Write a Python function that merges overlapping intervals, and explain it.",
+    "Pourquoi le ciel est-il bleu ?",
+)
+
+
+async def sample(config: RunConfig) -> list[Group]:
+    tokenizer, device = Tokenizer(config.model.source), pick_device(config.rollout.gpus)
+    dtype, sampling = compute_dtype(config.model.dtype, device), config.sampling
+    model = load_model(config.model.source, dtype, device)
+    is_torch = config.rollout.engine == "torch"
+    engine: Engine = (
+        TorchEngine(Policy(model), tokenizer, 256)
+        if is_torch
+        else make_engine(config, tokenizer, 0)
+    )
+
+    async def group(index: int, prompt: str) -> Group:
+        ids = tokenizer.encode(tokenizer.render([{"role": "user", "content": prompt}], {}))
+        drafts = [Draft(tokenizer) for _ in range(sampling.group_size)]
+        seeds = [index * len(drafts) + n for n in range(len(drafts))]
+        stream = engine.generate(ids, seeds, sampling, sampling.use_rollout_sampling_mask)
+        async with aclosing(stream):
+            async for chunks in stream:
+                for chunk in chunks:
+                    drafts[chunk.sample].extend(chunk)
+        samples = [draft.to_sample(sampling.temperature) for draft in drafts]
+        is_float32 = is_torch and dtype is torch.float32
+        return Group(prompt_token_ids=ids, samples=samples, is_float32=is_float32)
+
+    async def groups() -> list[Group]:
+        if not is_torch:
+            await serve(engine, model, config)
+        return await asyncio.gather(*map(group, range(len(PROMPTS)), PROMPTS))
+
+    return await race(groups(), engine.run())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_set_flag(parser)
+    sets = ["sampling.group_size=4", "sampling.max_new_tokens=64", *parser.parse_args().sets]
+    config = load_config(ROOT / "examples/lookup/config.toml", sets)
+    groups = asyncio.run(sample(config))
+    backend = load_backend(config, Ranks(Placement(), config.trainer))
+    rows = probe_rows(groups, 0, config, sys.maxsize)
+    logprobs = backend.score(rows)
+    found = Comparison.of(logprobs)
+    gaps = [abs(logprobs[row] - row.behaviour_logprobs) for row in rows]
+    agreement = Agreement(config, trains_in_float32=backend.dtype is torch.float32)
+    # For scale: a sampler that applies a temperature of its own.
+    hotter = [replace(row, temperature=row.temperature / 0.7) for row in rows[:: len(groups)]]
+    wrong = Comparison.of(backend.score(hotter))
+    print("| Tokens | Mean gap | Worst sample | Worst token | Limit | At 0.7 of the temperature |")
+    print(
+        f"| {found.tokens} | {found.gap / found.tokens:.2g} | {max(map(np.mean, gaps)):.2g} "
+        f"| {max(map(np.max, gaps)):.2g} | {agreement.limit(groups):.2g} "
+        f"| {wrong.gap / wrong.tokens:.2g} |"
+    )
+    sys.exit(agreement.fault(found, groups, 0))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Benchmarks of faults and long runs."""

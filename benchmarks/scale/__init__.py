@@ -1,0 +1,1 @@
+"""Benchmarks of large fleets, groups and models."""

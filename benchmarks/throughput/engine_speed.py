@@ -1,0 +1,157 @@
+"""The torch engine's tokens a second, beside transformers' `generate` and, on a CPU, SGLang.
+
+All three sample the same 32 unrelated prompts, of uneven length and with uneven limits. Each has a
+process to itself, since two that compute in one would slow each other down even by turns.
+"""
+
+import argparse
+import asyncio
+import multiprocessing
+import statistics
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.common.harness import add_gpu_flag, add_set_flag
+from benchmarks.common.versions import as_version
+from benchmarks.throughput.roofline import hardware
+from rollmesh.config.load import load_config
+from rollmesh.config.resolve import RunConfig
+from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.generation.settings import Sampling
+from rollmesh.models.causal_lm import Policy
+from rollmesh.models.cpu.openmp import dismiss_helper_threads
+from rollmesh.models.loading import compute_dtype, load_model, pick_device
+from rollmesh.utils.aio import race
+from rollmesh.v1 import WeightsId
+from rollmesh.weights.manifest import manifest_digest
+from rollmesh_cli.runtime.cpu_threads import usable_cores
+from rollmesh_rollout.engines.base import Engine
+from rollmesh_rollout.engines.sglang.factory import make_engine
+from rollmesh_rollout.engines.torch.engine import TorchEngine
+
+ROOT = Path(__file__).parents[2]
+SEQUENCES, TOP_K = 32, 64
+PROMPT_TOKENS, NEW_TOKENS = (16, 64), (8, 64)
+OURS, SGLANG, GENERATE = "torch engine", "SGLang", "transformers' generate"
+
+# A prompt, and the most tokens that may follow it.
+Work = list[tuple[list[int], int]]
+
+
+def make_work(seed: int, vocabulary: int) -> Work:
+    """Other prompts in each round, so that no engine finds them in a cache."""
+    random = np.random.default_rng(seed)
+    lengths = random.permutation(np.linspace(*PROMPT_TOKENS, SEQUENCES).astype(int))
+    limits = np.linspace(*NEW_TOKENS, SEQUENCES).astype(int).tolist()
+    prompts = [random.integers(32, min(vocabulary, 8000), length).tolist() for length in lengths]
+    return list(zip(prompts, limits, strict=True))
+
+
+async def with_engine(engine: Engine, work: Work) -> int:
+    async def answer(seed: int, prompt: list[int], limit: int) -> int:
+        sampling = Sampling(max_new_tokens=limit, group_size=1, temperature=1.0, top_k=TOP_K)
+        stream = engine.generate(prompt, [seed], sampling, True)
+        return sum([len(chunk.token_ids) async for chunks in stream for chunk in chunks])
+
+    return sum(await asyncio.gather(*(answer(seed, *each) for seed, each in enumerate(work))))
+
+
+@cache
+def plain_model(source: str, dtype: torch.dtype, device: torch.device) -> Any:
+    torch.set_num_threads(usable_cores())
+    return load_model(source, dtype, device)
+
+
+def with_generate(get_model: Callable[[], Any], end_ids: frozenset[int], work: Work) -> int:
+    """One padded batch. Each row counts up to its own limit or end."""
+    model = get_model()
+    prompts = [torch.tensor(prompt, device=model.device) for prompt, _ in work]
+    pad = partial(torch.nn.utils.rnn.pad_sequence, batch_first=True, padding_side="left")
+    ids = pad(prompts)
+    output = model.generate(
+        ids,
+        attention_mask=pad([torch.ones_like(prompt) for prompt in prompts]),
+        max_new_tokens=max(limit for _, limit in work),
+        do_sample=True,
+        top_k=TOP_K,
+    )
+    return sum(
+        next((place + 1 for place, token in enumerate(row[:limit]) if token in end_ids), limit)
+        for row, (_, limit) in zip(output[:, ids.shape[1] :].tolist(), work, strict=True)
+    )
+
+
+async def serve(engine: Engine, model: Any, config: RunConfig) -> None:
+    """An engine samples only once it has a version."""
+    manifest, block = as_version(model, config.weights)
+    await engine.load_weights(WeightsId(digest=manifest_digest(manifest)), manifest, block)
+
+
+async def alternate(
+    systems: dict[str, Callable[[Work], Awaitable[int]]], rounds: int, vocabulary: int
+) -> dict[str, float]:
+    rates: dict[str, list[float]] = {name: [] for name in systems}
+    for run in systems.values():
+        await run([(prompt, 2) for prompt, _ in make_work(rounds, vocabulary)[:4]])
+    for seed in range(rounds):
+        for name, run in systems.items():
+            started = time.perf_counter()
+            tokens = await run(make_work(seed, vocabulary))
+            rates[name].append(tokens / (time.perf_counter() - started))
+            print(f"round {seed}, {name}: {tokens} tokens, {rates[name][-1]:.0f} a second")
+    return {name: statistics.median(each) for name, each in rates.items()}
+
+
+async def compare(config: RunConfig, rounds: int) -> dict[str, float]:
+    source, device = config.model.source, pick_device(config.rollout.gpus)
+    tokenizer, dtype = Tokenizer(source), compute_dtype(config.model.dtype, device)
+    print(f"{dtype} on {hardware(device)}")
+    policy = Policy(load_model(source, dtype, device))
+    engines: dict[str, Engine] = {OURS: TorchEngine(policy, tokenizer, SEQUENCES)}
+    if config.rollout.engine == "sglang":
+        engines[SGLANG] = make_engine(config, tokenizer, 0)
+    systems = {name: partial(with_engine, engine) for name, engine in engines.items()}
+    get_model = partial(plain_model, source, dtype, device)
+    plain = partial(with_generate, get_model, tokenizer.end_token_ids)
+    process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    systems[GENERATE] = lambda work: asyncio.wrap_future(process.submit(plain, work))
+
+    async def measure() -> dict[str, float]:
+        model = load_model(source, dtype, torch.device("cpu"))
+        for engine in engines.values():
+            await serve(engine, model, config)
+        dismiss_helper_threads()
+        return await alternate(systems, rounds, tokenizer.vocabulary_size)
+
+    with process:
+        return await race(measure(), *(engine.run() for engine in engines.values()))
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--without-sglang", action="store_true", help="else run `make sglang`")
+    add_gpu_flag(parser)
+    add_set_flag(parser)
+    args = parser.parse_args(argv)
+    sets = [f"rollout.gpus={list(args.gpus)}"]
+    # `make sglang` builds it for a CPU.
+    if not (args.without_sglang or args.gpus):
+        sets += ["rollout.engine=sglang", f"rollout.engine_python={ROOT}/.venv-sglang/bin/python"]
+    config = load_config(ROOT / "examples/lookup/config.toml", [*sets, *args.sets])
+    torch.set_num_threads(usable_cores())
+    rates = asyncio.run(compare(config, args.rounds))
+    print("| Engine | Tokens a second | The torch engine's speed over it |\n|---|---|---|")
+    for name, rate in rates.items():
+        print(f"| {name} | {rate:.0f} | {rates[OURS] / rate:.1f}x |")
+
+
+if __name__ == "__main__":
+    main()

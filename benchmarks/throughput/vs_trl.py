@@ -1,0 +1,204 @@
+"""rollmesh beside TRL, in alternating runs on the same hardware and compute type.
+
+A run's steps are timed from the start of the first to the end of the last. For rollmesh that takes
+in sampling, scoring, the journal, the ledger and every weight transfer, but no evaluation.
+"""
+
+import argparse
+import math
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, replace
+from pathlib import Path
+
+import torch
+
+from benchmarks.common.harness import ROLLMESH, add_gpu_flag, add_set_flag, run_measured, set_flags
+from benchmarks.throughput.roofline import FlopCounter, hardware, matmul_rate
+from rollmesh.config.load import load_config
+from rollmesh.models.loading import compute_dtype, pick_device
+from rollmesh.runs.jsonl import Line, read_lines
+from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.samples import numbered_files
+from rollmesh_cli.runtime.cpu_threads import usable_cores
+
+DEMO = Path(__file__).parents[2] / "examples/lookup/config.toml"
+GSM8K = Path(__file__).with_name("gsm8k.toml")
+# Once the demo is learnt, nearly every group is flat and skipped, which would flatter rollmesh.
+MOST_STEPS = 16
+# The demo's own algorithm differs from the peer's, and both sides must do the same work.
+PLAIN_GRPO = ["algorithm.advantage=grpo", "algorithm.entropy_coef=0"]
+LEARNT = 0.9
+PEER, OURS, SYNCHRONOUS, EVALUATING = "TRL", "rollmesh", "synchronous", "evaluating"
+VARIANTS = {
+    "flat-groups-trained": ["trainer.skip_flat_groups=false"],
+    SYNCHRONOUS: ["staleness.max_staleness=0"],
+    EVALUATING: [],
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    config: Path
+    sets: list[str]
+    variants: Sequence[str] = ()
+    peer_flags: Sequence[str] = ()
+    gpus: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Result:
+    seconds_per_step: float
+    tokens_per_step: float
+    peak_gb: float
+    # From the command. Infinite if the run did not get there.
+    seconds_to_learn: float
+    flops_per_step: float
+    mesh_share: float
+
+
+class Watcher:
+    """Ends a run once it has shown what it was started for."""
+
+    def __init__(self, folder: RunFolder, *, evaluates: bool) -> None:
+        self.seconds_to_learn = math.inf
+        self._folder = folder
+        self._evaluates = evaluates
+        self._started = time.monotonic()
+
+    def is_enough(self) -> bool:
+        if any(line["reward"] >= LEARNT for line in read_lines(self._folder.evals)):
+            self.seconds_to_learn = min(self.seconds_to_learn, time.monotonic() - self._started)
+        is_learning = self._evaluates and self.seconds_to_learn == math.inf
+        return len(read_lines(self._folder.metrics)) >= MOST_STEPS and not is_learning
+
+
+def command_of(system: str, work: Workload) -> list[str]:
+    if system == PEER:
+        flags = [*work.peer_flags, *(["--gpu"] if work.gpus else [])]
+        return [sys.executable, "-m", "benchmarks.throughput.trl_grpo", str(work.config), *flags]
+    gpus = [f"{service}.gpus={list(work.gpus)}" for service in ("rollout", "trainer")]
+    flags = set_flags([*VARIANTS.get(system, ()), *gpus])
+    if system != EVALUATING and work.config == DEMO:
+        flags += ["--unset", "eval"]
+    return [*ROLLMESH, "train", str(work.config), *flags]
+
+
+def measure(system: str, work: Workload, seed: int, counter: FlopCounter) -> Result:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = RunFolder(Path(scratch, "run"))
+        flags = ["--run-dir", str(folder.root), *set_flags([*work.sets, f"run.seed={seed}"])]
+        watcher = Watcher(folder, evaluates=system in (PEER, EVALUATING))
+        command = [*command_of(system, work), *flags]
+        finished = run_measured(command, Path(scratch, "output"), watcher.is_enough)
+        watcher.is_enough()
+        steps = read_lines(folder.metrics)[:MOST_STEPS]
+        timeline = read_lines(folder.timeline)[:MOST_STEPS]
+        files = list(numbered_files(folder.samples).values())[:MOST_STEPS]
+        flops = sum(counter.of_step(read_lines(path)) for path in files)
+    if system == PEER:
+        seconds = sum(step["step_seconds"] for step in steps)
+    else:
+        starts = [group["started"] for group in timeline[0]["groups"]]
+        seconds = steps[-1]["time"] - min(steps[0]["time"] - steps[0]["step_seconds"], *starts)
+    return Result(
+        seconds_per_step=seconds / len(steps),
+        tokens_per_step=statistics.fmean(step["response_tokens"] for step in steps),
+        peak_gb=finished.peak_gb,
+        seconds_to_learn=watcher.seconds_to_learn,
+        flops_per_step=flops / len(steps),
+        mesh_share=mesh_share(timeline) if system == SYNCHRONOUS else math.nan,
+    )
+
+
+def mesh_share(timeline: list[Line]) -> float:
+    """Of a synchronous run, in which nothing overlaps: the time in which neither side computes.
+
+    It counts from the end of the first step, so that every step has its weight sync.
+    """
+    spans = [span for step in timeline[1:] for span in step["training"]]
+    for step in timeline[1:]:
+        groups = step["groups"]
+        spans.append([min(g["started"] for g in groups), max(g["sampled"] for g in groups)])
+    whole = timeline[-1]["training"][-1][1] - timeline[0]["training"][-1][1]
+    return 1 - sum(end - start for start, end in spans) / whole
+
+
+def compare(name: str, work: Workload, seeds: Sequence[int]) -> None:
+    config, device = load_config(work.config, work.sets), pick_device(work.gpus)
+    dtype = compute_dtype(config.model.dtype, device)
+    rate, counter = matmul_rate(dtype, device), FlopCounter(config)
+    print(f"\n{name}: {dtype} on {hardware(device)}, at most {rate / 1e9:.0f} GFLOP/s")
+    results: dict[str, list[Result]] = {system: [] for system in (PEER, OURS, *work.variants)}
+    for seed in seeds:
+        for system, runs in results.items():
+            runs.append(measure(system, work, seed, counter))
+            print(f"seed {seed}, {system}: {runs[-1]}", flush=True)
+    medians = {
+        system: Result(*map(statistics.median, zip(*map(astuple, runs), strict=True)))
+        for system, runs in results.items()
+    }
+    print_figures(medians, rate)
+
+
+def print_figures(results: dict[str, Result], rate: float) -> None:
+    peer, learner = results[PEER], results.pop(EVALUATING, None)
+    print("| System | Seconds a step | Speed over TRL | Tokens a step | Peak GB |")
+    print("|---|---|---|---|---|")
+    for system, result in results.items():
+        ratio = peer.seconds_per_step / result.seconds_per_step
+        print(
+            f"| {system} | {result.seconds_per_step:.2f} | {ratio:.1f}x | "
+            f"{result.tokens_per_step:.0f} | {result.peak_gb:.1f} |"
+        )
+    limit = results[OURS].flops_per_step / rate
+    print(
+        f"The arithmetic needs {limit:.2f} s a step, "
+        f"{limit / results[OURS].seconds_per_step:.0%} of rollmesh's time."
+    )
+    if SYNCHRONOUS in results:
+        print(f"The mesh's own cost is {results[SYNCHRONOUS].mesh_share:.1%} of a step.")
+    if learner:
+        theirs, ours = peer.seconds_to_learn, learner.seconds_to_learn
+        print(
+            f"From the command to {LEARNT:.0%} held-out: TRL {theirs:.0f} s, "
+            f"rollmesh {ours:.0f} s, {theirs / ours:.1f}x.",
+            flush=True,
+        )
+
+
+def workloads(gsm8k: Path | None, sets: list[str], variants: list[str]) -> dict[str, Workload]:
+    found = {"demo": Workload(DEMO, [*PLAIN_GRPO, *sets], variants)}
+    for dtype in ("bfloat16", "float32") if gsm8k else ():
+        its_sets = [f"data.folder={gsm8k.absolute()}", f"model.dtype={dtype}", *sets]
+        # A whole step in one pass would take TRL several times the memory.
+        found[f"gsm8k-{dtype}"] = Workload(GSM8K, its_sets, peer_flags=["--micro-batch", "8"])
+    return found
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="a round for each")
+    parser.add_argument("--gsm8k", type=Path, help="the folder of GSM8K's train.jsonl")
+    parser.add_argument("--only", nargs="+", choices=["demo", "gsm8k-bfloat16", "gsm8k-float32"])
+    parser.add_argument("--variants", nargs="*", choices=VARIANTS, default=list(VARIANTS))
+    add_gpu_flag(parser)
+    add_set_flag(parser)
+    args = parser.parse_args(argv)
+    torch.set_num_threads(usable_cores())
+    found = workloads(args.gsm8k, args.sets, args.variants)
+    if not args.gsm8k:
+        print("The GSM8K work is left out, since --gsm8k names no folder.")
+    if not args.only and compute_dtype("auto", pick_device(args.gpus)) == torch.float32:
+        print("bfloat16 is left out, since this processor would emulate it.")
+        found.pop("gsm8k-bfloat16", None)
+    for name, work in found.items():
+        if name in (args.only or found):
+            compare(name, replace(work, gpus=args.gpus), args.seeds)
+
+
+if __name__ == "__main__":
+    main()

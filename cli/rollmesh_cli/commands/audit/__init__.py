@@ -1,0 +1,70 @@
+"""`rollmesh audit`: checks the ledger against what was trained, and changes nothing."""
+
+import json
+from dataclasses import asdict
+
+from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_metadata import open_run
+from rollmesh_cli.commands.audit.findings import Audit, Finding, Kind
+from rollmesh_cli.commands.audit.history import History, check_slots, check_steps
+from rollmesh_cli.commands.audit.logs import Logs
+from rollmesh_cli.commands.audit.storage import Storage
+from rollmesh_cli.ui.terminal import print_facts, printable
+from rollmesh_staleness.storage.sqlite import DamagedLedger
+
+_FINDINGS_SHOWN = 20
+
+
+def audit(folder: RunFolder) -> Audit:
+    """The run may be live. So the ledger is read twice: what it held before the files were read
+    must be in them, and what is in them must not be ahead of what it holds afterwards.
+    """
+    record = open_run(folder)
+    try:
+        before = History.read(folder)
+    except DamagedLedger as error:
+        return Audit(None, 0, 0, 0, 0, {}, [Finding(Kind.DAMAGED, str(error))])
+    logs, storage = Logs(folder, before), Storage(folder, before)
+    after = History.read(folder)
+    findings = [
+        *check_steps(before, may_drop=record.config.staleness.on_straggler == "drop"),
+        *check_slots(before),
+        *logs.check(after),
+        *storage.check(after),
+    ]
+    if before.path and before.run.run_id != record.run_id:
+        findings.insert(0, Finding(Kind.DAMAGED, f"{before.path} belongs to another run"))
+    return Audit(
+        ledger=str(before.path) if before.path else None,
+        steps=before.run.version,
+        groups=sum(map(len, before.batches.values())),
+        samples=logs.sample_count,
+        evaluations=len(before.evaluations),
+        slots=before.slot_counts(),
+        findings=findings,
+    )
+
+
+def show_audit(folder: RunFolder, *, as_json: bool) -> int:
+    """Returns the exit status."""
+    result = audit(folder)
+    if as_json:
+        print(json.dumps({**result.counts, **asdict(result)}))
+        return 1 if result.findings else 0
+
+    slots = ", ".join(f"{count} {fate}" for fate, count in result.slots.items() if count)
+    counts = (f"{count} {kind.replace('_', ' ')}" for kind, count in result.counts.items())
+    print_facts(
+        [
+            ("ledger", result.ledger or "none"),
+            ("checked", f"{result.steps} steps, {result.groups} groups, {result.samples} samples"),
+            ("evaluations", str(result.evaluations)),
+            ("slots", slots or "none"),
+            ("found", ", ".join(counts)),
+        ]
+    )
+    for finding in result.findings[:_FINDINGS_SHOWN]:
+        print(printable(f"{finding.kind.replace('_', ' ')}: {finding.text}"))
+    if len(result.findings) > _FINDINGS_SHOWN:
+        print(f"and {len(result.findings) - _FINDINGS_SHOWN} more, which --json lists")
+    return 1 if result.findings else 0

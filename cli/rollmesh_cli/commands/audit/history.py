@@ -1,0 +1,103 @@
+"""A ledger at one moment, and whether it agrees with itself."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+from rollmesh.runs.run_dir import RunFolder
+from rollmesh_cli.commands.audit.findings import Finding, Kind
+from rollmesh_staleness.ledger.types import Evaluation, Reason, Run, State, Token
+from rollmesh_staleness.storage.snapshot import snapshot
+
+_FATES = ("trained", "outstanding", "to retry", "filtered", "dropped as too old", "abandoned")
+TRAINED, OUTSTANDING, TO_RETRY, FILTERED, DROPPED, ABANDONED = _FATES
+
+
+@dataclass(frozen=True)
+class History:
+    path: Path | None = None
+    # Then the run may have gone on since.
+    is_copy: bool = False
+    run: Run = field(default_factory=lambda: Run("", 0, 0))
+    tokens: list[Token] = field(default_factory=list)
+    slots_to_retry: list[int] = field(default_factory=list)
+    abandoned_slots: list[int] = field(default_factory=list)
+    evaluations: list[Evaluation] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> Self:
+        """In containers the ledger has a volume of its own, and the folder only its copy."""
+        for path in filter(Path.exists, (folder.ledger, folder.ledger_copy)):
+            with snapshot(path) as store:
+                if run := store.run():
+                    slots = store.slots_to_retry(), store.abandoned_slots()
+                    is_copy = path == folder.ledger_copy
+                    return cls(path, is_copy, run, store.all_tokens(), *slots, store.evaluations())
+        return cls()
+
+    @cached_property
+    def batches(self) -> dict[int, list[Token]]:
+        """The trained capacity tokens of each step."""
+        batches = defaultdict(list)
+        for token in self.tokens:
+            if token.state is State.TRAINED:
+                batches[token.step].append(token)
+        return dict(batches)
+
+    @cached_property
+    def fates(self) -> dict[int, list[str]]:
+        """What became of each slot. Exactly one thing should have."""
+        fates = defaultdict(list)
+        for token in self.tokens:
+            if fate := _fate(token):
+                fates[token.slot].append(fate)
+        for fate, slots in ((TO_RETRY, self.slots_to_retry), (ABANDONED, self.abandoned_slots)):
+            for slot in slots:
+                fates[slot].append(fate)
+        return dict(fates)
+
+    def slot_counts(self) -> dict[str, int]:
+        counts = Counter(fate for fates in self.fates.values() for fate in fates)
+        return {fate: counts[fate] for fate in _FATES}
+
+
+def check_steps(history: History, *, may_drop: bool) -> Iterator[Finding]:
+    version = history.run.version
+    for step in range(1, version + 1):
+        if step not in history.batches:
+            yield Finding(Kind.LOST, f"the ledger has no batch for the published step {step}")
+    for token in history.tokens:
+        about = f"the group of slot {token.slot}"
+        if token.state is State.TRAINED and not 1 <= token.step <= version:
+            yield Finding(Kind.LOST, f"{about} was trained in step {token.step}, not published")
+        elif token.state is State.CLAIMED and token.step != version + 1:
+            yield Finding(Kind.LOST, f"{about} was claimed for step {token.step}, and not trained")
+        elif token.reason is Reason.TOO_OLD and not may_drop:
+            yield Finding(Kind.LOST, f"{about} was dropped, although the run waits for stragglers")
+        elif token.state is State.COMMITTED and token.deadline < version:
+            yield Finding(Kind.LOST, f"{about} is committed, and was passed over until too old")
+
+
+def check_slots(history: History) -> Iterator[Finding]:
+    for slot in range(history.run.next_slot):
+        if slot not in history.fates:
+            yield Finding(Kind.SKIPPED, f"slot {slot} is not trained, and no reason is recorded")
+    for slot, fates in history.fates.items():
+        if len(fates) > 1:
+            yield Finding(Kind.DOUBLED, f"the ledger has slot {slot} as {', and '.join(fates)}")
+        if slot >= history.run.next_slot:
+            yield Finding(Kind.DOUBLED, f"slot {slot} is {fates[0]}, and would be granted again")
+
+
+def _fate(token: Token) -> str | None:
+    """None for an attempt that left its slot open."""
+    if token.state is State.TRAINED:
+        return TRAINED
+    if token.state in (State.LEASED, State.COMMITTED, State.CLAIMED):
+        return OUTSTANDING
+    if token.reason is Reason.FILTERED:
+        return FILTERED
+    return DROPPED if token.reason is Reason.TOO_OLD else None

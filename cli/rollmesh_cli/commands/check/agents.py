@@ -1,0 +1,141 @@
+"""Tries each of a job's agents for an episode, in a real session whose replies are scripted."""
+
+import logging
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+
+from rollmesh.config.resolve import RunConfig
+from rollmesh.data.dataset import RunData
+from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.errors import InputError, InvalidArgument
+from rollmesh.generation.settings import Sampling
+from rollmesh.rewards.allowlist import ListedRewards
+from rollmesh.rewards.dry_run import PATIENCE_S, Findings, trial_answers
+from rollmesh.rewards.results import CallFailed
+from rollmesh.v1 import generation_pb2 as pb
+from rollmesh.v1.staleness_pb2 import CapacityToken
+from rollmesh_driver.requests import Requests
+from rollmesh_rollout.engines.base import Chunk, Engine
+from rollmesh_rollout.openai_api import episodes
+from rollmesh_rollout.openai_api.episodes import Episode, Episodes, running_episodes, why_silent
+from rollmesh_rollout.openai_api.session import Setting
+from rollmesh_rollout.request import Order, read_order
+
+_MAX_TURNS = 16
+# Slips in the code, and calls that the session refuses. Any other exception may be how the agent
+# meets a model that never calls its tools.
+_SLIPS = (
+    "AttributeError",
+    "BadRequestError",
+    "ImportError",
+    "ModuleNotFoundError",
+    "NameError",
+    "NotFoundError",
+    "UnboundLocalError",
+)
+
+
+@dataclass(frozen=True)
+class _Script:
+    """Stands in for the engine, with one reply to everything. It calls no tool."""
+
+    tokenizer: Tokenizer
+    reply: str
+
+    async def generate(
+        self,
+        prompt: Sequence[int],
+        seeds: Sequence[int],
+        sampling: Sampling,
+        record_supports: bool,
+        **_: object,
+    ) -> AsyncGenerator[list[Chunk], None]:
+        ids = self.tokenizer.encode(self.reply)[len(self.tokenizer.encode("")) :]
+        ids = (ids + sorted(self.tokenizer.end_token_ids)[:1])[: sampling.max_new_tokens]
+        supports = [np.array([token], np.int32) for token in ids if record_supports]
+        yield [Chunk(0, ids, [0.0] * len(ids), supports, pb.WeightsId(), pb.FINISH_REASON_STOP)]
+
+
+async def try_agents(config: RunConfig, data: RunData, findings: Findings) -> None:
+    """Raises `InputError` for an agent that cannot work."""
+    if not config.agents:
+        return
+    tokenizer = data.prompts.tokenizer
+    listed = ListedRewards(config.rewards.values())
+    # Each failure is told once, below.
+    episodes.log.setLevel(logging.ERROR)
+    async with running_episodes(config) as running:
+        for key, place, request in _requests(config, data):
+            about = f"{key}.function = {request.agent.function!r}, tried on {place}"
+            try:
+                order = read_order(request, tokenizer, listed)
+            except InvalidArgument as error:
+                raise InputError(f"{about}: {error}") from None
+            episode = await _try_agent(running, tokenizer, order, about)
+            findings.facts[f"{key} trial"] = _describe(episode)
+            problems = [*episode.score.complaints.values(), _problem(episode)]
+            findings.warnings += [f"{about}: {problem}" for problem in problems if problem]
+
+
+def _requests(config: RunConfig, data: RunData) -> Iterator[tuple[str, str, pb.GenerateRequest]]:
+    """For each agent, its place in the config, and a row's place and request."""
+    requests, tried = Requests(config, data, "trial"), set()
+    if config.agent:
+        tried.add(config.agent.function)
+        place = requests.training_row(0).place
+        yield "agent", place, requests.for_training(CapacityToken(id="trial", slot=0))
+    for section in config.eval:
+        if section.agent and section.agent.function not in tried:
+            tried.add(section.agent.function)
+            request = requests.for_evaluation(section, 0, pb.WeightsId())
+            yield f"eval.{section.name}.agent", requests.evaluation_rows(section)[0].place, request
+
+
+async def _try_agent(running: Episodes, tokenizer: Tokenizer, order: Order, about: str) -> Episode:
+    """The first episode that does not fail. One failure with every reply is the agent's own."""
+    assert order.agent is not None
+    bounds = {
+        "timeout_s": min(order.agent.timeout_s or PATIENCE_S, PATIENCE_S),
+        "max_turns": min(order.agent.max_turns, _MAX_TURNS),
+        "on_error": "unscored",
+    }
+    agent, failures = order.agent.model_copy(update=bounds), []
+    for reply in trial_answers(order.label).values():
+        engine = cast(Engine, _Script(tokenizer, reply))
+        episode = await running.run_one(
+            Setting(engine, tokenizer, order, agent, False, lambda _: None), seed=0
+        )
+        if not episode.failure or episode.failure.is_outage:
+            return episode
+        if not episode.turns:
+            raise InputError(f"{about}: {episode.failure}")
+        failures.append(episode.failure)
+    if _is_broken(failures):
+        raise InputError(f"{about}: {failures[0]}")
+    return episode
+
+
+def _is_broken(failures: list[CallFailed]) -> bool:
+    kinds = {failure.kind for failure in failures}
+    is_one_slip = len(set(map(str, failures))) == 1 and str(failures[0]).startswith(_SLIPS)
+    return kinds == {"result"} or (kinds == {"error"} and is_one_slip)
+
+
+def _problem(episode: Episode) -> str:
+    if episode.failure:
+        return f"with scripted replies, {episode.failure}"
+    if episode.limit == "agent.timeout_s":
+        return "the trial gave up waiting for it"
+    return "" if episode.rows else why_silent(episode)
+
+
+def _describe(episode: Episode) -> str:
+    if episode.failure or episode.limit:
+        ending = "failed" if episode.failure else "was stopped"
+    else:
+        reward = episode.score.reward
+        ending = "returned no score" if reward is None else f"returned {reward:g}"
+    return f"it {ending} after {episode.turns} scripted repl{'y' if episode.turns == 1 else 'ies'}"

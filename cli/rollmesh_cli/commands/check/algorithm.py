@@ -1,0 +1,55 @@
+"""Checks of a job's own advantage and loss functions, of its teacher, and of its routers."""
+
+import asyncio
+import sys
+
+from rollmesh.config.resolve import RunConfig
+from rollmesh.config.sections.algorithm import ADVANTAGES, LOSSES
+from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.errors import InputError, Unavailable
+from rollmesh.utils.process import describe_exit
+from rollmesh_cli.runtime.setup import require_torch
+from rollmesh_cli.ui.terminal import printable
+from rollmesh_trainer.preflight.teacher import check_local_teacher
+
+
+async def check_algorithm(config: RunConfig, tokenizer: Tokenizer) -> None:
+    check_local_teacher(config, tokenizer)
+    if config.teacher and config.teacher.url:
+        await _check_remote_teacher(config.teacher.url, tokenizer)
+    if config.algorithm.advantage not in ADVANTAGES or config.algorithm.loss not in LOSSES:
+        await _try_with_torch("algorithms.custom", config, "[algorithm]: its functions' process")
+    if config.algorithm.routing_replay:
+        await _try_with_torch(
+            "preflight.routing_replay", config, "the probe of the model's routers"
+        )
+
+
+async def _check_remote_teacher(url: str, tokenizer: Tokenizer) -> None:
+    from rollmesh_trainer.algorithms.remote_teacher import RemoteTeacher
+
+    async with RemoteTeacher(url) as teacher:
+        try:
+            await teacher.require_same_tokenizer(tokenizer)
+        except Unavailable as error:
+            # It may still be starting. The trainer waits for it, and checks again.
+            print(printable(f"warning: {error}"), file=sys.stderr)
+
+
+async def _try_with_torch(module: str, config: RunConfig, subject: str) -> None:
+    """In a process of its own, since this one keeps torch out."""
+    require_torch()
+    trial = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-P", "-m", f"rollmesh_trainer.{module}"),
+        stdin=asyncio.subprocess.PIPE,
+        stdout=asyncio.subprocess.DEVNULL,
+        stderr=asyncio.subprocess.PIPE,
+    )
+    _, errors = await trial.communicate(config.model_dump_json().encode())
+    if trial.returncode:
+        lines = errors.decode(errors="replace").splitlines()
+        # A refusal is the last line. Before a crash, that is whatever happened to be printed.
+        is_refusal = trial.returncode == 1 and lines
+        raise InputError(
+            lines[-1] if is_refusal else f"{subject} {describe_exit(trial.returncode)}"
+        )

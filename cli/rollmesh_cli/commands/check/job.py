@@ -1,0 +1,185 @@
+"""Everything that can be found wrong with a job before any weights load."""
+
+import json
+import sys
+import textwrap
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from rollmesh.agents.pool import AgentPool
+from rollmesh.config.resolve import RunConfig
+from rollmesh.data.dataset import Dataset, RunData, load_run_data
+from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.errors import InputError, InvalidArgument
+from rollmesh.generation.agent import Agent
+from rollmesh.generation.settings import Reward, RewardCall
+from rollmesh.rewards.pool import RewardPool
+from rollmesh.rewards.registry import accepted_answers, label_reader
+from rollmesh.rpc.credentials import Credentials
+from rollmesh.utils.redaction import redact, redact_url
+from rollmesh_cli.commands.check.algorithm import check_algorithm
+from rollmesh_cli.runtime.setup import require_trackers
+from rollmesh_cli.ui.terminal import print_facts, printable
+from rollmesh_trainer.preflight.parallelism import check_layout
+
+
+async def check_job(config: RunConfig, *, with_driver: bool) -> RunData | None:
+    """Returns the data, which only a job with rollmesh's own driver needs."""
+    require_trackers(config)
+    Credentials.load(config)
+    async with RewardPool(config.base_dir, max_concurrent=1) as pool:
+        await pool.check(config.rewards)
+    tokenizer = _check_model(config)
+    await _check_agents(config, tokenizer)
+    await check_algorithm(config, tokenizer)
+    if not with_driver:
+        return None
+    data = load_run_data(config, tokenizer, _label_check)
+    for warning in dict.fromkeys(_data_warnings(data)):
+        print(f"warning: {printable(warning)}", file=sys.stderr)
+    return data
+
+
+def _data_warnings(data: RunData) -> Iterator[str]:
+    for dataset in (data.training, *data.evaluations.values()):
+        for origin in dataset.rows.origins:
+            if origin.encoding and not origin.encoding.upper().startswith("UTF"):
+                yield (
+                    f"{origin.file} is not Unicode, and is read as {origin.encoding}. If "
+                    "`rollmesh check --json` shows wrong letters, save the file as UTF-8"
+                )
+    for name, dataset in data.evaluations.items():
+        if dataset.trained_count:
+            yield f"the evaluation {name} gives no held-out score: {_describe_trained(dataset)}"
+
+
+async def _check_agents(config: RunConfig, tokenizer: Tokenizer) -> None:
+    if config.agents and not tokenizer.has_chat_template:
+        raise InputError(f"an agent needs a chat template, and {config.model.name} has none")
+    async with AgentPool(config.base_dir, max_concurrent=1) as pool:
+        await pool.load(config.agents, config.rewards.values(), warm_up=False)
+
+
+def _check_model(config: RunConfig) -> Tokenizer:
+    tokenizer = Tokenizer(config.model.source)
+    folder = Path(config.model.source)
+    if folder.is_absolute() and not [*folder.glob("*.safetensors"), *folder.glob("*.bin")]:
+        raise InputError(f"model.name: {folder} has no weights")
+    check_layout(config, tokenizer.model_config)
+    samplings = {"": config.sampling} | {f"eval.{e.name}.": e.sampling for e in config.eval}
+    for prefix, sampling in samplings.items():
+        try:
+            sampling.require_in_vocabulary(tokenizer.vocabulary_size)
+        except InvalidArgument as error:
+            raise InputError(f"{prefix}{error}") from None
+    return tokenizer
+
+
+def _label_check(reward: Reward) -> Callable[[Any], None] | None:
+    reader = label_reader(reward)
+
+    def check(label: Any) -> None:
+        # Every built-in takes any string, and a million rows leave no time to make sure.
+        if type(label) is str:
+            if not label or label.isspace():
+                # As from a blank cell. It would reward the model for saying nothing.
+                raise ValueError(f"for {reader}, the label may not be empty")
+        else:
+            try:
+                accepted_answers(label)
+            except ValueError as error:
+                raise ValueError(f"for {reader}, {error}") from None
+
+    return check if reader else None
+
+
+def describe_rows(dataset: Dataset) -> str:
+    return _describe_count(len(dataset.rows), dataset.overlong_count)
+
+
+def _describe_count(kept: int, dropped: int) -> str:
+    return f"{kept} rows" + (f", {dropped} more dropped as too long" if dropped else "")
+
+
+def _describe_trained(dataset: Dataset) -> str:
+    return f"{dataset.trained_count} of its {len(dataset.rows)} prompts are also trained on"
+
+
+def _describe_splits(dataset: Dataset, source: str = "") -> str:
+    origins = [origin for origin in dataset.rows.origins if origin.source == source]
+    splits = dict.fromkeys(origin.split for origin in origins if origin.split)
+    return f" ({', '.join(splits)})" if splits else ""
+
+
+def _describe_evaluation(dataset: Dataset) -> str:
+    return f"{describe_rows(dataset)}{_describe_splits(dataset)}; {_describe_trained(dataset)}"
+
+
+def _describe_reward(reward: Reward) -> str:
+    def describe(call: RewardCall) -> str:
+        style = "" if call.style == "native" else f", {call.style} style"
+        return f"{redact_url(call.function)} ({call.mode}{style})"
+
+    return " + ".join(f"{part.weight:g} x {describe(part)}" for part in reward.parts) or describe(
+        reward
+    )
+
+
+def _describe_agent(agent: Agent) -> str:
+    return f"{agent.function}, for at most {agent.max_turns} turns"
+
+
+def _describe_sources(dataset: Dataset) -> dict[str, str]:
+    total = sum(source.weight for source in dataset.sources)
+    return {
+        f"source {source.name}": f"{source.weight / total:.1%} of the prompts, from "
+        + _describe_count(len(source.rows), source.overlong_count)
+        + _describe_splits(dataset, source.name)
+        for source in dataset.sources
+        if source.name
+    }
+
+
+def print_as_json(config: RunConfig, data: RunData | None) -> None:
+    """A row at a time, since there may be millions."""
+    write = sys.stdout.write
+    write(f'{{"config": {json.dumps(redact(config.model_dump(mode="json")))}, "rows": [')
+    for index, row in enumerate(data.training.rows if data else ()):
+        shown = {"prompt": row.prompt, "label": row.label, "metadata": row.metadata}
+        source = {"source": row.origin.source} if row.origin.source else {}
+        write((", " if index else "") + json.dumps(shown | source))
+    write("]}\n")
+
+
+def print_summary(
+    config: RunConfig, data: RunData | None, trials: dict[str, str] | None = None
+) -> None:
+    sampling, staleness = config.sampling, config.staleness
+    facts = {
+        "model": config.model.source,
+        "steps": f"{config.run.steps}, each of {config.run.groups_per_step} groups "
+        f"of {sampling.group_size} samples",
+        "sampling mask": "on" if sampling.use_rollout_sampling_mask else "off",
+        "staleness": f"at most {staleness.max_staleness} steps, lookahead {staleness.lookahead}",
+        "rollout": f"{config.rollout.workers} x {config.rollout.engine}",
+        "trainer": f"{config.trainer.ranks} x {config.trainer.backend}",
+        "reward": _describe_reward(config.reward),
+        **({"agent": _describe_agent(config.agent)} if config.agent else {}),
+        "data": describe_rows(data.training) + _describe_splits(data.training)
+        if data
+        else "none read, so this is a job for `rollmesh up`",
+    }
+    if data:
+        facts |= _describe_sources(data.training)
+        facts |= {
+            f"eval {name}": _describe_evaluation(rows) for name, rows in data.evaluations.items()
+        }
+    print_facts([*facts.items(), *(trials or {}).items()])
+    if data:
+        row = data.training.rows[0]
+        view = "before the agent adds to it" if config.agent else "as the model sees it"
+        print(printable(f"\nThe first prompt, {view} ({row.place}):\n"))
+        print(textwrap.indent(printable(data.prompts.render(row)), "    "))
+        print(printable(f"\nIts label: {json.dumps(row.label, ensure_ascii=False)}"))
+    print("\nThe job is valid.")

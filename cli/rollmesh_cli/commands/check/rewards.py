@@ -1,0 +1,75 @@
+"""Tries each of a job's rewards on the first row that it will score, and then its agents."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from rollmesh.config.resolve import RunConfig
+from rollmesh.data.dataset import RunData
+from rollmesh.data.example import Row
+from rollmesh.generation.proto_convert import message_from_proto
+from rollmesh.generation.settings import Sampling
+from rollmesh.rewards.dry_run import Findings, TrialRow, try_reward
+from rollmesh.rewards.pool import RewardPool
+from rollmesh.rewards.types import RewardSample, SampleContext
+from rollmesh_cli.commands.check.agents import try_agents
+from rollmesh_cli.commands.score import showing_prints
+
+
+async def try_job(config: RunConfig, data: RunData | None) -> Findings:
+    """Raises `InputError` for a reward or an agent that cannot work."""
+    findings = Findings()
+    if data:
+        with showing_prints():
+            await _try_rewards(config, data, findings)
+            await try_agents(config, data, findings)
+    return findings
+
+
+async def _try_rewards(config: RunConfig, data: RunData, findings: Findings) -> None:
+    uses = {"reward": (data.training, config.sampling, bool(config.agent))} | {
+        f"eval.{each.name}.reward": (data.evaluations[each.name], each.sampling, bool(each.agent))
+        for each in config.eval
+    }
+    async with RewardPool(config.base_dir, max_concurrent=1) as pool:
+        await pool.check(config.rewards)
+        for key, reward in config.rewards.items():
+            dataset, sampling, has_agent = uses[key]
+            # Each source may have columns of its own.
+            for row in (dataset.rows[source.rows[0]] for source in dataset.sources):
+                make_group = partial(_group, config, data, sampling, row)
+                source, size = row.origin.source, sampling.group_size
+                trial = TrialRow(row.place, source, row.label, size, make_group, has_agent)
+                await try_reward(pool, key, reward, trial, findings)
+
+
+def _group(
+    config: RunConfig, data: RunData, sampling: Sampling, row: Row, texts: Sequence[str]
+) -> tuple[list[RewardSample], list[SampleContext]]:
+    """What a worker would hand over, had the model written these texts and stopped."""
+    tokenizer, rendered = data.prompts.tokenizer, data.prompts.render(row)
+    messages = [*map(message_from_proto, data.prompts.to_proto(row).messages)]
+    messages = messages or [{"role": "user", "content": rendered}]
+    prompt_ids = tokenizer.encode(rendered)
+    end = sorted(tokenizer.end_token_ids)[:1]
+    samples, contexts = [], []
+    for index, text in enumerate(texts):
+        ids = tokenizer.encode(text)[len(tokenizer.encode("")) :] + end
+        turns = [*messages, {"role": "assistant", "content": text}]
+        samples.append(RewardSample(row.prompt, text, turns, row.label, row.metadata, ids, "stop"))
+        contexts.append(
+            SampleContext(
+                rendered_prompt=rendered,
+                prompt_ids=prompt_ids,
+                plain_response=text,
+                raw_response=text + tokenizer.decode(end),
+                prompt_column=row.prompt_column,
+                label_column=row.label_column,
+                source=row.origin.source,
+                index=index,
+                group_size=sampling.group_size,
+                max_new_tokens=sampling.max_new_tokens,
+                steps=config.run.steps,
+                model=tokenizer.source,
+            )
+        )
+    return samples, contexts

@@ -1,0 +1,43 @@
+"""The files of the demo's job, which `rollmesh init` also starts a user from."""
+
+from importlib.resources import files
+from pathlib import Path
+
+from rollmesh.errors import InputError
+from rollmesh.runs.jsonl import encode_lines
+from rollmesh_cli.demo_task import lookup_task
+
+
+def demo_files() -> dict[str, bytes]:
+    train, test = lookup_task()
+    return {
+        "config.toml": _template("config.toml"),
+        "train.jsonl": encode_lines(train),
+        "test.jsonl": encode_lines(test),
+    }
+
+
+def write_starter(folder: Path) -> list[str]:
+    contents = demo_files() | {"reward.py": _template("reward.py")}
+    contents["config.toml"] = contents["config.toml"].replace(
+        b'"token_f1"       ', b'"reward.py:score"'
+    )
+    if present := [name for name in contents if (folder / name).exists()]:
+        raise InputError(f"{folder} already has {', '.join(present)}; name a new folder")
+    write_files(folder, contents)
+    return list(contents)
+
+
+def write_files(folder: Path, contents: dict[str, bytes]) -> None:
+    """Files that are there already stay as they are."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, data in contents.items():
+            if not (folder / name).exists():
+                (folder / name).write_bytes(data)
+    except OSError as error:
+        raise InputError(f"cannot write in {folder}: {error.strerror}") from None
+
+
+def _template(name: str) -> bytes:
+    return (files("rollmesh_cli") / "templates" / name).read_bytes()

@@ -1,0 +1,38 @@
+"""Puts the page together."""
+
+import base64
+import hashlib
+import json
+from importlib.resources import files
+from string import Template
+
+from rollmesh.errors import InputError
+from rollmesh.runs.run_dir import RunFolder
+from rollmesh.utils.atomic_io import write_atomically
+from rollmesh_cli.commands.report.content import gather
+
+_SCRIPTS = ("dom.js", "curves.js", "timeline.js", "samples.js", "main.js")
+
+
+def write_report(folder: RunFolder) -> None:
+    """A run's text is only ever data, and the page's policy lets nothing else run or load."""
+    script, style = "\n".join(map(_asset, _SCRIPTS)), _asset("page.css")
+    page = Template(_asset("page.html")).substitute(
+        policy=f"default-src 'none'; script-src {_digest(script)}; style-src {_digest(style)}",
+        style=style,
+        script=script,
+        # Without a "<", no text can end the element that holds it.
+        content=json.dumps(gather(folder), separators=(",", ":")).replace("<", "\\u003c"),
+    )
+    try:
+        write_atomically(folder.report, page.encode())
+    except OSError as error:
+        raise InputError(f"cannot write {folder.report}: {error.strerror}") from None
+
+
+def _asset(name: str) -> str:
+    return (files("rollmesh_cli.commands.report") / "static" / name).read_text(encoding="utf-8")
+
+
+def _digest(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"

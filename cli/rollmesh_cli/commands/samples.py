@@ -1,0 +1,139 @@
+"""`rollmesh samples`: read what the model wrote."""
+
+import heapq
+import json
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import groupby, islice, starmap
+from pathlib import Path
+
+from rollmesh.errors import InputError
+from rollmesh.runs.jsonl import Line, iter_lines
+from rollmesh.runs.large_values import LargeValues
+from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_metadata import open_run
+from rollmesh.runs.samples import (
+    cut_off_note,
+    evaluation_names,
+    numbered_files,
+    prompt_text,
+    response_text,
+)
+from rollmesh.utils.redaction import redact_text
+from rollmesh_cli.ui.terminal import print_facts, printable
+
+
+@dataclass(frozen=True)
+class Selection:
+    steps: str | None
+    slot: int | None
+    min_reward: float | None
+    max_reward: float | None
+    dropped: bool
+    evaluation: str | None
+    # "best", "worst", or None for the order of the files.
+    sort: str | None
+    # 0 is no limit.
+    limit: int
+
+    def takes(self, line: Line) -> bool:
+        reward, low, high = line["reward"], self.min_reward, self.max_reward
+        if reward is None and (low, high) != (None, None):
+            return False
+        is_in_range = (low is None or reward >= low) and (high is None or reward <= high)
+        return is_in_range and self.slot in (None, line.get("slot"))
+
+
+def show_samples(folder: RunFolder, selection: Selection, *, as_json: bool) -> None:
+    open_run(folder)
+    found: Iterable[tuple[Line, Path]] = _read(folder, selection)
+    # One more than is shown tells whether there are more.
+    room = selection.limit + 1 if selection.limit else sys.maxsize
+    if selection.sort:
+        sign = -1 if selection.sort == "best" else 1
+        scored = (each for each in found if each[0]["reward"] is not None)
+        found = heapq.nsmallest(room, scored, key=lambda each: sign * each[0]["reward"])
+    found = iter(found)
+    shown = starmap(LargeValues().whole, islice(found, selection.limit or None))
+    count = _print_json(shown) if as_json else _print_groups(shown)
+    if not count:
+        print("No sample matches.", file=sys.stderr)
+    elif next(found, None):
+        print(f"These are the first {count}; --limit 0 shows all.", file=sys.stderr)
+
+
+def _read(folder: RunFolder, selection: Selection) -> Iterator[tuple[Line, Path]]:
+    """The lines that are selected, each with its file."""
+    files = _files(folder, selection)
+    filters = (selection.slot, selection.min_reward, selection.max_reward, selection.sort)
+    if selection.steps is not None:
+        steps = _step_range(selection.steps)
+    elif selection.dropped or any(value is not None for value in filters):
+        steps = range(sys.maxsize)
+    else:
+        newest = max(files, default=0)
+        steps = range(newest, newest + 1)
+    for number, path in files.items():
+        # Dropped groups lie in a file for each slot, and all others in a file for each step.
+        if selection.dropped or number in steps:
+            lines = filter(selection.takes, iter_lines(path))
+            yield from ((line, path) for line in lines if line["step"] in steps)
+
+
+def _files(folder: RunFolder, selection: Selection) -> dict[int, Path]:
+    name = selection.evaluation
+    if name is None:
+        first = folder.dropped_samples(0) if selection.dropped else folder.trained_samples(0)
+        return numbered_files(first.parent)
+    if selection.dropped or selection.slot is not None:
+        raise InputError("an evaluation has no slots and drops nothing: --eval goes without those")
+    if name not in (names := evaluation_names(folder)):
+        known = ", ".join(names) or "none yet"
+        raise InputError(f"{folder.root} has no evaluation named {name!r}; it has: {known}")
+    return numbered_files(folder.evaluation_samples(name, 0).parent)
+
+
+def _step_range(text: str) -> range:
+    match = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", text)
+    if not match or int(match[2] or match[1]) < int(match[1]):
+        raise InputError(f"--step takes a step or a range, as in 7 or 10-20; got {text!r}")
+    return range(int(match[1]), int(match[2] or match[1]) + 1)
+
+
+def _print_json(lines: Iterable[Line]) -> int:
+    count = 0
+    for line in lines:
+        print(json.dumps(line))
+        count += 1
+    return count
+
+
+def _print_groups(lines: Iterable[Line]) -> int:
+    count = 0
+    for heading, group in groupby(lines, _heading):
+        samples = list(group)
+        first = samples[0]
+        facts = [
+            ("prompt", prompt_text(first["prompt"])),
+            ("label", json.dumps(first["label"], ensure_ascii=False)),
+            *([("dropped", redact_text(first["dropped"]))] if "dropped" in first else []),
+        ]
+        for sample in samples:
+            reward = "unscored" if sample["reward"] is None else f"{sample['reward']:.3f}"
+            facts.append(
+                (", ".join(filter(None, (reward, cut_off_note(sample)))), response_text(sample))
+            )
+            if sample["reward_error"]:
+                facts.append(("reward error", redact_text(sample["reward_error"])))
+        print(printable(heading))
+        print_facts(facts, indent=2)
+        print()
+        count += len(samples)
+    return count
+
+
+def _heading(line: Line) -> str:
+    where = f"slot {line['slot']}" if "slot" in line else f"row {line['row']}"
+    return f"step {line['step']}, {where}"

@@ -1,0 +1,261 @@
+"""`rollmesh serve`: one service in the foreground."""
+
+import asyncio
+import logging
+import os
+import signal
+import time
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+
+import grpc
+import prometheus_client
+import uvloop
+
+from rollmesh.config.resolve import RunConfig
+from rollmesh.errors import InputError, RunError, Stuck
+from rollmesh.plugins.environment import hide_from_proc, secret_variables
+from rollmesh.rpc.addresses import is_wildcard, own_host_towards, split_address
+from rollmesh.rpc.credentials import Credentials
+from rollmesh.rpc.retry import PATIENCE_S, describe
+from rollmesh.rpc.server import Server
+from rollmesh.runs.code_snapshot import KEPT_CODE_VARIABLE
+from rollmesh.runs.dir_handle import held, with_names
+from rollmesh.runs.inputs import Inputs, kept_code
+from rollmesh.runs.jsonl import read_lines
+from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_metadata import RunRecord, previous_record
+from rollmesh.telemetry import metrics
+from rollmesh.telemetry.logs import fields
+from rollmesh.utils.aio import cancel
+from rollmesh.utils.redaction import redact_text, secrets_in
+from rollmesh_cli.commands.serve_options import PEERS, ServeOptions
+from rollmesh_cli.launcher.job_control import Clock
+from rollmesh_cli.launcher.local_ranks import follow, local_ranks
+from rollmesh_cli.launcher.model_commit import with_recorded_commit, with_trainers_commit
+from rollmesh_cli.launcher.parent_link import Lifeline
+from rollmesh_cli.runtime.command_line import hide_secrets
+from rollmesh_cli.runtime.cpu_threads import limit_threads
+from rollmesh_cli.runtime.gc import collect_as_usual, keep_sweeping
+from rollmesh_cli.runtime.setup import (
+    adopt_transformers_logs,
+    allow_many_connections,
+    keep_torch_out,
+    log_as_json,
+    require_backend,
+    require_torch,
+    require_trackers,
+)
+from rollmesh_trainer.distributed.rank_info import MEETING_POINT_VARIABLE, Placement
+
+log = logging.getLogger(__name__)
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+# The services whose time goes into calls, and so into their event loop.
+_ALL_CALLS = ("router", "staleness", "driver")
+
+
+def run_service(options: ServeOptions, supervisor_fd: int | None, clock_fd: int | None) -> int:
+    """Returns the exit status. Once flags and config are accepted, all output is a JSON log."""
+    # While a model loads there is nothing to save, and no event loop turning to hear of a signal.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # The ranks that a trainer starts have its command line, but not its lifeline.
+    is_supervised = supervisor_fd is not None and MEETING_POINT_VARIABLE not in os.environ
+    lifeline = Lifeline(supervisor_fd) if supervisor_fd and is_supervised else None
+    if lifeline and clock_fd:
+        Clock(clock_fd).install()
+    service, secrets = None, set[str]()
+    try:
+        options = options.with_peers_of_live_run()
+        options.check_addresses()
+        config, record = options.read_config()
+        secrets = secrets_in(config.model_dump(mode="json") if config else None)
+        hide_secrets(secrets)
+        credentials = options.load_credentials(config)
+        if options.joins_live_run and (copy := kept_code(options.folder)):
+            os.environ.setdefault(KEPT_CODE_VARIABLE, str(copy.absolute()))
+        service = _Service(options, config, record, credentials, is_supervised)
+        hide_from_proc(secret_variables(config.rewards.values() if config else ()))
+        log_as_json(options.service, options.log_level, secrets)
+        allow_many_connections()
+        # uvloop has a clock of its own, by which the driver's groups would time out in a pause.
+        needs_our_clock = is_supervised and options.service == "driver"
+        run = uvloop.run if options.service in _ALL_CALLS and not needs_our_clock else asyncio.run
+        return run(service.run(lifeline))
+    except Stuck as error:
+        # No last words, so it is started again. An orderly exit would wait for that thread.
+        log.error("%s", error)
+        os._exit(error.exit_status)
+    except (InputError, RunError) as error:
+        if lifeline:
+            lifeline.report(error=with_names(redact_text(str(error), secrets)))
+        if service is None:
+            raise
+        log.error("%s", error)
+        return error.exit_status
+
+
+@dataclass(frozen=True)
+class _Service:
+    options: ServeOptions
+    config: RunConfig | None
+    record: RunRecord | None
+    credentials: Credentials
+    is_supervised: bool
+
+    async def run(self, lifeline: Lifeline | None) -> int:
+        options, config, placement = self.options, self.config, None
+        if config and options.service == "trainer":
+            placement = Placement.of(os.environ, config.trainer)
+            config = config if self.record else with_recorded_commit(config, options.folder)
+        if config and placement and placement.rank:
+            self._prepare_for_torch(config, placement.local_size)
+            return await follow(options, config, self.credentials, placement)
+
+        server = Server(
+            options.listen,
+            self.credentials,
+            advertise=options.advertise,
+            health_listen=options.health,
+            takes_bulk=options.service == "trainer",
+        )
+        prometheus_client.disable_created_metrics()
+        metrics_address = metrics.export(server.registry, options.metrics)
+        if options.service == "rollout" and is_wildcard(server.address):
+            host = await _own_host(str(options.peers["router"]))
+            server.address = f"{host}:{split_address(server.address)[1]}"
+        addresses = {"address": server.address, "metrics_address": metrics_address}
+        log.info("starting", extra=fields(**addresses))
+        if lifeline:
+            lifeline.report(**addresses)
+
+        signals: list[int] = []
+        handling = asyncio.create_task(
+            _settle_in_once_serving(
+                server, options.service, signals, is_supervised=lifeline is not None
+            )
+        )
+        try:
+            await replace(self, config=config)._serve(server, placement, signals)
+        except grpc.aio.AioRpcError as error:
+            raise RunError(f"a call to another service failed: {describe(error)}") from error
+        except OSError as error:
+            raise RunError(f"the {options.service} service cannot go on: {error}") from error
+        finally:
+            await cancel(handling)
+        return 128 + signals[0] if signals else 0
+
+    async def _serve(self, server: Server, placement: Placement | None, signals: list[int]) -> None:
+        options, config, record = self.options, self.config, self.record
+        run_id = options.run_id or (record.run_id if record else None)
+        peers = {name: str(options.peers[name]) for name in PEERS[options.service]}
+        if options.service == "router":
+            from rollmesh_router import service as router
+
+            await router.serve(server, staleness=options.peers["staleness"], run_id=run_id)
+            return
+
+        assert config is not None
+        if options.service == "staleness":
+            from rollmesh_staleness import service as staleness
+            from rollmesh_staleness.ledger.types import Limits
+
+            folder, limits = options.folder, Limits.of(config, holds=options.holds)
+            with staleness.open_ledger(
+                folder.ledger, limits, run_id, clear_failure=options.resume, copy=folder.ledger_copy
+            ) as ledger:
+                await staleness.serve(server, ledger)
+                return
+        if options.service == "driver":
+            keep_torch_out()
+            adopt_transformers_logs()
+            from rollmesh_driver import service as driver
+
+            config = config if record else await with_trainers_commit(config, server, peers)
+            await driver.serve(
+                server, config, run_id=run_id, accept_changes=options.accept_changes, **peers
+            )
+            return
+
+        if options.service == "rollout":
+            self._prepare_for_torch(config, 1)
+            from rollmesh_rollout import service as rollout
+
+            config = config if record else await with_trainers_commit(config, server, peers)
+            await rollout.serve(server, config, run_id=run_id, index=options.index, **peers)
+            return
+
+        require_trackers(config)
+        with (
+            # Ranks on other machines know the folder only by its name.
+            nullcontext(options.folder) if placement else held(options.folder.root) as folder,
+            nullcontext(placement) if placement else local_ranks(config) as place,
+        ):
+            self._check_inputs(config, folder)
+            self._prepare_for_torch(config, place.local_size)
+            from rollmesh_trainer import service as trainer
+
+            if not await trainer.serve(server, config, folder, place, run_id=run_id, **peers):
+                # The signal may have gone to another rank.
+                signals.append(signal.SIGTERM)
+
+    def _check_inputs(self, config: RunConfig, folder: RunFolder) -> None:
+        """A launcher has done this, and its services run the copy. A model may change even so."""
+        inputs = Inputs.of(config, {}, with_code=not self.is_supervised)
+        if previous_record(folder, config) and not self.options.accept_changes:
+            inputs.require_unchanged(folder)
+        if not self.is_supervised:
+            inputs.keep(folder, len(read_lines(folder.metrics)))
+
+    def _prepare_for_torch(self, config: RunConfig, local_ranks: int) -> None:
+        service = self.options.service
+        require_torch()
+        if service == "trainer":
+            require_backend(config)
+            if config.weights.transport == "broadcast":
+                # SGLang's defaults. Both ends of an NCCL group must agree on them.
+                os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")
+                os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
+        limit_threads(service, config, local_ranks, shares_cores=self.options.share_cores)
+        # oneDNN compiles a kernel for each shape of a product. With its own limits of 1,024, the
+        # two caches that keep them grow to most of a GB.
+        os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
+        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+        adopt_transformers_logs()
+
+
+async def _settle_in_once_serving(
+    server: Server, service: str, heard: list[int], *, is_supervised: bool
+) -> None:
+    loop = asyncio.get_running_loop()
+
+    def wind_up(number: int) -> None:
+        heard.append(number)
+        server.stopping.set()
+        # Slurm and systemd signal every process of a job, and the supervisor then adds its own.
+        if is_supervised:
+            return
+        # A second signal then ends the process at once.
+        for each in _SIGNALS:
+            loop.remove_signal_handler(each)
+            signal.signal(each, signal.SIG_DFL)
+
+    await server.started.wait()
+    for number in _SIGNALS:
+        loop.add_signal_handler(number, wind_up, number)
+    collect_as_usual(has_tensors=service not in _ALL_CALLS)
+    if service in _ALL_CALLS:
+        await keep_sweeping()
+
+
+async def _own_host(router: str) -> str:
+    """A container's name resolves only once it has started, so this waits for the router's."""
+    deadline = time.monotonic() + PATIENCE_S
+    while True:
+        try:
+            return await asyncio.to_thread(own_host_towards, router)
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise RunError(f"there is no route to the router at {router}: {error}") from error
+            log.warning("waiting for a route to the router at %s: %s", router, error)
+        await asyncio.sleep(2)

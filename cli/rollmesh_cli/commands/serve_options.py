@@ -1,0 +1,119 @@
+"""The flags of `rollmesh serve`, and what can be wrong with them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from rollmesh.config.load import load_config
+from rollmesh.config.resolve import RunConfig
+from rollmesh.errors import InputError
+from rollmesh.rpc.addresses import is_address, is_loopback, is_wildcard, split_address
+from rollmesh.rpc.credentials import (
+    BEARER_TOKEN_VARIABLE,
+    Credentials,
+    require_acceptable_certificate,
+)
+from rollmesh.runs.bearer_token import credentials_of
+from rollmesh.runs.endpoints import read_addresses
+from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_metadata import RunRecord, read_record
+
+PEERS = {
+    "staleness": (),
+    "router": (),
+    "trainer": ("staleness",),
+    "rollout": ("staleness", "router", "trainer"),
+    "driver": ("staleness", "router", "trainer"),
+}
+
+
+@dataclass(frozen=True)
+class ServeOptions:
+    service: str
+    config: Path | None
+    sets: Sequence[str]
+    unsets: Sequence[str]
+    listen: str
+    advertise: str | None
+    metrics: str
+    health: str | None
+    private_network: bool
+    peers: dict[str, str | None]
+    run_dir: Path | None
+    run_id: str | None
+    index: int
+    holds: bool
+    resume: bool
+    accept_changes: bool
+    share_cores: bool
+    log_level: str
+
+    @property
+    def _has_record(self) -> bool:
+        return self.config is not None and self.config.suffix == ".json"
+
+    @property
+    def joins_live_run(self) -> bool:
+        return self.service == "rollout" and self._has_record and self.folder.mesh.exists()
+
+    @property
+    def folder(self) -> RunFolder:
+        assert self.config is not None
+        beside = self.config.parent
+        return RunFolder(self.run_dir or (beside if self._has_record else beside / "run"))
+
+    def with_peers_of_live_run(self) -> Self:
+        """A worker that is given a live run's run.json finds its peers in mesh.json."""
+        if not self.joins_live_run:
+            return self
+        _, live = read_addresses(self.folder)
+        return replace(self, peers={name: at or live[name] for name, at in self.peers.items()})
+
+    def check_addresses(self) -> None:
+        for peer in PEERS[self.service]:
+            if self.peers[peer] is None:
+                raise InputError(f"the {self.service} service needs --{peer} HOST:PORT")
+        for flag, address in {**self._listeners, "advertise": self.advertise, **self.peers}.items():
+            if address is not None and not is_address(address):
+                raise InputError(f"--{flag} must be HOST:PORT; got {address!r}")
+
+    def read_config(self) -> tuple[RunConfig | None, RunRecord | None]:
+        if self.config is None:
+            if self.service != "router":
+                raise InputError(f"the {self.service} service needs --config")
+            return None, None
+        if not self._has_record:
+            return load_config(self.config, self.sets, self.unsets), None
+        if self.sets or self.unsets:
+            raise InputError(
+                f"{self.config} is resolved already; --set and --unset need a TOML file"
+            )
+        record = read_record(self.config, needs_secrets=True)
+        return record.config, record
+
+    def load_credentials(self, config: RunConfig | None) -> Credentials:
+        """Refuses to leave a port open to a network that nobody vouched for."""
+        if config and self.joins_live_run:
+            credentials = credentials_of(self.folder, config)
+        else:
+            credentials = Credentials.load(config)
+        if credentials.tls_ca:
+            called = self.advertise or self.listen
+            host = None if is_wildcard(called) else split_address(called)[0].strip("[]")
+            # Only a worker's address is certain: the others may be called by any name.
+            require_acceptable_certificate(credentials, host if self.service == "rollout" else None)
+        is_private = self.private_network or (config and config.security.private_network)
+        if not (credentials.tls_ca or credentials.bearer_token or is_private):
+            for flag, address in self._listeners.items():
+                if address and not is_loopback(address):
+                    raise InputError(
+                        f"--{flag} {address} is beyond loopback, and nothing would keep strangers "
+                        f"out: set {BEARER_TOKEN_VARIABLE}, or mutual TLS in [security], or pass "
+                        "--private-network if only the mesh can reach that address"
+                    )
+        return credentials
+
+    @property
+    def _listeners(self) -> dict[str, str | None]:
+        return {"listen": self.listen, "metrics": self.metrics, "health": self.health}

@@ -1,0 +1,142 @@
+"""`rollmesh status`: how a run stands, and what it waits for."""
+
+import asyncio
+import json
+from pathlib import Path
+
+import grpc
+from google.protobuf.json_format import MessageToDict
+
+from rollmesh.config.resolve import RunConfig
+from rollmesh.errors import InputError, RunError
+from rollmesh.rpc.addresses import is_address
+from rollmesh.rpc.channels import Channel, router_stub, staleness_stub
+from rollmesh.rpc.credentials import Credentials
+from rollmesh.runs.bearer_token import credentials_of
+from rollmesh.runs.endpoints import read_addresses
+from rollmesh.runs.jsonl import read_lines
+from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_metadata import open_run
+from rollmesh.v1 import staleness_pb2 as pb
+from rollmesh.v1.router_pb2 import DescribeRunRequest, DescribeRunResponse
+from rollmesh_cli.ui.terminal import print_facts
+from rollmesh_staleness.ledger.types import Run
+from rollmesh_staleness.storage.sqlite import read_copy
+
+_TIMEOUT_S = 10
+
+
+def show_status(target: str, config: RunConfig | None, *, as_json: bool) -> None:
+    if is_address(target) and not Path(target).exists():
+        credentials = Credentials.load(config)
+        hint = "" if credentials.tls_ca else " (if it has TLS, add --config)"
+        run = asyncio.run(_describe(target, credentials, hint))
+    else:
+        run = _describe_folder(RunFolder(Path(target)))
+    if as_json:
+        message = MessageToDict(
+            run, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
+        )
+        print(json.dumps(message))
+    else:
+        print_facts(_facts(run))
+
+
+def _describe_folder(folder: RunFolder) -> DescribeRunResponse:
+    record = open_run(folder)
+    steps, logged = record.config.run.steps, len(read_lines(folder.metrics))
+    if not folder.mesh.exists():
+        if folder.ledger_copy.exists():
+            last, is_held = read_copy(folder.ledger_copy)
+            if last.version == logged and (last.failure or (logged == steps and not is_held)):
+                return _ended(last, steps, folder)
+        raise RunError(
+            f"no mesh is serving in {folder.root}, which has {logged} of {steps} steps: the run is "
+            "starting or has stopped. For a run under `serve` or in containers, give the router's "
+            "address"
+        )
+    run_id, addresses = read_addresses(folder)
+    credentials = credentials_of(folder, record.config)
+    try:
+        run = asyncio.run(_describe(addresses["router"], credentials))
+    except RunError:
+        hint = (
+            f". {folder.root} has {logged} of {steps} steps; if the run was killed, "
+            "--resume continues it"
+        )
+        run = asyncio.run(_describe(addresses["staleness"], credentials, hint))
+    if run.status.run.run_id != run_id:
+        raise RunError(f"the run in {folder.root} has stopped, and another has its address")
+    return run
+
+
+def _ended(last: Run, steps: int, folder: RunFolder) -> DescribeRunResponse:
+    run, phase = (
+        DescribeRunResponse(),
+        pb.RUN_PHASE_FAILED if last.failure else pb.RUN_PHASE_FINISHED,
+    )
+    state = pb.RunState(run_id=last.run_id, phase=phase, failure=last.failure, steps=steps)
+    run.status.run.MergeFrom(state)
+    run.status.run.weights.version = last.version
+    for name, line in {line["name"]: line for line in read_lines(folder.evals)}.items():
+        evaluation = run.status.evaluations.add(
+            name=name, reward=line["reward"], sample_count=line["sample_count"]
+        )
+        evaluation.weights.version = line["step"]
+    return run
+
+
+async def _describe(address: str, credentials: Credentials, hint: str = "") -> DescribeRunResponse:
+    """The address is the router's, which knows more about the workers, or the ledger's."""
+    async with Channel(address, credentials) as channel:
+        try:
+            try:
+                return await router_stub(channel).DescribeRun(
+                    DescribeRunRequest(), timeout=_TIMEOUT_S
+                )
+            except grpc.aio.AioRpcError as error:
+                if error.code() != grpc.StatusCode.UNIMPLEMENTED:
+                    raise
+            status = await staleness_stub(channel).GetStatus(
+                pb.GetStatusRequest(), timeout=_TIMEOUT_S
+            )
+            return DescribeRunResponse(status=status)
+        except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+                raise InputError(f"{address} is neither a router nor a staleness service") from None
+            message = f"no status from {address}: {error.details()}"
+            if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+                raise InputError(message) from None
+            raise RunError(message + hint) from None
+
+
+def _facts(described: DescribeRunResponse) -> list[tuple[str, str]]:
+    status, run = described.status, described.status.run
+    phase = pb.RunPhase.Name(run.phase).removeprefix("RUN_PHASE_").lower()
+    facts = [
+        ("run", f"{run.run_id}, {phase}" + (f": {run.failure}" if run.failure else "")),
+        ("version", f"{run.weights.version} of {run.steps}"),
+    ]
+    for result in status.evaluations:
+        reward = f"{result.reward:.3f}" if result.HasField("reward") else "unscored"
+        facts.append((f"eval {result.name}", f"{reward} at step {result.weights.version}"))
+    if run.phase != pb.RUN_PHASE_RUNNING:
+        return facts
+
+    counts = (
+        f"{status.leased} leased, {status.committed} committed, {status.claimed} claimed, "
+        f"{status.free} free"
+    )
+    facts += [("waiting for", status.waiting_for), ("capacity tokens", counts)]
+    if status.admission_closed:
+        facts.append(("admission", f"closed: {status.admission_closed}"))
+    if status.fruitless:
+        last = f"{status.fruitless} groups in a row; the last: {status.fruitless_cause}"
+        facts.append(("fruitless", last))
+    if status.abandoned_slots:
+        facts.append(("abandoned", f"{status.abandoned_slots} slots"))
+    workers = {peer.address: "" for peer in status.peers if peer.role == pb.ROLE_ROLLOUT}
+    for worker in described.workers:
+        workers[worker.address] = f"version {worker.version}, {worker.groups_in_flight} groups"
+    lines = [f"{address}  {load}".rstrip() for address, load in workers.items()]
+    return [*facts, ("workers", "\n".join([str(len(lines)), *lines]))]

@@ -1,0 +1,1 @@
+"""Starting and supervising the services of a local mesh."""

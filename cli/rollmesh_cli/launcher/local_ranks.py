@@ -1,0 +1,116 @@
+"""The trainer's ranks beyond 0: starting them on this machine, and being one."""
+
+import asyncio
+import logging
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from rollmesh.config.resolve import RunConfig
+from rollmesh.errors import InputError
+from rollmesh.rpc.credentials import Credentials
+from rollmesh.rpc.server import Server
+from rollmesh.telemetry import metrics
+from rollmesh.utils.aio import on_own_thread
+from rollmesh.utils.process import die_with_parent
+from rollmesh_cli.commands.serve_options import ServeOptions
+from rollmesh_cli.runtime.gc import collect_as_usual
+from rollmesh_trainer.distributed.rank_info import (
+    MEETING_POINT_VARIABLE,
+    Placement,
+    require_one_node,
+)
+
+log = logging.getLogger(__name__)
+
+# What a follower leaves rank 0 to report bad input in, before its own death would end rank 0.
+_REPORT_S = 10.0
+_PARTING_S = 10.0
+
+
+@contextmanager
+def local_ranks(config: RunConfig) -> Iterator[Placement]:
+    """Where no torchrun has done it, this process is rank 0 and starts the others as itself."""
+    size = config.trainer.ranks
+    if size == 1:
+        yield Placement()
+        return
+    require_one_node(config.trainer)
+    # Ranks of one machine meet through a file, and talk on loopback.
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    if config.weights.transport != "broadcast":
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    with tempfile.TemporaryDirectory(prefix="rollmesh-ranks-") as folder:
+        first = Placement(0, size, 0, size, Path(folder, "store").as_uri())
+        followers = [_start(replace(first, rank=rank, local_rank=rank)) for rank in range(1, size)]
+        try:
+            yield first
+        finally:
+            for follower in followers:
+                assert follower.stdin is not None
+                follower.stdin.close()
+            deadline = time.monotonic() + _PARTING_S
+            for follower in followers:
+                try:
+                    follower.wait(deadline - time.monotonic())
+                except subprocess.TimeoutExpired:
+                    follower.kill()
+
+
+def _start(placement: Placement) -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-P", "-m", "rollmesh_cli", *sys.argv[1:]]
+    follower = subprocess.Popen(
+        command, env=os.environ | placement.as_variables(), stdin=subprocess.PIPE
+    )
+
+    def end_with_it() -> None:
+        """Until the ranks have met, nothing else would notice."""
+        status = follower.wait()
+        assert follower.stdin is not None
+        if status not in (0, 128 + signal.SIGTERM) and not follower.stdin.closed:
+            log.critical("rank %d of the trainer ended with status %d", placement.rank, status)
+            os._exit(1)
+
+    threading.Thread(target=end_with_it, daemon=True).start()
+    return follower
+
+
+async def follow(
+    options: ServeOptions, config: RunConfig, credentials: Credentials, placement: Placement
+) -> int:
+    """Returns the exit status. The first rank of each node answers that node's probes."""
+    if MEETING_POINT_VARIABLE in os.environ:
+        die_with_parent()
+        threading.Thread(target=_end_with_rank_0, daemon=True).start()
+    from rollmesh_trainer.distributed.comm import Ranks
+    from rollmesh_trainer.service import load_backend
+
+    try:
+        backend = load_backend(config, Ranks(placement, config.trainer))
+    except InputError:
+        time.sleep(_REPORT_S)
+        raise
+    collect_as_usual()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, backend.ranks.wants_to_stop.set)
+    if placement.local_rank:
+        is_finished = await on_own_thread(backend.follow)
+    else:
+        server = Server(options.listen, credentials, health_listen=options.health)
+        metrics.export(server.registry, options.metrics)
+        async with server.serving():
+            is_finished = await on_own_thread(backend.follow)
+    return 0 if is_finished else 128 + signal.SIGTERM
+
+
+def _end_with_rank_0() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(0)

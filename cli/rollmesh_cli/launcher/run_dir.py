@@ -1,0 +1,135 @@
+"""Makes a folder ready for a new run, or for the resumption of the one that it holds."""
+
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+from rollmesh.config.resolve import RunConfig
+from rollmesh.errors import Aborted, InputError, RunError
+from rollmesh.runs.best import retire_best
+from rollmesh.runs.inputs import Inputs
+from rollmesh.runs.jsonl import read_lines
+from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_metadata import RunRecord, open_run, previous_record, write_record
+from rollmesh.utils.atomic_io import exclusive_lock, remove_folder
+from rollmesh.utils.redaction import redact
+from rollmesh_cli.launcher.evaluation_results import protect_results
+from rollmesh_staleness.ledger.types import Limits
+from rollmesh_staleness.service import open_ledger
+from rollmesh_staleness.storage.sqlite import read_copy
+
+# The services of a launcher that was killed a moment ago may not have noticed yet.
+_PATIENCE_S = 5.0
+_HOW_IT_IS_CALLED = {"timeout_s", "retries", "env"}
+
+
+def claim_folder(
+    folder: RunFolder,
+    config: RunConfig,
+    data_digest: str | None,
+    *,
+    resume: bool,
+    inputs: Inputs | None = None,
+    accept_changes: bool = False,
+) -> tuple[RunRecord, int]:
+    """Returns the run's record and its published version. A refusal changes nothing.
+
+    The caller holds the launcher's lock. `data_digest` is None when the driver is the user's.
+    """
+    try:
+        with exclusive_lock(folder.trainer_lock, f"a trainer is using {folder.root}", _PATIENCE_S):
+            protect_results(folder, config)
+            _discard_false_start(folder, config, inputs, resume=resume)
+        record = _record(folder, config, resume=resume)
+        if inputs and not accept_changes:
+            inputs.require_unchanged(folder)
+        version = _prepare_ledger(folder, record, data_digest, accept_changes)
+        if version and _scores_otherwise(folder, config, inputs):
+            retire_best(folder, version + 1)
+        if inputs:
+            inputs.keep(folder, version)
+        write_record(folder.record, record)
+        folder.mesh.unlink(missing_ok=True)
+    except Aborted as refusal:
+        raise InputError(str(refusal)) from None
+    except OSError as error:
+        raise RunError(f"cannot write in {folder.root}: {error}") from error
+    return record, version
+
+
+def _scores_otherwise(folder: RunFolder, config: RunConfig, inputs: Inputs | None) -> bool:
+    """Whether the evaluation that chooses the best model may no longer be the one that did."""
+
+    def method(of: RunConfig) -> list[object]:
+        sections = (section for section in of.eval if section.name == config.run.best)
+        return [
+            (e.sampling, redact(e.reward.model_dump(exclude=_HOW_IT_IS_CALLED))) for e in sections
+        ]
+
+    has_new_inputs = bool(inputs and inputs.changes(folder))
+    return has_new_inputs or method(open_run(folder).config) != method(config)
+
+
+def _record(folder: RunFolder, config: RunConfig, *, resume: bool) -> RunRecord:
+    if folder.record.exists() and not resume:
+        raise InputError(
+            f"{folder.root} already holds a run; add --resume to continue it, "
+            "or choose another --run-dir"
+        )
+    if previous := previous_record(folder, config):
+        if not folder.ledger.exists():
+            if not folder.ledger_copy.exists():
+                raise InputError(
+                    f"the ledger {folder.ledger} is missing, and has no copy yet, "
+                    "so this run cannot be resumed"
+                )
+            # A damaged copy is refused here, before an empty ledger takes the lost one's place.
+            read_copy(folder.ledger_copy)
+        return RunRecord(run_id=previous.run_id, config=config)
+    for path in filter(Path.exists, [*folder.outputs(), folder.inputs]):
+        raise InputError(f"{path} is in the way of a new run; choose another --run-dir")
+    record = RunRecord(run_id=uuid.uuid4().hex, config=config)
+    # Before the ledger, so that a crash between the two leaves a folder that can be resumed.
+    write_record(folder.record, record)
+    return record
+
+
+def _prepare_ledger(
+    folder: RunFolder, record: RunRecord, data_digest: str | None, accept_changes: bool
+) -> int:
+    with open_ledger(
+        folder.ledger,
+        Limits.of(record.config, holds=data_digest is not None),
+        record.run_id,
+        clear_failure=True,
+        copy=folder.ledger_copy,
+        data_digest=data_digest,
+        accept_other_data=accept_changes,
+        patience_s=_PATIENCE_S,
+    ) as ledger:
+        if data_digest is not None:
+            ledger.return_leases("the run was stopped")
+            ledger.store.commit()
+        return ledger.run.version
+
+
+def _discard_false_start(
+    folder: RunFolder, config: RunConfig, inputs: Inputs | None, *, resume: bool
+) -> None:
+    """A run that never had a group to train has nothing to lose, and must not bar a mended job."""
+    if not folder.record.exists():
+        return
+    # A damaged record is refused, and never taken for a false start.
+    open_run(folder)
+    work = (folder.journal.glob("*"), folder.checkpoints.glob("*"), folder.samples.glob("*.jsonl"))
+    if any(map(any, work)) or read_lines(folder.metrics) or folder.final.exists():
+        return
+    with suppress(InputError):
+        if resume and folder.ledger.exists() and not (inputs and inputs.changes(folder)):
+            previous_record(folder, config)
+            return
+    for leftover in (folder.ledger.parent, folder.journal, folder.samples, folder.best):
+        remove_folder(leftover)
+    for file in (folder.ledger_copy, folder.metrics, folder.evals, folder.timeline, folder.inputs):
+        file.unlink(missing_ok=True)
+    folder.record.unlink()

@@ -1,0 +1,189 @@
+"""Starts the services of a local mesh, restarts one that dies, and stops them all."""
+
+import asyncio
+import signal
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+import grpc
+
+from rollmesh.client import Client
+from rollmesh.errors import InputError, RunError
+from rollmesh.rpc.retry import is_transient
+from rollmesh.runs.endpoints import ServiceEntry, write_mesh_file
+from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_metadata import RunRecord
+from rollmesh.utils.aio import all_of, race
+from rollmesh_cli.launcher.child import Child, Heritage
+
+# Of one service, with no step published in between.
+MAX_RESTARTS = 4
+_FIRST_RESTART_PAUSE_S = 0.5
+_STOP_S = 10.0
+_CHECKPOINT_S = 900.0
+_READY_POLL_S = 0.1
+_FROZEN_POLL_S = 1.0
+_FROZEN_WARNING_S = 5.0
+FROZEN_LIMIT_S = 60.0
+
+
+class Supervisor:
+    def __init__(
+        self,
+        record: RunRecord,
+        folder: RunFolder,
+        tell: Callable[[str], None],
+        *,
+        with_driver: bool,
+        heritage: Heritage | None = None,
+    ) -> None:
+        self._record = record
+        self._folder = folder
+        self._tell = tell
+        self._with_driver = with_driver
+        self._heritage = heritage or Heritage()
+        self._children: dict[str, Child] = {}
+        self._deaths: dict[str, int] = {}
+        self.is_ready = False
+
+    def address(self, name: str) -> str:
+        return self._children[name].address
+
+    def note_progress(self) -> None:
+        self._deaths.clear()
+
+    async def start(self) -> None:
+        """Each service binds before it loads, so the slow starts all overlap."""
+        config = self._record.config
+        self._folder.logs.mkdir(exist_ok=True)
+        holds = "--holds" if self._with_driver else "--no-holds"
+        await self._start("staleness", [holds])
+        ledger = self._peer_flags("staleness")
+        await all_of(self._start("router", ledger), self._start("trainer", ledger))
+        peers = self._peer_flags("staleness", "router", "trainer")
+        workers = [
+            self._start(f"rollout-{index}", [*peers, "--index", str(index)])
+            for index in range(config.rollout.workers)
+        ]
+        await all_of(*workers, *([self._start("driver", peers)] if self._with_driver else []))
+
+    async def keep_running(self) -> None:
+        """Returns once the trainer has finished the run."""
+        await race(*(self._keep_alive(child) for child in self._children.values()))
+
+    async def kill_frozen(self) -> NoReturn:
+        """A service that stays frozen would hold up the run for good, so it counts as dead."""
+        since: dict[Child, float] = {}
+        warned: set[Child] = set()
+        while True:
+            await asyncio.sleep(_FROZEN_POLL_S)
+            now, children = time.monotonic(), self._children.values()
+            since = {child: since.get(child, now) for child in children if child.is_frozen}
+            warned &= since.keys()
+            for child, frozen_at in since.items():
+                if now - frozen_at >= _FROZEN_WARNING_S and child not in warned:
+                    warned.add(child)
+                    fate = f"it is killed after {FROZEN_LIMIT_S:g} s of that"
+                    self._tell(f"warning: {child.name} is frozen by a signal; {fate}")
+                if now - frozen_at >= FROZEN_LIMIT_S:
+                    child.send(signal.SIGKILL)
+
+    async def announce_when_ready(self, client: Client) -> None:
+        """A worker registers only after the trainer has published, so a full fleet can serve."""
+        while not self.is_ready:
+            await asyncio.sleep(_READY_POLL_S)
+            try:
+                self.is_ready = len(await client.workers()) >= self._record.config.rollout.workers
+            except grpc.aio.AioRpcError as error:
+                if not is_transient(error):
+                    raise
+        self._write_mesh_file()
+
+    async def stop(self, hurry: asyncio.Event) -> None:
+        """In an order that lets each say goodbye to its peers. `hurry` cuts that short."""
+        try:
+            await race(self._stop_in_order(), hurry.wait(), self.kill_frozen())
+        finally:
+            # One failure here must not spare another process.
+            outcomes = await asyncio.gather(
+                *(child.stop(0) for child in self._children.values()), return_exceptions=True
+            )
+            self._folder.mesh.unlink(missing_ok=True)
+        for outcome in outcomes:
+            if outcome is not None:
+                raise outcome
+
+    async def _stop_in_order(self) -> None:
+        children = dict(self._children)
+        for child in children.values():
+            child.send(signal.SIGCONT)
+        driver, trainer, staleness = (
+            children.pop(n, None) for n in ("driver", "trainer", "staleness")
+        )
+        if driver:
+            await driver.stop(_STOP_S)
+        stops = [child.stop(_STOP_S) for child in children.values()]
+        if trainer:
+            stops.append(trainer.stop(_CHECKPOINT_S))
+        await all_of(*stops)
+        if staleness:
+            await staleness.stop(_STOP_S)
+
+    async def _start(self, name: str, flags: list[str]) -> None:
+        service = name.partition("-")[0]
+        arguments = [service, "--config", str(self._folder.record.absolute()), *flags]
+        arguments += ["--run-id", self._record.run_id, "--share-cores"]
+        keeps_port = service not in ("rollout", "driver")
+        child = Child(
+            name, arguments, self._folder.log(name), self._heritage, keeps_port=keeps_port
+        )
+        self._children[name] = child
+        await child.start()
+        while not child.is_bound:
+            await self._restart(child, await child.wait())
+
+    def _peer_flags(self, *peers: str) -> list[str]:
+        return [word for peer in peers for word in (f"--{peer}", self.address(peer))]
+
+    async def _keep_alive(self, child: Child) -> None:
+        while True:
+            status = await child.wait()
+            if status == 0 and child.name == "trainer":
+                return
+            if status == 0 and child.name == "driver":
+                # The run is over, and the trainer will say when its folder is complete.
+                await asyncio.Event().wait()
+            await self._restart(child, status)
+            if self.is_ready:
+                self._write_mesh_file()
+
+    async def _restart(self, child: Child, status: int) -> None:
+        deaths = self._deaths[child.name] = self._deaths.get(child.name, 0) + 1
+        if child.last_words or deaths > MAX_RESTARTS:
+            raise self._failure(child, status, f"died {deaths} times without a step in between")
+        self._tell(f"{child.name} {_describe(status)}; starting it again")
+        await asyncio.sleep(_FIRST_RESTART_PAUSE_S * 2 ** (deaths - 1))
+        await child.start()
+
+    def _failure(self, child: Child, status: int, what: str) -> Exception:
+        if child.last_words:
+            is_bad_input = status == 2 and not self.is_ready
+            return (InputError if is_bad_input else RunError)(child.last_words)
+        return RunError(
+            f"{child.name} {what}: it {_describe(status)}. {child.log} ends with: "
+            f"{child.last_message()}"
+        )
+
+    def _write_mesh_file(self) -> None:
+        entries = [
+            ServiceEntry(name, child.address, child.metrics_address, child.pid)
+            for name, child in self._children.items()
+        ]
+        write_mesh_file(self._folder, self._record.run_id, entries)
+
+
+def _describe(status: int) -> str:
+    if status < 0:
+        return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+    return f"exited with status {status}"

@@ -1,0 +1,1 @@
+"""Settings of a process: threads, memory and its command line."""

@@ -1,0 +1,1 @@
+"""What a user's advantage and loss functions are given."""

@@ -1,0 +1,291 @@
+"""A row, and how it is made from the columns that a file holds."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from rollmesh.data.cells import is_empty, messages_in, structure, without_nulls
+from rollmesh.data.media import may_hold_media, refuse_media_cell
+from rollmesh.errors import InputError
+from rollmesh.limits import MAX_REQUEST_BYTES, MIB
+from rollmesh.utils.json import parse_json
+
+Messages = list[dict[str, Any]]
+Columns = dict[str, Any]
+# A position and its columns. A positive position is a line. A negative one counts rows, where
+# a file has no lines or has many rows on one.
+Record = tuple[int, Columns]
+# Given a label as its file holds it, and its key, the label that is meant.
+LabelReader = Callable[[Any, str], Any]
+
+TEMPLATE_KWARGS_KEY = "chat_template_kwargs"
+# What a request has room for, beside its settings and its rendered prompt.
+MAX_ROW_BYTES = MAX_REQUEST_BYTES - 4 * MIB
+TOO_LARGE = (
+    f"the row is too large: a request has room for {MAX_ROW_BYTES // MIB} MiB of it. "
+    "Keep large values in files that the reward opens"
+)
+
+
+def place_of(file: object, position: int) -> str:
+    return f"{file}, line {position}" if position > 0 else f"{file}, row {-position}"
+
+
+def fold(name: str) -> str:
+    """A column's name without what people vary when they type it."""
+    return name.strip().casefold()
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The columns to look for. Of each tuple, a file uses the first that it has."""
+
+    prompt_keys: tuple[str, ...]
+    # Among these, "" stands for no label.
+    label_keys: tuple[str, ...]
+    tools_key: str
+    # Where the keys are set, for messages.
+    table: str = "data"
+
+    def holds_prompt(self, column: str) -> bool:
+        return _is_or_holds(column, self.prompt_keys)
+
+    def holds_label(self, column: str) -> bool:
+        return _is_or_holds(column, self.label_keys)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What the rows of one file have in common."""
+
+    file: str
+    source: str
+    prompt_column: str
+    label_column: str
+    # Of a hub data set or a saved one, in words.
+    split: str = ""
+    # Of a text file.
+    encoding: str = ""
+
+
+@dataclass(frozen=True)
+class RowFile:
+    """A file, or a split of a hub data set, that is ready to be read."""
+
+    name: str
+    read: Callable[[], Iterable[Record]]
+    read_label: LabelReader | None = None
+    split: str = ""
+    encoding: str = ""
+
+
+class Row(msgspec.Struct, gc=False):
+    prompt: str | Messages
+    label: Any
+    metadata: Columns
+    origin: Origin
+    position: int
+    # The prompt and the label as the file holds them, where they stand for something else.
+    written: tuple[Any, Any] | None = None
+
+    @property
+    def place(self) -> str:
+        return place_of(self.origin.file, self.position)
+
+    @property
+    def prompt_column(self) -> str:
+        return self.origin.prompt_column
+
+    @property
+    def label_column(self) -> str:
+        """Empty if the rows have no label."""
+        return self.origin.label_column
+
+    @property
+    def template_kwargs(self) -> dict[str, Any]:
+        """What the row itself sets for the chat template. The column also stays in `metadata`."""
+        cell = self.metadata.get(TEMPLATE_KWARGS_KEY)
+        return {} if cell is None else _template_kwargs(cell)
+
+
+def make_rows(file: RowFile, wanted: Wanted, source: str) -> Iterator[Row]:
+    origin, read_label = None, file.read_label
+    # The names of columns that need no look.
+    plain: set[str] = set()
+    for position, columns in file.read():
+        try:
+            if origin is None:
+                prompt_key = _choose(columns, wanted.prompt_keys)
+                label_key = _choose(columns, wanted.label_keys)
+                origin = Origin(file.name, source, prompt_key, label_key, file.split, file.encoding)
+            if prompt_key in columns and label_key in columns and prompt_key != label_key:
+                prompt, label = columns.pop(prompt_key), columns.pop(label_key)
+            else:
+                prompt, label = _take(columns, prompt_key, label_key, wanted.table)
+            row = Row(prompt, label, columns, origin, position)
+            if type(prompt) is list and prompt:
+                _check_messages(prompt, prompt_key)
+            elif not (type(prompt) is str and prompt[:1].isalnum()):
+                row.prompt = _read_prompt(prompt, prompt_key)
+            if read_label:
+                row.label = read_label(label, label_key)
+            if row.prompt is not prompt or row.label is not label:
+                row.written = prompt, label
+            if not plain.issuperset(columns):
+                _check_columns(row, plain)
+        except ValueError as error:
+            raise InputError(f"{place_of(file.name, position)}: {error}") from None
+        yield row
+
+
+def has_labels(files: Iterable[RowFile], wanted: Wanted) -> bool:
+    """False for a split that hides its labels: as -1, as blanks, or by having no such column."""
+    for file in files:
+        for _, columns in file.read():
+            try:
+                key = _choose(columns, wanted.label_keys)
+                label = _look_up(columns, key, wanted.table, "label_key")[0]
+            except ValueError:
+                return False
+            if not (is_empty(label) or label in (-1, "-1")):
+                return True
+    return False
+
+
+def text_of(value: Any) -> str:
+    """What a prompt, a message or a part of one says, in whatever form it holds that."""
+    if type(value) is str:
+        return value
+    if type(value) is list:
+        if len(value) != 1:
+            return "\n".join(map(text_of, value))
+        value = value[0]
+    if type(value) is dict and ("content" in value or "text" in value):
+        value = value.get("content") or value.get("text")
+        return value if type(value) is str else text_of(value)
+    return str(value or "")
+
+
+def tools_of(row: Row, tools_key: str) -> list[dict[str, Any]] | None:
+    """The row's tool schemas. A column of that name with anything else in it is only metadata."""
+    tools = row.metadata.get(tools_key)
+    if isinstance(tools, str) and "".join(tools[:40].split()).startswith("[{"):
+        try:
+            tools = parse_json(tools)
+        except ValueError as error:
+            raise InputError(f"{row.place}: {tools_key!r} is not valid JSON: {error}") from None
+    if isinstance(tools, list) and tools and all(isinstance(tool, dict) for tool in tools):
+        return tools
+    return None
+
+
+def _check_columns(row: Row, plain: set[str]) -> None:
+    for name, cell in row.metadata.items():
+        if name == TEMPLATE_KWARGS_KEY:
+            _template_kwargs(cell)
+        elif name not in plain and may_hold_media(name):
+            refuse_media_cell(name, cell, row.prompt)
+        else:
+            plain.add(name)
+
+
+def _template_kwargs(cell: Any) -> dict[str, Any]:
+    if isinstance(cell, str):
+        cell = structure(cell) if cell.strip() else None
+    if not (cell is None or isinstance(cell, dict)):
+        raise ValueError(
+            f'{TEMPLATE_KWARGS_KEY!r} must be an object, such as {{"enable_thinking": false}}; '
+            f"got {cell!r:.60}"
+        )
+    return without_nulls(cell) or {}
+
+
+def _is_or_holds(column: str, keys: tuple[str, ...]) -> bool:
+    return any(fold(column) in (fold(key), fold(key.partition(".")[0])) for key in keys if key)
+
+
+def _choose(columns: Columns, keys: tuple[str, ...]) -> str:
+    """With none of them there, the first, for the message to name."""
+    for key in keys:
+        if not key or _spelling(columns, key) or _spelling(columns, key.partition(".")[0]):
+            return key
+    return keys[0]
+
+
+def _take(columns: Columns, prompt_key: str, label_key: str, table: str) -> tuple[Any, Any]:
+    """Removes the two from `columns`, unless they lie inside another column."""
+    prompt, prompt_name = _look_up(columns, prompt_key, table, "prompt_key")
+    label, label_name = (
+        _look_up(columns, label_key, table, "label_key") if label_key else (None, None)
+    )
+    for name in (prompt_name, label_name):
+        if name is not None:
+            columns.pop(name, None)
+    return prompt, label
+
+
+def _look_up(columns: Columns, key: str, table: str, setting: str) -> tuple[Any, str | None]:
+    """The value, and its column's name if it is a whole column."""
+    if key in columns:
+        return columns[key], key
+    parts = key.split(".")
+    if parts[0] not in columns and (name := _spelling(columns, key)):
+        return columns[name], name
+    value: Any = columns
+    for part in parts:
+        if not isinstance(value, dict) or not (name := _spelling(value, part)):
+            present = ", ".join(map(repr, value if isinstance(value, dict) else columns))
+            no_labels = ', or to "" if there are no labels' if setting == "label_key" else ""
+            raise ValueError(
+                f"no key {key!r}; the keys there are {present or 'none'}. "
+                f"Set {table}.{setting} to one of them{no_labels}"
+            )
+        value = value[name]
+    return value, None
+
+
+def _spelling(columns: Columns, key: str) -> str | None:
+    if key in columns:
+        return key
+    alike = [name for name in columns if fold(name) == fold(key)]
+    if len(alike) > 1:
+        raise ValueError(f"both {alike[0]!r} and {alike[1]!r} could be the key {key!r}")
+    return alike[0] if alike else None
+
+
+def _read_prompt(prompt: Any, key: str) -> str | Messages:
+    if isinstance(prompt, str):
+        prompt = messages_in(prompt)
+    if isinstance(prompt, list) and prompt:
+        _check_messages(prompt, key)
+        return prompt
+    if is_empty(prompt):
+        raise ValueError(f"{key!r} is empty")
+    if not isinstance(prompt, str):
+        raise ValueError(f"{key!r} must be a string or a list of messages; got {prompt!r:.60}")
+    return prompt
+
+
+def _has_other_than_text(message: dict[str, Any]) -> bool:
+    """Such as a tool call, or reasoning."""
+    return not is_empty([message[key] for key in message.keys() - {"role", "content", "name"}])
+
+
+def _check_messages(prompt: list[Any], key: str) -> None:
+    for message in prompt:
+        role = message.get("role") if isinstance(message, dict) else None
+        says = role and (
+            "content" in message or (role == "assistant" and _has_other_than_text(message))
+        )
+        if not (isinstance(role, str) and says):
+            raise ValueError(
+                f'each message in {key!r} needs a "role" and a "content"; got {message!r:.60}'
+            )
+    last = prompt[-1].get("content")
+    if not (type(last) is str and last[:1].isalnum()) and is_empty(text_of(prompt[-1])):
+        # An instruction that all rows share does not make up for a missing question.
+        asked = [m for m in prompt if m["role"] not in ("system", "developer")] or prompt
+        if is_empty(text_of(asked)) and not any(map(_has_other_than_text, asked)):
+            raise ValueError(f"{key!r} is empty: its {asked[0]['role']} message has no text")

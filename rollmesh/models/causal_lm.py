@@ -1,0 +1,222 @@
+"""A transformers model, run on prefix trees if it proves that it can be."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import Linear
+
+from rollmesh.errors import first_line
+from rollmesh.models.attention.tree import (
+    IMPLEMENTATION,
+    Attention,
+    TreeAttention,
+    register,
+    widened,
+)
+from rollmesh.models.cpu.fused_llama import LeanStack, MakeProjection, Projection, has_lean_form
+from rollmesh.models.lm_head import Head, IdentityHead, LinearHead, ScaledHead
+from rollmesh.models.prefix_tree import Ints, PrefixTree
+from rollmesh.models.rope import longrope_switch
+
+log = logging.getLogger(__name__)
+
+_PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
+# These change every position's rotation with the longest sequence in the pass.
+_LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
+# In 32nds of the vocabulary. Its ends hold special tokens, on which a model's rounding runs wild.
+_PROBE = [np.array([3, 5, 7, 11, 13, 2]), np.array([3, 5, 12, 6, 4])]
+_PROBE_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+_HEAD_TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 0.01}
+
+
+class Policy:
+    """When `packs` is false, every sequence goes through the model's own forward pass, alone."""
+
+    def __init__(self, model: Any, *, is_sharded: bool = False) -> None:
+        self.model = model
+        self.rope_switch = longrope_switch(model.config)
+        self._is_sharded = is_sharded
+        self.device: torch.device = model.device
+        self.parameters: dict[str, Tensor] = dict(model.named_parameters())
+        self.cache_bytes_per_token = 0
+        self.lean: LeanStack | None = None
+        self._has_sparse_gradients = False
+        self._windows: list[int | None] = []
+        stride = max(1, len(model.get_input_embeddings().weight) // 32)
+        self._probe = [ids * stride for ids in _PROBE]
+        obstacle = _known_obstacle(model) or self._try_packing()
+        self.packs = obstacle is None
+        self._has_own_head = self.packs or self._head_matches()
+        if obstacle:
+            self.cache_bytes_per_token = _cache_bytes_at_most(model)
+            log.warning("this model runs one sequence at a time, which is slow: %s", obstacle)
+
+    @property
+    def head(self) -> Head:
+        if self.packs:
+            return self._linear_head()
+        return self._scaled_head() if self._has_own_head else IdentityHead()
+
+    def use_sparse_gradients(self) -> None:
+        """For the rows that a pass reads of the embeddings and of the output layer.
+
+        They are added to dense ones, which spares each pass two tensors of the vocabulary's size.
+        """
+        self._has_sparse_gradients = self.model.get_input_embeddings().sparse = True
+
+    @torch.no_grad()
+    def use_lean_stack(self, dtype: torch.dtype, make: MakeProjection) -> None:
+        """Set `lean` and compute with it, if the model has that form and it proves the same."""
+        if not (self.packs and has_lean_form(self.model)):
+            return
+        tree = PrefixTree.of(self._probe)
+        expected = self.features(tree).float()
+        self.lean = LeanStack(self.model, self._windows, self.model.dtype, _plain_projection)
+        gap = (self.features(tree) - expected).norm()
+        self.lean = None
+        if gap <= _PROBE_TOLERANCE[self.model.dtype] * expected.norm():
+            self.lean = LeanStack(self.model, self._windows, dtype, make)
+        else:
+            log.warning("this model's layers are not those of its type, so it runs a little slower")
+
+    def features(self, tree: PrefixTree) -> Tensor:
+        """For each node, what `head` turns into the logits of the token after it."""
+        if self.packs:
+            return self.forward(tree.tokens, tree.positions, TreeAttention(tree, self.device))
+        assert tree.is_chain
+        run = self._plain_features if self._has_own_head else self._plain_logits
+        tokens, switch = tree.tokens, self.rope_switch
+        if switch is None or (len(tokens) <= switch and not self._is_sharded):
+            return run(tokens)
+        # Each token was drawn with the frequencies of the length before it. Sharded ranks must
+        # make equally many passes, so a short sequence has a second one too.
+        longer = tokens if len(tokens) > switch else tokens[:1]
+        return torch.cat([run(tokens[:switch]), run(longer)[switch:]])
+
+    def forward(self, tokens: Ints, positions: Ints, attend: Attention) -> Tensor:
+        ids, places = (torch.from_numpy(ints).to(self.device) for ints in (tokens, positions))
+        if self.lean:
+            return self.lean(ids, places, attend)
+        output = self.model.base_model(
+            input_ids=ids[None],
+            position_ids=places[None],
+            use_cache=False,
+            rollmesh_attention=attend,
+        )
+        hidden: Tensor = output.last_hidden_state[0]
+        return hidden
+
+    def _plain_logits(self, tokens: Ints) -> Tensor:
+        logits: Tensor = self._plain_pass(self.model, tokens).logits[0]
+        return logits
+
+    def _plain_features(self, tokens: Ints) -> Tensor:
+        hidden: Tensor = self._plain_pass(self.model.base_model, tokens)[0][0]
+        return hidden.to(self.model.get_output_embeddings().weight.dtype)
+
+    def _plain_pass(self, module: Any, tokens: Ints) -> Any:
+        ids = torch.from_numpy(tokens).to(self.device)[None]
+        return module(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+
+    def _scaled_head(self) -> ScaledHead:
+        scale = (_fact(self.model, "logit_scale") or 1) / (_fact(self.model, "logits_scaling") or 1)
+        return ScaledHead(self._linear_head(), scale, _fact(self.model, "final_logit_softcapping"))
+
+    @torch.no_grad()
+    def _head_matches(self) -> bool:
+        """Whether logits can be made apart from the model's own pass, and so in chunks."""
+        expected = self._plain_logits(self._probe[0]).float()
+        try:
+            logits = self._scaled_head()(self._plain_features(self._probe[0]))
+        except Exception as error:  # noqa: BLE001 - whatever the model's code raises, they cannot
+            log.warning("this model makes all logits of a sequence at once: %s", first_line(error))
+            return False
+        tolerance = _HEAD_TOLERANCE[self.model.dtype] * expected.norm()
+        return logits.shape == expected.shape and bool((logits - expected).norm() <= tolerance)
+
+    def _linear_head(self) -> LinearHead:
+        layer = self.model.get_output_embeddings()
+        return LinearHead(layer.weight, layer.bias, self._has_sparse_gradients)
+
+    @torch.no_grad()
+    def _try_packing(self) -> str | None:
+        """Switch to tree attention if a packed pass equals plain ones. Otherwise say why not."""
+        from_head: list[Tensor] = []
+        with self.model.get_output_embeddings().register_forward_hook(
+            lambda _layer, _inputs, logits: from_head.append(logits[0].float().clone())
+        ):
+            expected = torch.cat([self._plain_logits(sequence) for sequence in self._probe]).float()
+        # Exactly, since a slight scale would pass for rounding in bfloat16.
+        if not (from_head and torch.equal(torch.cat(from_head), expected)):
+            return "its logits are not those of its output layer"
+        original = self.model.config._attn_implementation
+        register()
+        try:
+            self.model.set_attn_implementation(IMPLEMENTATION)
+            obstacle = self._compare_packed_pass(expected)
+        except Exception as error:  # noqa: BLE001 - whatever the model's code raises, it cannot pack
+            obstacle = first_line(error)
+        if obstacle:
+            self.model.set_attn_implementation(original)
+        return obstacle
+
+    def _compare_packed_pass(self, expected: Tensor) -> str | None:
+        tree = PrefixTree.of(self._probe)
+        tree_attention = TreeAttention(tree, self.device)
+        windows = self._windows
+
+        def observed(
+            query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+        ) -> Tensor:
+            windows.append(window)
+            self.cache_bytes_per_token += (widened(key).nbytes + widened(value).nbytes) // len(tree)
+            return tree_attention(query, key, value, scale, window)
+
+        features = self.forward(tree.tokens, tree.positions, observed)
+        logits = self._linear_head()(features[np.concatenate(tree.paths)])
+
+        if len(windows) != _fact(self.model, "num_hidden_layers"):
+            return "not all of its layers use transformers' attention interface"
+        slides = "sliding_attention" in (_fact(self.model, "layer_types") or ["sliding_attention"])
+        if _fact(self.model, "sliding_window") and slides and not any(windows):
+            return "its layers do not tell attention of their sliding window"
+        if not (logits - expected).norm() <= _PROBE_TOLERANCE[self.model.dtype] * expected.norm():
+            return "a packed sequence does not score as it does alone"
+        return None
+
+
+def _plain_projection(layers: list[Linear]) -> Projection:
+    def project(prelude: Callable[..., Tensor], *inputs: Tensor) -> list[Tensor]:
+        return [layer(prelude(*inputs).to(layer.weight.dtype)) for layer in layers]
+
+    return project
+
+
+def _known_obstacle(model: Any) -> str | None:
+    """What a short probe could miss."""
+    if others := set(_fact(model, "layer_types") or ()) - _PACKABLE_LAYERS:
+        return f"it has layers of the kind {', '.join(sorted(others))}"
+    if any(kind in str(_fact(model, "rope_parameters")) for kind in _LENGTH_DEPENDENT_ROPE):
+        return "its position encoding depends on the sequence's length"
+    for key in ("final_logit_softcapping", "attn_temperature_tuning"):
+        if _fact(model, key):
+            return f"it uses {key}"
+    return None
+
+
+def _cache_bytes_at_most(model: Any) -> int:
+    """For each token, as if every layer kept a key and a value."""
+    heads = _fact(model, "num_key_value_heads")
+    width = heads * _fact(model, "head_dim") if heads and _fact(model, "head_dim") else None
+    layers = _fact(model, "num_hidden_layers") or 1
+    return int(2 * layers * (width or _fact(model, "hidden_size")) * model.dtype.itemsize)
+
+
+def _fact(model: Any, name: str) -> Any:
+    """None where the architecture has no such feature."""
+    architecture = model.config.get_text_config()
+    return getattr(architecture, name, None)

@@ -1,0 +1,91 @@
+"""Picks a device and a compute type, and loads a transformers model."""
+
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.utils import logging as transformers_logging
+
+from rollmesh.errors import InputError, first_line
+from rollmesh.models.hub import model_folder
+from rollmesh.models.quantization import require_no_scales, require_unquantized
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+
+
+def pick_device(gpus: tuple[int, ...] | None, index: int = 0) -> torch.device:
+    """Processes take the listed GPUs in turn. With no list, the first GPU if there is one."""
+    available = torch.cuda.device_count()
+    if gpus is None:
+        gpus = (0,) if available else ()
+    if not gpus:
+        return torch.device("cpu")
+    if max(gpus) >= available:
+        raise InputError(f"the config has gpus = {list(gpus)}, but torch finds {available} GPUs")
+    device = torch.device("cuda", gpus[index % len(gpus)])
+    use_device(device)
+    return device
+
+
+def use_device(device: torch.device) -> None:
+    """CUDA's current device belongs to a thread, so each thread that computes must call this."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
+def compute_dtype(setting: str, device: torch.device) -> torch.dtype:
+    if setting != "auto":
+        return DTYPES[setting]
+    # Emulated bfloat16 is many times slower than float32.
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        features = torch.cpu.get_capabilities()
+        native = bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+    return torch.bfloat16 if native else torch.float32
+
+
+def load_model(source: str, dtype: torch.dtype, device: torch.device) -> Any:
+    """The model, in evaluation mode: dropout would make the trainer disagree with the sampler."""
+    transformers_logging.disable_progress_bar()
+    # Before the download, which a refusal would waste.
+    _load_config(source)
+    folder = model_folder(source, weights=True)
+    try:
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, output_loading_info=True, trust_remote_code=False
+        )
+    except Exception as error:
+        raise InputError(f"model.name: cannot load {source}: {first_line(error)}") from error
+    model, report = loaded
+    require_no_scales(source, report["unexpected_keys"])
+    if missing := sorted(report["missing_keys"]):
+        # transformers would fill them with random numbers, and different ones in each process.
+        raise InputError(f"model.name: {source} lacks {len(missing)} tensors, such as {missing[0]}")
+    return model.to(device).eval()
+
+
+def empty_model(source: str) -> Any:
+    """The model with its buffers, but with parameters that take no memory."""
+
+    def to_meta(_: object, __: str, parameter: torch.nn.Parameter) -> Any:
+        # One that is there already is being tied, and must stay the same object.
+        return None if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"))
+
+    config = _load_config(source)
+    with register_module_parameter_registration_hook(to_meta):
+        model = AutoModelForCausalLM.from_config(
+            config, dtype=torch.float32, trust_remote_code=False
+        )
+    return model.eval()
+
+
+def _load_config(source: str) -> Any:
+    folder = model_folder(source)
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:
+        raise InputError(f"model.name: cannot load {source}: {first_line(error)}") from error
+    require_unquantized(source, config)
+    return config

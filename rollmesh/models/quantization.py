@@ -1,0 +1,60 @@
+"""Refuses a quantized checkpoint, whose numbers are not the weights. It imports no torch."""
+
+import json
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from rollmesh.errors import InputError
+from rollmesh.models.hub import model_folder
+
+# As transformers, compressed-tensors and MLX name the entry of config.json.
+_CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")
+_SCALE = re.compile(r"(weight_scale\w*|scale_weight|_scale_inv|qzeros|\.SCB|\.absmax)$")
+# Other tensors, such as masks and position ids, may well be integers.
+_WEIGHT = re.compile(r"(weight|weight_packed|_proj|_blocks)$")
+_FULL_PRECISION = ("F64", "F32", "F16", "BF16")
+
+
+def require_unquantized(source: str, model_config: Any) -> None:
+    """By the config, and by the headers of the weight files if they need no download."""
+    for facts in (model_config.to_dict(), model_config.get_text_config().to_dict()):
+        for key in filter(facts.get, _CONFIG_KEYS):
+            raise _refusal(source, f"its config has a {key}")
+    # The loader reports a file that is missing or damaged.
+    with suppress(FileNotFoundError, SafetensorError):
+        require_unquantized_files(source, listed_weights(Path(model_folder(source))))
+
+
+def listed_weights(folder: Path) -> list[Path]:
+    """The safetensors files that a model should have. Others in its folder are no part of it."""
+    names = {"model.safetensors"}
+    if (index := folder / "model.safetensors.index.json").exists():
+        names = set(json.loads(index.read_bytes())["weight_map"].values())
+    return [folder / name for name in sorted(names)]
+
+
+def require_unquantized_files(source: str, files: Iterable[Path]) -> None:
+    for path in files:
+        with safe_open(path, "numpy") as file:
+            names = file.keys()
+            require_no_scales(source, names)
+            for name in filter(_WEIGHT.search, names):
+                if (dtype := file.get_slice(name).get_dtype()) not in _FULL_PRECISION:
+                    raise _refusal(source, f"{name} is stored as {dtype}")
+
+
+def require_no_scales(source: str, names: Iterable[str]) -> None:
+    for name in filter(_SCALE.search, sorted(names)):
+        raise _refusal(source, f"it has the tensor {name}")
+
+
+def _refusal(source: str, evidence: str) -> InputError:
+    return InputError(
+        f"model.name: {source} is quantized ({evidence}), and rollmesh needs weights in full "
+        "precision; name the model's bfloat16 release, or a dequantized copy"
+    )

@@ -1,0 +1,1 @@
+"""Loading and running users' code: rewards, agents and losses."""

@@ -1,0 +1,97 @@
+"""Describes an exception of users' code, and tells an outage from the rest."""
+
+import asyncio
+import errno
+import inspect
+import re
+import socket
+import traceback
+from pathlib import Path
+
+from rollmesh.errors import first_line
+
+_MAX_CAUSES = 10
+_MAX_MESSAGE_CHARACTERS = 500
+_MAX_TRACEBACK_CHARACTERS = 10_000
+_NO_ROUTE = {errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH}
+_NETWORK_PACKAGES = {"socket", "ssl", "http", "urllib", "urllib3", "httpcore", "httpx", "aiohttp"}
+# The classes of clients that derive theirs from no error of the socket, as httpx and redis do.
+_LOST_CONNECTION = re.compile(r"\w*Connect(ion)?Error|RemoteProtocolError")
+
+
+def describe_failure(error: BaseException) -> str:
+    """The error, and the last line of the user's own file that it passed through."""
+    if isinstance(error, SyntaxError) and error.filename:
+        return f"SyntaxError: {_cut(str(error.msg))} ({error.filename}, line {error.lineno})"
+    package = Path(__file__).parents[1]
+    own_code = [f"{package}/{name}" for name in ("rewards", "agents", "plugins", "utils/process")]
+    machinery = ("<", *own_code, str(Path(inspect.__file__).parent))
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith(machinery)
+    ]
+    own = [frame for frame in frames if frame.filename == frames[0].filename]
+    message = _cut(first_line(error))
+    if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+        message = f"SystemExit: it exited with status {error.code or 0}"
+    return message + "".join(f" ({frame.filename}, line {frame.lineno})" for frame in own[-1:])
+
+
+def failure_reply(error: BaseException, *, is_agent: bool = False) -> dict[str, str]:
+    """What a process tells its parent, from which that makes a `CallFailed`."""
+    trace = "".join(map(_cut, traceback.format_exception(error)))
+    return {
+        "error": describe_failure(_unwrapped(error)),
+        "kind": _kind(_unwrapped(error), is_agent),
+        "traceback": trace[-_MAX_TRACEBACK_CHARACTERS:],
+    }
+
+
+def _cut(text: str) -> str:
+    rest = len(text) - _MAX_MESSAGE_CHARACTERS
+    return f"{text[:_MAX_MESSAGE_CHARACTERS]}… [{rest} more characters]" if rest > 0 else text
+
+
+def _unwrapped(error: BaseException) -> BaseException:
+    """A task group's own error says nothing."""
+    return _unwrapped(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+def _kind(error: BaseException, is_agent: bool) -> str:
+    """See `CallFailed`. HTTP clients wrap the socket's error in one of their own."""
+    chain = [error]
+    while len(chain) < _MAX_CAUSES and (cause := chain[-1].__cause__ or chain[-1].__context__):
+        # An agent's own limit of time mostly runs out in a call to the model, which is no outage.
+        if is_agent and isinstance(cause, asyncio.CancelledError):
+            break
+        chain.append(_unwrapped(cause))
+    # Without a network client, it is a clock around the model's code that has run out.
+    has_timed_out = any(isinstance(each, TimeoutError) for each in chain)
+    if any(map(_is_outage, chain)) or (has_timed_out and any(map(_is_from_network, chain))):
+        return "unreachable"
+    # As from `re.search(...).group()` or `split("####")[1]` on an answer without the mark.
+    found_nothing = isinstance(error, AttributeError | TypeError) and "NoneType" in str(error)
+    return "answer" if found_nothing or has_timed_out or isinstance(error, IndexError) else "error"
+
+
+def _is_outage(error: BaseException) -> bool:
+    if isinstance(error, BrokenPipeError):
+        # A program that does not read its input causes one too.
+        return _is_from_network(error)
+    if any(_LOST_CONNECTION.fullmatch(kind.__name__) for kind in type(error).__mro__):
+        return True
+    if isinstance(error, socket.gaierror):
+        return True
+    if isinstance(error, OSError) and error.errno in _NO_ROUTE:
+        return True
+    # urllib and aiohttp have `status`; requests, httpx and openai have a `response`.
+    response = getattr(error, "response", None)
+    status = getattr(error, "status", None) or getattr(response, "status_code", None)
+    return isinstance(status, int) and (status in (408, 429) or 500 <= status < 600)
+
+
+def _is_from_network(error: BaseException) -> bool:
+    frames = traceback.walk_tb(error.__traceback__)
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in frames)
+    return any(module.partition(".")[0] in _NETWORK_PACKAGES for module in modules)

@@ -1,0 +1,188 @@
+"""A process for users' code, as its parent sees it: a pipe of JSON lines, and its output."""
+
+import asyncio
+import contextvars
+import json
+import logging
+import os
+import socket
+import sys
+import time
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+
+from rollmesh.limits import MAX_REQUEST_BYTES, MIB
+from rollmesh.plugins.environment import secret_variables
+from rollmesh.rewards.results import CallFailed, plain_text
+from rollmesh.utils.process import describe_exit, kill_trees
+from rollmesh.utils.redaction import redact_text, secrets_in
+
+log = logging.getLogger(__name__)
+
+IMPORT_TIMEOUT_S = 300
+_END_TIMEOUT_S = 5
+_MAX_ERROR_CHARACTERS = 2000
+_MAX_LINE_BYTES = 2000
+# Of the log: what output may take at once, and on average. Each line also costs its frame.
+_BURST_BYTES, _BYTES_PER_S, _FRAME_BYTES = 65_536, 1024, 150
+
+
+class Pipe:
+    """One JSON line at a time. Closing it has the keeper at its other end kill all below it."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+
+    @classmethod
+    async def over(cls, connection: socket.socket) -> Self:
+        return cls(*await asyncio.open_connection(sock=connection, limit=MAX_REQUEST_BYTES))
+
+    def send(self, message: dict[str, Any]) -> None:
+        self._writer.write(json.dumps(message).encode() + b"\n")
+
+    async def receive(self) -> dict[str, Any]:
+        """Raises `CallFailed` if the process has ended, or is of no further use."""
+        try:
+            reply = json.loads(await self._reader.readuntil())
+        except (asyncio.IncompleteReadError, ConnectionError):
+            # The keeper has gone too, which is no doing of the function's.
+            raise CallFailed("its process was ended from outside", "unreachable") from None
+        except asyncio.LimitOverrunError:
+            raise CallFailed(f"its result is over {MAX_REQUEST_BYTES // MIB} MiB") from None
+        except (ValueError, RecursionError):
+            reply = None
+        if not isinstance(reply, dict):
+            raise CallFailed("its process wrote something that is no reply")
+        if "exit" in reply:
+            raise CallFailed(f"its process {describe_exit(reply['exit'])}")
+        return reply
+
+    def close(self) -> None:
+        self._writer.transport.abort()
+
+
+def unless_failed(reply: dict[str, Any], kwargs: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The reply, or `CallFailed` for one that tells of an error, with no key in its text."""
+    if "error" not in reply:
+        return reply
+    secrets = secrets_in([kwargs, {name: os.environ[name] for name in secret_variables([])}])
+    cause = plain_text(redact_text(reply["error"][:_MAX_ERROR_CHARACTERS], secrets))
+    trace = redact_text(reply.get("traceback", ""), secrets)
+    raise CallFailed(cause, reply["kind"], traceback=trace or None)
+
+
+class OutputLog:
+    """Logs what the processes of one pool print, escaped and at a bounded rate."""
+
+    def __init__(self, speaker: str) -> None:
+        self._speaker = speaker
+        self._allowance = float(_BURST_BYTES)
+        self._counted_at = time.monotonic()
+        self._is_dropping = False
+
+    def write(self, lines: list[bytes]) -> None:
+        now = time.monotonic()
+        earned = (now - self._counted_at) * _BYTES_PER_S
+        self._allowance, self._counted_at = min(_BURST_BYTES, self._allowance + earned), now
+        if self._is_dropping and self._allowance < _BURST_BYTES / 2:
+            return
+        for line in filter(None, lines):
+            text = plain_text(line[:_MAX_LINE_BYTES].decode(errors="replace"))
+            text += " [cut]" if len(line) > _MAX_LINE_BYTES else ""
+            self._allowance -= len(ascii(text)) + _FRAME_BYTES
+            log.info("%s printed: %s", self._speaker, text)
+            self._is_dropping = self._allowance < 0
+            if self._is_dropping:
+                log.warning("%s prints too much, so some of it is left out", self._speaker)
+                return
+
+
+class _Output:
+    """The reading end of a process's stdout and stderr."""
+
+    def __init__(self, descriptor: int, output_log: OutputLog) -> None:
+        self._descriptor = descriptor
+        self._log = output_log
+        self._open_line = b""
+        os.set_blocking(descriptor, False)
+        # Without the id of the group that happened to start the process.
+        contextvars.Context().run(asyncio.get_running_loop().add_reader, descriptor, self._read)
+
+    def close(self) -> None:
+        self._read()
+        self._log.write([self._open_line])
+        asyncio.get_running_loop().remove_reader(self._descriptor)
+        os.close(self._descriptor)
+
+    def _read(self) -> None:
+        with suppress(BlockingIOError):
+            if not (data := os.read(self._descriptor, MIB)):
+                asyncio.get_running_loop().remove_reader(self._descriptor)
+            *lines, rest = (self._open_line + data).split(b"\n")
+            self._open_line = rest[: _MAX_LINE_BYTES + 1]
+            self._log.write(lines)
+
+
+@dataclass(frozen=True)
+class Child:
+    """A module that runs under a keeper. Its arguments are its socket and the project's folder."""
+
+    connection: socket.socket
+    _keeper: asyncio.subprocess.Process
+    _output: _Output
+
+    @classmethod
+    async def start(
+        cls,
+        module: str,
+        base_dir: Path,
+        withheld: Collection[str],
+        output_log: OutputLog,
+        variables: Mapping[str, str] | None = None,
+    ) -> Self:
+        ours, theirs = socket.socketpair()
+        reading, writing = os.pipe()
+        environment = {name: value for name, value in os.environ.items() if name not in withheld}
+        try:
+            keeper = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-u", "-m", module, str(theirs.fileno()), str(base_dir)),
+                pass_fds=[theirs.fileno()],
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=writing,
+                stderr=writing,
+                env={**environment, **(variables or {})},
+                # The keeper must outlive a service whose process group is killed.
+                start_new_session=True,
+            )
+        except BaseException:
+            ours.close()
+            os.close(reading)
+            raise
+        finally:
+            theirs.close()
+            os.close(writing)
+        return cls(ours, keeper, _Output(reading, output_log))
+
+    @property
+    def is_alive(self) -> bool:
+        return self._keeper.returncode is None
+
+    async def end(self) -> None:
+        """Returns once it is gone, with every program that it started."""
+        with self.connection, suppress(OSError):
+            self.connection.shutdown(socket.SHUT_RDWR)
+        try:
+            async with asyncio.timeout(_END_TIMEOUT_S):
+                await self._keeper.wait()
+        except TimeoutError:
+            with suppress(psutil.NoSuchProcess):
+                kill_trees([psutil.Process(self._keeper.pid)])
+            await self._keeper.wait()
+        finally:
+            self._output.close()

@@ -1,0 +1,1 @@
+"""The calling conventions of reward functions, ours and other systems'."""

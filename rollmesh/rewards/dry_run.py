@@ -1,0 +1,118 @@
+"""Tries a reward on a real row, with made-up answers.
+
+Such an answer may be one that the reward cannot read, and a service may be started only with the
+run. So only a failure that has nothing to do with either counts against the reward.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rollmesh.errors import InputError
+from rollmesh.generation.settings import Reward, RewardCall, RewardPart
+from rollmesh.rewards.pool import RewardPool, describe_call
+from rollmesh.rewards.registry import is_remote
+from rollmesh.rewards.results import CallFailed, Score
+from rollmesh.rewards.types import RewardSample, SampleContext
+from rollmesh.utils.json import to_json
+
+PATIENCE_S = 15.0
+
+# From the texts of a group's answers to what a reward is given.
+GroupMaker = Callable[[Sequence[str]], tuple[list[RewardSample], list[SampleContext]]]
+
+
+@dataclass
+class Findings:
+    """What trials have shown: lines for a job's summary, by their names, and warnings."""
+
+    facts: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class TrialRow:
+    place: str
+    source: str
+    label: Any
+    group_size: int
+    make_group: GroupMaker
+    # An agent's reward may look for tool calls, of which a trial answer has none.
+    is_for_agent: bool
+
+
+def trial_answers(label: Any) -> dict[str, str]:
+    """Each text under the words that name it."""
+    text = label
+    if isinstance(label, list) and label and isinstance(label[0], str | int | float):
+        # Any one of its items is right.
+        text = label[0]
+    text = text if isinstance(text, str) and text else to_json(text)
+    marked = f"<think>\nLet me see.\n</think>\n<answer>\\boxed{{{text}}}</answer>\n#### {text}"
+    return {
+        "the label": text,
+        "the label in tags and \\boxed{}": marked,
+        "the label in JSON": to_json({"answer": label}),
+        "a wrong answer": "-7919",
+    }
+
+
+async def try_reward(
+    pool: RewardPool, key: str, reward: Reward, row: TrialRow, findings: Findings
+) -> None:
+    """Raises `InputError` for a function that cannot work."""
+    timeout_s = min(reward.timeout_s or PATIENCE_S, PATIENCE_S)
+    rewards = set()
+    for call in reward.calls:
+        outcomes = await _outcomes(pool, call, row, timeout_s)
+        scores = [each for each in outcomes.values() if isinstance(each, Score)]
+        failures = [each for each in outcomes.values() if isinstance(each, CallFailed)]
+        about = f"{describe_call(key, call)}, tried on {row.place}"
+        if not scores and _is_broken(failures):
+            raise InputError(f"{about}: {failures[0]}")
+        problems = {name: text for score in scores for name, text in score.complaints.items()}
+        findings.warnings += [f"{about}: {text}" for text in problems.values()]
+        if all(score.reward is None for score in scores):
+            outcome = str(failures[-1]) if failures else "it returned None for every trial answer"
+            findings.warnings.append(f"{about}: {outcome}")
+        rewards |= {score.reward for score in scores}
+        name = f"{key}.{call.name}" if isinstance(call, RewardPart) else key
+        findings.facts[f"{name} trial" + (f", {row.source}" if row.source else "")] = "; ".join(
+            f"{_describe(outcome)} for {answer}" for answer, outcome in outcomes.items()
+        )
+    if rewards - {None} == {0} and row.label is not None and not row.is_for_agent:
+        findings.warnings.append(
+            f"{key}, tried on {row.place}: it is 0 even for the label. If a right answer takes "
+            "another form, try one with `rollmesh score`"
+        )
+
+
+async def _outcomes(
+    pool: RewardPool, call: RewardCall, row: TrialRow, timeout_s: float
+) -> dict[str, Score | CallFailed]:
+    """For each trial answer, as the first of its group, until a service lets one down."""
+    answers = trial_answers(row.label)
+    texts, size = list(answers.values()), row.group_size if call.mode == "group" else 1
+    outcomes: dict[str, Score | CallFailed] = {}
+    for first, name in enumerate(answers):
+        group = row.make_group([texts[(first + index) % len(texts)] for index in range(size)])
+        try:
+            outcomes[name] = (await pool.call_once(call, *group, timeout_s))[0]
+        except CallFailed as failure:
+            outcomes[name] = failure
+            if is_remote(call.function) or failure.kind in ("timeout", "unreachable"):
+                break
+    return outcomes
+
+
+def _describe(outcome: Score | CallFailed) -> str:
+    if isinstance(outcome, CallFailed):
+        return "an error"
+    return "None" if outcome.reward is None else f"{outcome.reward:g}"
+
+
+def _is_broken(failures: Sequence[CallFailed]) -> bool:
+    """An error that changes with the answer is about the answer."""
+    kinds = {failure.kind for failure in failures}
+    is_one_error = kinds == {"error"} and len(set(map(str, failures))) == 1
+    return len(failures) > 1 and (kinds == {"result"} or is_one_error)

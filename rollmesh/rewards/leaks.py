@@ -1,0 +1,104 @@
+"""What a reward's calls leave behind in its process: programs, memory, files and threads."""
+
+import asyncio
+import gc
+import multiprocessing.process
+import subprocess
+import threading
+import weakref
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+
+from rollmesh.limits import MIB
+from rollmesh.utils.process import kill_trees, reap_children
+
+# By how much each may grow, or by half of what the reward needs if that is more.
+_ROOM = {"MiB of memory": 256, "open files": 128, "threads": 32, "programs": 16}
+# multiprocessing and joblib start these once, and keep only their ids.
+_HELPERS = ("resource_tracker import main", "forkserver import main")
+
+
+@dataclass
+class _Gauge:
+    """The largest rise in one call is taken for something that is loaded once, such as a model."""
+
+    level: int
+    grown: int = 0
+    largest_rise: int = 0
+
+    def leaked(self, level: int) -> int:
+        rise, self.level = level - self.level, level
+        self.grown += rise
+        self.largest_rise = max(self.largest_rise, rise)
+        return self.grown - self.largest_rise
+
+
+class Leftovers:
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._from_imports: set[psutil.Process] = set()
+        self._gauges: dict[str, _Gauge] = {}
+
+    def after_import(self) -> None:
+        """What an import starts or loads is meant to stay."""
+        self._from_imports = set(self._process.children() if reap_children() else ())
+        self._gauges = {name: _Gauge(level) for name, level in self._levels([]).items()}
+        # The search for handles then has only the calls' objects to look at.
+        gc.freeze()
+
+    def after_call(self) -> str:
+        """Kill the programs that the reward has let go of. Returns what it leaks, if too much."""
+        kept = self._kill_abandoned() if reap_children() else []
+        for name, level in self._levels(kept).items():
+            leaked = self._gauges[name].leaked(level)
+            if leaked > max(_ROOM[name], (level - leaked) // 2):
+                return f"{leaked} {name}"
+        return ""
+
+    def _kill_abandoned(self) -> list[psutil.Process]:
+        """Returns the rest, such as the workers of a pool that the reward keeps between calls."""
+        started = set(self._process.children()) - self._from_imports
+        held = _held_pids() if started else set()
+        kept = [child for child in started if child.pid in held or _is_helper(child)]
+        kill_trees(started.difference(kept))
+        return kept
+
+    def _levels(self, programs: list[psutil.Process]) -> dict[str, int]:
+        return {
+            "MiB of memory": self._process.memory_info().rss // MIB,
+            "open files": self._process.num_fds(),
+            "threads": threading.active_count(),
+            "programs": len(programs),
+        }
+
+
+def _held_pids() -> set[int]:
+    """The children to which the reward still has a handle.
+
+    The standard library itself holds each handle until its program ends, which must not count.
+    """
+    registry: set[Any] = vars(multiprocessing.process)["_children"]
+    workers = weakref.WeakSet(registry)
+    registry.clear()
+    gc.collect()
+    registry.update(workers)
+
+    kinds = subprocess.Popen, asyncio.SubprocessTransport, asyncio.subprocess.Process
+    # `isinstance` would wake lazy proxies.
+    handles = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
+    dropped = {popen.pid for popen in vars(subprocess)["_active"]}
+    dropped |= {each.get_pid() for each in handles if isinstance(each, asyncio.SubprocessTransport)}
+    return (
+        {each.pid for each in handles if isinstance(each, subprocess.Popen)} - dropped
+        | {each.pid for each in handles if isinstance(each, asyncio.subprocess.Process)}
+        | {worker.pid for worker in workers}
+    )
+
+
+def _is_helper(child: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return any(helper in word for word in child.cmdline() for helper in _HELPERS)
+    return False

@@ -1,0 +1,142 @@
+"""Runs reward functions in processes that can be killed.
+
+Each process has a pipe of its own, so killing one cannot leave a shared queue locked, and they
+start on demand, so a high `max_concurrent` costs nothing until it is used.
+"""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+from rollmesh.generation.settings import Reward, RewardCall
+from rollmesh.plugins.environment import hide_from_proc, secret_variables
+from rollmesh.plugins.subprocess import IMPORT_TIMEOUT_S, Child, OutputLog, Pipe, unless_failed
+from rollmesh.rewards.results import CallFailed, Score
+from rollmesh.rewards.types import RewardSample, SampleContext
+from rollmesh.utils.aio import all_of
+
+log = logging.getLogger(__name__)
+
+
+class _Process:
+    def __init__(self, child: Child, pipe: Pipe) -> None:
+        self._child = child
+        self._pipe = pipe
+        self.imported: set[tuple[str, str]] = set()
+        self._calls = 0
+        self._is_ready = True
+
+    @property
+    def is_reusable(self) -> bool:
+        return self._is_ready and self._child.is_alive
+
+    async def ask(self, job: dict[str, Any], timeout_s: float | None) -> dict[str, Any]:
+        self._is_ready = False
+        self._calls += 1
+        try:
+            async with asyncio.timeout(timeout_s):
+                self._pipe.send(job | {"call": self._calls})
+                reply = await self._pipe.receive()
+        except TimeoutError:
+            raise CallFailed(f"timed out after {timeout_s:g} s", "timeout") from None
+        if reply.get("call") != self._calls:
+            raise CallFailed("its process replied to another call")
+        if leak := reply["leak"]:
+            log.warning(
+                "reward %s has leaked %s, so its process is replaced", job["function"], leak
+            )
+        self._is_ready = not leak
+        return unless_failed(reply, job["kwargs"])
+
+    async def end(self) -> None:
+        self._pipe.close()
+        await self._child.end()
+
+
+class ProcessRunner:
+    """It starts a process whenever none is idle, so its caller bounds the calls at once."""
+
+    def __init__(self, base_dir: Path) -> None:
+        self._base_dir = base_dir
+        self._sources: dict[str, str] = {}
+        self._output = OutputLog("a reward")
+        self._secrets = secret_variables([])
+        # By function, the secrets that it does get.
+        self._granted: dict[str, set[str]] = {}
+        # By the variables that they lack, so that no function meets another's secrets.
+        self._idle: dict[frozenset[str], list[_Process]] = defaultdict(list)
+
+    async def close(self) -> None:
+        await all_of(*(process.end() for idle in self._idle.values() for process in idle))
+
+    def share_secrets(self, rewards: Collection[Reward]) -> None:
+        """Take from a config's rewards what is secret, and which function gets what."""
+        self._secrets |= secret_variables(rewards)
+        hide_from_proc(self._secrets)
+        for reward in rewards:
+            for call in reward.calls:
+                self._granted.setdefault(call.function, set()).update(reward.env)
+
+    async def check(self, call: RewardCall) -> None:
+        """Import the function and see that it takes its arguments, without calling it."""
+        async with self._process(call) as process:
+            await self._import(process, call)
+
+    async def run(
+        self,
+        call: RewardCall,
+        samples: Sequence[RewardSample],
+        contexts: Sequence[SampleContext],
+        timeout_s: float | None,
+        timer: Callable[[], AbstractContextManager[Any]],
+    ) -> list[Score]:
+        job = _job(call) | {"samples": [*map(vars, samples)], "contexts": [*map(vars, contexts)]}
+        async with self._process(call) as process:
+            # The clock starts only once the process has imported the function.
+            if (call.function, call.style) not in process.imported:
+                try:
+                    await self._import(process, call)
+                except CallFailed as failure:
+                    raise CallFailed(str(failure), "import") from None
+            with timer():
+                reply = await process.ask(job, timeout_s)
+        self._sources = reply["sources"] | self._sources
+        return [Score(**score) for score in reply["scores"]]
+
+    async def _import(self, process: _Process, call: RewardCall) -> None:
+        reply = await process.ask(_job(call) | {"sources": self._sources}, IMPORT_TIMEOUT_S)
+        self._sources = reply["sources"] | self._sources
+        process.imported.add((call.function, call.style))
+
+    @asynccontextmanager
+    async def _process(self, call: RewardCall) -> AsyncIterator[_Process]:
+        withheld = self._secrets.difference(self._granted.get(call.function, ()))
+        idle = self._idle[withheld]
+        while idle and not idle[-1].is_reusable:
+            await idle.pop().end()
+        process = idle.pop() if idle else await self._start(withheld)
+        try:
+            yield process
+        finally:
+            if process.is_reusable:
+                idle.append(process)
+            else:
+                await process.end()
+
+    async def _start(self, withheld: frozenset[str]) -> _Process:
+        child = await Child.start(
+            "rollmesh.rewards.worker_main", self._base_dir, withheld, self._output
+        )
+        try:
+            return _Process(child, await Pipe.over(child.connection.dup()))
+        except BaseException:
+            await child.end()
+            raise
+
+
+def _job(call: RewardCall) -> dict[str, Any]:
+    return call.model_dump(include={"function", "mode", "style", "kwargs", "key"})

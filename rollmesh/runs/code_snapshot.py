@@ -1,0 +1,49 @@
+"""`code/step-N/`: a copy of the job's own Python files, as they were from that step on."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from rollmesh.utils.atomic_io import folder_written_atomically
+
+# A launcher names the copy there, so that a service which starts late runs the same code.
+KEPT_CODE_VARIABLE = "ROLLMESH_KEPT_CODE"
+_INDEX = "origins.json"
+
+
+def keep_code(copy: Path, sources: Mapping[Path, bytes], base_dir: Path) -> None:
+    """It is private, since code may hold a key."""
+    base_dir, index = base_dir.resolve(), {}
+    with folder_written_atomically(copy) as partial:
+        # Compose shares a run's folder with its owner's group, who must be able to delete it.
+        is_shared = partial.stat().st_mode & 0o2020 == 0o2020
+        if not is_shared:
+            partial.chmod(0o700)
+        for path, source in sources.items():
+            is_inside = path.is_relative_to(base_dir)
+            name = path.relative_to(base_dir) if is_inside else Path("outside", *path.parts[1:])
+            (partial / name).parent.mkdir(parents=True, exist_ok=True)
+            (partial / name).write_bytes(source)
+            index[str(path)] = str(name)
+        (partial / _INDEX).write_text(json.dumps(index, indent=2))
+        if is_shared:
+            # Last, since it ends the group's inheritance.
+            partial.chmod(0o770)
+
+
+def kept_files(copy: Path) -> dict[Path, Path]:
+    """Each file's copy, by the path of its original. Those that were deleted are left out."""
+    index = json.loads((copy / _INDEX).read_bytes()) if (copy / _INDEX).exists() else {}
+    return {Path(path): copy / name for path, name in index.items() if (copy / name).exists()}
+
+
+def launched_files() -> dict[Path, Path]:
+    """The `kept_files` that this process is to run in place of their originals."""
+    copy = os.getenv(KEPT_CODE_VARIABLE)
+    return kept_files(Path(copy)) if copy else {}
+
+
+def is_installed(path: Path) -> bool:
+    """Whether the file is a library's. A virtual environment often lies in the job's folder."""
+    return not {"site-packages", "dist-packages"}.isdisjoint(path.parts)

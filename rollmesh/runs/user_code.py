@@ -1,0 +1,77 @@
+"""Finds the Python files behind a job's own functions, without running them."""
+
+import ast
+import importlib.util
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from rollmesh.config.resolve import RunConfig
+from rollmesh.runs.code_snapshot import is_installed
+
+
+def own_code(config: RunConfig) -> dict[str, list[Path]]:
+    """For each file or module that the config names: its file, and then those that it imports."""
+    calls = [call for reward in config.rewards.values() for call in reward.parts or (reward,)]
+    names = [call.function for call in calls] + [agent.function for agent in config.agents.values()]
+    names += [config.algorithm.advantage, config.algorithm.loss]
+    places = dict.fromkeys(_place(name) for name in names if "://" not in name)
+    found = {place: _files(place, config.base_dir) for place in places if place}
+    return {place: files for place, files in found.items() if files}
+
+
+def _place(name: str) -> str:
+    """Empty for a built-in. verl names only the file, and slime puts a dot before the function."""
+    return name if name.endswith(".py") else name.rpartition(":" if ":" in name else ".")[0]
+
+
+def _files(place: str, base_dir: Path) -> list[Path]:
+    roots = [base_dir, *map(Path, filter(None, os.getenv("PYTHONPATH", "").split(os.pathsep)))]
+    if place.endswith(".py"):
+        file = (base_dir / os.path.expanduser(place)).resolve()
+        outside_packages = next(up for up in file.parents if not (up / "__init__.py").exists())
+        roots += [file.parent, outside_packages]
+        files = [file] if file.is_file() else []
+    else:
+        roots += _installed_in(place.partition(".")[0])
+        files = [file for root in roots for file in [*_module_files(root, place)][::-1]]
+    files = list(dict.fromkeys(files))
+    for file in files:
+        # A library's function counts, but not the whole library.
+        if not is_installed(file):
+            files += [new for new in dict.fromkeys(_imports(file, roots)) if new not in files]
+    return files
+
+
+def _installed_in(package: str) -> list[Path]:
+    spec = importlib.util.find_spec(package) if package.isidentifier() else None
+    places = (spec.submodule_search_locations or filter(None, [spec.origin])) if spec else ()
+    return [Path(place).parent for place in places]
+
+
+def _imports(file: Path, roots: list[Path]) -> Iterator[Path]:
+    try:
+        tree = ast.parse(file.read_bytes())
+    except (SyntaxError, ValueError):
+        # Whoever imports it says so, if anyone does.
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            module, level = (
+                (node.module, node.level) if isinstance(node, ast.ImportFrom) else ("", 0)
+            )
+            for root in file.parents[level - 1 : level] if level else roots:
+                for alias in node.names:
+                    yield from _module_files(root, f"{module or ''}.{alias.name}".lstrip("."))
+                if level:
+                    yield from _module_files(root, "__init__")
+
+
+def _module_files(root: Path, module: str) -> Iterator[Path]:
+    """With those of the packages above it. An upgrade of rollmesh is no change to a job."""
+    if module.partition(".")[0] == "rollmesh":
+        return
+    for name in module.split("."):
+        root /= name
+        files = (root / "__init__.py", root.parent / f"{name}.py")
+        yield from (file.resolve() for file in files if os.path.isfile(file))

@@ -1,0 +1,84 @@
+"""A version that a service holds, and the stream by which another fetches it."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass, field
+
+from prometheus_client import CollectorRegistry, Counter
+
+from rollmesh.errors import NotFound
+from rollmesh.limits import CHUNK_BYTES
+from rollmesh.telemetry.logs import fields
+from rollmesh.utils.aio import Watched
+from rollmesh.v1 import weights_pb2 as pb
+from rollmesh.weights.buffer import Block
+from rollmesh.weights.delta import Delta
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Holding:
+    """One version in a block. The next holding of that block begins by revoking this one."""
+
+    block: Block
+    manifest: pb.Manifest
+    digest: str
+    # From the version before, if that is known.
+    delta: Delta | None = None
+    is_revoked: bool = False
+    readers: Watched[int] = field(default_factory=lambda: Watched(0))
+
+    def require_whole(self) -> None:
+        if self.is_revoked:
+            raise NotFound("a later version has replaced those weights")
+
+
+class Sender:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self.sent_bytes = Counter(
+            "rollmesh_weight_sent_bytes", "Bytes of weights sent to workers", registry=registry
+        )
+
+    async def stream(
+        self, holding: Holding, request: pb.FetchWeightsRequest
+    ) -> AsyncGenerator[pb.FetchWeightsResponse, None]:
+        delta, size = holding.delta, 0
+        if delta is not None and delta.base_digest == request.base_digest:
+            pieces = _delta_pieces(delta)
+        else:
+            pieces = _whole_pieces(holding)
+        try:
+            async with aclosing(pieces):
+                async for piece in pieces:
+                    size += piece.ByteSize()
+                    self.sent_bytes.inc(piece.ByteSize())
+                    yield piece
+        finally:
+            log_sent(request.weights.version, size)
+
+
+def log_sent(version: int, size: int) -> None:
+    log.info("sent weights", extra=fields(version=version, bytes=size))
+
+
+async def _delta_pieces(delta: Delta) -> AsyncGenerator[pb.FetchWeightsResponse, None]:
+    for index in range(len(delta)):
+        yield await asyncio.to_thread(delta.read, index)
+
+
+async def _whole_pieces(holding: Holding) -> AsyncGenerator[pb.FetchWeightsResponse, None]:
+    def read(span: slice) -> pb.FetchWeightsResponse:
+        with holding.block.part(span) as data:
+            return pb.FetchWeightsResponse(chunk=bytes(data))
+
+    holding.readers.set(holding.readers.value + 1)
+    try:
+        for span in holding.block.spans(CHUNK_BYTES):
+            piece = await asyncio.to_thread(read, span)
+            holding.require_whole()
+            yield piece
+    finally:
+        holding.readers.set(holding.readers.value - 1)

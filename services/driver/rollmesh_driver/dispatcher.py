@@ -1,0 +1,104 @@
+"""The request loop: acquire, generate, renew meanwhile, release on failure."""
+
+import asyncio
+import logging
+import time
+from functools import partial
+from typing import NoReturn
+
+import grpc
+
+from rollmesh.client import Client
+from rollmesh.config.resolve import ResolvedStaleness
+from rollmesh.rpc.retry import describe, is_away, is_overload, persistently
+from rollmesh.rpc.watch import is_over
+from rollmesh.telemetry.logs import fields, follow_group
+from rollmesh.utils.aio import all_of, cancel, race
+from rollmesh.v1 import staleness_pb2 as pb
+from rollmesh_driver.metrics import DriverMetrics
+from rollmesh_driver.requests import Requests
+
+log = logging.getLogger(__name__)
+
+# The size of one grant. It is no limit on the groups in flight: the loop asks again at once.
+_GRANT_SIZE = 1024
+_ACQUIRE_WAIT_S = 0.5
+# A grant costs a call and a commit, so with many groups in flight, the loop lets freed capacity
+# gather. The pause grows with their number: 1 ms for 100 groups.
+_PAUSE_PER_GROUP_S = 1e-5
+_LONGEST_PAUSE_S = 0.05
+
+
+class TrainingLoop:
+    def __init__(
+        self,
+        client: Client,
+        requests: Requests,
+        staleness: ResolvedStaleness,
+        metrics: DriverMetrics,
+    ) -> None:
+        self._metrics = metrics
+        self._client = client
+        self._requests = requests
+        self._staleness = staleness
+        self._in_flight: dict[str, asyncio.Task[None]] = {}
+        self._done: list[str] = []
+
+    async def run(self, stopping: asyncio.Event) -> None:
+        """Until the run is over or `stopping` is set. Unused capacity tokens are then returned."""
+        try:
+            await race(self._acquire(stopping), self._renew())
+        finally:
+            await cancel(*self._in_flight.values())
+        unfinished = [token for token, task in self._in_flight.items() if task.cancelled()]
+        reason, detail = pb.RELEASE_REASON_RETURNED, "the driver stopped"
+        await all_of(*(self._client.release(token, reason, detail) for token in unfinished))
+
+    async def _acquire(self, stopping: asyncio.Event) -> None:
+        # An Acquire is never cancelled, since what it granted would be lost until it expires.
+        while not stopping.is_set():
+            grant = await self._client.acquire(_GRANT_SIZE, wait_s=_ACQUIRE_WAIT_S)
+            while self._done:
+                task = self._in_flight.pop(self._done.pop())
+                if not task.cancelled():
+                    task.result()
+            for token in grant.tokens:
+                task = self._in_flight[token.id] = asyncio.create_task(self._generate(token))
+                task.add_done_callback(partial(self._note_done, token.id))
+            if is_over(grant.run):
+                return
+            if len(grant.tokens) < _GRANT_SIZE:
+                pause_s = len(self._in_flight) * _PAUSE_PER_GROUP_S
+                await asyncio.sleep(min(pause_s, _LONGEST_PAUSE_S))
+
+    def _note_done(self, token_id: str, _: object) -> None:
+        self._done.append(token_id)
+
+    async def _renew(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(self._staleness.lease_s / 4)
+            for token_id in await self._client.renew(list(self._in_flight)):
+                if task := self._in_flight.get(token_id):
+                    task.cancel()
+
+    async def _generate(self, token: pb.CapacityToken) -> None:
+        follow_group(token.id)
+        request = self._requests.for_training(token)
+        place = self._requests.training_row(token.slot).place
+        log.info("requested", extra=fields(slot=token.slot, row=place))
+        limit_s, started = self._staleness.group_timeout_s, time.monotonic()
+        try:
+            await persistently(
+                lambda: self._client.generate(request, timeout_s=limit_s), limit_s, is_away
+            )
+        except grpc.aio.AioRpcError as error:
+            if is_overload(error):
+                # The client has backed off in vain. Unlike an expiry, this costs no attempt.
+                log.warning("slot %d is put off: %s", token.slot, describe(error))
+                await self._client.release(token.id, pb.RELEASE_REASON_RETURNED, describe(error))
+                return
+            log.warning("slot %d (%s) failed: %s", token.slot, place, describe(error))
+            detail = f"{error.details()} (the prompt is in {place})"
+            await self._client.release(token.id, pb.RELEASE_REASON_FAILED, detail)
+        else:
+            self._metrics.group_seconds.observe(time.monotonic() - started)

@@ -1,0 +1,77 @@
+"""What the worker needs of an engine."""
+
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass
+from typing import NoReturn, Protocol
+
+from rollmesh.generation.routed_experts import Experts, RoutingShape
+from rollmesh.generation.sampling_mask import Ids
+from rollmesh.generation.settings import Sampling
+from rollmesh.utils.aio import Watched
+from rollmesh.v1 import generation_pb2, weights_pb2
+from rollmesh.weights.buffer import Block
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """New tokens of one sample, all from one set of weights."""
+
+    sample: int
+    token_ids: Sequence[int]
+    logprobs: Sequence[float]
+    # One for each token when supports are recorded, and otherwise none.
+    supports: Sequence[Ids]
+    weights: generation_pb2.WeightsId
+    finish_reason: generation_pb2.FinishReason.ValueType
+    # The sample's next rows of routed experts, if any. They need not keep pace with its tokens.
+    experts: Experts | None = None
+
+
+class Engine(Protocol):
+    # The weights that it samples with. The digest is empty while it serves nothing.
+    serving: Watched[generation_pb2.WeightsId]
+
+    async def run(self) -> NoReturn:
+        """Requests and updates make progress while this runs."""
+
+    @property
+    def digest(self) -> str:
+        """The digest of the weights that it holds."""
+
+    def require_routing(self) -> RoutingShape:
+        """Raises `InvalidArgument`, with the cause, if it cannot record experts."""
+
+    def generate(
+        self,
+        prompt: Sequence[int],
+        seeds: Sequence[int],
+        sampling: Sampling,
+        record_supports: bool,
+        experts_from: int | None = None,
+        *,
+        shares_prefix: bool = False,
+    ) -> AsyncGenerator[list[Chunk], None]:
+        """Continue the prompt once for each seed. Closing the stream frees its cache.
+
+        A full engine queues. Log-probabilities and supports are the sampler's own.
+
+        With `experts_from`, the chunks of each finished sample hold a row of experts for each
+        token from that place in the prompt on, but for the last one sampled. It is the number of
+        rows that the caller has already, and so less than the prompt's length.
+
+        `shares_prefix` says that other requests may begin as this one does, or continue its
+        answer, so its cache is worth keeping until the weights change.
+        """
+
+    async def load_weights(
+        self, weights: generation_pb2.WeightsId, manifest: weights_pb2.Manifest, block: Block
+    ) -> None:
+        """Swap between two decode steps: the whole version, or nothing.
+
+        Raises `WrongModel` for tensors that are not exactly the model's.
+
+        Requests in flight go on. No later request uses a cache made before the swap.
+        """
+
+    async def rename_weights(self, weights: generation_pb2.WeightsId) -> None:
+        """Report a new version for the weights that it already holds."""

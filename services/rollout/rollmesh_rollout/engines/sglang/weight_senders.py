@@ -1,0 +1,117 @@
+"""Who broadcasts a version into the server: this worker from its stage, or the trainer."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Protocol
+from urllib.parse import urlsplit
+
+import grpc
+import torch
+
+from rollmesh.errors import Unavailable, first_line
+from rollmesh.rpc.addresses import own_host_towards
+from rollmesh.rpc.retry import BULK_TIMEOUT_S
+from rollmesh.utils.aio import on_own_thread
+from rollmesh.v1 import generation_pb2, weights_pb2_grpc
+from rollmesh.v1 import weights_pb2 as pb
+from rollmesh.weights.broadcast import Broadcaster
+from rollmesh.weights.buffer import Block
+from rollmesh_rollout.engines.sglang.client import ServerFailed
+
+
+class Sender(Protocol):
+    async def invite(self, server_url: str, receivers: int) -> pb.BroadcastInvitation:
+        """Open a new group, in place of any earlier one."""
+
+    async def connect(self) -> None:
+        """Returns once the receivers have joined."""
+
+    @property
+    def is_connected(self) -> bool: ...
+
+    async def send(
+        self, weights: generation_pb2.WeightsId, manifest: pb.Manifest, indices: range
+    ) -> None: ...
+
+
+class StageSender:
+    """Over gloo, which unlike NCCL needs no GPU of its own, and can still fill one."""
+
+    def __init__(self, model_type: str) -> None:
+        self.block: Block | None = None
+        self.is_connected = False
+        self._model_type = model_type
+        self._group: Broadcaster
+
+    async def invite(self, server_url: str, receivers: int) -> pb.BroadcastInvitation:
+        host = await asyncio.to_thread(own_host_towards, f"{urlsplit(server_url).hostname}:1")
+        self._group = Broadcaster(host, receivers, torch.device("cpu"), self._model_type)
+        return self._group.invitation
+
+    async def connect(self) -> None:
+        try:
+            await on_own_thread(self._group.connect)
+        except RuntimeError as error:
+            raise ServerFailed(f"it did not join the broadcast: {first_line(error)}") from error
+        self.is_connected = True
+
+    async def send(
+        self, weights: generation_pb2.WeightsId, manifest: pb.Manifest, indices: range
+    ) -> None:
+        group, block = self._group, self.block
+        assert block is not None
+        try:
+            await on_own_thread(lambda: group.send(manifest, block, indices))
+        except RuntimeError as error:
+            raise ServerFailed(f"the broadcast failed: {first_line(error)}") from error
+
+
+class TrainerSender:
+    def __init__(
+        self, trainer: weights_pb2_grpc.WeightsServiceAsyncStub, run_id: str, worker: str
+    ) -> None:
+        self._trainer = trainer
+        self._run_id = run_id
+        self._worker = worker
+        self._group = ""
+        self._call: (
+            grpc.aio.UnaryStreamCall[pb.OpenBroadcastRequest, pb.OpenBroadcastResponse] | None
+        )
+        self._call = None
+
+    @property
+    def is_connected(self) -> bool:
+        """The call ends with the trainer, and so does the group."""
+        return self._call is not None and not self._call.done()
+
+    async def invite(self, server_url: str, receivers: int) -> pb.BroadcastInvitation:
+        if self._call:
+            self._call.cancel()
+        self._call = self._trainer.OpenBroadcast(
+            pb.OpenBroadcastRequest(run_id=self._run_id, receivers=receivers, worker=self._worker)
+        )
+        invitation = (await self._next_reply()).invitation
+        self._group = invitation.group
+        return invitation
+
+    async def connect(self) -> None:
+        await self._next_reply()
+
+    async def send(
+        self, weights: generation_pb2.WeightsId, manifest: pb.Manifest, indices: range
+    ) -> None:
+        request = pb.BroadcastRequest(
+            run_id=self._run_id,
+            group=self._group,
+            weights=weights,
+            start=indices.start,
+            end=indices.stop,
+        )
+        await self._trainer.Broadcast(request, timeout=BULK_TIMEOUT_S)
+
+    async def _next_reply(self) -> pb.OpenBroadcastResponse:
+        assert self._call is not None
+        if not isinstance(reply := await self._call.read(), pb.OpenBroadcastResponse):
+            raise Unavailable("the trainer closed the broadcast")
+        return reply

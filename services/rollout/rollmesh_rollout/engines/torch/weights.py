@@ -1,0 +1,178 @@
+"""The engine's weights, in the layout that its device multiplies fastest."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import Linear, Parameter
+from torch.nn.functional import linear
+
+from rollmesh.limits import MIB
+from rollmesh.models.causal_lm import Policy
+from rollmesh.models.prefix_tree import PrefixTree
+from rollmesh.models.tensors import shapes_of
+
+_USUAL_ROWS = 32
+_BAND_BYTES = 8 * MIB
+# A multiple of the blocks in oneDNN's layouts, which it would otherwise pad.
+_BLOCK_ROWS = 192
+_PROBE = PrefixTree.of([np.array([3, 5, 7])])
+
+
+class EngineWeights:
+    """It takes the policy's parameters over.
+
+    A CPU rearranges a weight before each product, which for the few rows of a decode step takes
+    about as long as the product. So linear layers keep theirs in oneDNN's layout instead.
+    """
+
+    def __init__(self, policy: Policy) -> None:
+        model = policy.model
+        self.shapes = shapes_of(policy.parameters)
+        self._plain = policy.parameters
+        self._loaders: dict[str, list[Callable[[Tensor], None]]] = defaultdict(list)
+        self._names = {id(parameter): name for name, parameter in self._plain.items()}
+        self._uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
+        self._prepacks = _can_prepack(policy)
+        policy.use_lean_stack(model.dtype, self._take_over)
+        layers: list[Any] = [m for m in model.modules() if type(m) is Linear]
+        if policy.lean:
+            layers = [model.get_output_embeddings()]
+        if self._prepacks and (policy.lean or _are_only_called(layers, policy)):
+            for layer in layers:
+                layer.forward = self._take_over([layer]).multiply
+        # One parameter that still lay in the model's file would keep all of that in memory.
+        for parameter in self._plain.values():
+            if parameter.is_cpu:
+                parameter.data = parameter.data.clone()
+
+    @torch.no_grad()
+    def load(self, name: str, values: Tensor) -> None:
+        """The model is whole again once every tensor of a version has been loaded."""
+        if name in self._plain:
+            self._plain[name].copy_(values)
+        for load in self._loaders[name]:
+            load(values)
+
+    @torch.no_grad()
+    def _take_over(self, layers: list[Linear]) -> "_Fused":
+        fused = _Fused(layers, prepacks=self._prepacks)
+        for index, layer in enumerate(layers):
+            name = self._names[id(layer.weight)]
+            self._loaders[name].append(partial(fused.load, index))
+            if layer.bias is not None:
+                self._loaders[self._names[id(layer.bias)]].append(partial(fused.load_bias, index))
+            if self._uses[id(layer.weight)] == 1:
+                del self._plain[name]
+            layer.weight = _stand_in(layer.weight)
+        return fused
+
+
+class _Fused:
+    """Linear layers that read one input, as one product."""
+
+    def __init__(self, layers: list[Linear], *, prepacks: bool) -> None:
+        self._widths = [len(layer.weight) for layer in layers]
+        self._dtype = layers[0].weight.dtype
+        parts: list[Tensor] = [layer.weight for layer in layers]
+        self._weight = _Prepacked(_joined(parts)) if prepacks else torch.cat(parts)
+        self._bias = None
+        if layers[0].bias is not None:
+            self._bias = torch.cat([layer.bias for layer in layers])
+        self._arrived: dict[int, Tensor] = {}
+
+    def load(self, index: int, values: Tensor) -> None:
+        """In place, since a new allocation for every version would fragment the heap."""
+        if isinstance(self._weight, Tensor):
+            self._weight.split(self._widths)[index].copy_(values)
+            return
+        # `values` is only lent. And some routers stay in float32, whatever the version's type.
+        is_last = len(self._arrived) + 1 == len(self._widths)
+        self._arrived[index] = values.to(self._dtype, copy=not is_last)
+        if is_last:
+            parts = [self._arrived.pop(place) for place in range(len(self._widths))]
+            self._weight.load(_joined(parts))
+
+    def load_bias(self, index: int, values: Tensor) -> None:
+        assert self._bias is not None
+        self._bias.split(self._widths)[index].copy_(values)
+
+    def multiply(self, inputs: Tensor) -> Tensor:
+        if isinstance(self._weight, Tensor):
+            return linear(inputs, self._weight, self._bias)
+        return self._weight.multiply(inputs, self._bias)
+
+    def __call__(self, prelude: Callable[..., Tensor], *inputs: Tensor) -> Sequence[Tensor]:
+        output = self.multiply(prelude(*inputs).to(self._dtype))
+        return output.split_with_sizes(self._widths, dim=1) if len(self._widths) > 1 else [output]
+
+
+class _Prepacked:
+    """A large weight is kept in bands of rows. Whole, it would take fresh pages at each load."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self._rows = _BLOCK_ROWS * max(1, _BAND_BYTES // (_BLOCK_ROWS * weight[0].nbytes))
+        self._bands = list(self._packed(weight))
+
+    def load(self, weight: Tensor) -> None:
+        for band, values in zip(self._bands, self._packed(weight), strict=True):
+            band.copy_(values)
+
+    def multiply(self, inputs: Tensor, bias: Tensor | None) -> Tensor:
+        biases = repeat(None) if bias is None else bias.split(self._rows)
+        outputs = [
+            torch.ops.mkldnn._linear_pointwise(inputs, band, its_bias, "none", [], "")
+            for band, its_bias in zip(self._bands, biases, strict=False)
+        ]
+        return _joined(outputs, -1)
+
+    def _packed(self, weight: Tensor) -> Iterator[Tensor]:
+        for band in weight.split(self._rows):
+            yield torch.ops.mkldnn._reorder_linear_weight(band, _USUAL_ROWS)
+
+
+def _joined(parts: list[Tensor], dim: int = 0) -> Tensor:
+    return torch.cat(parts, dim) if len(parts) > 1 else parts[0]
+
+
+def _can_prepack(policy: Policy) -> bool:
+    is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    if not (policy.packs and policy.device.type == "cpu" and is_x86):
+        return False
+    return bool(
+        torch.backends.mkldnn.is_available()
+        and (policy.model.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    )
+
+
+@torch.no_grad()
+def _are_only_called(layers: list[Linear], policy: Policy) -> bool:
+    """Whether the model does without reading these layers' weights itself."""
+    expected = policy.features(_PROBE)
+    with _weights_hidden(layers):
+        return torch.equal(policy.features(_PROBE), expected)
+
+
+@contextmanager
+def _weights_hidden(layers: list[Any]) -> Iterator[None]:
+    weights = [layer.weight for layer in layers]
+    for layer in layers:
+        layer.forward = partial(linear, weight=layer.weight, bias=layer.bias)
+        layer.weight = _stand_in(layer.weight)
+    try:
+        yield
+    finally:
+        for layer, weight in zip(layers, weights, strict=True):
+            del layer.forward
+            layer.weight = weight
+
+
+def _stand_in(weight: Tensor) -> Parameter:
+    """It has the weight's shape and type, takes no memory, and spoils whatever reads it."""
+    return Parameter(weight.new_full((), torch.nan).expand(weight.shape), requires_grad=False)

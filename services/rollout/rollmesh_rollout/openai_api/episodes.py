@@ -1,0 +1,150 @@
+"""A group's episodes: each is one run of the agent, in a session of its own."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext
+from dataclasses import dataclass, replace
+
+from prometheus_client import CollectorRegistry, Counter
+
+from rollmesh.agents.pool import AgentPool
+from rollmesh.agents.task import AgentTask
+from rollmesh.config.resolve import RunConfig
+from rollmesh.config.sections.agent import DEFAULT_CONCURRENT
+from rollmesh.errors import Internal
+from rollmesh.rewards.pool import Complaints
+from rollmesh.rewards.results import CallFailed, Score
+from rollmesh.telemetry.logs import fields
+from rollmesh.utils.aio import all_of, race
+from rollmesh.v1 import generation_pb2 as pb
+from rollmesh_rollout.openai_api.server import SessionServer
+from rollmesh_rollout.openai_api.session import Session, Setting
+from rollmesh_rollout.scoring import write_score
+
+log = logging.getLogger(__name__)
+
+_OUTCOMES = ("returned", "limit", "timeout", "error")
+
+
+@dataclass(frozen=True)
+class Episode:
+    # The row with its last turn comes last. None at all if the model sampled nothing.
+    rows: list[pb.Sample]
+    score: Score
+    limit: str
+    turns: int
+    failure: CallFailed | None
+    # Why it stopped early, if it is still for the reward to score.
+    early_stop: str
+
+
+class Episodes:
+    def __init__(
+        self, pool: AgentPool, server: SessionServer, registry: CollectorRegistry | None = None
+    ) -> None:
+        self.pool = pool
+        self._server = server
+        self._complaints = Complaints()
+        self._ended = Counter(
+            "rollmesh_episodes", "Episodes, by how they ended", ["outcome"], registry=registry
+        )
+        self._turns = Counter("rollmesh_episode_turns", "Turns of episodes", registry=registry)
+        for outcome in _OUTCOMES:
+            self._ended.labels(outcome)
+
+    async def run(
+        self, setting: Setting, seeds: list[int]
+    ) -> tuple[list[pb.Sample], dict[int, str]]:
+        """The rows of all episodes, in order. Each has the score that its agent gave, if any.
+
+        Also, by episode, the causes that `record_early_stops` takes.
+        """
+        episodes = await all_of(*(self.run_one(setting, seed) for seed in seeds))
+        if setting.order.is_training and not any(episode.rows for episode in episodes):
+            raise Internal(episodes[0].score.error or why_silent(episodes[0]))
+        samples = await asyncio.to_thread(_samples, episodes, setting.order.is_training)
+        return samples, {index: episode.early_stop for index, episode in enumerate(episodes)}
+
+    async def run_one(self, setting: Setting, seed: int) -> Episode:
+        agent, order, session = setting.agent, setting.order, Session(setting, seed)
+        failure, score = None, None
+        async with self.pool.process(agent) as process:
+            with self._server.open(session) as (url, key):
+                tools = order.prompt.variables.get("tools") or []
+                task = AgentTask(
+                    url, key, order.prompt.messages, order.label, order.metadata, tools
+                )
+                try:
+                    score = await race(process.run(task), session.until_stopped())
+                except CallFailed as error:
+                    failure = error
+        session.require_no_failure()
+
+        outcome, cause = "returned", ""
+        if session.limit:
+            # What an agent raises at a limit is only its way of ending.
+            failure = None
+            outcome = "timeout" if session.limit == "agent.timeout_s" else "limit"
+            if score is None and order.reward is None:
+                cause = f"agent {agent.function} reached {session.limit} before it gave a score"
+        elif failure:
+            outcome, cause = "error", f"agent {agent.function} failed: {failure}"
+            log.warning("%s", cause, extra=fields(exception=failure.traceback))
+        self._ended.labels(outcome).inc()
+        self._turns.inc(session.turns)
+        rows = await asyncio.to_thread(session.transcript.to_samples, order.sampling.temperature)
+        early_stop = ""
+        if cause:
+            if agent.on_error == "fail":
+                raise Internal(cause)
+            is_outage = failure is not None and failure.is_outage
+            takes_lowest = agent.on_error == "lowest" and bool(rows) and not is_outage
+            # One that returns nonsense has not stopped early, and meant to give the score itself.
+            if takes_lowest and order.reward and failure and failure.kind != "result":
+                early_stop = cause
+            else:
+                reward = 0.0 if agent.on_error == "zero" else None
+                score = Score(reward, error=cause, takes_lowest=takes_lowest)
+        score = score or Score(None)
+        self._complaints.log(f"agent {agent.function}", [score])
+        return Episode(rows, score, session.limit, session.turns, failure, early_stop)
+
+
+@asynccontextmanager
+async def running_episodes(
+    config: RunConfig, registry: CollectorRegistry | None = None
+) -> AsyncIterator[Episodes]:
+    """A worker without an agent opens no port, and refuses every request for one."""
+    server = SessionServer(config.model.name)
+    most = config.agent.max_concurrent if config.agent else DEFAULT_CONCURRENT
+    async with (
+        server.serving() if config.agents else nullcontext(),
+        AgentPool(config.base_dir, most) as pool,
+    ):
+        await pool.load(config.agents, config.rewards.values())
+        yield Episodes(pool, server, registry)
+
+
+def why_silent(episode: Episode) -> str:
+    if episode.limit:
+        return f"the episode reached {episode.limit} before its first turn"
+    return "the agent never called the model at task.base_url"
+
+
+def _samples(episodes: list[Episode], is_training: bool) -> list[pb.Sample]:
+    samples = []
+    for index, episode in enumerate(episodes):
+        rows, score = episode.rows, episode.score
+        if not (rows or is_training):
+            # It has nothing to train on, but an evaluation counts it.
+            rows = [pb.Sample(finish_reason=pb.FINISH_REASON_STOP, messages_json="[]")]
+            if score.reward is None and not score.error:
+                score = replace(score, error=why_silent(episode))
+        for row in rows:
+            row.episode = index
+            write_score(row, score)
+            if episode.limit:
+                row.finish_reason, row.episode_limit = pb.FINISH_REASON_LENGTH, episode.limit
+        samples += rows
+    return samples

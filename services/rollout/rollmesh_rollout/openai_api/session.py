@@ -1,0 +1,254 @@
+"""One episode's talk with the model: its calls, its turns and its limits."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+
+import xxhash
+
+from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.errors import Internal, InvalidArgument, Refusal, first_line
+from rollmesh.generation.agent import Agent
+from rollmesh.generation.groups import context_of
+from rollmesh.generation.settings import Sampling
+from rollmesh.limits import MAX_GROUP_BYTES, MAX_GROUP_SIZE
+from rollmesh.utils.aio import Watched, all_of, race
+from rollmesh.v1 import generation_pb2 as pb
+from rollmesh_rollout.engines.base import Chunk, Engine
+from rollmesh_rollout.openai_api.chat_template import Template
+from rollmesh_rollout.openai_api.request import ApiError, ChatRequest, read_chat_request
+from rollmesh_rollout.openai_api.response import Choice, read_reply
+from rollmesh_rollout.openai_api.tool_parsers import tool_format
+from rollmesh_rollout.openai_api.trajectory import Context, Row, Transcript
+from rollmesh_rollout.request import Order
+
+log = logging.getLogger(__name__)
+
+# An agent that goes on calling after a limit is stopped at this many refusals.
+_MAX_REFUSALS = 8
+# Per token: the id, its mask, its log-probability, its offset and its text.
+_TOKEN_BYTES = 32
+_SUPPORT_ID_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What the episodes of a group share."""
+
+    engine: Engine
+    tokenizer: Tokenizer
+    order: Order
+    agent: Agent
+    record_experts: bool
+    # It sees all that is sampled, and may raise a `Refusal`, which fails the group.
+    on_chunks: Callable[[list[Chunk]], None]
+
+
+class _LimitReached(Exception):
+    pass
+
+
+class Session:
+    def __init__(self, setting: Setting, seed: int) -> None:
+        self._setting = setting
+        self._seed = seed
+        self._format = tool_format(setting.agent.tool_parser, setting.tokenizer.template_source)
+        self.transcript = Transcript(setting.tokenizer)
+        self.turns = 0
+        # The limit that has ended the episode, if one has.
+        self.limit = ""
+        self._calls = Watched(0)
+        self._refusals = Watched(0)
+        self._failure = Watched[Refusal | None](None)
+        self._is_closed = Watched(False)
+
+        context = context_of(setting.tokenizer.context_length)
+        self._max_tokens = min(context, setting.agent.max_total_tokens or context)
+        self._bytes_left = MAX_GROUP_BYTES // setting.order.sampling.group_size
+        self._rows_left = MAX_GROUP_SIZE // setting.order.sampling.group_size
+        self._token_bytes = _TOKEN_BYTES
+        if setting.record_experts:
+            size = setting.engine.require_routing().size_in_bytes
+            self._token_bytes += size(2) - size(1)
+
+    async def complete(self, body: bytes) -> tuple[ChatRequest, list[Choice]]:
+        """Answer one call. Raises `ApiError`."""
+        if self.limit:
+            self._refusals.set(self._refusals.value + 1)
+            raise ApiError(f"the episode is over: it reached {self.limit}", code="episode_over")
+        order, tokenizer = self._setting.order, self._setting.tokenizer
+        between_parts = tokenizer.chat_template.between_parts
+        request = await asyncio.to_thread(
+            read_chat_request, body, order, tokenizer.vocabulary_size, between_parts
+        )
+        self._calls.set(self._calls.value + 1)
+        try:
+            choices = all_of(*(self._choice(request, index) for index in range(request.choices)))
+            result = await race(self._is_closed.until(bool), choices)
+        finally:
+            self._calls.set(self._calls.value - 1)
+        self._require_open()
+        return request, result
+
+    async def until_stopped(self) -> None:
+        """Returns when the agent must be stopped, and raises what fails the whole group."""
+        await race(
+            self._failure.until(bool),
+            self._refusals.until(lambda count: count >= _MAX_REFUSALS),
+            self._run_out_of_time(),
+        )
+        self.require_no_failure()
+
+    def require_no_failure(self) -> None:
+        """A fault of the engine is not the agent's, even if the agent catches the error."""
+        if self._failure.value:
+            raise self._failure.value
+
+    def close(self) -> None:
+        """Turns that are still being sampled are given up."""
+        self._is_closed.set(True)
+
+    def _require_open(self) -> None:
+        if self._is_closed.value:
+            raise ApiError("the episode is over", code="episode_over")
+
+    async def _run_out_of_time(self) -> None:
+        """The clock stands while the model works, so a busy engine cuts no episode short."""
+        left_s = self._setting.agent.timeout_s
+        while True:
+            await self._calls.until(lambda count: not count)
+            started = time.monotonic()
+            try:
+                async with asyncio.timeout(left_s):
+                    await self._calls.until(bool)
+            except TimeoutError:
+                self.limit = self.limit or "agent.timeout_s"
+                return
+            if left_s is not None:
+                left_s -= time.monotonic() - started
+
+    async def _choice(self, request: ChatRequest, index: int) -> Choice:
+        """A tool call that cannot be made never reaches the agent: the model hears why."""
+        tokenizer, is_required = self._setting.tokenizer, request.tool_choice == "required"
+        template = Template(tokenizer, self._format, request.tools, request.variables)
+        opening = self._format.opening(request.required_tool) if is_required else ""
+        continued, added = self.transcript.find(request.messages, template)
+        parent, new, sampled = continued, added, 0
+        try:
+            while True:
+                texts = "".join(message["content"] for message in new)
+                if await asyncio.to_thread(tokenizer.is_far_longer, texts, self._max_tokens):
+                    raise _LimitReached(self._token_limit)
+                try:
+                    context = await asyncio.to_thread(Context.of, parent, template, new, opening)
+                except InvalidArgument as error:
+                    raise ApiError(str(error), "messages") from None
+                row = self.transcript.row_for(context)
+                chunks = await self._sample(request, index, context, row)
+                # The rows may already be on their way out.
+                self._require_open()
+                ids = [token for chunk in chunks for token in chunk.token_ids]
+                sampled += len(ids)
+                text = tokenizer.decode_response(ids)
+                is_cut = chunks[-1].finish_reason == pb.FINISH_REASON_LENGTH
+                is_thinking = context.ends_in_open_reasoning
+                reply, new = read_reply(
+                    opening + _before_stop(text, request.sampling.stop),
+                    request,
+                    self._format,
+                    is_thinking=is_thinking,
+                    is_cut=is_cut,
+                )
+                parent = self.transcript.add(row, context, chunks, reply, opening + text)
+                if not new:
+                    break
+        except _LimitReached as limit:
+            self.limit = self.limit or str(limit)
+            # An ordinary loop ends at a reply without a tool call, and can still give its score.
+            return Choice({"role": "assistant", "content": ""}, "length", 0, sampled)
+        self.transcript.remember(parent, continued, added)
+        reason = "tool_calls" if "tool_calls" in reply else "length" if is_cut else "stop"
+        drawn = [
+            (tokenizer.decode([token]), float(logprob))
+            for chunk in (chunks if request.wants_logprobs else ())
+            for token, logprob in zip(chunk.token_ids, chunk.logprobs, strict=True)
+        ]
+        return Choice(reply, reason, len(context.ids) + len(ids) - sampled, sampled, drawn)
+
+    async def _sample(
+        self, request: ChatRequest, index: int, context: Context, row: Row
+    ) -> list[Chunk]:
+        setting, chunks = self._setting, []
+        support = (request.sampling.top_k or 1) if setting.order.record_supports else 0
+        sampled_bytes = self._token_bytes + _SUPPORT_ID_BYTES * support
+        inserted_bytes = self._token_bytes * (len(context.ids) - len(row.ids))
+        sampling = self._take_turn(request, context, row, inserted_bytes, sampled_bytes)
+        stream = (self._seed, self.turns) if request.seed is None else (request.seed, index)
+        generation = setting.engine.generate(
+            context.ids,
+            [xxhash.xxh3_64_intdigest(str(stream).encode())],
+            sampling,
+            setting.order.record_supports,
+            experts_from=row.draft.expert_rows if setting.record_experts else None,
+            shares_prefix=True,
+        )
+        row.is_taken = True
+        self._bytes_left -= inserted_bytes + sampled_bytes * sampling.max_new_tokens
+        try:
+            async with aclosing(generation):
+                async for fresh in generation:
+                    setting.on_chunks(fresh)
+                    chunks += fresh
+        except Exception as error:
+            if not isinstance(error, Refusal):
+                log.exception("a turn failed")
+            self._failure.set(error if isinstance(error, Refusal) else Internal(first_line(error)))
+            raise ApiError(str(error), status=503) from None
+        finally:
+            row.is_taken = False
+            unused = sampling.max_new_tokens - sum(len(chunk.token_ids) for chunk in chunks)
+            self._bytes_left += sampled_bytes * unused
+        return chunks
+
+    def _take_turn(
+        self,
+        request: ChatRequest,
+        context: Context,
+        row: Row,
+        inserted_bytes: int,
+        sampled_bytes: int,
+    ) -> Sampling:
+        """How to sample the turn, if the limits allow one more."""
+        room = self._max_tokens - len(context.ids)
+        affordable = (self._bytes_left - inserted_bytes) // sampled_bytes
+        self._rows_left -= not row.ids
+        if self.turns >= self._setting.agent.max_turns:
+            raise _LimitReached("agent.max_turns")
+        if room < 1:
+            raise _LimitReached(self._token_limit)
+        if affordable < 1 or self._rows_left < 0:
+            raise _LimitReached("its share of the largest group")
+        self.turns += 1
+
+        stops = list(request.sampling.stop)
+        if request.tools and request.tool_choice != "none":
+            # The model may not go on to invent a result.
+            stops.append(self._format.result_start)
+            if request.required_tool or not request.parallel_tool_calls:
+                stops.append(self._format.call_end)
+        most = min(request.sampling.max_new_tokens, room, affordable)
+        changes = {"max_new_tokens": most, "stop": tuple(filter(None, stops))}
+        return request.sampling.model_copy(update=changes)
+
+    @property
+    def _token_limit(self) -> str:
+        is_chosen = self._max_tokens == self._setting.agent.max_total_tokens
+        return "agent.max_total_tokens" if is_chosen else "the end of the model's context"
+
+
+def _before_stop(text: str, stops: Sequence[str]) -> str:
+    """As in OpenAI's API. Only the reply loses the stop string: the ids stay as they were."""
+    return text[: min((text.index(stop) for stop in stops if stop in text), default=len(text))]

@@ -1,0 +1,252 @@
+"""How models write tool calls."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rollmesh.data.chat.repairs import PlainTools
+from rollmesh.generation.agent import ToolParser
+from rollmesh.utils.json import parse_json, to_json
+
+# Each tool's name, and the JSON schema of its parameters.
+Schemas = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    arguments: dict[str, Any]
+    # What the model is told when the call cannot be made.
+    problem: str = ""
+
+
+class ToolFormat(PlainTools):
+    """The base is Hermes' format, which Qwen2.5 and Qwen3 use too."""
+
+    # Empty in a format that has no such tag.
+    call_end = "</tool_call>"
+
+    def parse(self, text: str, schemas: Schemas) -> tuple[str, list[Call]]:
+        """The text before the first call, and the calls."""
+        content, *blocks = text.split("<tool_call>")
+        return content, [self._read(block, schemas) for block in blocks]
+
+    def write(self, calls: list[Call]) -> str:
+        return super().write_functions([{"name": c.name, "arguments": c.arguments} for c in calls])
+
+    def write_functions(self, functions: list[dict[str, Any]]) -> str:
+        return self.write([Call(**function) for function in functions])
+
+    def opening(self, name: str | None) -> str:
+        """How a call begins, of this tool or of any."""
+        return "<tool_call>\n" + _json_opening(name, "arguments")
+
+    def _read(self, block: str, schemas: Schemas) -> Call:
+        try:
+            # The closing tag may also stand inside a string, so the JSON decides where it ends.
+            value, rest = _leading_json(block)
+            if rest.partition(self.call_end)[0].strip():
+                raise ValueError("there is more text behind it")
+        except ValueError as error:
+            return _not_json(error)
+        return _call_of(value)
+
+
+class Llama3Json(ToolFormat):
+    call_end = result_start = result_end = ""
+
+    def parse(self, text: str, schemas: Schemas) -> tuple[str, list[Call]]:
+        content, tag, rest = text.partition("<|python_tag|>")
+        if not tag:
+            # Without the tag, only its keys tell a call from an answer in JSON.
+            if not re.match(r'\s*\{\s*"(name"|type"\s*:\s*"function")', text):
+                return text, []
+            content, rest = "", text
+        calls: list[Call] = []
+        while (rest := rest.lstrip("; \n")).startswith("{") or not calls:
+            try:
+                value, rest = _leading_json(rest)
+            except ValueError as error:
+                return content, [*calls, _not_json(error)]
+            if not tag and value.keys().isdisjoint({"parameters", "arguments"}):
+                is_answer = not calls and _call_of(value).name not in schemas
+                if is_answer:
+                    return text, []
+            calls.append(_call_of(value))
+        return content, calls
+
+    def write(self, calls: list[Call]) -> str:
+        return "; ".join(_as_json(call, "parameters") for call in calls)
+
+    def opening(self, name: str | None) -> str:
+        return _json_opening(name, "parameters")
+
+
+class Mistral(ToolFormat):
+    """A JSON list of calls, or in later models `name[ARGS]{...}` for each."""
+
+    call_end = ""
+    result_start, result_end = "[TOOL_RESULTS]", "[/TOOL_RESULTS]"
+
+    def parse(self, text: str, schemas: Schemas) -> tuple[str, list[Call]]:
+        content, *blocks = text.split("[TOOL_CALLS]")
+        return content, [call for block in blocks for call in self._calls(block)]
+
+    def write(self, calls: list[Call]) -> str:
+        return f"[TOOL_CALLS] [{', '.join(map(_as_json, calls))}]"
+
+    def opening(self, name: str | None) -> str:
+        return "[TOOL_CALLS]" + (f" [{_json_opening(name, 'arguments')}" if name else "")
+
+    def _calls(self, block: str) -> Iterator[Call]:
+        named = re.match(r"\s*([\w.-]+)(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?", block)
+        try:
+            value, _ = _leading_json(block[named.end() :] if named else block)
+        except ValueError as error:
+            yield _not_json(error)
+            return
+        if named:
+            value = {"name": named[1], "arguments": value}
+        yield from map(_call_of, value if isinstance(value, list) and value else [value])
+
+
+class Qwen3Coder(ToolFormat):
+    def write(self, calls: list[Call]) -> str:
+        def block(call: Call) -> str:
+            parameters = "".join(
+                f"<parameter={key}>\n{_as_text(value)}\n</parameter>\n"
+                for key, value in call.arguments.items()
+            )
+            return f"{self.opening(call.name)}{parameters}</function>\n</tool_call>"
+
+        return "\n".join(map(block, calls))
+
+    def opening(self, name: str | None) -> str:
+        return "<tool_call>\n" + (f"<function={name}>\n" if name else "")
+
+    def _read(self, block: str, schemas: Schemas) -> Call:
+        function = re.match(r"\s*<function=([^>\n]+)>(.*)</function>", block, re.DOTALL)
+        if not function:
+            return Call("", {}, "the tool call is not <function=NAME>...</function>")
+        name, arguments = function[1], {}
+        for part in function[2].split("<parameter=")[1:]:
+            key, _, rest = part.partition(">")
+            value, end, _ = rest.rpartition("</parameter>")
+            if not end:
+                return Call(name, {}, "a parameter of the tool call lacks </parameter>")
+            value = value.removeprefix("\n").removesuffix("\n")
+            arguments[key] = _typed(value, _get(schemas, name, "properties", key))
+        return Call(name, arguments)
+
+
+class Glm(ToolFormat):
+    def write(self, calls: list[Call]) -> str:
+        def block(call: Call) -> str:
+            pairs = "".join(
+                f"\n<arg_key>{key}</arg_key>\n<arg_value>{_as_text(value)}</arg_value>"
+                for key, value in call.arguments.items()
+            )
+            return f"{self.opening(call.name)}{pairs}\n</tool_call>"
+
+        return "\n".join(map(block, calls))
+
+    def opening(self, name: str | None) -> str:
+        return f"<tool_call>{name or ''}"
+
+    def _read(self, block: str, schemas: Schemas) -> Call:
+        inside, end, _ = block.rpartition(self.call_end)
+        head, *pairs = inside.split("<arg_key>")
+        if not end:
+            return Call("", {}, "the tool call lacks </tool_call>")
+        name, arguments = head.strip(), {}
+        for pair in pairs:
+            key, _, rest = pair.partition("</arg_key>")
+            value, end, _ = rest.partition("<arg_value>")[2].rpartition("</arg_value>")
+            if not end:
+                return Call(name, {}, "an <arg_key> of the tool call lacks its <arg_value>")
+            arguments[key] = _typed(value, _get(schemas, name, "properties", key))
+        return Call(name, arguments)
+
+
+_FORMATS = {
+    "glm": Glm(),
+    "hermes": ToolFormat(),
+    "llama3_json": Llama3Json(),
+    "mistral": Mistral(),
+    "qwen3_coder": Qwen3Coder(),
+}
+# The first of these that a template has tells its format.
+_SIGNS = {
+    "<function=": "qwen3_coder",
+    "<arg_key>": "glm",
+    "<tool_call>": "hermes",
+    "[TOOL_CALLS]": "mistral",
+    "ipython": "llama3_json",
+}
+
+
+def tool_format(parser: ToolParser, template: str) -> ToolFormat:
+    detected = next((name for sign, name in _SIGNS.items() if sign in template), "hermes")
+    return _FORMATS[detected if parser == "auto" else parser]
+
+
+def _leading_json(text: str) -> tuple[Any, str]:
+    text = text.lstrip()
+    try:
+        _, end = json.JSONDecoder().raw_decode(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(error.msg.removesuffix(" at")) from None
+    except RecursionError:
+        raise ValueError("it nests too deeply") from None
+    # Less deep than a stored conversation may be, which holds it.
+    return parse_json(text[:end], max_depth=48), text[end:]
+
+
+def _not_json(error: ValueError) -> Call:
+    return Call("", {}, f"the tool call is not valid JSON: {error}")
+
+
+def _call_of(value: Any) -> Call:
+    if not isinstance(name := _get(value, "name"), str):
+        return Call("", {}, 'a tool call is a JSON object with a "name"')
+    arguments = value.get("arguments", value.get("parameters", {}))
+    if isinstance(arguments, str):
+        # Some models write them as a string, as OpenAI's API does.
+        arguments = _typed(arguments, {"type": "object"})
+    if not isinstance(arguments, dict):
+        return Call(name, {}, "the arguments of a tool call must be a JSON object")
+    return Call(name, arguments)
+
+
+def _typed(text: str, schema: Any) -> Any:
+    """XML has only text, so the parameter's schema says whether to read it as JSON."""
+    options = _get(schema, "anyOf")
+    kinds = [_get(each, "type") for each in (options if isinstance(options, list) else [schema])]
+    if schema is None or "string" in str(kinds):
+        return text
+    try:
+        spelt = {"True": "true", "False": "false", "None": "null"}.get(text.strip(), text)
+        value, rest = _leading_json(spelt)
+    except ValueError:
+        return text
+    return text if rest.strip() else value
+
+
+def _get(value: Any, *keys: str) -> Any:
+    for key in keys:
+        value = value.get(key) if isinstance(value, Mapping) else None
+    return value
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else to_json(value)
+
+
+def _as_json(call: Call, key: str = "arguments") -> str:
+    return to_json({"name": call.name, key: call.arguments})
+
+
+def _json_opening(name: str | None, key: str) -> str:
+    return '{"name":' + (f' {to_json(name)}, "{key}":' if name else "")

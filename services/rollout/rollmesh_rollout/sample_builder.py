@@ -1,0 +1,102 @@
+"""Samples while they are being generated."""
+
+from array import array
+from collections.abc import Sequence
+
+import numpy as np
+
+from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.generation.routed_experts import ExpertRows
+from rollmesh.generation.sampling_mask import WIRE_TYPE
+from rollmesh.v1 import generation_pb2 as pb
+from rollmesh_rollout.engines.base import Chunk
+
+
+class Draft:
+    """It keeps flat arrays: an object for each token would take several times the memory."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._token_ids = array("i")
+        self._loss_mask = bytearray()
+        self._logprobs = array("f")
+        self._support_ids = bytearray()
+        self._support_offsets = array("i", [0])
+        self._experts = ExpertRows()
+        self._spans: list[pb.VersionSpan] = []
+        self._finish_reason = pb.FINISH_REASON_UNSPECIFIED
+        # For streaming: the text sent so far, and where its last piece began and ended.
+        self._characters_sent = 0
+        self._piece_start = 0
+        self._piece_end = 0
+
+    @property
+    def expert_rows(self) -> int:
+        """The `experts_from` with which to continue this sample."""
+        return len(self._experts)
+
+    def insert(self, token_ids: Sequence[int]) -> None:
+        """Tokens of a tool or of the template, which have no loss, support or version."""
+        self._token_ids.extend(token_ids)
+        self._loss_mask += bytes(len(token_ids))
+        self._logprobs.extend([0.0] * len(token_ids))
+        self._support_offsets.extend(self._support_offsets[-1:] * len(token_ids))
+
+    def extend(self, chunk: Chunk) -> None:
+        last = self._spans[-1] if self._spans else None
+        if not last or (last.version, last.end) != (chunk.weights.version, len(self._token_ids)):
+            self._spans.append(
+                pb.VersionSpan(version=chunk.weights.version, start=len(self._token_ids))
+            )
+        self._token_ids.extend(chunk.token_ids)
+        self._loss_mask += b"\1" * len(chunk.token_ids)
+        self._logprobs.extend(chunk.logprobs)
+        for support in chunk.supports:
+            self._support_ids += support.astype(WIRE_TYPE, copy=False).tobytes()
+            self._support_offsets.append(len(self._support_ids) // WIRE_TYPE.itemsize)
+        self._experts.extend(chunk.experts)
+        self._spans[-1].end = len(self._token_ids)
+        self._finish_reason = chunk.finish_reason
+
+    def delta(self, chunk: Chunk) -> pb.SampleDelta:
+        """What a streaming caller is told of the chunk that was just added."""
+        return pb.SampleDelta(
+            index=chunk.sample,
+            token_ids=chunk.token_ids,
+            text=self._new_text(),
+            version=chunk.weights.version,
+            finish_reason=chunk.finish_reason,
+        )
+
+    def to_sample(self, temperature: float) -> pb.Sample:
+        """Call it once: it gives up the supports, so that a long group is never held twice."""
+        sample = pb.Sample(
+            token_ids=self._token_ids,
+            text=self._tokenizer.decode_response(self._token_ids),
+            finish_reason=self._finish_reason,
+            loss_mask=map(bool, self._loss_mask),
+            logprobs=self._logprobs,
+            version_spans=self._spans,
+            temperature=temperature,
+        )
+        if self._support_ids:
+            sample.supports.ids = bytes(self._support_ids)
+            sample.supports.offsets = np.asarray(self._support_offsets, WIRE_TYPE).tobytes()
+            self._support_ids.clear()
+        if self._experts:
+            sample.routed_experts.CopyFrom(self._experts.to_proto())
+            self._experts = ExpertRows()
+        return sample
+
+    def _new_text(self) -> str:
+        if self._finish_reason:
+            return self._tokenizer.decode_response(self._token_ids)[self._characters_sent :]
+        # A token's text depends on the one before it, so decoding starts one piece back.
+        known = self._tokenizer.decode(self._token_ids[self._piece_start : self._piece_end])
+        longer = self._tokenizer.decode(self._token_ids[self._piece_start :])
+        if len(longer) <= len(known) or longer.endswith("\N{REPLACEMENT CHARACTER}"):
+            # A character is still incomplete.
+            return ""
+        self._piece_start, self._piece_end = self._piece_end, len(self._token_ids)
+        self._characters_sent += len(longer) - len(known)
+        return longer[len(known) :]

@@ -1,0 +1,102 @@
+"""Keeps the engine on the published weights."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+from typing import NoReturn
+
+import grpc
+
+from rollmesh.errors import InputError, Unavailable
+from rollmesh.rpc.retry import CALL_TIMEOUT_S, RETRY_PAUSE_S, describe, is_transient
+from rollmesh.telemetry.logs import fields
+from rollmesh.utils.aio import Watched, race
+from rollmesh.v1 import generation_pb2, staleness_pb2, weights_pb2, weights_pb2_grpc
+from rollmesh.weights.manifest import CorruptWeights, WrongModel, manifest_digest
+from rollmesh_rollout.engines.base import Engine
+from rollmesh_rollout.metrics import WorkerMetrics
+from rollmesh_rollout.weight_sync.transports import Offer, Transport
+
+log = logging.getLogger(__name__)
+
+_WORTH_A_RETRY = (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.ABORTED)
+
+
+class WeightFollower:
+    def __init__(
+        self,
+        engine: Engine,
+        run: Watched[staleness_pb2.RunState],
+        trainer: weights_pb2_grpc.WeightsServiceAsyncStub,
+        transports: Sequence[Transport],
+        metrics: WorkerMetrics,
+        *,
+        relay_address: str,
+    ) -> None:
+        self._engine = engine
+        self._run = run
+        self._trainer = trainer
+        self._transports = transports
+        self._metrics = metrics
+        self._relay_address = relay_address
+        metrics.version_lag.set_function(
+            lambda: run.value.weights.version - engine.serving.value.version
+        )
+
+    async def follow(self) -> NoReturn:
+        last_problem = ""
+        while True:
+            run, serving = self._run.value, self._engine.serving.value
+            if run.weights == serving:
+                await race(self._run.other_than(run), self._engine.serving.other_than(serving))
+                continue
+            try:
+                if run.weights.digest == self._engine.digest:
+                    await self._engine.rename_weights(run.weights)
+                else:
+                    await self._load(run.run_id, run.weights)
+                last_problem = ""
+                continue
+            except WrongModel as error:
+                raise InputError(
+                    f"this worker's model.name is not the trainer's: {error}"
+                ) from None
+            except CorruptWeights as error:
+                if (problem := str(error)) != last_problem:
+                    log.warning("version %d was not loaded: %s", run.weights.version, problem)
+                last_problem = problem
+            except Unavailable as error:
+                problem = str(error)
+            except grpc.aio.AioRpcError as error:
+                if not (is_transient(error) or error.code() in _WORTH_A_RETRY):
+                    raise
+                problem = describe(error)
+            # Most often a later version has replaced it, and is about to be published.
+            await race(asyncio.sleep(RETRY_PAUSE_S), self._run.other_than(run))
+            if problem != last_problem and self._run.value.weights == run.weights:
+                log.warning("version %d is not to be had yet: %s", run.weights.version, problem)
+                last_problem = problem
+
+    async def _load(self, run_id: str, weights: generation_pb2.WeightsId) -> None:
+        started = time.monotonic()
+        request = weights_pb2.GetManifestRequest(
+            run_id=run_id, weights=weights, relay=self._relay_address
+        )
+        description = await self._trainer.GetManifest(request, timeout=CALL_TIMEOUT_S)
+        if manifest_digest(description.manifest) != weights.digest:
+            raise CorruptWeights("the manifest does not match the published digest")
+        for transport in self._transports:
+            if delivery := await transport.deliver(Offer(run_id, weights, description)):
+                seconds = time.monotonic() - started
+                self._metrics.synced(delivery.way, delivery.size, seconds)
+                about = fields(
+                    version=weights.version,
+                    transport=delivery.way,
+                    bytes=delivery.size,
+                    seconds=round(seconds, 3),
+                )
+                log.info("loaded weights", extra=about)
+                return

@@ -1,0 +1,1 @@
+"""The ledger: capacity tokens, versions and holds."""

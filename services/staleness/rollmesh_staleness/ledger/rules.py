@@ -1,0 +1,41 @@
+"""The arithmetic of admission, batches and holds."""
+
+from collections import Counter
+from collections.abc import Collection
+from operator import attrgetter
+
+from rollmesh_staleness.ledger.types import Limits, State, Token
+
+urgency = attrgetter("deadline", "slot")
+
+
+def free_tokens(limits: Limits, version: int, leased: int, outstanding: int) -> int:
+    """No term grows with the version, so a resume cannot cause a burst."""
+    window = min(limits.lookahead + 1, limits.steps - version) * limits.groups_per_step
+    return max(0, min(limits.max_concurrent_groups - leased, window - outstanding))
+
+
+def choose_batch(limits: Limits, version: int, unclaimed: Collection[Token]) -> list[Token]:
+    """The batch to train at `version`, or nothing if it has to wait."""
+    committed = [token for token in unclaimed if token.state is State.COMMITTED]
+    batch = sorted(committed, key=urgency)[: limits.groups_per_step]
+    if len(batch) < limits.groups_per_step:
+        return []
+    if limits.on_straggler == "wait":
+        rest = Counter(token.deadline for token in unclaimed)
+        rest -= Counter(token.deadline for token in batch)
+        due = 0
+        # Before deadline d there are d - version more batches to be part of.
+        for deadline, count in sorted(rest.items()):
+            due += count
+            if due > (deadline - version) * limits.groups_per_step:
+                return []
+    return batch
+
+
+def due_evaluations(limits: Limits, version: int) -> list[str]:
+    return [
+        name
+        for name, every in limits.evaluations.items()
+        if version in (0, limits.steps) or (every is not None and version % every == 0)
+    ]

@@ -1,0 +1,94 @@
+"""Runs operations on the ledger, and answers only after the commit."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NoReturn, TypeVar
+
+from rollmesh.errors import Refusal
+from rollmesh.utils.aio import Watched
+from rollmesh_staleness.ledger.ledger import Ledger
+from rollmesh_staleness.ledger.types import State, Token
+from rollmesh_staleness.proto_convert import run_message
+
+T = TypeVar("T")
+Operation = Callable[[Ledger], Any]
+
+
+class LedgerRunner:
+    """Whatever queues up during one commit shares the next.
+
+    Only the commit has a thread. There, each SQL statement and log line would hand over the GIL.
+    """
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._queue: asyncio.Queue[tuple[Operation, asyncio.Future[Any]]] = asyncio.Queue()
+        self._revision = Watched(ledger.store.revision)
+        self.run = Watched(run_message(ledger))
+
+    async def apply(self, operation: Callable[[Ledger], T]) -> T:
+        result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._queue.put_nowait((operation, result))
+        return await result
+
+    async def check(self, token_ids: Sequence[str]) -> tuple[list[Token], int]:
+        """Capacity tokens and the version, all as they are on disk."""
+        found = map(self._ledger.outstanding.get, token_ids)
+        leased = [token for token in found if token and token.state is State.LEASED]
+        # These need not wait for a commit: an id is told only after that of its grant, and no
+        # change leads back to this state.
+        if len(leased) == len(token_ids):
+            return leased, self.run.value.weights.version
+        return await self.apply(
+            lambda ledger: ([*map(ledger.token, token_ids)], ledger.run.version)
+        )
+
+    async def apply_until(
+        self, operation: Callable[[Ledger], T], is_ready: Callable[[T], object], wait_s: float
+    ) -> T:
+        """Repeat an operation after each change, until its result is ready or time is up."""
+        deadline = asyncio.get_running_loop().time() + wait_s
+        while True:
+            revision = self._revision.value
+            result = await self.apply(operation)
+            if is_ready(result):
+                return result
+            try:
+                async with asyncio.timeout_at(deadline):
+                    await self._revision.other_than(revision)
+            except TimeoutError:
+                return result
+
+    async def work(self) -> NoReturn:
+        """Any error but a refusal ends the service: memory may then be ahead of the disk."""
+        loop = asyncio.get_running_loop()
+        with ThreadPoolExecutor(1, "ledger") as thread:
+            while True:
+                batch = [await self._queue.get()]
+                batch += [self._queue.get_nowait() for _ in range(self._queue.qsize())]
+                batch = [entry for entry in batch if not entry[1].cancelled()]
+                outcomes = [self._outcome(operation) for operation, _ in batch]
+                if self._ledger.store.has_changes:
+                    await loop.run_in_executor(thread, self._ledger.store.commit)
+                    self._announce_changes()
+                for (_, result), outcome in zip(batch, outcomes, strict=True):
+                    if result.cancelled():
+                        continue
+                    if isinstance(outcome, Refusal):
+                        result.set_exception(outcome)
+                    else:
+                        result.set_result(outcome)
+
+    def _announce_changes(self) -> None:
+        """Every worker watches the run, and waking them all costs more than a commit."""
+        if (revision := self._ledger.store.revision) != self._revision.value:
+            self._revision.set(revision)
+            if (run := run_message(self._ledger)) != self.run.value:
+                self.run.set(run)
+
+    def _outcome(self, operation: Operation) -> Any:
+        try:
+            return operation(self._ledger)
+        except Refusal as refusal:
+            return refusal

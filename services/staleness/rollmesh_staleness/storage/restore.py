@@ -1,0 +1,53 @@
+"""Puts the ledger's copy in the place of a ledger that is lost, damaged or behind it."""
+
+import logging
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from rollmesh.utils.atomic_io import sync, write_atomically
+from rollmesh_staleness.ledger.types import Run
+from rollmesh_staleness.storage.snapshot import log_of, snapshot
+from rollmesh_staleness.storage.sqlite import DamagedLedger, LedgerStore, read_copy
+
+log = logging.getLogger(__name__)
+
+
+def restore_if_needed(path: Path, copy: Path) -> None:
+    """The caller holds the ledger's lock. What is replaced is kept in a folder beside it."""
+    if not copy.exists():
+        return
+    try:
+        saved, _ = read_copy(copy)
+    except DamagedLedger as error:
+        # The ledger may well be sound, and the next checkpoint makes a new copy.
+        log.warning("%s", error)
+        return
+    if not (fault := _fault(path, saved)):
+        return
+    with snapshot(copy) as checked:
+        checked.all_tokens()
+    # The log must go before the copy comes, or it would be replayed over it.
+    files = (path, log_of(path), path.with_name(f"{path.name}-shm"))
+    if old := [file for file in files if file.exists()]:
+        aside = Path(tempfile.mkdtemp(prefix="replaced-", dir=path.parent))
+        for file in old:
+            file.rename(aside / file.name)
+        sync(path.parent)
+    write_atomically(path, copy.read_bytes())
+    log.warning("%s, so it is restored from %s, as of step %d", fault, copy, saved.version)
+
+
+def _fault(path: Path, saved: Run) -> str | None:
+    if not path.exists():
+        return f"the ledger {path} is missing"
+    try:
+        with closing(LedgerStore(path)) as store:
+            run = store.run()
+    except DamagedLedger as error:
+        return str(error)
+    if not (run and run.digest):
+        return f"the ledger {path} is empty" if saved.digest else None
+    if run.run_id == saved.run_id and run.version < saved.version:
+        return f"the ledger {path} has gone back to step {run.version}"
+    return None

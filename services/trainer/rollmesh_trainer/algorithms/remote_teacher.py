@@ -1,0 +1,139 @@
+"""A teacher behind SGLang's HTTP API, which scores the tokens that the student sampled."""
+
+import asyncio
+import json
+import logging
+import math
+import os
+import time
+from collections.abc import Sequence
+from typing import Any, NoReturn, Self
+
+import aiohttp
+import numpy as np
+
+from rollmesh.config.sections.algorithm import TEACHER_KEY_VARIABLE
+from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.errors import InputError, Internal, RunError, Unavailable, first_line
+from rollmesh.rpc.retry import PATIENCE_S
+from rollmesh.utils.aio import all_of
+from rollmesh.v1 import generation_pb2 as pb
+from rollmesh_trainer.preflight.teacher import other_tokenizer
+
+log = logging.getLogger(__name__)
+
+_PAUSE_S = 2.0
+_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=600)
+_CONNECTIONS = 256
+_PROBED_IDS = 128
+_BUSY = (429, 502, 503, 504)
+
+
+class RemoteTeacher:
+    """Raises `Unavailable` where a later try may work, and `Internal` for any other failure."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url.rstrip("/").removesuffix("/generate") + "/generate"
+        key = os.environ.get(TEACHER_KEY_VARIABLE)
+        self._http = aiohttp.ClientSession(
+            headers={"Authorization": f"Bearer {key}"} if key else None,
+            connector=aiohttp.TCPConnector(limit=_CONNECTIONS, keepalive_timeout=2),
+            timeout=_TIMEOUT,
+        )
+        # When the present outage began, and how it shows.
+        self._outage: tuple[float, str] | None = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._http.close()
+
+    async def meet(self, student: Tokenizer) -> None:
+        """Wait for a server that is still starting."""
+        while True:
+            try:
+                return await self.require_same_tokenizer(student)
+            except Unavailable:
+                await self._pause_or_give_up()
+
+    async def stop_the_run_if_lost(self) -> NoReturn:
+        """Workers would otherwise submit their groups again and again, in silence."""
+        while True:
+            await self._pause_or_give_up()
+
+    async def require_same_tokenizer(self, student: Tokenizer) -> None:
+        """The server spells out ids from all over the vocabulary, and its last, special ones."""
+        known = sorted(student.pieces())
+        spread = known[:: max(1, len(known) // _PROBED_IDS)]
+        ids = [*spread, *known[-32:], *sorted(student.end_token_ids)]
+        try:
+            entries = await self._ask(ids, 0, return_text_in_logprobs=True)
+        except Internal as error:
+            raise InputError(f"teacher.url: {error}") from None
+        for token, (*_, text) in zip(ids, entries, strict=True):
+            # Releases differ in whether they spell out a special token, and its leading space.
+            if text and str(text).strip() != student.decode([token]).strip():
+                difference = f"the id {token} is {text!r:.40} there and {student.decode([token])!r}"
+                raise InputError(f"teacher.url: {other_tokenizer(f'{difference} here')}")
+        if not any(text for *_, text in entries):
+            raise InputError("teacher.url: the server has no tokenizer to compare with the model's")
+
+    async def score(self, group: pb.Group) -> None:
+        """Fill in each sample's `teacher_logprobs`."""
+
+        async def score_one(sample: pb.Sample) -> None:
+            prompt = sample.prompt_token_ids or group.prompt_token_ids
+            # The first entry has no score, since nothing before it is counted.
+            _, *entries = await self._ask([*prompt, *sample.token_ids], len(prompt) - 1)
+            logprobs = [entry[0] for entry in entries]
+            if not all(isinstance(x, int | float) and -math.inf < x < 1e-3 for x in logprobs):
+                raise Internal(f"the teacher at {self._url} gave a token no finite score")
+            sample.teacher_logprobs[:] = np.maximum(logprobs, -1e4).tolist()
+
+        await all_of(*map(score_one, group.samples))
+
+    async def _pause_or_give_up(self) -> None:
+        if self._outage and time.monotonic() - self._outage[0] > PATIENCE_S:
+            raise RunError(f"for {PATIENCE_S:g} s, {self._outage[1]}")
+        await asyncio.sleep(_PAUSE_S)
+
+    async def _ask(self, ids: Sequence[int], start: int, **options: Any) -> list[list[Any]]:
+        """[log-probability, id, text] for each id from `start` on."""
+        try:
+            entries = await self._post(ids, start, options)
+        except Unavailable as error:
+            if self._outage is None:
+                self._outage = time.monotonic(), str(error)
+                log.warning("%s; waiting for it", error)
+            raise
+        self._outage = None
+        return entries
+
+    async def _post(
+        self, ids: Sequence[int], start: int, options: dict[str, Any]
+    ) -> list[list[Any]]:
+        body = options | {
+            "input_ids": ids,
+            "sampling_params": {"max_new_tokens": 0, "temperature": 0},
+            "return_logprob": True,
+            "logprob_start_len": start,
+        }
+        teacher = f"the teacher at {self._url}"
+        try:
+            async with self._http.post(self._url, json=body, allow_redirects=False) as reply:
+                text = await reply.text(errors="replace")
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise Unavailable(f"{teacher} does not answer: {first_line(error)}") from error
+        if reply.status in (401, 403):
+            raise Internal(f"{teacher} wants a key; put it in {TEACHER_KEY_VARIABLE}")
+        if reply.status != 200:
+            failure = Unavailable if reply.status in _BUSY else Internal
+            raise failure(f"{teacher} answered {reply.status}: {text:.300}")
+        try:
+            entries: list[list[Any]] = json.loads(text)["meta_info"]["input_token_logprobs"]
+            if [token for _, token, _ in entries] == list(ids[start:]):
+                return entries
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise Internal(f"{teacher} does not answer as SGLang does: {text:.300}") from error
+        raise Internal(f"{teacher} scored other tokens than it was given")

@@ -1,0 +1,1 @@
+"""The `fsdp` backend: a transformers model, sharded by FSDP2."""

@@ -1,0 +1,56 @@
+"""A frozen model on Megatron's tensor, pipeline and expert ranks."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor
+
+from rollmesh.config.resolve import ResolvedTrainer
+from rollmesh.models.prefix_tree import PrefixTree
+from rollmesh_trainer.backends.frozen_model import View
+from rollmesh_trainer.backends.megatron.hf_bridge import place
+from rollmesh_trainer.backends.megatron.loading import Outline
+from rollmesh_trainer.checkpoint.shards import cut, matrix_shape
+
+
+class MegatronAnchor:
+    packs = True
+
+    def __init__(
+        self, source: str, settings: ResolvedTrainer, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        outline = Outline.of(source)
+        self._device = device
+        self._vocabulary = outline.architecture.vocabulary
+        self._model = outline.build(settings, dtype, device).requires_grad_(False).eval()
+        for name, parameter in self._model.named_parameters():
+            parameter.data = torch.zeros(parameter.shape, dtype=dtype, device=device)
+            bands, _ = place(name, tuple(parameter.shape), self._model, outline.architecture)
+            width = matrix_shape(parameter.shape)[1]
+            outline.files.fill(cut(bands, width, parameter.data.view(-1), 0, is_replica=False))
+
+    def views(self, trees: Sequence[PrefixTree]) -> Iterator[View]:
+        """A pipeline has to run all micro-batches at once, so their features wait on the CPU."""
+
+        def keep(output: Tensor, non_loss_data: bool) -> Tensor:
+            return output[:, 0].cpu()
+
+        def forward(queue: Iterator[PrefixTree], model: Any) -> tuple[Tensor, Callable[..., Any]]:
+            output = model(next(queue).within(self._vocabulary))
+            self._model.passes.clear()
+            return output, keep
+
+        with torch.no_grad():
+            kept = get_forward_backward_func()(
+                forward_step_func=forward,
+                data_iterator=iter(trees),
+                model=[self._model],
+                num_microbatches=len(trees),
+                seq_length=1,
+                micro_batch_size=1,
+                forward_only=True,
+                collect_non_loss_data=True,
+            )
+        return (View(features.to(self._device), self._model.head()) for features in kept)

@@ -1,0 +1,64 @@
+"""Makes Megatron's routers take recorded experts.
+
+Its own `RouterReplay` is a process-wide queue, which a frozen model would join, and which must be
+told when a pass is a recomputation. Here each layer looks up the micro-batch that it is running.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from megatron.core import parallel_state
+from torch import Tensor
+
+from rollmesh.generation.routed_experts import Experts
+from rollmesh.models.attention.tree import TreeAttention
+
+
+@dataclass(frozen=True)
+class Pass:
+    """What the layers need of a micro-batch, also when they are recomputed."""
+
+    attention: TreeAttention
+    # For the tokens that this rank routes. None routes freely.
+    experts: Experts | None
+
+
+def own_slice(experts: Experts, padded_size: int) -> Experts:
+    """With sequence parallelism, each tensor-parallel rank routes one slice of the tokens."""
+    padded = np.pad(experts, [(0, padded_size - len(experts)), (0, 0), (0, 0)], mode="edge")
+    slices = np.split(padded, parallel_state.get_tensor_model_parallel_world_size())
+    own: Experts = slices[parallel_state.get_tensor_model_parallel_rank()]
+    return own
+
+
+def replay_in(layer: Any, passes: Sequence[Pass]) -> None:
+    replay = layer.mlp.router.router_replay = _LayerReplay(passes, layer.layer_number - 1)
+    layer.self_attention.core_attention.register_forward_pre_hook(replay.note_pass)
+
+
+class _LayerReplay:
+    def __init__(self, passes: Sequence[Pass], index: int) -> None:
+        self._passes = passes
+        self._index = index
+        self._which = 0
+
+    def get_replay_topk(
+        self,
+        scores: Tensor,
+        count: int,
+        groups: int | None,
+        groups_taken: int | None,
+        own_choice: Callable[..., tuple[Tensor, Tensor]],
+    ) -> tuple[Tensor, Tensor]:
+        """Megatron calls this in place of its top-k."""
+        if (experts := self._passes[self._which].experts) is None:
+            return own_choice(scores, count, groups, groups_taken)
+        ids = torch.from_numpy(experts[:, self._index]).to(scores.device, torch.long)
+        return scores.gather(1, ids), ids
+
+    def note_pass(self, _: object, arguments: tuple[Tensor, ...]) -> None:
+        """Attention runs just before the router, and is told the pass in place of a mask."""
+        self._which = int(arguments[3])

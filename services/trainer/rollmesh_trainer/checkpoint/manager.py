@@ -1,0 +1,87 @@
+"""Checkpoints: weights and optimizer state at a published version."""
+
+import logging
+import shutil
+import time
+from pathlib import Path
+
+from rollmesh.config.schema import TrainerSection
+from rollmesh.errors import RunError
+from rollmesh.runs.checkpoint_metadata import seal, verify, whole_checkpoints
+from rollmesh.utils.atomic_io import folder_written_atomically, remove_folder, sync
+from rollmesh_trainer.distributed.worker_group import Backend
+
+log = logging.getLogger(__name__)
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, backend: Backend, settings: TrainerSection) -> None:
+        self._folder = folder
+        self._backend = backend
+        self._settings = settings
+        self._saved_at = time.monotonic()
+        # Version 0 is the model itself.
+        self.version = max(whole_checkpoints(folder), default=0)
+
+    @property
+    def has_others(self) -> bool:
+        return any(version != self.version for version in whole_checkpoints(self._folder))
+
+    def newest_up_to(self, version: int) -> int:
+        return max((v for v in whole_checkpoints(self._folder) if v <= version), default=0)
+
+    def go_back_to(self, published: int) -> None:
+        """A ledger that was restored from its copy may not know of the newest checkpoint."""
+        known = self.newest_up_to(published)
+        if self.version and not known:
+            raise RunError(
+                f"the checkpoint is at step {self.version}, but the ledger is at {published}: put "
+                "ledger-copy.sqlite in the --run-dir of the staleness service, and start it again"
+            )
+        self.version = known
+
+    def load(self) -> None:
+        if self.version:
+            # Its writer may have died before this, and the journal is about to rely on it.
+            sync(self._folder)
+            verify(self.path(self.version), self.version)
+            self._backend.load_checkpoint(self.path(self.version))
+
+    def is_due(self, version: int, journal_bytes: int) -> bool:
+        return (
+            version % self._settings.checkpoint_every == 0
+            or time.monotonic() - self._saved_at >= self._settings.checkpoint_every_s
+            or journal_bytes >= self._settings.journal_max_gb * 1e9
+        )
+
+    def save(self, version: int) -> None:
+        with folder_written_atomically(self.path(version)) as folder:
+            self._backend.save_checkpoint(folder)
+            seal(folder, version)
+        self.version, self._saved_at = version, time.monotonic()
+
+    def make_room(self, sound: int | None) -> None:
+        """For the next one. On a tight disk, it comes before `trainer.keep_checkpoints`."""
+        self.remove_surplus(sound)
+        if self.version:
+            size = sum(file.stat().st_size for file in self.path(self.version).iterdir())
+            if shutil.disk_usage(self._folder).free < size:
+                log.warning("the disk is nearly full, so older checkpoints make way for the next")
+                self.remove_surplus(sound, keep=1)
+
+    def remove_surplus(self, sound: int | None, keep: int | None = None) -> None:
+        """`sound` is the newest version known not to have collapsed.
+
+        Beside the newest, two can stay: the one to go back to, and the next to take its place.
+        """
+        present = whole_checkpoints(self._folder)
+        # Any later one is of steps that a restored ledger has lost.
+        known = [version for version in present if version <= self.version]
+        kept = known[-(keep or self._settings.keep_checkpoints) :]
+        if sound is not None:
+            kept += [self.newest_up_to(sound), *[v for v in known if v > sound][:1]]
+        for version in present.keys() - kept:
+            remove_folder(present[version])
+
+    def path(self, version: int) -> Path:
+        return self._folder / f"step-{version}"

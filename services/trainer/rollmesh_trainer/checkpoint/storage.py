@@ -1,0 +1,101 @@
+"""Pieces in safetensors files: those of a checkpoint, and those of a Hugging Face model."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+from rollmesh.errors import InputError
+from rollmesh.models.state_dict import stored_parts, weight_files
+from rollmesh.weights.buckets import in_buckets
+from rollmesh_trainer.checkpoint.shards import Piece, in_slices, matrix_shape
+
+
+@dataclass(frozen=True)
+class _Stored:
+    file: Path
+    key: str
+    shape: tuple[int, ...]
+    row: int = 0
+    column: int = 0
+
+
+class PieceFiles:
+    """Fills any piece from whichever stored ones it overlaps, and reads no more than that."""
+
+    def __init__(self, stored: Mapping[str, list[_Stored]]) -> None:
+        self._stored = stored
+
+    @classmethod
+    def of_checkpoint(cls, folder: Path, kind: str) -> Self:
+        stored = defaultdict(list)
+        for entry in _entries(sorted(folder.glob(f"{kind}-*.safetensors"))):
+            name, row, column = entry.key.rsplit("/", 2)
+            stored[name].append(replace(entry, row=int(row), column=int(column)))
+        return cls(stored)
+
+    @classmethod
+    def of_model(
+        cls, source: str, model_type: str, base_prefix: str, shapes: Mapping[str, Sequence[int]]
+    ) -> Self:
+        """Refuses a model that lacks any of `shapes`, whichever rank would have missed it."""
+        found = {entry.key: entry for entry in _entries(weight_files(source))}
+        stored = defaultdict(list)
+        for name, shape in shapes.items():
+            # The files may be named as in memory, or come from the model without its head.
+            for part in stored_parts("" if name in found else model_type, name, shape):
+                entry = found.get(part.name) or found.get(part.name.removeprefix(f"{base_prefix}."))
+                if entry is None or entry.shape != part.shape:
+                    raise InputError(
+                        f"model.name: {source} lacks a tensor {part.name} of the shape "
+                        f"{list(part.shape)}, so it cannot be loaded in shards"
+                    )
+                stored[name].append(replace(entry, row=part.offset // matrix_shape(shape)[1]))
+        return cls(stored)
+
+    @torch.no_grad()
+    def fill(self, pieces: Iterable[Piece]) -> None:
+        for piece in in_slices(pieces):
+            filled = sum(_copy_overlap(entry, piece) for entry in self._stored.get(piece.name, ()))
+            if filled != piece.values.numel():
+                raise ValueError(f"a part of {piece.name} is missing, or is there twice")
+
+
+def write_pieces(folder: Path, kind: str, rank: int, pieces: Iterable[Piece], bucket: int) -> None:
+    own = ((piece, piece.values.nbytes) for piece in pieces if not piece.is_replica)
+    for index, some in enumerate(in_buckets(own, bucket)):
+        tensors = {f"{p.name}/{p.row}/{p.column}": p.values.cpu() for p in some}
+        save_file(tensors, folder / f"{kind}-{rank:05d}-{index:04d}.safetensors")
+
+
+def _entries(files: Iterable[Path]) -> Iterator[_Stored]:
+    for path in files:
+        with safe_open(path, "pt") as file:
+            for key in file.keys():  # noqa: SIM118 - it is not a dict
+                yield _Stored(path, key, tuple(file.get_slice(key).get_shape()))
+
+
+def _copy_overlap(entry: _Stored, piece: Piece) -> int:
+    """Returns the number of elements that the two share."""
+    rows, columns = matrix_shape(entry.shape)
+    top, left = max(entry.row, piece.row), max(entry.column, piece.column)
+    bottom = min(entry.row + rows, piece.row + piece.values.shape[0])
+    right = min(entry.column + columns, piece.column + piece.values.shape[1])
+    if top >= bottom or left >= right:
+        return 0
+    # The file is opened anew each time, which gives back the pages that were mapped.
+    with safe_open(entry.file, "pt") as file:
+        rows_per_index = math.prod(entry.shape[1:-1])
+        first, end = (top - entry.row) // rows_per_index, -((entry.row - bottom) // rows_per_index)
+        read = file.get_slice(entry.key)[first:end] if entry.shape else file.get_tensor(entry.key)
+        source = read.reshape(-1, columns)[top - entry.row - first * rows_per_index :]
+        target = piece.values[top - piece.row :, left - piece.column :]
+        height, width = bottom - top, right - left
+        target[:height, :width].copy_(source[:height, left - entry.column :][:, :width])
+    return height * width

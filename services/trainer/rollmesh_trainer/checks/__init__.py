@@ -1,0 +1,1 @@
+"""The checks that a run makes of itself at every step."""

@@ -1,0 +1,124 @@
+"""Stops a run that fails one of its own checks, and leaves the way back."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, NoReturn
+
+from rollmesh.config.resolve import RunConfig
+from rollmesh.errors import RunError
+from rollmesh.runs.jsonl import Line
+from rollmesh.runs.run_dir import RunFolder
+from rollmesh.v1.generation_pb2 import Group
+from rollmesh_trainer.checkpoint.manager import Checkpoints
+from rollmesh_trainer.checkpoint.saved_models import SavedModels
+from rollmesh_trainer.checks.agreement import Agreement, Comparison
+from rollmesh_trainer.checks.collapse import CollapseMonitor
+from rollmesh_trainer.distributed.worker_group import Backend
+from rollmesh_trainer.ingest.validation import version_range
+from rollmesh_trainer.monitoring.reporter import Reporter
+from rollmesh_trainer.staleness_client import LedgerLink
+
+MAX_NON_FINITE_STEPS = 3
+
+
+class RunChecks:
+    def __init__(
+        self,
+        config: RunConfig,
+        backend: Backend,
+        agreement: Agreement,
+        checkpoints: Checkpoints,
+        models: SavedModels,
+        folder: RunFolder,
+        ledger: LedgerLink,
+        reporter: Reporter,
+        compute: Callable[[Callable[[], Any]], Awaitable[Any]],
+    ) -> None:
+        """`compute` runs its work on the backend's thread."""
+        self._config = config
+        self._backend = backend
+        self._agreement = agreement
+        self._checkpoints = checkpoints
+        self._models = models
+        self._folder = folder
+        self._ledger = ledger
+        self._reporter = reporter
+        self._compute = compute
+        is_shuffled = bool(config.data and config.data.shuffle)
+        self._monitor = CollapseMonitor(config.run.groups_per_step, is_shuffled=is_shuffled)
+        self._non_finite_steps = 0
+
+    def sound_version(self, *, is_finished: bool = False) -> int | None:
+        """The newest version known not to have collapsed. None if no way back is needed."""
+        is_needed = self._config.checks.collapse and (self._monitor.is_in_doubt or not is_finished)
+        return self._monitor.sound_version if is_needed else None
+
+    def observe(self, line: Line) -> None:
+        """Takes every step's metrics in order, those from before a resume too."""
+        self._monitor.observe(line)
+
+    async def require_staleness_bound(self, groups: Sequence[Group], version: int) -> None:
+        """The ledger keeps the bound on capacity tokens. This is on what the engines reported."""
+        bound = self._config.staleness.max_staleness
+        for group in groups:
+            oldest, _ = version_range(group)
+            if version - oldest > bound:
+                await self._fail(
+                    f"slot {group.slot} was sampled at version {oldest} and claimed at "
+                    f"{version}, past the trainer's staleness.max_staleness of {bound}"
+                )
+
+    async def probe(self, version: int) -> None:
+        """Compares a group of the backend's version, if one is on offer."""
+        if self._agreement.has_probe(version):
+            group, rows = self._agreement.take_probe(version)
+            logprobs = await self._compute(lambda: self._backend.score(rows))
+            await self.require_agreement(Comparison.of(logprobs), [group], version)
+
+    async def require_agreement(
+        self, found: Comparison, groups: Sequence[Group], version: int
+    ) -> None:
+        if cause := self._agreement.fault(found, groups, version):
+            await self._fail(cause)
+
+    async def require_finite(self, line: Line) -> None:
+        self._non_finite_steps = self._non_finite_steps + 1 if line["skipped_updates"] else 0
+        if self._non_finite_steps >= MAX_NON_FINITE_STEPS:
+            await self._fail(
+                f"the gradient was not finite in {self._non_finite_steps} steps in a row; try a "
+                f'lower optimizer.lr, or model.dtype = "float32". {await self._go_back()}'
+            )
+
+    async def require_no_collapse(self) -> None:
+        if self._config.checks.collapse and self._monitor.cause:
+            await self._fail(
+                f"the policy has collapsed: {self._monitor.cause}. The usual cause is too high an "
+                f"optimizer.lr (it is {self._config.optimizer.lr:g}). {await self._go_back()}. "
+                "To go on all the same, resume with --set checks.collapse=false"
+            )
+
+    async def _go_back(self) -> str:
+        """Leaves the last sound checkpoint as a model that a new run can start from, and says so.
+
+        The backend's weights are then no longer the published ones, so the run must fail next.
+        """
+        version = self._checkpoints.newest_up_to(self._monitor.sound_version)
+        if not version:
+            return (
+                "No checkpoint is from before that, so go back to step 0: the model "
+                f"{self._config.model.name}"
+            )
+        path = self._folder.export(version)
+        advice = f"Go back to the checkpoint {self._checkpoints.path(version)}"
+        try:
+            if not path.exists():
+                self._checkpoints.go_back_to(version)
+                await self._compute(self._checkpoints.load)
+                await self._compute(lambda: self._models.write(path))
+        except (OSError, RunError) as error:
+            return f"{advice}, whose model --resume will try again to write ({error})"
+        return f"{advice}: start a new run from its weights with --set model.name={path.absolute()}"
+
+    async def _fail(self, cause: str) -> NoReturn:
+        await self._ledger.fail(cause)
+        await self._reporter.log_evaluations()
+        raise RunError(cause)

@@ -1,0 +1,119 @@
+"""The trainer's processes: how they meet, talk, and end together. Nothing is ever pickled."""
+
+import json
+import logging
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors import SafetensorError
+
+from rollmesh.config.resolve import ResolvedTrainer
+from rollmesh.errors import InputError, RunError, first_line
+from rollmesh.models.loading import pick_device
+from rollmesh_trainer.distributed.rank_info import Placement
+
+log = logging.getLogger(__name__)
+
+_MEETING = timedelta(minutes=30)
+# Ranks may wait for a batch for any time. The pulse, not this, notices a dead one.
+_FOREVER = timedelta(days=365)
+_LAST_WORDS_S = 2.0
+_PULSE_S = 0.25
+_PULSE_TIMEOUT = timedelta(seconds=120)
+
+
+class Ranks:
+    def __init__(self, placement: Placement, settings: ResolvedTrainer) -> None:
+        self.rank, self.size = placement.rank, placement.size
+        gpus = settings.gpus
+        if gpus is None and torch.cuda.device_count():
+            gpus = tuple(range(placement.local_size))
+        self.device = pick_device(gpus, placement.local_rank)
+        # Set by a signal on any rank, and then seen by all.
+        self.wants_to_stop = threading.Event()
+        self._is_done = False
+        self._pulse: threading.Thread | None = None
+        backend = "nccl" if self.device.type == "cuda" else "gloo"
+        if self.size > 1:
+            dist.init_process_group(
+                backend, placement.meeting_point, _MEETING, self.size, self.rank
+            )
+            self._control = dist.new_group(backend="gloo", timeout=_FOREVER)
+            pulse = dist.new_group(backend="gloo", timeout=_PULSE_TIMEOUT)
+            self._pulse = threading.Thread(target=self._beat, args=[pulse], daemon=True)
+            self._pulse.start()
+        elif settings.backend == "megatron" and not dist.is_initialized():
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+
+    def send(self, data: bytes, rank: int) -> None:
+        dist.send(torch.tensor([len(data)]), rank, self._control)
+        if data:
+            dist.send(torch.frombuffer(bytearray(data), dtype=torch.uint8), rank, self._control)
+
+    def receive(self, rank: int) -> bytes:
+        length = torch.zeros(1, dtype=torch.int64)
+        dist.recv(length, rank, self._control)
+        data = torch.empty(int(length), dtype=torch.uint8)
+        if len(data):
+            dist.recv(data, rank, self._control)
+        return data.numpy().tobytes()
+
+    def collect(self, value: Any) -> list[Any]:
+        """On rank 0, every rank's JSON value. Elsewhere, nothing."""
+        if self.rank:
+            self.send(json.dumps(value).encode(), 0)
+            return []
+        return [value, *(json.loads(self.receive(rank)) for rank in range(1, self.size))]
+
+    def spread(self, value: Any) -> Any:
+        """Rank 0's JSON value."""
+        if self.rank:
+            return json.loads(self.receive(0))
+        for rank in range(1, self.size):
+            self.send(json.dumps(value).encode(), rank)
+        return value
+
+    @contextmanager
+    def sharing_file_errors(self, doing: str) -> Iterator[None]:
+        """All ranks wait here for each other, and one rank's error is raised on all."""
+        cause = None
+        try:
+            yield
+        except (OSError, ValueError, KeyError, SafetensorError, InputError) as error:
+            cause = first_line(error) + (f" (on rank {self.rank})" if self.rank else "")
+        if cause := self.spread(next(filter(None, self.collect(cause)), None)):
+            raise RunError(f"cannot {doing}: {cause}")
+
+    def part(self) -> None:
+        """All ranks call it when their work is over."""
+        self._is_done = True
+        if self._pulse:
+            self._pulse.join()
+            dist.destroy_process_group()
+
+    def _beat(self, group: Any) -> None:
+        """A collective with a dead or frozen rank would hang, so this ends the process instead."""
+        try:
+            while True:
+                flags = torch.tensor(
+                    [self._is_done, self.wants_to_stop.is_set()], dtype=torch.int32
+                )
+                dist.all_reduce(flags, group=group)
+                if flags[0] == self.size:
+                    return
+                if flags[1]:
+                    self.wants_to_stop.set()
+                time.sleep(_PULSE_S)
+        except RuntimeError as error:
+            # If this process is ending already, with a cause of its own, let it say that first.
+            time.sleep(_LAST_WORDS_S)
+            log.critical("another rank of the trainer is dead or frozen: %s", first_line(error))
+            os._exit(1)

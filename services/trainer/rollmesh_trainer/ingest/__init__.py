@@ -1,0 +1,1 @@
+"""How groups reach the journal."""

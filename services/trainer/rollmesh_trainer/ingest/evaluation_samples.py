@@ -1,0 +1,107 @@
+"""Writes an evaluation's samples as they arrive, so that their size costs no memory."""
+
+import asyncio
+import os
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack, aclosing
+from pathlib import Path
+
+from rollmesh import limits
+from rollmesh.errors import InvalidArgument, require_run
+from rollmesh.rpc.quotas import Quota
+from rollmesh.runs.jsonl import SAME_ROW, Line, encode_lines
+from rollmesh.runs.large_values import set_aside, with_values
+from rollmesh.runs.run_dir import RunFolder
+from rollmesh.utils.atomic_io import naming, partial_file, put_in_place
+from rollmesh.utils.json import parse_json
+from rollmesh.v1.staleness_pb2 import RunState
+from rollmesh.v1.trainer_pb2 import RecordEvaluationRequest
+from rollmesh_trainer.ingest.reassembly import UNIT_BYTES
+
+
+class EvaluationRecorder:
+    def __init__(
+        self, folder: RunFolder, run_id: str, current_state: Callable[[], Awaitable[RunState]]
+    ) -> None:
+        self._folder = folder
+        self._run_id = run_id
+        self._current_state = current_state
+        self._bytes = Quota(limits.MAX_INTAKE_BYTES, "bytes of evaluations in the trainer's intake")
+
+    async def record(self, pieces: AsyncIterator[RecordEvaluationRequest]) -> None:
+        """Raises OSError if the disk fails."""
+        pieces = aiter(pieces)
+        if (first := await anext(pieces, None)) is None:
+            raise InvalidArgument("the stream is empty")
+        require_run(first.run_id, self._run_id)
+        async with aclosing(self._whole_lines(first, pieces)) as batches:
+            # Only a name from the ledger, and so from the config, ever becomes a path.
+            if not await self._is_held(first):
+                async for data in batches:
+                    await asyncio.to_thread(_parse_lines, data)
+                return
+            path = self._folder.evaluation_samples(first.name, first.version)
+            with partial_file(path) as partial:
+                writer = _Writer(self._folder, path, partial)
+                async for data in batches:
+                    await asyncio.to_thread(writer.add, data)
+                if await self._is_held(first):
+                    await asyncio.to_thread(put_in_place, partial, path)
+
+    async def _is_held(self, first: RecordEvaluationRequest) -> bool:
+        run = await self._current_state()
+        return first.version == run.weights.version and first.name in run.holds
+
+    async def _whole_lines(
+        self, first: RecordEvaluationRequest, rest: AsyncIterator[RecordEvaluationRequest]
+    ) -> AsyncGenerator[bytearray, None]:
+        piece: RecordEvaluationRequest | None = first
+        pending, counted = bytearray(), 0
+        with ExitStack() as held:
+            while piece is not None:
+                chunk = piece.chunk
+                pending += chunk
+                if len(chunk) > limits.MAX_CHUNK_BYTES or len(pending) > limits.MAX_GROUP_BYTES:
+                    raise InvalidArgument("a chunk has at most 2 MiB, and a line at most 1 GiB")
+                while counted < len(pending):
+                    held.enter_context(self._bytes.hold(UNIT_BYTES))
+                    counted += UNIT_BYTES
+                if b"\n" in chunk:
+                    lines, _, pending = pending.rpartition(b"\n")
+                    yield lines
+                piece = await anext(rest, None)
+            if pending:
+                yield pending
+
+
+class _Writer:
+    def __init__(self, folder: RunFolder, path: Path, partial: Path) -> None:
+        self._folder = folder
+        self._path = path
+        self._partial = partial
+        self._values: Line = {}
+        partial.touch()
+
+    def add(self, data: bytearray) -> None:
+        lines = []
+        for line in _parse_lines(data):
+            if not line.pop(SAME_ROW, False):
+                self._values = set_aside(line, self._folder, self._path)
+            if not (line := with_values(line, self._values)):
+                raise InvalidArgument("a line of the samples has no sample")
+            lines.append(line)
+        with naming(self._path), self._partial.open("r+b") as file:
+            # Unlike "ab", this cannot bring back the file of a call that was cancelled.
+            file.seek(0, os.SEEK_END)
+            file.writelines(encode_lines([line]) for line in lines)
+
+
+def _parse_lines(data: bytearray) -> list[Line]:
+    try:
+        # A label lies one level deeper in its line than it does alone.
+        lines = [parse_json(text.decode(), limits.MAX_JSON_DEPTH + 1) for text in data.split(b"\n")]
+        if not all(isinstance(line, dict) and line for line in lines):
+            raise ValueError("it is not an object with keys")
+    except ValueError as error:
+        raise InvalidArgument(f"a line of the samples is not a JSON object: {error}") from None
+    return lines

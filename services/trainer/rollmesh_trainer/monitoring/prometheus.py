@@ -1,0 +1,92 @@
+"""The trainer's metrics."""
+
+from collections.abc import Iterable, Iterator
+from enum import StrEnum
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client.core import GaugeMetricFamily, Metric
+
+from rollmesh.runs.jsonl import Line
+from rollmesh.telemetry.metrics import Computed, PhaseClock
+from rollmesh_trainer.monitoring.source_metrics import SourceGauges
+
+# For each of these keys of metrics.jsonl, the metric that shows its last value.
+_FIGURES = {
+    "reward": ("rollmesh_reward_mean", "The mean reward, before filtering"),
+    "reward_std": ("rollmesh_reward_deviation", "The rewards' standard deviation"),
+    "flat_fraction": ("rollmesh_flat_groups_ratio", "The share of groups with equal rewards"),
+    "truncated_fraction": ("rollmesh_truncated_samples_ratio", "The share of cut-off answers"),
+    "unscored_fraction": ("rollmesh_unscored_samples_ratio", "The share of unscored samples"),
+    "response_length": ("rollmesh_response_length_tokens", "The mean length of an answer"),
+    "support_size": ("rollmesh_support_size_tokens", "The mean size of a token's support"),
+    "logprob_gap": ("rollmesh_logprob_gap", "The mean distance of trainer from sampler"),
+    "entropy": ("rollmesh_entropy", "The policy's mean entropy, in nats"),
+    "loss": ("rollmesh_loss", "The loss"),
+    "grad_norm": ("rollmesh_gradient_norm", "The gradient's norm, before clipping"),
+    "lr": ("rollmesh_learning_rate", "The learning rate"),
+    "step_seconds": ("rollmesh_step_duration_seconds", "The step's wall time, waiting included"),
+}
+_KL_AGAINST = {"behaviour_kl": "sampler", "kl": "reference", "teacher_kl": "teacher"}
+# A reward function chooses its components' names, and may never stop making new ones.
+_MAX_COMPONENTS = 32
+_MAX_COMPONENT_CHARACTERS = 64
+_AGE_BUCKETS = (*range(17), 24, 32, 64)
+
+
+class Phase(StrEnum):
+    RECOVERING = "recovering"
+    IDLE = "idle"
+    TRAINING = "training"
+    HELD = "held"
+    PUBLISHING = "publishing"
+    SAVING = "saving"
+
+
+class TrainerMetrics:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self.clock = PhaseClock(registry, "rollmesh_trainer_seconds", "The trainer's time", Phase)
+        self._ages = Histogram(
+            "rollmesh_sample_age_steps",
+            "The age of trained samples",
+            buckets=_AGE_BUCKETS,
+            registry=registry,
+        )
+        self._tokens = Counter(
+            "rollmesh_trained_tokens", "Sampled tokens that the trainer computed", registry=registry
+        )
+        self._last_step: Line = {}
+        self._components: list[str] = []
+        self._sources = SourceGauges()
+        Computed(registry, self._figures)
+        Computed(registry, self._sources.collect)
+
+    def record_step(self, line: Line, ages: Iterable[int]) -> None:
+        for age in ages:
+            self._ages.observe(age)
+        self._tokens.inc(line["trained_tokens"])
+        for key in line:
+            name = key.removeprefix("reward/")
+            has_room = len(self._components) < _MAX_COMPONENTS
+            is_new = name != key and name not in self._components
+            if is_new and has_room and len(name) <= _MAX_COMPONENT_CHARACTERS:
+                self._components.append(name)
+        self._last_step = line
+        self._sources.record_step(line)
+
+    def _figures(self) -> Iterator[Metric]:
+        """A figure that the last step did not compute is absent, and not 0."""
+        line = self._last_step
+        for key, (name, meaning) in _FIGURES.items():
+            if line.get(key) is not None:
+                yield GaugeMetricFamily(name, meaning, line[key])
+        kl = GaugeMetricFamily("rollmesh_kl", "The policy's KL, in nats", labels=["against"])
+        for key, against in _KL_AGAINST.items():
+            if line.get(key) is not None:
+                kl.add_metric([against], line[key])
+        components = GaugeMetricFamily(
+            "rollmesh_reward_component_mean", "The mean of each component", labels=["component"]
+        )
+        for name in list(self._components):
+            if (mean := line.get(f"reward/{name}")) is not None:
+                components.add_metric([name], mean)
+        yield from (kl, components)

@@ -1,0 +1,83 @@
+"""Tells the folder, the logs, Prometheus and the trackers what the training loop does."""
+
+import asyncio
+import logging
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import NoReturn
+
+from rollmesh.runs.jsonl import Line
+from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.training_warnings import Advisor
+from rollmesh.telemetry.logs import fields, group_id
+from rollmesh.v1 import staleness_pb2
+from rollmesh_trainer.monitoring.prometheus import Phase, TrainerMetrics
+from rollmesh_trainer.monitoring.run_logger import Logbook, sample_ages
+from rollmesh_trainer.monitoring.trackers import Trackers
+from rollmesh_trainer.staleness_client import LedgerLink
+from rollmesh_trainer.step import Step
+
+log = logging.getLogger(__name__)
+
+
+class Reporter:
+    def __init__(
+        self,
+        folder: RunFolder,
+        ledger: LedgerLink,
+        metrics: TrainerMetrics,
+        trackers: Trackers,
+        advisor: Advisor,
+    ) -> None:
+        self.logbook = Logbook(folder)
+        self._ledger = ledger
+        self._metrics = metrics
+        self._trackers = trackers
+        self._advisor = advisor
+        # With the one thread, it keeps an older list of evaluations from landing after a newer.
+        self._listing = asyncio.Lock()
+        self._thread = ThreadPoolExecutor(1, "reporter")
+        self._evaluations_logged: int | None = None
+        self._training_since: float | None = None
+        self._training: list[tuple[float, float]] = []
+
+    def enter(self, phase: Phase) -> None:
+        self._metrics.clock.enter(phase)
+        if self._training_since is not None:
+            self._training.append((self._training_since, time.time()))
+        self._training_since = time.time() if phase is Phase.TRAINING else None
+
+    def take_training_spans(self) -> list[tuple[float, float]]:
+        spans, self._training = self._training, []
+        return spans
+
+    async def published(
+        self, line: Line, step: Step, batch: staleness_pb2.ClaimBatchResponse
+    ) -> None:
+        for token in batch.tokens:
+            about = fields(group=group_id(token.id), slot=token.slot, step=line["step"])
+            log.info("trained", extra=about)
+        log.info("published", extra=fields(step=line["step"], reward=line["reward"]))
+        for warning in self._advisor.on_step(line):
+            log.warning("%s", warning, extra=fields(step=line["step"]))
+        self._metrics.record_step(line, sample_ages(line["step"], step.groups))
+        await asyncio.wrap_future(self._thread.submit(self._trackers.report_step, line))
+
+    async def keep_evaluations_logged(self) -> NoReturn:
+        while True:
+            run = self._ledger.run.value
+            await self.log_evaluations()
+            if not run.holds:
+                run = await self._ledger.run.until(lambda state: state.holds)
+            await self._ledger.run.other_than(run)
+
+    async def log_evaluations(self) -> None:
+        async with self._listing:
+            evaluations = await self._ledger.evaluations()
+
+            def write() -> None:
+                self._trackers.report_evaluations(self.logbook.log_evaluations(evaluations))
+
+            if len(evaluations) != self._evaluations_logged:
+                await asyncio.wrap_future(self._thread.submit(write))
+                self._evaluations_logged = len(evaluations)

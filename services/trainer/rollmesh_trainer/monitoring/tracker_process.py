@@ -1,0 +1,202 @@
+"""The process of one tracker. It follows the run's folder, as far as the trainer has published."""
+
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, NamedTuple, Protocol, TextIO
+
+from rollmesh.errors import first_line
+from rollmesh.runs.jsonl import Line, read_lines, read_lines_from_step
+from rollmesh.runs.run_dir import RunFolder
+from rollmesh.telemetry.logs import JsonFormatter
+from rollmesh.utils.atomic_io import write_atomically
+from rollmesh.utils.redaction import redact_text
+from rollmesh_trainer.monitoring.trackers import FINISH_S, NAMES, log
+
+_EVENTS_SUFFIX = ".rollmesh"
+_RETRY_S = 10.0
+
+
+class Point(NamedTuple):
+    step: int
+    figures: dict[str, float]
+    # An evaluation's line has none.
+    time: float | None
+
+
+class History:
+    """The points of a run, each once. A step comes before the evaluations of its weights."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._step = 0
+        self._evaluations: set[tuple[str, int]] = set()
+
+    def take(self, version: int, evaluation_count: int | None = None) -> list[Point]:
+        """Those up to `version` that were not taken before."""
+        points = []
+        for line in read_lines_from_step(self._folder.metrics, self._step + 1):
+            if line["step"] <= version:
+                self._step = line["step"]
+                points.append(Point(line["step"], _numbers(line), line["time"]))
+        for line in read_lines(self._folder.evals)[:evaluation_count]:
+            key = line["name"], line["step"]
+            if key not in self._evaluations and key[1] <= version and line["reward"] is not None:
+                self._evaluations.add(key)
+                name = f"eval/{line['name']}"
+                figures = {f"{name}/{k}": v for k, v in _numbers(line).items() if k != "reward"}
+                points.append(Point(line["step"], {name: line["reward"]} | figures, None))
+        return sorted(points, key=lambda point: point.step)
+
+
+def _numbers(line: Line) -> dict[str, float]:
+    """Never text, such as a reward's error."""
+    return {
+        key: value
+        for key, value in line.items()
+        if isinstance(value, int | float) and key not in ("step", "time")
+    }
+
+
+class Tracker(Protocol):
+    def write(self, points: list[Point]) -> None:
+        """It is given the run's points from the first on, also after a restart."""
+
+    def close(self) -> None: ...
+
+
+class TensorBoard:
+    """Its events are written anew at each start, so that after a crash each step appears once."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        # torch's writer would cost this process all of torch.
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter  # type: ignore[import-untyped]
+
+        for events in folder.tensorboard.glob(f"events.*{_EVENTS_SUFFIX}"):
+            events.unlink()
+        self._writer = EventFileWriter(str(folder.tensorboard), filename_suffix=_EVENTS_SUFFIX)
+
+    def write(self, points: list[Point]) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-untyped]
+
+        for point in points:
+            values = [{"tag": name, "simple_value": value} for name, value in point.figures.items()]
+            when = point.time or time.time()
+            self._writer.add_event(
+                Event(step=point.step, wall_time=when, summary={"value": values})
+            )
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class WeightsAndBiases:
+    """The W&B run has the id of ours, and W&B's own step counts our points, across restarts."""
+
+    def __init__(self, folder: RunFolder, run_id: str, config: Any, earlier_points: int) -> None:
+        self._saved = folder.root / "wandb" / f"points-{run_id}.json"
+        if not self._saved.exists():
+            # The first release kept no count.
+            has_run = any(self._saved.parent.glob(f"*run-*-{run_id}"))
+            self._save(earlier_points if has_run else 0)
+        self._run = _start_wandb(folder, run_id)
+        self._run.config.update(config, allow_val_change=True)
+        # An evaluation shares its step with a line of metrics, and may land after the next.
+        self._run.define_metric("*", step_metric="step")
+        # What follows the last clean finish may have been lost in a buffer, so it is sent again.
+        # W&B ignores a position that it has.
+        self._known = int(self._saved.read_text())
+        self._position = 0
+
+    def write(self, points: list[Point]) -> None:
+        for point in points:
+            if self._position >= self._known:
+                figures = {"step": point.step, **point.figures}
+                self._run.log(figures, step=self._position, commit=True)
+            self._position += 1
+
+    def close(self) -> None:
+        self._run.finish()
+        self._save(self._position)
+
+    def _save(self, count: int) -> None:
+        write_atomically(self._saved, b"%d\n" % count)
+
+
+def _start_wandb(folder: RunFolder, run_id: str) -> Any:
+    import wandb
+
+    has_warned = False
+    while True:
+        try:
+            return wandb.init(
+                id=run_id,
+                resume="allow",
+                project=os.environ.get("WANDB_PROJECT") or "rollmesh",
+                dir=folder.root,
+                settings=wandb.Settings(console="off", silent=True),
+            )
+        except (wandb.errors.CommError, TimeoutError) as error:
+            if not has_warned:
+                _warn("W&B cannot start, so it is tried again while the run goes on", error)
+            has_warned = True
+            time.sleep(_RETRY_S)
+            # Or the run's id would stay in use.
+            wandb.teardown()
+
+
+def _warn(text: str, error: Exception) -> None:
+    log.warning("%s: %s", text, redact_text(first_line(error)))
+
+
+def _listen(pipe: TextIO, versions: SimpleQueue[int | None]) -> None:
+    for text in pipe:
+        versions.put(int(text))
+    versions.put(None)
+    # The trainer ends this process sooner, unless the trainer is dead.
+    time.sleep(2 * FINISH_S)
+    os._exit(1)
+
+
+def _follow(name: str, settings: dict[str, Any], versions: SimpleQueue[int | None]) -> None:
+    folder, version = RunFolder(Path(settings["root"])), settings["version"]
+    tracker: Tracker
+    if name == "wandb":
+        earlier = History(folder).take(version, settings["evaluations"])
+        tracker = WeightsAndBiases(folder, settings["run_id"], settings["config"], len(earlier))
+    else:
+        tracker = TensorBoard(folder)
+    history = History(folder)
+    tracker.write(history.take(version, settings["evaluations"]))
+    while (version := versions.get()) is not None:
+        tracker.write(history.take(version))
+    tracker.close()
+
+
+def main(name: str) -> None:
+    # A signal to the whole group asks the trainer to stop, which then has last figures to send.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    handler = logging.StreamHandler(sys.stdout)
+    handler.setFormatter(JsonFormatter("trainer"))
+    log.addHandler(handler)
+    # Python aborts at its exit if a thread is still reading `sys.stdin` itself.
+    pipe = os.fdopen(os.dup(0))
+    settings = json.loads(pipe.readline())
+    versions: SimpleQueue[int | None] = SimpleQueue()
+    threading.Thread(target=_listen, args=[pipe, versions], daemon=True).start()
+    try:
+        _follow(name, settings, versions)
+    except Exception as error:  # noqa: BLE001 - it is a library's, and one line tells the user
+        _warn(f"{NAMES[name]} failed, and the run goes on without it", error)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,1 @@
+"""Checks that a job can be trained, made before its first step."""

@@ -1,0 +1,1 @@
+"""The trainer's end of a weight update."""

@@ -1,0 +1,60 @@
+"""A run with an agent, from the command to the report."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from rollmesh.runs.jsonl import read_lines
+from tests.support.jobs import settings, write_rows
+from tests.support.sessions import caller_folder, chat_folder
+
+
+def test_a_run_trains_the_built_in_agent_and_shows_its_conversations(job, tiny):
+    shutil.copy(Path(__file__).parents[1] / "support" / "agents.py", job.folder)
+    for name in ("train", "test"):
+        write_rows(job.folder / f"{name}.jsonl", [{"prompt": "go", "label": ""}] * 2)
+    output = job.train(
+        *settings(
+            f"model.name={caller_folder(tiny)}",
+            "agent.function=agents.py:built_in",
+            "reward.function=agents.py:rank",
+            "reward.mode=group",
+            "sampling.max_new_tokens=30",
+            "eval.heldout.sampling.max_new_tokens=30",
+            "optimizer.lr=1e-4",
+        )
+    )
+    assert "warning: the evaluation heldout gives no held-out score" in output
+    metrics, samples = job.metrics(), job.samples()
+    assert metrics[0]["logprob_gap_max"] < 1e-4
+    assert [(line["sample_count"], line["grad_norm"] > 0) for line in metrics] == [(8, True)] * 4
+    assert metrics[0]["reward/calls"] == 2
+    assert all(line["max_version"] < line["step"] <= line["min_version"] + 5 for line in samples)
+    roles = ["user", "assistant", "tool", "assistant", "tool", "assistant"]
+    for line in (samples[0], job.samples("eval/heldout")[0]):
+        assert [message["role"] for message in line["messages"]] == roles
+    assert not job.processes()
+
+    job.command("audit", job.run_dir)
+    shown = job.command("samples", job.run_dir)
+    job.command("report", job.run_dir)
+    for text in (shown, (job.run_dir / "report.html").read_text()):
+        assert "[calls look_up {" in text and "tool: !" in text
+
+
+def test_the_example_runs_and_its_benchmark_fails_for_a_model_that_cannot_learn(job, tiny):
+    root = Path(__file__).parents[2]
+    rows = read_lines(root / "examples" / "agent" / "test.jsonl")
+    write_rows(job.folder / "test.jsonl", rows[:2])
+    flags = settings(
+        f"model.name={chat_folder(tiny)}",
+        f"eval.heldout.path={job.folder / 'test.jsonl'}",
+        "run.steps=1",
+        "run.groups_per_step=1",
+    )
+    job.env["PYTHONPATH"] = os.pathsep.join([str(root), job.env.get("PYTHONPATH", "")])
+    program = sys.executable, "-m", "benchmarks.learning.agent_learning"
+    output = job.finish(job.spawn("--keep", job.run_dir, *flags, program=program), status=1)
+    assert "0% at step 0, 0% at step 1; +0 points" in output
+    assert [line["prompt_message_count"] for line in job.samples()] == [6] * 16

@@ -1,0 +1,227 @@
+"""Groups of episodes through a worker, with each agent in a real process."""
+
+import asyncio
+import json
+import shutil
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+from prometheus_client import CollectorRegistry
+
+from rollmesh import RewardSample
+from rollmesh.config.resume import require_resumable
+from rollmesh.errors import InputError, Internal, InvalidArgument
+from rollmesh.generation.agent import agent_to_proto
+from rollmesh.generation.proto_convert import mask_to_proto, reward_to_proto, sampling_to_proto
+from rollmesh.rewards.adapters.styles import Call, score_with
+from rollmesh.rewards.allowlist import ListedRewards
+from rollmesh.rewards.builtin.judge import JudgeQuestion
+from rollmesh.rewards.pool import RewardPool
+from rollmesh.rewards.types import SampleContext
+from rollmesh.runs.jsonl import sample_lines
+from rollmesh.runs.samples import response_text
+from rollmesh.utils.aio import Watched
+from rollmesh.v1 import GenerateRequest, Message, Prompt, Purpose, RunState, WeightsId
+from rollmesh_cli.commands.check.job import check_job
+from rollmesh_rollout.metrics import WorkerMetrics
+from rollmesh_rollout.openai_api.episodes import running_episodes
+from rollmesh_rollout.scoring import Grader
+from rollmesh_rollout.worker import Worker
+from rollmesh_trainer.algorithms.advantages import dr_grpo, group_advantages
+from rollmesh_trainer.ingest.validation import check_content, check_settings
+from tests.support.engines import running_engine
+from tests.support.jobs import wait_until
+from tests.support.sessions import caller_folder
+
+SETTINGS = (
+    "agent.function=agents.py:unruly",
+    "agent.max_turns=6",
+    "sampling.max_new_tokens=30",
+    "reward.function=agents.py:rank",
+    "reward.mode=group",
+)
+
+
+@pytest.fixture
+def job(job):
+    shutil.copy(Path(__file__).parents[1] / "support" / "agents.py", job.folder)
+    return job
+
+
+@pytest.fixture
+def working(job, tiny):
+    @asynccontextmanager
+    async def working(*assignments):
+        config, registry = job.load(*SETTINGS, *assignments), CollectorRegistry()
+        async with (
+            running_engine(caller_folder(tiny)) as rig,
+            RewardPool(job.folder, 1) as rewards,
+            running_episodes(config, registry) as episodes,
+        ):
+            await rig.engine.rename_weights(WeightsId(digest=rig.engine.digest))
+            listed = ListedRewards(config.rewards.values())
+            grader = Grader(rewards, listed, rig.tokenizer, Watched(RunState()))
+            metrics = WorkerMetrics(registry)
+            worker = Worker(
+                "", "run", rig.engine, rig.tokenizer, grader, episodes, None, None, metrics
+            )
+
+            async def generate(size, *vices, reward=config.reward, **agent):
+                request = GenerateRequest(
+                    purpose=Purpose.PURPOSE_EVAL,
+                    prompt=Prompt(messages=[Message(role="user", content="go")]),
+                    metadata_json=json.dumps({"folder": str(job.folder), "vices": vices}),
+                    group_size=size,
+                    sampling=sampling_to_proto(config.sampling, 0),
+                    mask=mask_to_proto(True),
+                    reward=reward_to_proto(reward),
+                    agent=agent_to_proto(config.agent.model_copy(update=agent)),
+                )
+                (last,) = [event async for event in worker.generate(request, stream_tokens=True)]
+                return last.result.group
+
+            yield generate, registry
+
+    return working
+
+
+async def test_an_agent_that_misbehaves_harms_no_other_episode(working):
+    vices = "raises", "crashes", "blocks", "insists", "silent", "babbles", "scores"
+    async with working("agent.timeout_s=8") as (generate, registry):
+        lines = sample_lines(await generate(9, *vices))
+        wait_until(
+            lambda: (
+                ["sleep", "987"]
+                not in (p.info["cmdline"] for p in psutil.process_iter(["cmdline"]))
+            )
+        )
+
+    errors = {line["reward_error"]: line["reward"] for line in lines if line["reward_error"]}
+    causes = (
+        "no luck (",
+        "a reward is a finite number",
+        "SIGKILL",
+        "never called the model",
+    )
+    assert (
+        [sum(cause in error for error in errors) for cause in causes]
+        == [1] * len(errors)
+        == [1] * 4
+    )
+    # Those that stopped early are scored as they stand, and an evaluation fills in no score.
+    scored = [any(c in e and errors[e] is not None for e in errors) for c in causes]
+    assert scored == [True, False, True, False]
+    limited = {line["limit"]: line["finish_reason"] for line in lines if "limit" in line}
+    assert limited == {"agent.timeout_s": "length", "agent.max_turns": "length"}
+    # The agent's own score stands, and the group reward sees the other six whole.
+    assert [line["reward"] for line in lines if line["components"] == {"messages": 6}] == [5]
+    assert [line["components"].get("group") for line in lines].count(6) == 6
+    assert [line["components"].get("calls") for line in lines if "limit" not in line].count(2) == 4
+    ended = {
+        outcome: registry.get_sample_value("rollmesh_episodes_total", {"outcome": outcome})
+        for outcome in ("returned", "limit", "timeout", "error")
+    }
+    assert ended == {"returned": 4, "limit": 1, "timeout": 1, "error": 3}
+
+
+async def test_an_episode_of_several_rows_counts_once(working, job):
+    async with working() as (generate, _):
+        group = await generate(3, "forks")
+    check_content(group, 288, 512)
+    lines = sample_lines(group)
+    assert (len(group.samples), len(lines)) == (4, 3)
+    mean = sum(line["reward"] for line in lines) / 3
+    expected = [sample.reward - mean for sample in group.samples]
+    assert group_advantages(group, dr_grpo) == pytest.approx(expected)
+    (forked,) = (response_text(line) for line in lines if line["reward"] == 5)
+    assert forked.startswith("[row 1 of 2]\nassistant: <think>") and "\ntool: !\n" in forked
+
+    group.purpose = Purpose.PURPOSE_TRAIN
+    check_settings(group, job.load(*SETTINGS))
+    with pytest.raises(InvalidArgument, match=r"agent is agents\.py:unruly, but the run's is none"):
+        check_settings(group, job.load(*SETTINGS, "agent.function=none"))
+    group.samples[0].messages_json = "[1]"
+    with pytest.raises(InvalidArgument, match="messages_json"):
+        check_content(group, 288, 512)
+
+
+async def test_a_retry_starts_clean_even_after_the_agents_parent_has_died(working):
+    async with working("agent.max_concurrent=2") as (generate, _):
+        undisturbed = await generate(3)
+        with pytest.raises(Internal, match=r"ValueError: no luck \(.*agents\.py, line"):
+            await generate(3, "raises", on_error="fail")
+        (parent,) = (
+            p for p in psutil.Process().children() if "rollmesh.agents.fork_server" in p.cmdline()
+        )
+        parent.kill()
+        await asyncio.to_thread(wait_until, lambda: not parent.is_running())
+        again = await generate(3)
+        (zeroed,) = (await generate(1, "crashes", on_error="zero", reward=None)).samples
+        with pytest.raises(InvalidArgument, match="not one that this worker loaded"):
+            await generate(1, function="agents.py:built_in")
+        with pytest.raises(InvalidArgument, match=r"agent\.max_turns"):
+            await generate(1, max_turns=0)
+    # The tool keeps state in its module, so an episode that inherited any would end a turn early.
+    assert [len(sample.version_spans) for sample in again.samples] == [3] * 3
+    assert [s.token_ids for s in again.samples] == [s.token_ids for s in undisturbed.samples]
+    assert zeroed.HasField("reward") and (zeroed.reward, bool(zeroed.reward_error)) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        ("agents.py:takes_two", r"called with \(task\), which does not fit"),
+        ("agents.py:absent", "has no function 'absent'"),
+        ("exact_match", "an agent is 'file.py:name'"),
+    ],
+)
+async def test_check_names_an_agent_that_cannot_run(job, function, message):
+    with pytest.raises(InputError, match=f"agent.function = .*{message}"):
+        await check_job(job.load(f"agent.function={function}"), with_driver=False)
+
+
+def test_an_evaluation_runs_the_runs_agent_unless_it_names_its_own(job):
+    unscored = "eval.heldout.reward.function=none"
+    config = job.load(*SETTINGS, unscored)
+    assert (config.eval[0].agent.max_turns, list(config.rewards)) == (6, ["reward"])
+    own = job.load(*SETTINGS, "eval.heldout.agent.function=other.py:run").eval[0].agent
+    assert (own.function, own.max_turns) == ("other.py:run", 16)
+    with pytest.raises(InputError, match="must name a reward"):
+        job.load(*SETTINGS, unscored, "eval.heldout.agent.function=none")
+    require_resumable(config, job.load(*SETTINGS, "agent.timeout_s=5"))
+    for change, message in (("max_turns=2", "max_turns was 6"), ("function=none", "nor remove")):
+        with pytest.raises(InputError, match=message):
+            require_resumable(config, job.load(*SETTINGS, f"agent.{change}"))
+
+
+def test_the_judge_and_other_systems_rewards_see_whole_episodes(job):
+    question, last = {"role": "user", "content": "go"}, {"role": "assistant", "content": "done"}
+    samples = [
+        RewardSample(
+            [question],
+            "done",
+            [question, last, {"role": "tool", "content": found}, last],
+            None,
+            {},
+            [],
+            "stop",
+        )
+        for found in "ab"
+    ]
+    judge = job.load("reward.function=judge", 'reward.kwargs={url="http://127.0.0.1:1", model="m"}')
+    contexts = [SampleContext.without_model(sample) for sample in samples]
+    material = json.loads(
+        JudgeQuestion(judge.reward, samples, contexts).body["messages"][1]["content"]
+    )
+    assert material["conversation"] == [question, last]
+    assert sorted(material["answers"].values()) == [f"tool: {n}\nassistant: done" for n in "ab"]
+
+    def score(function, style):
+        context = SampleContext("", [], "", "", prompt_message_count=1)
+        call = Call(function, style, "per_sample", {}, "score")
+        return score_with(call, samples[:1], [context], None)[0].reward
+
+    assert score(lambda completions, **_: [len(completions[0])], "trl") == 3
+    assert score(lambda extra_info, **_: extra_info["num_turns"], "verl") == 4

@@ -1,0 +1,91 @@
+"""One `rollmesh eval` on rows with large test cases, whose reward fails on the hard ones."""
+
+import json
+import shutil
+
+import pytest
+
+from rollmesh.errors import InputError
+from rollmesh.runs.run_dir import RunFolder
+from rollmesh_cli.commands.audit import audit
+from rollmesh_cli.commands.report.content import gather
+from rollmesh_cli.commands.samples import Selection, show_samples
+from rollmesh_cli.launcher.run_dir import claim_folder
+from tests.support.jobs import Job, settings, write_rows
+
+REWARD = """
+def score(sample):
+    if sample.metadata["n"] >= 4:
+        raise TimeoutError("too hard")
+    is_whole = len(sample.metadata["tests"]) == 10**6 and len(str(sample.label)) > 10**5
+    return (1 if sample.metadata["n"] else -1) if is_whole else 100
+"""
+ROWS = [
+    {"prompt": f"row {n}", "label": [str(n)] * 50_000, "tests": str(n) * 10**6, "n": n}
+    for n in range(6)
+]
+FILE = "samples/eval/heldout/step-000000.jsonl"
+
+
+@pytest.fixture(scope="module")
+def evaluated(tmp_path_factory, tiny):
+    with Job(tmp_path_factory.mktemp("evaluated"), tiny.folder("llama")) as job:
+        (job.folder / "hard.py").write_text(REWARD)
+        write_rows(job.folder / "test.jsonl", [*ROWS, ROWS[0] | {"prompt": "long " * 999}])
+        flags = settings(
+            "eval.heldout.reward={function='hard.py:score', retries=0}",
+            "eval.heldout.sampling={max_new_tokens=2, group_size=4}",
+        )
+        job.output = job.command("eval", job.config, "--run-dir", "run", *flags)
+        yield job
+
+
+def test_failures_count_against_the_figure_and_dropped_rows_are_shown(evaluated):
+    (line,) = evaluated.evals()
+    assert (line["reward"], line["reward_scored"], line["reward_floor"]) == (0, 0.5, -1)
+    assert (line["pass@1"], line["unscored_count"], line["dropped_rows"]) == (0.5, 8, 1)
+    counts = "24 samples, 8 unscored and counted as -1, 1 row dropped as too long"
+    assert f"pass@4 0.500, {counts}" in evaluated.output
+    assert f"reward 0.000 ({counts})" in evaluated.output
+    assert "TimeoutError: too hard" in evaluated.output
+
+
+def test_large_values_are_stored_once_and_every_reader_sees_them_whole(evaluated, capsys):
+    folder = RunFolder(evaluated.run_dir)
+    size = sum(path.stat().st_size for path in folder.samples.rglob("*.json*"))
+    assert size < 1.05 * len(json.dumps(ROWS))
+    rows = [row for row in ROWS for _ in range(4)]
+    small = [line["metadata"] for line in evaluated.samples("eval/heldout")]
+    assert small == [{"n": row["n"]} for row in rows]
+
+    show_samples(folder, Selection(None, None, None, None, False, "heldout", None, 0), as_json=True)
+    shown = [json.loads(text) for text in capsys.readouterr().out.splitlines()]
+    for line, row in zip(shown, rows, strict=True):
+        assert line["label"] == row["label"] and "stored_in" not in line
+        assert line["metadata"] == {"tests": row["tests"], "n": row["n"]}
+    assert gather(folder)["samples"]["eval heldout"]["groups"][3]["label"].startswith('["3", "3"')
+    output = evaluated.command("score", "hard.py:score", f"run/{FILE}", "--retries", 0, status=1)
+    scores = [json.loads(text)["reward"] for text in output.splitlines() if text[:2] == '{"']
+    assert scores[:16] == [-1] * 4 + [1] * 12
+
+
+def test_an_audit_finds_a_large_value_that_is_lost_or_damaged(evaluated, tmp_path):
+    folder = RunFolder(shutil.copytree(evaluated.run_dir, tmp_path / "run"))
+    assert not audit(folder).findings
+    lost, damaged, *_ = (folder.samples / "large").iterdir()
+    lost.unlink()
+    damaged.write_text("{}")
+    findings = {finding.kind: finding.text for finding in audit(folder).findings}
+    assert lost.name in findings["lost"] and damaged.name in findings["damaged"]
+
+
+@pytest.mark.parametrize(("steps", "resume"), [(0, False), (4, False), (4, True)])
+def test_no_other_job_takes_the_place_of_the_results(evaluated, steps, resume):
+    def files():
+        return {path: path.read_bytes() for path in evaluated.run_dir.rglob("*.json*")}
+
+    before, config = files(), evaluated.load()
+    config = config.model_copy(update={"run": config.run.model_copy(update={"steps": steps})})
+    with pytest.raises(InputError, match="holds the results of `rollmesh eval`; choose another"):
+        claim_folder(RunFolder(evaluated.run_dir), config, "digest", resume=resume)
+    assert files() == before

@@ -1,0 +1,241 @@
+"""Whole runs of `rollmesh train` and `rollmesh up`."""
+
+import asyncio
+import json
+import sqlite3
+import statistics
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from rollmesh.runs.best import read_best
+from rollmesh.runs.run_dir import RunFolder
+from tests.support.jobs import settings, wait_until, write_rows
+from tests.support.models import END
+from tests.support.tools import sglang_settings
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+METRICS = """step reward reward_trained reward_std reward/opposite loss grad_norm lr kl entropy
+    staleness_max logprob_gap response_tokens flat_fraction truncated_fraction unscored_fraction
+    step_seconds time"""
+SAMPLE_COLUMNS = """step slot prompt response label metadata token_ids reward components advantage
+    finish_reason min_version max_version"""
+SYNCHRONOUS = "staleness.max_staleness=0"
+
+
+def group_reward(name, **kwargs):
+    arguments = [f"reward.kwargs.{key}={json.dumps(value)}" for key, value in kwargs.items()]
+    return settings(f"reward.function=rewards.py:{name}", "reward.mode=group", *arguments)
+
+
+@pytest.mark.gpu
+def test_an_asynchronous_run_learns_and_leaves_a_complete_folder(job):
+    output = job.train(
+        *settings("run.steps=20", "sampling.group_size=8", "eval.heldout.every=10"),
+        *settings(
+            "trainer.export_every=8", "trainer.checkpoint_every=6", "optimizer.schedule=linear"
+        ),
+        *("--unset", "data.path", *settings("data.sources.few.path=train.jsonl@[:5]")),
+        *settings("data.sources.many.path=train.jsonl@[5:]", "data.sources.many.weight=3"),
+    )
+
+    metrics, samples, evals = job.metrics(), job.samples(), job.evals()
+    assert [line["step"] for line in metrics] == list(range(1, 21))
+    assert statistics.fmean(line["reward"] for line in metrics[-3:]) > metrics[0]["reward"] + 0.3
+    assert 1 <= max(line["staleness_max"] for line in metrics) <= 4
+    assert [line["lr"] for line in metrics] == pytest.approx([n / 2000 for n in range(20, 0, -1)])
+    assert metrics[0].keys() >= set(METRICS.split())
+    assert samples[0].keys() >= set(SAMPLE_COLUMNS.split())
+    assert job.trained_slots() == list(range(40)) and len(samples) == 320
+    for line in metrics:
+        own = [sample for sample in samples if sample["step"] == line["step"]]
+        assert line["reward"] == pytest.approx(statistics.fmean(s["reward"] for s in own))
+        assert line["reward/opposite"] == pytest.approx(1 - line["reward"])
+        assert line["response_tokens"] == sum(len(s["token_ids"]) for s in own)
+        for source in {sample["source"] for sample in own}:
+            rewards = [s["reward"] for s in own if s["source"] == source]
+            assert line[f"source/{source}/reward"] == pytest.approx(statistics.fmean(rewards))
+    assert all(s["prompt"] == f"train row {s['metadata']['n']}" for s in samples)
+    assert all((s["source"] == "few") == (s["metadata"]["n"] < 5) for s in samples)
+    assert sum(s["source"] == "few" for s in samples) == len(samples) / 4
+
+    assert [(line["step"], line["sample_count"]) for line in evals] == [(0, 3), (10, 3), (20, 3)]
+    evaluated = job.samples("eval/heldout")
+    assert all(s["min_version"] == s["max_version"] == s["step"] for s in evaluated)
+    model = AutoModelForCausalLM.from_pretrained(job.run_dir / "final")
+    tokenizer = AutoTokenizer.from_pretrained(job.run_dir / "final")
+    for sample in evaluated[-3:]:
+        ids = tokenizer(f"user: {sample['prompt']}<end>assistant:", return_tensors="pt").input_ids
+        assert (
+            model.generate(ids, max_new_tokens=6)[0, ids.shape[1] :].tolist() == sample["token_ids"]
+        )
+
+    assert {path.name for path in job.run_dir.glob("exports/*")} == {"step-8", "step-16"}
+    assert (
+        AutoModelForCausalLM.from_pretrained(job.run_dir / "exports/step-8").dtype == torch.float32
+    )
+    assert {path.name for path in job.run_dir.glob("checkpoints/*")} == {"step-18", "step-20"}
+    best = max(evals, key=lambda line: line["reward"])
+    assert read_best(RunFolder(job.run_dir)).step == best["step"]
+    assert f"best {best['reward']:.3f} (step {best['step']})" in output
+    assert not [*job.run_dir.glob("journal/*"), *job.run_dir.glob("mesh.json"), *job.processes()]
+    ledger = sqlite3.connect(job.run_dir / "ledger-copy.sqlite")
+    assert ledger.execute("SELECT state, COUNT(*) FROM tokens").fetchall() == [("trained", 40)]
+    assert (
+        "step 10/20  reward" in output and "left" in output and "eval heldout at step 20" in output
+    )
+
+
+def test_a_learning_rate_that_wrecks_the_policy_stops_the_run(job):
+    output = job.train(*settings("optimizer.lr=10", "trainer.checkpoint_every=1"), status=1)
+
+    last = output.splitlines()[-1]
+    assert last.startswith("error: the policy has collapsed") and "go back to step 0" in last
+    assert read_best(RunFolder(job.run_dir)).step == 0
+    assert not [*job.run_dir.glob("checkpoints/*"), *job.run_dir.glob("final"), *job.processes()]
+
+
+def test_evaluations_with_per_sample_rewards_leave_training_its_group_reward(job):
+    job.train(*group_reward("rank"), *settings("eval.heldout.every=1"))
+
+    assert [line["step"] for line in job.evals()] == [0, 1, 2, 3, 4]
+    assert all(
+        sample["components"].keys() == {"opposite"} for sample in job.samples("eval/heldout")
+    )
+    trained = [(sample["reward"], sample["components"]) for sample in job.samples()]
+    assert trained == [(rank, {"group_size": 4}) for rank in range(4)] * 8
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "flags", "transport"),
+    [
+        ("qwen3", settings("weights.transport=grpc", "rollout.workers=2"), "grpc"),
+        ("gpt2", ["--unset", "sampling.top_k", "--unset", "sampling.top_p"], "shared_memory"),
+    ],
+)
+def test_the_trainer_matches_the_sampler_at_every_version(job, tiny, kind, flags, transport):
+    job.train(*settings(SYNCHRONOUS, f"model.name={tiny.folder(kind)}"), *flags)
+
+    assert [line["staleness_max"] for line in job.metrics()] == [0] * 4
+    assert all(line["grad_norm"] > 0 and line["logprob_gap_max"] < 1e-4 for line in job.metrics())
+    loads = [line for line in job.log("rollout-0") if line["message"] == "loaded weights"]
+    assert (3, transport) in [(line["version"], line["transport"]) for line in loads]
+
+
+@pytest.mark.gpu
+def test_a_run_in_bfloat16_stays_close_to_its_sampler(job):
+    job.train(*settings(SYNCHRONOUS, "model.dtype=bfloat16"))
+    assert all(1e-4 < line["logprob_gap"] < 0.1 for line in job.metrics())
+
+
+def test_each_seed_slot_and_sample_draws_its_own_answer(job):
+    """That one seed repeats is shown by the run in which every service is killed."""
+
+    def answers(name, seed):
+        job.run_dir = job.folder / name
+        flags = settings(SYNCHRONOUS, f"run.seed={seed}", "data.shuffle=false")
+        job.train("--run-dir", name, "--unset", "eval", *flags)
+        return [tuple(sample["token_ids"]) for sample in job.samples()]
+
+    write_rows(job.folder / "train.jsonl", [{"prompt": "the only row", "label": ""}])
+    first = answers("first", seed=0)
+    assert len(set(first[:8])) == 8
+    assert first != answers("other", seed=1)
+
+
+def test_sampling_and_evaluation_keys_reach_the_engine(job):
+    job.train(
+        *settings("sampling.group_size=16", "sampling.max_new_tokens=9", "sampling.top_k=3"),
+        *settings("sampling.min_p=0.05", f"sampling.stop_token_ids={list(range(100, 160))}"),
+        *settings("run.steps=1", "data.shuffle=false", "reward.key=opposite"),
+        *settings(
+            "eval.heldout.sampling.logit_bias={64=100}", "eval.heldout.sampling.stop=['aaa']"
+        ),
+        *settings("eval.heldout.sampling.group_size=2", "eval.heldout.reward.kwargs.below=3"),
+    )
+
+    samples = job.samples()
+    assert [sample["label"] for sample in samples] == ["0"] * 16 + ["1"] * 16
+    assert len({sample["token_ids"][0] for sample in samples[:16]}) <= 3
+    assert {sample["finish_reason"] for sample in samples} == {"stop", "length"}
+    for sample in samples:
+        stops = [token == END or 100 <= token < 160 for token in sample["token_ids"]]
+        assert stops == (
+            [False] * 9
+            if sample["finish_reason"] == "length"
+            else [False] * (len(stops) - 1) + [True]
+        )
+        assert sample["reward"] == pytest.approx(1 - sample["components"]["score"])
+    evaluated = [(sample["response"], sample["reward"]) for sample in job.samples("eval/heldout")]
+    assert evaluated == [("aaa", 0)] * 12
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    ("workers", "engine", "ranks"),
+    [(2, "torch", 2), (4, "torch", 1), (2, "sglang", 1)],
+)
+async def test_groups_in_flight_reach_the_whole_budget_with_any_workers_engines_and_ranks(
+    job, workers, engine, ranks
+):
+    launcher = job.start(
+        "train",
+        *settings(f"trainer.ranks={ranks}", *(sglang_settings() if engine == "sglang" else ())),
+        *group_reward("gated", folder=str(job.folder)),
+        *settings(f"rollout.workers={workers}", "run.groups_per_step=4", "staleness.lookahead=2"),
+        # A worker with room for one group at a time queues the rest.
+        *settings(
+            "reward.max_concurrent=12", "rollout.max_batch_samples=4", "reward.timeout_s=200"
+        ),
+        *("--unset", "eval"),
+        seconds=400,
+    )
+    wait_until(lambda: len([*job.folder.glob("entered-*")]) >= 12)
+    await asyncio.sleep(1)
+
+    async with job.client() as client:
+        status, fleet = await client.status(), await client.workers()
+    assert (status.leased, status.free, len([*job.folder.glob("entered-*")])) == (12, 0, 12)
+    assert (len(fleet), sum(worker.groups_in_flight for worker in fleet)) == (workers, 12)
+    (job.folder / "open").touch()
+    job.finish(launcher)
+    assert job.trained_slots() == list(range(16))
+
+
+def test_dropped_flat_groups_are_replaced_logged_and_counted(job):
+    flags = settings("algorithm.drop_flat_groups=true", "data.shuffle=false", SYNCHRONOUS)
+    job.train(*group_reward("flat_on_even_labels"), *flags)
+
+    assert job.trained_slots() == list(range(1, 16, 2))
+    assert [sample["slot"] for sample in job.samples("dropped")[::4]] == list(range(0, 16, 2))
+    for line in job.metrics():
+        assert (line["reward_trained"], line["reward"], line["flat_fraction"]) == (1.5, 0.75, 0.5)
+
+
+@pytest.mark.parametrize("policy", ["wait", "drop"])
+def test_a_straggler_is_waited_for_or_dropped_but_never_trained_late(job, policy):
+    job.train(
+        *group_reward("slow_on_label", label="0", seconds=8),
+        *settings(f"staleness.on_straggler={policy}", "staleness.max_staleness=1"),
+        *settings("data.shuffle=false", "staleness.lease_s=3", "run.steps=6"),
+    )
+
+    assert max(line["staleness_max"] for line in job.metrics()) <= 1
+    assert len(set(job.trained_slots())) == 12
+    assert (0 in job.trained_slots()) == (policy == "wait")
+
+
+def test_a_client_of_ones_own_scores_and_submits_groups_to_the_end(job, tiny):
+    job.config = EXAMPLES / "own_client" / "config.toml"
+    flags = settings(f"model.name={tiny.folder('llama')}", "run.steps=3")
+    launcher = job.start("up", "--run-dir", job.run_dir, *flags)
+    job.finish(job.spawn(job.run_dir, program=(sys.executable, job.config.with_name("client.py"))))
+    job.finish(launcher)
+
+    assert [line["step"] for line in job.metrics()] == [1, 2, 3]
+    assert all(sample["reward"] == -len(sample["token_ids"]) for sample in job.samples())
+    assert (job.run_dir / "final" / "model.safetensors").exists()

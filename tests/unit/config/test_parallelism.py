@@ -1,0 +1,115 @@
+"""What `check` says of ranks, engines and architectures."""
+
+import pytest
+import transformers as tf
+
+from rollmesh.config.parallelism import check_gpu_sharing
+from rollmesh.errors import InputError
+from rollmesh_trainer.preflight.parallelism import check_layout
+from tests.support.jobs import settings
+from tests.support.models import CONFIGS, make_tokenizer
+from tests.support.tools import ROOT
+
+MEGATRON, SGLANG = "trainer.backend=megatron", "rollout.engine=sglang"
+
+
+@pytest.mark.parametrize(
+    ("assignments", "words"),
+    [
+        (["trainer.tensor_parallel=2"], 'needs trainer.backend = "megatron"'),
+        ([MEGATRON, "trainer.ranks=3", "trainer.expert_parallel=2"], r"\(3\) must be a multiple"),
+        (
+            [
+                MEGATRON,
+                "trainer.gpus=[0,1]",
+                "trainer.tensor_parallel=2",
+                "trainer.pipeline_parallel=2",
+            ],
+            r"trainer.tensor_parallel x trainer.pipeline_parallel \(4\)",
+        ),
+        (["trainer.gpus=[0,1]", "trainer.ranks=3"], "multiple of the 2 trainer.gpus"),
+        (["trainer.gpus=[1,1]"], "a GPU twice"),
+        (["rollout.tensor_parallel=2"], 'needs rollout.engine = "sglang"'),
+        (["weights.transport=broadcast"], 'needs rollout.engine = "sglang"'),
+        ([SGLANG, "rollout.gpus=[0]", "rollout.tensor_parallel=2"], "a multiple of rollout.tensor"),
+        ([SGLANG, "rollout.engine_url=host:30000"], "must be like http://"),
+        ([SGLANG, "rollout.engine_url=http://h:1", "rollout.workers=2"], "serves one worker"),
+        ([SGLANG, "rollout.engine_args={tp_size=2}"], "set rollout.tensor_parallel"),
+    ],
+)
+def test_an_impossible_layout_is_named(job, assignments, words):
+    with pytest.raises(InputError, match=words):
+        job.load(*assignments)
+
+
+@pytest.mark.parametrize("flags", ['["--a-b", 0.8, "--c"]', "--a-b 0.8 --c"])
+def test_engine_args_are_words_and_ranks_follow_the_gpus(job, flags):
+    config = job.load(SGLANG, f"rollout.engine_args={flags}", "trainer.gpus=[4,5]")
+    assert (config.rollout.engine_args, config.trainer.ranks) == (("--a-b", "0.8", "--c"), 2)
+    table = job.load(SGLANG, "rollout.engine_args={a_b=0.8,c=true,d=false}")
+    assert table.rollout.engine_args == ("--a-b=0.8", "--c")
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "key", "words"),
+    [
+        ("gpt2", {}, None, "does not take a gpt2 model"),
+        ("llama", {"attention_bias": True}, None, "attention_bias"),
+        ("llama", {"hidden_act": "gelu"}, None, "activation gelu"),
+        ("qwen2", {"rope_parameters": {"rope_type": "yarn"}}, None, "RoPE type yarn"),
+        ("qwen3_moe", {"mlp_only_layers": [0]}, None, "dense layers among"),
+        ("moe", {"num_experts_per_tok": 1}, None, "one expert for each token"),
+        ("llama", {}, "tensor_parallel=4", "2 key-value heads"),
+        ("llama", {}, "pipeline_parallel=4", "2 layers"),
+        ("llama", {}, "expert_parallel=2", "a llama has none"),
+        ("moe", {}, "expert_parallel=3", "4 experts"),
+    ],
+)
+def test_megatron_refuses_what_it_would_get_wrong(job, kind, changes, key, words):
+    config = job.load(MEGATRON, "trainer.ranks=12", *([f"trainer.{key}"] if key else []))
+    model = CONFIGS[kind]()
+    model.update(changes)
+    with pytest.raises(InputError, match=words):
+        check_layout(config, model)
+
+
+def test_sglang_shares_a_gpu_only_when_it_is_limited(job):
+    def check(*assignments, has_gpus=True):
+        check_gpu_sharing(job.load(SGLANG, *assignments), 1, has_gpus=has_gpus)
+
+    limited = "rollout.engine_args=--mem-fraction-static=0.3"
+    check(has_gpus=False)
+    check("rollout.gpus=[1]")
+    check(limited)
+    for crowded in ([], ["rollout.gpus=[1]", "rollout.workers=2"]):
+        with pytest.raises(InputError, match="would share its GPU"):
+            check(*crowded)
+    with pytest.raises(InputError, match="do not overlap"):
+        check(limited, "weights.transport=broadcast")
+
+
+def test_check_accepts_the_examples_and_train_says_what_they_need(job):
+    """The models' real sizes stand in for the models."""
+    shapes = {
+        "7b-8-gpus": tf.Qwen2Config(
+            hidden_size=3584, intermediate_size=18944, num_hidden_layers=28,
+            num_attention_heads=28, num_key_value_heads=4,
+        ),
+        "moe-4-nodes": tf.Qwen3MoeConfig(
+            hidden_size=2048, moe_intermediate_size=768, num_hidden_layers=48,
+            num_attention_heads=32, num_key_value_heads=4, num_experts=128,
+        ),
+    }  # fmt: skip
+    needs = {"7b-8-gpus": "there is no program /opt/sglang", "moe-4-nodes": "under torchrun"}
+    for name, model in shapes.items():
+        model.save_pretrained(job.folder / name)
+        make_tokenizer().save_pretrained(job.folder / name)
+        (job.folder / name / "model.safetensors").touch()
+        flags = [
+            ROOT / f"examples/scaling/{name}.toml",
+            *settings(f"model.name={job.folder / name}"),
+        ]
+        assert "The job is valid" in job.command("check", *flags)
+        assert needs[name] in job.command("train", *flags, "--run-dir", "run", status=2)
+    impossible = settings("trainer.tensor_parallel=8")
+    assert "4 key-value heads" in job.command("check", *flags, *impossible, status=2)

@@ -1,0 +1,308 @@
+"""Rows are read as their author meant, alike in every format, or refused by line."""
+
+import csv
+import json
+import tracemalloc
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from rollmesh.config.sections.data import Selection
+from rollmesh.data.cache import RowStore, in_batches
+from rollmesh.data.example import Wanted
+from rollmesh.data.readers.hf_datasets import EVALUATION_SPLITS
+from rollmesh.data.readers.resolve import Location
+from rollmesh.errors import InputError
+
+FORMATS = ["jsonl", "csv", "parquet"]
+CHAT = [{"role": "user", "content": "It's two"}]
+
+
+def save(path, rows):
+    """A CSV's lists and objects are Python literals, as pandas writes them."""
+    if path.suffix == ".parquet":
+        pq.write_table(pa.Table.from_pylist(rows), path)
+    elif path.suffix == ".csv":
+        with path.open("w", newline="") as file:
+            writer = csv.DictWriter(file, list(rows[0]))
+            writer.writeheader()
+            writer.writerows(rows)
+    else:
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def rows_in(path, label_key="label", **selection):
+    location = Location(path.parent, path.name, Selection(**selection), EVALUATION_SPLITS)
+    return location.rows(Wanted(("prompt",), (label_key,), "tools"))
+
+
+def read(path, **options):
+    return list(rows_in(path, **options))
+
+
+def pairs(path, content):
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return [(row.prompt, row.label) for row in read(path)]
+
+
+def stored(path):
+    store = RowStore()
+    for batch in in_batches(rows_in(path)):
+        store.extend(*batch)
+    return store
+
+
+@pytest.mark.parametrize("ending", FORMATS)
+@pytest.mark.parametrize("spell", [lambda value: value, json.dumps], ids=["object", "text"])
+def test_a_row_has_only_the_template_kwargs_that_it_sets(tmp_path, ending, spell):
+    meant = [{"enable_thinking": False}, {"effort": "low"}, None]
+    rows = [{"prompt": "a", "label": "b", "chat_template_kwargs": m and spell(m)} for m in meant]
+    found = [row.template_kwargs for row in read(save(tmp_path / f"rows.{ending}", rows))]
+    assert found == [{"enable_thinking": False}, {"effort": "low"}, {}]
+
+
+@pytest.mark.parametrize("cell", ["enable_thinking=false", ["a"], False])
+def test_template_kwargs_that_are_no_object_are_refused(tmp_path, cell):
+    rows = [{"prompt": "a", "label": "b", "chat_template_kwargs": cell}]
+    with pytest.raises(InputError, match="line 1: 'chat_template_kwargs' must be an object"):
+        read(save(tmp_path / "rows.jsonl", rows))
+
+
+@pytest.mark.parametrize("ending", FORMATS)
+def test_the_text_of_a_message_list_is_that_list(tmp_path, ending):
+    named = [{"name": "Ada", **CHAT[0]}]
+    lists = {json.dumps(CHAT): CHAT, repr(CHAT): CHAT, json.dumps(named, indent=1): named}
+    texts = ['[{"id": 1}]', f"{json.dumps(CHAT)} Is this valid JSON?", "[1, 2]"]
+    rows = [{"prompt": prompt, "label": "a"} for prompt in (*lists, *texts)]
+    found = [row.prompt for row in read(save(tmp_path / f"rows.{ending}", rows))]
+    assert found == [*lists.values(), *texts]
+
+
+def test_a_csv_label_is_a_list_only_if_its_items_are_quoted_strings(tmp_path):
+    items = ["NYC", "New York", "It's", 'a "b", c', "\\frac{1}{2}", "caf\u00e9 \U0001f600", "a\nb"]
+    lists = [repr(items), json.dumps(items), str(np.array(items, dtype=object))]
+    texts = ["[1, 2]", "[a, b]", "[]", "['a', 1]", "['a'] or ['b']", "['\\frac12']", "[0, 1)"]
+    rows = [{"prompt": "a", "label": label} for label in lists + texts]
+    assert [row.label for row in read(save(tmp_path / "a.csv", rows))] == [items] * 3 + texts
+    assert [row.label for row in read(save(tmp_path / "a.jsonl", rows))] == lists + texts
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        '"To be\t1\nplain\t2\nIt is 12"\t3\n',
+        '"To be\t1\nno label\t\nIt is 12"\t3\n',
+        '"To be\t1\n\nIt is 12"\t3\n',
+        'a\t"1\nplain\t2\nb\t12"\n',
+    ],
+)
+def test_stray_quotes_in_a_tsv_do_not_join_rows(tmp_path, lines):
+    with pytest.raises(InputError, match=r"line 2: a quote .*joins this row to line 4"):
+        pairs(tmp_path / "a.tsv", f"prompt\tlabel\n{lines}")
+
+
+def test_a_quoted_cell_may_hold_lines_and_delimiters(tmp_path):
+    code = "def f():\n\treturn 1"
+    assert pairs(tmp_path / "a.tsv", f'label\tprompt\n1\t"{code}"\n') == [(code, "1")]
+    assert pairs(tmp_path / "a.csv", 'prompt,label\n"Hi, Ada\nHow?",1\n') == [
+        ("Hi, Ada\nHow?", "1")
+    ]
+
+
+@pytest.mark.parametrize(
+    "second",
+    [
+        "Prompt,Label\nb,2",
+        "label,prompt\n2,b",
+        '\ufeff"LABEL"," prompt "\n2,b',
+        ",label,prompt,level\n0,2,b,hard",
+    ],
+)
+def test_each_header_of_joined_csvs_names_the_columns_below_it(tmp_path, second):
+    found = pairs(tmp_path / "a.csv", f"prompt,label\nPrompt,1\n{second}\n")
+    assert found == [("Prompt", "1"), ("b", "2")]
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        " ",
+        "\t\n\xa0\u3000\u200b",
+        [{"role": "user", "content": " "}],
+        [{"role": "system", "content": "Be brief."}, {"role": "user", "content": None}],
+        [{"role": "user", "content": [{"type": "text", "text": "\n"}]}],
+    ],
+)
+def test_a_blank_prompt_is_refused(tmp_path, prompt):
+    with pytest.raises(InputError, match="line 1: 'prompt' is empty"):
+        read(save(tmp_path / "a.jsonl", [{"prompt": prompt, "label": "a"}]))
+
+
+@pytest.mark.parametrize("ending", FORMATS)
+@pytest.mark.parametrize(
+    ("column", "empty", "full"),
+    [
+        ("images", [], ["a"]),
+        ("image", {"bytes": None, "path": None}, {"bytes": None, "path": "a"}),
+        ("Image_1", "", "a.PNG"),
+        ("videos", None, ["a"]),
+        ("audio", None, "a.wav"),
+        ("image_url", None, "https://example.com/a"),
+        ("multi_modal_data", {"image": []}, {"image": ["a"]}),
+    ],
+)
+def test_a_column_of_media_is_refused_unless_it_is_empty(tmp_path, ending, column, empty, full):
+    rows = [{"prompt": "Find x.", "label": "1", column: cell} for cell in (empty, full)]
+    found = rows_in(save(tmp_path / f"rows.{ending}", rows))
+    assert next(found).prompt == "Find x."
+    with pytest.raises(InputError, match=f"the column '{column}' holds images"):
+        next(found)
+
+
+def test_media_are_told_from_what_only_has_their_name(tmp_path):
+    row = {"prompt": "Fix it.", "label": "1", "image": "python:3.12", "videos": 3}
+    assert len(read(save(tmp_path / "a.jsonl", [row]))) == 1
+    with pytest.raises(InputError, match=r"line 1: .*shown text alone"):
+        read(save(tmp_path / "a.jsonl", [row | {"prompt": "<image>Find x."}]))
+
+
+def classes(*labels):
+    table = datasets.Dataset.from_dict({"prompt": ["a"] * len(labels), "label": labels})
+    return table.cast_column("label", datasets.ClassLabel(names=["no", "yes"]))
+
+
+def test_a_class_label_is_its_name_and_a_split_that_hides_it_is_passed_over(tmp_path):
+    splits = datasets.DatasetDict(test=classes(-1, -1), validation=classes(1, 0))
+    splits.save_to_disk(tmp_path / "set")
+    splits["validation"].to_parquet(tmp_path / "a.parquet")
+    for name in ("set", "a.parquet"):
+        assert [row.label for row in read(tmp_path / name)] == ["yes", "no"]
+    assert read(tmp_path / "set")[0].origin.split == "split validation"
+    with pytest.raises(InputError, match=r"row 1: the label is -1, .* hidden"):
+        read(tmp_path / "set", split="test")
+    assert read(tmp_path / "set", label_key="")[0].origin.split == "split test"
+
+    features = {"prompt": datasets.Value("string")}
+    features["gold"] = {"tags": datasets.List(datasets.ClassLabel(names=["no", "yes"]))}
+    rows = [{"prompt": "a", "gold": {"tags": [1, 0]}}]
+    datasets.Dataset.from_list(rows, datasets.Features(features)).save_to_disk(tmp_path / "tags")
+    assert read(tmp_path / "tags", label_key="gold.tags")[0].label == ["yes", "no"]
+
+
+@pytest.mark.parametrize("hidden", [-1, "", None, []])
+def test_a_test_split_with_only_placeholders_for_labels_is_passed_over(tmp_path, hidden):
+    splits = datasets.DatasetDict()
+    for name, label in (("test", hidden), ("dev", 5)):
+        splits[name] = datasets.Dataset.from_dict({"prompt": [name], "label": [label]})
+    splits.save_to_disk(tmp_path / "set")
+    assert read(tmp_path / "set")[0].prompt == "dev"
+
+
+def test_the_digest_is_of_rows_as_written_so_that_a_stored_run_resumes(tmp_path):
+    """The digests are those that release 0.1.0 gives."""
+    row = {"prompt": json.dumps(CHAT), "label": "['a', 'b']", "chat_template_kwargs": '{"a": 1}'}
+    classes(1, 0).to_parquet(tmp_path / "a.parquet")
+    files = [save(tmp_path / "a.jsonl", [row]), save(tmp_path / "a.csv", [row])]
+    assert [stored(path).digest() for path in (*files, tmp_path / "a.parquet")] == [
+        "2b9683c6481a49fa16070c36c9bd7e24",
+        "0263e3766c63187e2d41045a348480ec",
+        "0c4d45d30b7337171d75f711738c76b7",
+    ]
+
+
+WESTERN = [
+    *("caf\u00e9", "M\u00fcller", "na\u00efve", "\u20ac5", "\u00a33", "\u201cHi\u201d", "\u00bd"),
+    *("It\u2019s", "5 \u2013 3", "\u00e0", "S\u00e3o Paulo", "\u00bfQu\u00e9?", "20\u00b0C"),
+    *(
+        "What is 10 \u00f7 2?",
+        "A pen costs \u00a33 \u2013 how much do 4 cost?",
+        "\u0153uvre",
+        "Gr\u00f6\u00dfe",
+        "\u00b5m",
+        "\u00c9l\u00e8ve",
+        "a\u2014b\u2014c",
+    ),
+]
+ODD = [
+    "\x1b[2J\u00e9",
+    "~{ab~}",
+    '<meta charset="windows-1252">\u00e9',
+    "BM \u00e9",
+    "\u4e0a" * 999,
+]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "prompts"),
+    [
+        ("cp1252", WESTERN),
+        *((name, WESTERN + ODD) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-32")),
+    ],
+)
+def test_a_short_csv_is_read_in_the_encoding_that_it_was_saved_in(tmp_path, encoding, prompts):
+    for prompt in prompts:
+        for text in (f"prompt,label\r\n{prompt},1\r\n", f"label,prompt\n1,{prompt}"):
+            assert pairs(tmp_path / "a.csv", text.encode(encoding)) == [(prompt, "1")]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "prompt"),
+    [
+        ("cp1250", "Jaké je hlavní město České republiky?"),
+        ("cp1250", "Ile to kosztuje zł"),
+        ("cp1251", "Столица России?"),
+        ("cp1253", "Πρωτεύουσα της Ελλάδας"),
+        ("cp1254", "Türkiye'nin başkenti neresidir?"),
+        ("mac_roman", "Quelle était la première préfecture créée ?"),
+        ("cp932", "日本の首都は?"),
+        ("gbk", "中国的首都是哪里"),
+        ("cp949", "한국의 수도는?"),
+    ],
+)
+def test_another_code_page_is_refused_and_not_misread(tmp_path, encoding, prompt):
+    english = "What is the capital of France?,Paris\n" * 50
+    with pytest.raises(InputError, match="line 52: not UTF-8 text; save"):
+        pairs(tmp_path / "a.csv", f"prompt,label\n{english}{prompt},1\n{english}".encode(encoding))
+
+
+def test_utf_8_is_not_misread_for_a_line_in_windows_1252(tmp_path):
+    good, bad = "Où est le café ?,1\n".encode(), "Où est le café ?,1\n".encode("cp1252")
+    for rows, line in ((good + bad * 9, 3), (bad * 9 + good, 2)):
+        with pytest.raises(InputError, match=f"line {line}: not UTF-8"):
+            pairs(tmp_path / "a.csv", b"prompt,label\n" + rows)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16", "utf-32"])
+def test_the_only_accent_of_a_file_may_come_late(tmp_path, encoding):
+    start = "prompt,label\n" + "a" * (2**20 - 20) + ",1\ncaf"
+    assert pairs(tmp_path / "a.csv", f"{start}\u00e9,2\n".encode(encoding))[1] == ("caf\u00e9", "2")
+
+
+@pytest.mark.parametrize("ending", FORMATS)
+def test_a_row_that_no_request_can_hold_is_refused_by_line(tmp_path, ending):
+    rows = [{"prompt": "a", "label": "b", "tests": "x" * size} for size in (1, 70_000_000)]
+    place = {"jsonl": "line 2", "csv": "line 3", "parquet": "row 2"}[ending]
+    with pytest.raises(InputError, match=f"{place}: the row is too large"):
+        stored(save(tmp_path / f"rows.{ending}", rows))
+
+
+def test_a_row_with_more_values_than_a_request_takes_is_refused(tmp_path):
+    rows = [{"prompt": "a", "label": "b", "grid": [0] * (2**22 + 1)}]
+    with pytest.raises(InputError, match=r"line 1: the row is too large: .* values"):
+        stored(save(tmp_path / "rows.jsonl", rows))
+
+
+@pytest.mark.parametrize("ending", ["jsonl", "parquet"])
+def test_large_rows_are_not_all_in_memory_at_once(tmp_path, ending):
+    rows = [{"prompt": f"row {n}", "label": "b", "tests": "x" * 2**19} for n in range(96)]
+    path = save(tmp_path / f"rows.{ending}", rows)
+    tracemalloc.start()
+    try:
+        assert len(stored(path)) == 96
+        assert tracemalloc.get_traced_memory()[1] < 32 * 2**20
+    finally:
+        tracemalloc.stop()

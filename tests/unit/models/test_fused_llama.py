@@ -1,0 +1,109 @@
+"""The lean form of Llama's layers, against plain transformers."""
+
+import pytest
+import torch
+
+from rollmesh_rollout.engines.torch import weights
+from rollmesh_trainer.step import Step
+from tests.support.engines import load_policy, running_engine, sampling
+from tests.support.models import reference_logits
+from tests.support.training import (
+    assert_same_gradient,
+    naive_loss,
+    naive_terms,
+    sampled_groups,
+    trainer,
+)
+
+pytestmark = pytest.mark.gpu
+
+LEAN = ["llama", "llama3", "sliding", "qwen2", "qwen3"]
+PROMPT = [5, 17, 99, 3, 41]
+
+
+def take_step(backend, config, groups, rate):
+    step = Step(backend, config, groups)
+    step.prepare()
+    return step.finish(rate)
+
+
+@pytest.mark.parametrize("prepacks", [True, False])
+@pytest.mark.parametrize("kind", LEAN)
+async def test_an_update_reaches_every_fused_layer(tiny, monkeypatch, kind, prepacks):
+    # So that a tiny weight has several bands, and a shorter last one.
+    monkeypatch.setattr(weights, "_BAND_BYTES", 1)
+    monkeypatch.setattr(weights, "_BLOCK_ROWS", 24)
+    if not prepacks:
+        monkeypatch.setattr(weights, "_can_prepack", lambda policy: False)
+    new_model = tiny.reference(kind, seed=1)
+    async with running_engine(tiny.folder(kind)) as rig:
+        assert rig.policy.lean
+        await rig.load(new_model, version=1)
+        (sample,) = await rig.generate(PROMPT, sampling())
+
+    logprobs = reference_logits(new_model, PROMPT, sample.token_ids).log_softmax(-1)
+    expected = logprobs[range(len(logprobs)), list(sample.token_ids)]
+    assert sample.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "recompute"), [("llama3", "false"), ("qwen2", "false"), ("qwen3", "true")]
+)
+async def test_the_gradient_is_naive(job, tiny, kind, recompute):
+    groups = await sampled_groups(tiny.folder(kind, seed=1))
+    config = job.load("trainer.micro_batch_tokens=200", f"trainer.recompute={recompute}")
+    shard, backend = trainer(tiny.folder(kind), config)
+    Step(backend, config, groups).prepare()
+
+    model = tiny.reference(kind)
+    naive_loss(naive_terms(model, groups)).backward()
+    assert shard._model.policy.lean
+    assert_same_gradient(shard, model)
+
+
+async def test_in_bfloat16_the_gradient_is_that_of_the_newest_weights(job, tiny):
+    groups, config = await sampled_groups(tiny.folder("qwen2", seed=1)), job.load()
+    shard, backend = trainer(tiny.folder("qwen2"), config, torch.bfloat16)
+    model = tiny.reference("qwen2", seed=1)
+    for name, parameter in model.named_parameters():
+        shard.parameters[name].detach().copy_(parameter.detach())
+    Step(backend, config, groups).prepare()
+
+    naive_loss(naive_terms(model, groups)).backward()
+    assert_same_gradient(shard, model, tolerance=0.1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+async def test_the_sideline_changes_no_bit(job, tiny, monkeypatch, dtype):
+    groups = await sampled_groups(tiny.folder("llama"))
+    config = job.load("trainer.micro_batch_tokens=60")
+    shards = []
+    for threads in (1, 2):
+        with monkeypatch.context() as patch:
+            patch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+            shard, backend = trainer(tiny.folder("llama"), config, dtype)
+        for _ in range(2):
+            take_step(backend, config, groups, 1e-2)
+        shards.append(shard)
+
+    uses_threads = [bool(shard._model.sideline._thread) for shard in shards]
+    assert uses_threads == [not torch.cuda.is_available(), False]
+    for name, parameter in shards[0].parameters.items():
+        assert torch.equal(parameter, shards[1].parameters[name])
+
+
+def test_a_model_with_linear_layers_of_another_class_keeps_them(tiny):
+    policy = load_policy(tiny.folder("llama"))
+    policy.model.model.layers[0].self_attn.v_proj.__class__ = type("Scaled", (torch.nn.Linear,), {})
+    weights.EngineWeights(policy)
+
+    assert policy.packs and policy.lean is None
+
+
+def test_a_model_whose_layers_do_something_else_keeps_its_own(tiny, caplog):
+    policy = load_policy(tiny.folder("llama"))
+    policy.model.model.layers[0].mlp.act_fn = torch.nn.Tanh()
+    weights.EngineWeights(policy)
+
+    assert policy.packs and policy.lean is None
+    assert "not those of its type" in caplog.text

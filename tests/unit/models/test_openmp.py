@@ -1,0 +1,53 @@
+"""The thread that loads a model keeps no helpers, which would slow the one that computes."""
+
+import sys
+
+import psutil
+import pytest
+import torch
+
+from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.models.cpu.openmp import dismiss_helper_threads
+from rollmesh_rollout.engines.torch.engine import TorchEngine
+from rollmesh_trainer.distributed.comm import Ranks
+from rollmesh_trainer.distributed.rank_info import Placement
+from rollmesh_trainer.service import load_backend
+from tests.support.engines import load_policy
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it takes GNU's OpenMP")
+
+
+def thread_ids():
+    return {thread.id for thread in psutil.Process().threads()}
+
+
+def threads_started_by_computing():
+    before = thread_ids()
+    assert torch.ones(1_000_000).sum() == 1_000_000
+    return thread_ids() - before
+
+
+@pytest.fixture
+def with_a_helper():
+    torch.set_num_threads(2)
+    threads_started_by_computing()
+    yield
+    dismiss_helper_threads()
+    torch.set_num_threads(1)
+
+
+def load_engine(job):
+    source = job.load().model.source
+    TorchEngine(load_policy(source), Tokenizer(source), 8)
+
+
+def load_trainer(job):
+    config = job.load()
+    load_backend(config, Ranks(Placement(), config.trainer))
+
+
+@pytest.mark.parametrize("load", [load_engine, load_trainer])
+def test_after_loading_a_thread_has_no_helpers_until_it_computes_again(job, with_a_helper, load):
+    load(job)
+
+    assert threads_started_by_computing()

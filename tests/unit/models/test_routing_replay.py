@@ -1,0 +1,206 @@
+"""Routing replay on one rank. `tests/engines` has Megatron, several ranks and SGLang."""
+
+import base64
+
+import numpy as np
+import pytest
+import torch
+import transformers as tf
+
+from rollmesh.errors import InputError, Internal, InvalidArgument
+from rollmesh.generation.proto_convert import mask_to_proto, reward_to_proto
+from rollmesh.generation.routed_experts import RoutingShape
+from rollmesh.models.routing_replay import Routers, Unroutable
+from rollmesh.v1 import Group
+from rollmesh_rollout.engines.sglang.routed_experts import ExpertLog
+from rollmesh_trainer.ingest.validation import check_experts, check_settings
+from rollmesh_trainer.preflight.routing_replay import replayed_shape
+from rollmesh_trainer.step import Step
+from tests.support.engines import running_engine
+from tests.support.jobs import settings
+from tests.support.models import DECODER, make_tokenizer
+from tests.support.routing import (
+    as_rows,
+    assert_records_experts,
+    own_routing,
+    perturbed,
+    reroute,
+    rows_of,
+    same_experts,
+    watch_experts,
+    with_forced_routing,
+)
+from tests.support.training import (
+    assert_same_gradient,
+    naive_loss,
+    naive_terms,
+    sampled_groups,
+    scored_samples,
+    trainer,
+)
+
+pytestmark = pytest.mark.gpu
+
+REPLAY = "algorithm.routing_replay=true"
+SHAPE = RoutingShape(layers=(0, 1), experts=4, experts_per_token=2)
+ROUTED = DECODER | {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+GROUPED = ROUTED | {"n_routed_experts": 8, "n_group": 4, "topk_group": 2}
+LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4}
+FAMILIES = {
+    "qwen2_moe": ROUTED | {"num_experts": 8, "shared_expert_intermediate_size": 16},
+    "olmoe": ROUTED | {"num_experts": 8},
+    "gpt_oss": ROUTED | {"num_local_experts": 8, "head_dim": 8},
+    "glm4_moe": GROUPED | {"first_k_dense_replace": 1},
+    "deepseek_v3": GROUPED | LATENT | {"first_k_dense_replace": 1, "num_key_value_heads": 4},
+}
+
+
+@pytest.mark.parametrize("kind", ["moe", "qwen3_moe"])
+async def test_the_torch_engine_records_experts_across_turns_and_updates(tiny, kind):
+    async with running_engine(tiny.folder(kind)) as rig:
+        await assert_records_experts(rig, tiny.reference(kind))
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+async def test_a_perturbed_router_takes_the_recorded_experts_only_with_replay_and_still_learns(
+    job, tiny, recompute
+):
+    model, folder = perturbed(tiny.reference("moe")), job.folder / "perturbed"
+    model.save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    groups = (await sampled_groups(tiny.folder("moe"), length=12, routed=True))[:2]
+    recorded = [rows_of(sample) for _, sample in scored_samples(groups)]
+
+    def train(*assignments):
+        """Each micro-batch has one sample. Returns the experts of each pass through the model."""
+        sets = [*assignments, f"trainer.recompute={str(recompute).lower()}"]
+        config = job.load(*sets, "trainer.micro_batch_tokens=1")
+        shard, backend = trainer(folder, config)
+        layers = watch_experts(shard.whole_model)
+        Step(backend, config, groups).prepare()
+        return shard, sorted(torch.stack(ids, 1).tolist() for ids in zip(*layers, strict=True))
+
+    shard, passes = train(REPLAY)
+    assert passes == sorted(rows.tolist() for rows in recorded * (1 + recompute))
+    naive_loss(naive_terms(with_forced_routing(model, groups), groups)).backward()
+    assert_same_gradient(shard, model)
+    gates = [p.grad for name, p in shard.parameters.items() if name.endswith(".gate.weight")]
+    assert len(gates) == 2 and all(gate.abs().max() > 1e-3 for gate in gates)
+
+    for group in groups:
+        group.record_experts = False
+    _, free_passes = train()
+    assert len(free_passes) == len(passes)
+    assert not any(same_experts(free, rows) for free in free_passes for rows in recorded)
+
+
+async def test_equal_tokens_with_other_experts_share_no_node_and_every_pass_replays(job, tiny):
+    group, *_ = await sampled_groups(tiny.folder("moe"), length=12, routed=True)
+    group.samples[1].CopyFrom(group.samples[0])
+    group.samples[1].reward = -1
+    reroute(group.samples[1], first_row=3)
+    config = job.load(REPLAY, "algorithm.updates_per_step=2")
+    shard, backend = trainer(tiny.folder("moe"), config)
+    step = Step(backend, config, [group, group])
+    step.prepare()
+    model = with_forced_routing(tiny.reference("moe"), [group])
+    naive_loss(naive_terms(model, [group])).backward()
+    assert_same_gradient(shard, model)
+    # The weights stand still, so the second update's ratio is 1 if the proximal pass replayed.
+    figures = step.finish(0.0)
+    norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters()])
+    assert figures.grad_norm == pytest.approx(norm.item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_other_families_replay_with_their_own_gate_weights(family):
+    torch.manual_seed(0)
+    config = tf.AutoConfig.for_model(family, **FAMILIES[family], initializer_range=0.2)
+    model = tf.AutoModelForCausalLM.from_config(config).eval()
+    ids, routers = list(range(20)), Routers(model)
+    layers = (1,) if "first_k_dense_replace" in FAMILIES[family] else (0, 1)
+    assert routers.shape == RoutingShape(layers, 8, 2)
+
+    def logits():
+        return model(torch.tensor([ids])).logits
+
+    free, rows = routers.record(logits)
+    assert np.array_equal(rows, own_routing(model, ids))
+    with routers.replaying(rows):
+        assert torch.equal(logits(), free)
+    seen = watch_experts(model)
+    with routers.replaying((rows + 3) % 8):
+        assert not torch.allclose(logits(), free, atol=1e-3)
+    assert np.array_equal(as_rows(seen), (rows + 3) % 8)
+    assert torch.equal(logits(), free)
+
+
+def test_a_router_without_a_plain_top_k_is_refused():
+    config = tf.PhimoeConfig(**DECODER, num_local_experts=4)
+    with pytest.raises(Unroutable, match="this phimoe model cannot be replayed"):
+        Routers(tf.AutoModelForCausalLM.from_config(config))
+
+
+def test_a_dense_model_refuses_the_switch_before_any_service_starts(job):
+    (message,) = job.train(*settings(REPLAY), status=2).splitlines()
+    assert "algorithm.routing_replay: this llama model has no layers with routed experts" in message
+    assert not job.run_dir.exists()
+
+
+def test_a_group_that_its_experts_would_make_too_large_is_refused(job, tiny):
+    sets = [f"model.name={tiny.folder('moe')}", "sampling={group_size=256,max_new_tokens=131072}"]
+    assert replayed_shape(job.load(*sets)) is None
+    with pytest.raises(InputError, match="routed experts take"):
+        replayed_shape(job.load(*sets, REPLAY))
+
+
+@pytest.mark.parametrize("replays", [False, True])
+def test_the_trainer_refuses_an_echo_that_is_not_the_runs(job, replays):
+    config = job.load(*[REPLAY] * replays)
+    group = Group(
+        purpose="PURPOSE_TRAIN",
+        reward=reward_to_proto(config.training_reward),
+        mask=mask_to_proto(True),
+        record_experts=not replays,
+    )
+    with pytest.raises(InvalidArgument, match="record_experts is not the run's"):
+        check_settings(group, config)
+
+
+def routed_group(rows, layers=2, width=2):
+    routed = {"ids": np.array(rows, "<i4").tobytes(), "layers": layers, "experts_per_token": width}
+    return Group(prompt_token_ids=[1, 2], samples=[{"token_ids": [3], "routed_experts": routed}])
+
+
+@pytest.mark.parametrize(
+    ("group", "words"),
+    [
+        (routed_group([]), "whole rows"),
+        (routed_group([0, 1] * 3), "whole rows"),
+        (routed_group([0, 1] * 4, layers=-2, width=-2), "whole rows"),
+        (routed_group([0, 1] * 6), r"shape \(3, 2, 2\)"),
+        (routed_group([0, 1] * 4, layers=1, width=4), r"shape \(2, 1, 4\)"),
+        (routed_group([0, 1] * 3 + [0, 4]), "outside the model's 0 to 3"),
+        (routed_group([0, 1] * 3 + [0, -1]), "outside the model's 0 to 3"),
+        (routed_group([0, 1] * 3 + [2, 2]), "an expert twice"),
+    ],
+)
+def test_experts_that_could_fail_a_step_are_refused(group, words):
+    check_experts(routed_group([0, 1] * 4), SHAPE)
+    with pytest.raises(InvalidArgument, match=f"sample 0: .*{words}"):
+        check_experts(group, SHAPE)
+
+
+def test_sglangs_rows_of_dense_layers_and_of_later_tokens_are_dropped_and_bad_ones_refused():
+    def reply(ids):
+        return {"routed_experts": base64.b64encode(np.array(ids, np.int32).tobytes()).decode()}
+
+    def log():
+        return ExpertLog(RoutingShape((1,), 4, 2), all_layers=2, next_row=5)
+
+    (kept := log()).take(reply([[[0, 0], [1, 2]], [[0, 0], [3, 0]], [[0, 0], [2, 1]]]), end=7)
+    assert (kept.next_row, kept.parts[0].tolist()) == (7, [[[1, 2]], [[3, 0]]])
+    # Not base64, no whole rows, too few, and a buffer that nothing wrote to.
+    for facts in ({"routed_experts": "?"}, reply([1]), reply([0, 0, 1, 2]), reply([0] * 8)):
+        with pytest.raises(Internal, match="unusable"):
+            log().take(facts, end=7)

@@ -1,0 +1,139 @@
+"""The torch engine's caches under sessions, against plain transformers."""
+
+import asyncio
+import random
+from contextlib import aclosing
+
+import pytest
+import torch
+import transformers as tf
+
+from rollmesh.v1 import Group
+from rollmesh_rollout.engines.torch.prefix_cache import PrefixStore
+from tests.support import routing
+from tests.support.engines import running_engine, sampling
+from tests.support.models import END, reference_logits
+from tests.support.sessions import (
+    all_ids,
+    ask,
+    behaviour_logprobs,
+    caller_folder,
+    chat_folder,
+    open_session,
+    reference_logprobs,
+    rows_of,
+    setting_for,
+    three_turns,
+    user,
+)
+
+pytestmark = pytest.mark.gpu
+
+
+async def test_turns_reuse_their_prefix_until_the_weights_change(tiny):
+    folder, passes = caller_folder(tiny), []
+    old, new = (tf.AutoModelForCausalLM.from_pretrained(folder) for _ in range(2))
+    for layer in new.model.layers:
+        layer.self_attn.v_proj.weight.data *= 1.1
+    async with running_engine(folder) as rig:
+        rig.watch_passes(passes.append)
+        setting = setting_for(rig.engine, rig.tokenizer)
+        first = await three_turns(setting, 0)
+        assert sum(passes) == len(all_ids(first)) - 1
+        passes.clear()
+        second = await three_turns(setting, 1)
+        assert sum(passes) == len(second.token_ids)
+        spanning = await three_turns(setting, 2, lambda: rig.load(new, version=1))
+
+    assert [span.version for span in spanning.version_spans] == [0, 0, 1]
+    last = spanning.version_spans[-1].start - len(spanning.token_ids)
+    before, after = (reference_logprobs(model, spanning) for model in (old, new))
+    assert (before - after)[last:].abs().max() > 1e-3
+    expected = torch.cat([before[:last], after[last:]])
+    torch.testing.assert_close(behaviour_logprobs(spanning), expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["sliding", "moe", "mamba"])
+async def test_forked_rows_score_as_they_were_sampled_with_their_experts(tiny, kind):
+    async def episode(seed):
+        async with open_session(setting, seed) as (session, client):
+            messages = [user("x" * seed)]
+            for _ in range(2):
+                messages += [(await ask(client, messages, max_tokens=6)).message, user("and?")]
+            await asyncio.gather(*(ask(client, [*messages, user(n)], max_tokens=6) for n in "12"))
+        return rows_of(session)
+
+    async with running_engine(chat_folder(tiny, kind)) as rig:
+        setting = setting_for(rig.engine, rig.tokenizer, experts=kind == "moe")
+        episodes = await asyncio.gather(*map(episode, (1, 2, 150)))
+    for rows in episodes:
+        assert sorted(len(row.version_spans) for row in rows) == [1, 3]
+        for row in Group(samples=rows).samples:
+            row.reward, model = 0, tiny.reference(kind)
+            expected = reference_logprobs(model, row)
+            torch.testing.assert_close(behaviour_logprobs(row), expected, rtol=0, atol=1e-4)
+            if kind == "moe":
+                assert (routing.rows_of(row) == routing.own_routing(model, all_ids(row)[:-1])).all()
+
+
+async def test_a_cache_that_older_weights_had_a_part_in_is_never_kept(tiny):
+    async with running_engine(chat_folder(tiny)) as rig:
+        draw = {"logit_bias": {END: -100.0}, "max_new_tokens": 200}
+        settings = setting_for(rig.engine, rig.tokenizer, draw=draw).order.sampling
+        ids, passes = [5, 6, 7], []
+        async for (chunk,) in rig.engine.generate(ids[:], [0], settings, False, shares_prefix=True):
+            ids += chunk.token_ids
+            if len(ids) == 4:
+                await rig.load(tiny.reference("llama", seed=1), version=1)
+        assert chunk.weights.version == 1
+        rig.watch_passes(passes.append)
+        once = settings.model_copy(update={"max_new_tokens": 1})
+        for _ in range(2):
+            assert [_ async for _ in rig.engine.generate(ids, [0], once, False, shares_prefix=True)]
+    assert passes == [len(ids), 1]
+
+
+def test_a_full_prefix_store_drops_the_oldest_leaves_and_stays_right():
+    store, rng = PrefixStore(capacity=20), random.Random(0)
+
+    def codes(ids):
+        """A stand-in for keys: a number that depends on the whole prefix."""
+        return torch.tensor([hash(ids[: end + 1]) for end in range(len(ids))]).view(1, -1, 1)
+
+    for _ in range(300):
+        ids, other = (tuple(rng.choices(range(3), k=rng.randint(1, 25))) for _ in range(2))
+        store.add(ids, lambda start, end, ids=ids: [codes(ids)[:, start:end]])
+        assert len(store.match(ids)) == min(len(ids), 20) >= 1
+        for asked in (ids, other):
+            slots = store.match(asked)
+            assert store.tensors[0][:, slots].tolist() == codes(asked)[:, : len(slots)].tolist()
+        assert store.tensors[0].shape[1] <= 20
+
+
+@pytest.mark.parametrize("kind", ["llama", "sliding"])
+async def test_prompts_that_begin_alike_hold_one_cache_of_one_version(tiny, kind):
+    stem = list(range(40, 80))
+    settings = sampling(logit_bias={END: -100.0}, max_new_tokens=400)
+
+    async def assert_right(prompt, seed):
+        short = settings.model_copy(update={"max_new_tokens": 5})
+        stream = rig.engine.generate(prompt, [0], short, False, shares_prefix=True)
+        chunks = [chunk async for (chunk,) in stream]
+        ids = [chunk.token_ids[0] for chunk in chunks]
+        logits = reference_logits(tiny.reference(kind, seed), prompt, ids)
+        logits[:, END] -= 100
+        expected = logits.log_softmax(-1)[range(5), ids].tolist()
+        assert [chunk.logprobs[0] for chunk in chunks] == pytest.approx(expected, abs=1e-4)
+
+    async with running_engine(tiny.folder(kind)) as rig:
+        decoder, copies = rig.engine._batch._decoder, []
+        rig.watch_passes(lambda _: copies.append(len({row.prompt for row in decoder._rows})))
+        async with aclosing(
+            rig.engine.generate(stem, [0], settings, False, shares_prefix=True)
+        ) as host:
+            await anext(host)
+            alike = stem, stem[:30], [*stem, 1, 2], [*stem[:25], *range(20)]
+            await asyncio.gather(*(assert_right(prompt, seed=0) for prompt in alike))
+            assert set(copies) == {1}
+            await rig.load(tiny.reference(kind, seed=1), version=1)
+            await assert_right(stem, seed=1)

@@ -1,0 +1,133 @@
+"""Prefix affinity: the index, the choice, and both inside a real router."""
+
+import asyncio
+import random
+from contextlib import AsyncExitStack
+
+import pytest
+
+from rollmesh import v1
+from rollmesh.v1 import router_pb2
+from rollmesh_router.load_balancer import MOST_LOAD, Load, choose
+from rollmesh_router.prefix_index import SHORTEST_BYTES, PrefixIndex, marks_of
+from tests.support.fleet import start_fleet
+from tests.support.requests import request
+
+
+def text(name, size=1000):
+    return random.Random(name).randbytes(size // 2).hex()
+
+
+def chat(*contents):
+    return {"messages": [{"role": "user", "content": content} for content in contents]}
+
+
+FORMS = {
+    "text": lambda *parts: {"text": "".join(parts)},
+    "messages": chat,
+    "token_ids": lambda *parts: {"token_ids": list("".join(parts).encode())},
+}
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+@pytest.mark.parametrize("system_size", [300, 8200])
+def test_a_turn_finds_its_own_session_behind_a_shared_system_prompt(form, system_size):
+    index, workers = PrefixIndex(), {name: Load(name) for name in "abc"}
+    system = text("system", system_size)
+
+    def marks(*parts):
+        return marks_of(v1.Prompt(**form(*parts)))
+
+    for name in "ab":
+        index.record(marks(system, text(name)), workers[name])
+    for name in "ab":
+        assert index.holders(marks(system, text(name), "more"), workers)[0] == [workers[name]]
+    assert index.holders(marks(system, text("a")), workers) == ([workers["a"]], 1)
+    holders, share = index.holders(marks(system, text("c")), workers)
+    assert holders == [workers["a"], workers["b"]] and 0 < share < 1
+    assert index.holders(marks(text("other"), text("a")), workers) == ([], 0)
+
+
+def test_the_share_held_is_of_the_prompts_length():
+    index, workers = PrefixIndex(), {"a": Load("a")}
+    known, new = (marks_of(v1.Prompt(text="s" * 8200 + rest * 57400)) for rest in "xy")
+    index.record(known, workers["a"])
+    assert index.holders(new, workers)[1] == pytest.approx(1 / 8, rel=0.06)
+
+
+def test_a_short_prompt_has_no_marks_and_a_long_one_has_few():
+    assert marks_of(v1.Prompt(text="x" * (SHORTEST_BYTES - 2))) == []
+    assert len(marks_of(v1.Prompt(text="x" * 2**20))) < 200
+
+
+def test_the_index_forgets_the_least_recently_used():
+    index, workers = PrefixIndex(max_marks=2), {"a": Load("a")}
+    for mark in (1, 2, 1, 3):
+        index.record([(mark, 1)], workers["a"])
+    assert [index.holders([(mark, 1)], workers)[1] for mark in (1, 2, 3)] == [1, 0, 1]
+
+
+def test_a_holder_is_passed_over_once_it_is_overloaded_or_tried():
+    least, holder = Load("least", samples=6), Load("holder", samples=10)
+    assert choose([least, holder], [holder], 0.5, ()) is holder
+    assert choose([least, holder], [holder], 0.5, {"holder"}) is least
+    assert choose([least, holder], [holder], 0.5, {"holder", "least"}) is least
+    holder.samples += 1
+    assert choose([least, holder], [holder], 0.5, ()) is least
+    assert choose([least, holder], [holder], 1, ()) is holder, "more of the prompt is worth more"
+    holder.samples = 12
+    assert choose([least, holder, *[least] * 3], [holder], 1, ()) is least, "far above the mean"
+
+
+@pytest.mark.parametrize("distinct", [1, 5, 200])
+def test_no_mix_of_prompts_leaves_a_worker_idle_or_piles_on_one(distinct):
+    index, workers = PrefixIndex(), {str(n): Load(str(n)) for n in range(16)}
+    rng = random.Random(0)
+    for count in range(1, 400):
+        marks = marks_of(v1.Prompt(text=text("system") + text(rng.randrange(distinct))))
+        worker = choose(workers.values(), *index.holders(marks, workers), ())
+        index.record(marks, worker)
+        worker.samples += 1
+        loads = [worker.samples for worker in workers.values()]
+        assert max(loads) <= 1 + min(min(loads) + count / 16, MOST_LOAD * count / 16)
+        assert max(loads) == 1 or count > 16
+
+
+async def test_the_router_follows_a_prefix_until_its_worker_is_busy_or_has_new_weights():
+    async with AsyncExitStack() as stack:
+        fleet = await start_fleet(stack, 3)
+        addresses = [worker.address for worker in await fleet.client.workers()]
+
+        async def routed(*turns):
+            """The number of the worker that starts the request, and the call."""
+            before = [len(worker.started.value) for worker in fleet.workers]
+            call = fleet.stub.Generate(request(prompt=chat(*map(text, turns))))
+            while before == (now := [len(worker.started.value) for worker in fleet.workers]):
+                await asyncio.sleep(0.005)
+            return [old != new for old, new in zip(before, now, strict=True)].index(True), call
+
+        async def served(*turns):
+            number, call = await routed(*turns)
+            await call
+            return number
+
+        for worker in fleet.workers:
+            worker.may_finish.set()
+        homes = [await served(name) for name in "abc"]
+        assert sorted(homes) == [0, 1, 2]
+        assert [await served(name) for name in "ccb"] == [homes[2], homes[2], homes[1]]
+        assert [await served(*"cxyz"[:turns]) for turns in (2, 3, 4)] == [homes[2]] * 3
+
+        for address in addresses:
+            await fleet.stub.Register(
+                router_pb2.RegisterRequest(run_id="run", address=address, version=1)
+            )
+        assert await served("c") == homes[0], "the one that has had the fewest requests"
+
+        fleet.workers[homes[0]].may_finish.clear()
+        (first, held), second = await routed("c"), await served("c")
+        assert first == homes[0] != second
+        held.cancel()
+        count = fleet.router.registry.get_sample_value
+        name = "rollmesh_router_known_prefixes_total"
+        assert [count(name, {"outcome": way}) for way in ("followed", "diverted")] == [7, 1]

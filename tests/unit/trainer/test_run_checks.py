@@ -1,0 +1,300 @@
+"""The run checks itself, and keeps its good work. The trainer and the ledger are the real ones."""
+
+import json
+import random
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from rollmesh.errors import InputError, RunError
+from rollmesh.runs.jsonl import encode_lines, read_lines
+from rollmesh.runs.run_dir import RunFolder
+from rollmesh_cli.commands.audit import audit
+from rollmesh_cli.launcher.run_dir import claim_folder
+from rollmesh_cli.ui.outcome import outcome_lines
+from rollmesh_trainer.checks.agreement import Agreement, Comparison, probe_rows
+from rollmesh_trainer.checks.collapse import WINDOW_STEPS, CollapseMonitor
+from rollmesh_trainer.distributed.worker_group import Backend
+from rollmesh_trainer.step import Step
+from tests.support import one_process
+from tests.support.jobs import Job
+from tests.support.one_process import scripted_config, train, write_smallest_model
+from tests.support.training import sampled_groups, trainer
+
+
+@pytest.fixture
+def small(tmp_path):
+    return Job(tmp_path, write_smallest_model(tmp_path / "model"))
+
+
+def names(folder):
+    return {path.name for path in folder.glob("*")}
+
+
+def same_weights(first, second):
+    ours, theirs = (load_file(folder / "model.safetensors") for folder in (first, second))
+    return all(torch.equal(ours[name], theirs[name]) for name in ours | theirs)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [("llama", torch.float32), ("llama", torch.bfloat16), ("moe", torch.bfloat16)],
+)
+async def test_a_real_sampler_agrees_and_another_models_does_not(job, tiny, kind, dtype):
+    config, is_exact = job.load(), dtype is torch.float32
+    _, backend = trainer(tiny.folder(kind), config, dtype)
+    faults = []
+    for seed in (0, 1):
+        groups = await sampled_groups(tiny.folder(kind, seed), dtype=dtype)
+        for group in groups:
+            group.is_float32 = is_exact
+        step = Step(backend, config, groups)
+        step.prepare()
+        probe = Comparison.of(backend.score(probe_rows(groups, 0, config)))
+        agreement = Agreement(config, trains_in_float32=is_exact)
+        assert min(step.comparison.tokens, probe.tokens) > 100
+        faults.append([bool(agreement.fault(c, groups, 0)) for c in (step.comparison, probe)])
+    assert faults == [[False, False], [True, True]]
+
+
+async def test_float32_is_held_to_a_limit_that_a_slightly_wrong_temperature_breaks(job, tiny):
+    config = job.load()
+    _, backend = trainer(tiny.folder("llama"), config)
+    groups = await sampled_groups(tiny.folder("llama"))
+    for group in groups:
+        group.is_float32 = True
+        for sample in group.samples:
+            sample.temperature *= 1.05
+    found = Comparison.of(backend.score(probe_rows(groups, 0, config)))
+    assert "disagree" in Agreement(config, trains_in_float32=True).fault(found, groups, 0)
+    widened = job.load("checks.max_logprob_gap=0.5")
+    assert Agreement(widened, trains_in_float32=True).fault(found, groups, 0) is None
+
+
+async def test_samples_of_older_weights_are_not_compared(job, tiny):
+    _, backend = trainer(tiny.folder("llama"), job.load())
+    step = Step(backend, job.load(), await sampled_groups(tiny.folder("llama", 1)), version=1)
+    step.prepare()
+    assert step.comparison.tokens == 0
+
+
+@pytest.mark.parametrize("drops", ["true", "false"])
+async def test_a_disagreement_stops_the_run_before_step_1_though_every_group_is_flat(
+    small, monkeypatch, drops
+):
+    made_up = one_process.group
+
+    def flat(*arguments):
+        group = made_up(*arguments)
+        for sample in group.samples:
+            sample.reward = 0
+            sample.logprobs[:] = [-1.0] * 3
+        return group
+
+    monkeypatch.setattr(one_process, "group", flat)
+    settings = ("checks.agreement=true", f"algorithm.drop_flat_groups={drops}")
+    with pytest.raises(RunError, match=r"sampler and the trainer disagree.*step 0"):
+        await train(scripted_config(small, 3, 1, *settings), small.run_dir)
+    assert not small.metrics()
+
+
+async def test_a_wrecking_step_stops_the_run_and_leaves_the_way_back(small, monkeypatch):
+    apply, root = Backend.apply, small.run_dir
+
+    def apply_with_a_spike(backend, rate):
+        return apply(backend, 100.0 if backend._optimizer_steps == 4 else rate)
+
+    monkeypatch.setattr(Backend, "apply", apply_with_a_spike)
+    settings = ("trainer.keep_checkpoints=1", "trainer.export_every=100")
+    config = scripted_config(small, 8, 1, *settings)
+    for _ in ("the run", "its resumption"):
+        with pytest.raises(RunError, match=r"collapsed: at step 5 .*checkpoints/step-3") as stop:
+            await train(config, root)
+        assert f"model.name={root / 'exports/step-3'}" in str(stop.value)
+        assert names(root / "checkpoints") == {"step-3", "step-4"}
+        assert len(small.metrics()) == 5 and not (root / "final").exists()
+    assert not audit(RunFolder(root)).findings
+
+    await train(scripted_config(small, 8, 1, *settings, "checks.collapse=false"), root)
+    assert len(small.metrics()) == 8
+    monkeypatch.undo()
+    await train(scripted_config(small, 8, 1, "trainer.export_every=3"), small.folder / "calm")
+    assert same_weights(root / "exports/step-3", small.folder / "calm/exports/step-3")
+
+
+def watch(phases, groups=4, is_shuffled=True, seed=0):
+    """Feeds the monitor steps of rewards of 0 or 1. A phase has its steps, its chance and more."""
+    rng, monitor, step = random.Random(seed), CollapseMonitor(groups, is_shuffled=is_shuffled), 0
+    for steps, chance, changes in phases:
+        for _ in range(steps):
+            step += 1
+            # The noisiest case: a group's samples all agree.
+            reward = sum(rng.random() < chance for _ in range(groups)) / groups
+            line = {"step": step, "reward": reward, "reward_std": (reward - reward**2) ** 0.5}
+            line |= {"sampler_entropy": 0.6, "response_length": 200, "truncated_fraction": 0.1}
+            monitor.observe(line | {"skipped_updates": 0, "staleness_max": 1} | changes)
+            if monitor.cause:
+                return step, monitor
+    return None, monitor
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"sampler_entropy": 0.01}, "entropy went from 0.60 to"),
+        ({"sampler_entropy": 5.0}, "entropy went from 0.60 to"),
+        ({"truncated_fraction": 1.0}, "cut off"),
+        ({"response_length": 2}, "shrank"),
+        ({"logprob_gap": 3.0}, "moved abruptly"),
+    ],
+)
+def test_a_lasting_fall_with_a_changed_policy_is_a_collapse(changes, words):
+    for seed in range(20):
+        phases = [(20, 0.2, {}), (30, 0.8, {}), (30, 0.0, changes)]
+        step, monitor = watch(phases, groups=8, seed=seed)
+        assert 50 < step <= 50 + WINDOW_STEPS and words in monitor.cause
+        assert 20 <= monitor.sound_version <= 50
+
+
+GIBBERISH = {"sampler_entropy": 9.0, "truncated_fraction": 1.0}
+
+
+@pytest.mark.parametrize("is_shuffled", [True, False])
+def test_a_reward_that_is_gone_after_an_abrupt_step_stops_the_run_within_three(is_shuffled):
+    step, monitor = watch([(1, 0.6, {"update_gap": 10}), (40, 0.0, {})], 16, is_shuffled)
+    assert step == 4 and monitor.sound_version == 0
+
+
+def test_a_low_reward_that_gives_way_to_gibberish_is_a_collapse_though_noise_could_hide_it():
+    for seed in range(20):
+        step, monitor = watch([(20, 0.3, {}), (40, 0.005, GIBBERISH)], groups=4, seed=seed)
+        assert 20 < step <= 20 + 2 * WINDOW_STEPS and monitor.sound_version <= 20
+
+
+CALM = {"sampler_entropy": 0.001}
+
+
+@pytest.mark.parametrize(
+    ("phases", "is_shuffled"),
+    [
+        pytest.param([(20, 0.3, {}), (200, 1.0, CALM)], True, id="mastered"),
+        pytest.param([(1, 1.0, {}), (200, 1.0, CALM)], True, id="mastered from the start"),
+        pytest.param([(20, 0.5, {}), (400, 0.5, CALM)], True, id="noise, as entropy falls"),
+        pytest.param([(200, 0.01, {})], True, id="a rare reward"),
+        pytest.param([(40, 0.9, {}), (40, 0.0, {})], True, id="the reward gets stricter"),
+        pytest.param([(40, 0.9, {}), (2, 0.0, CALM), (40, 0.9, CALM)], True, id="a dip"),
+        pytest.param(
+            [(20, 0.9, {}), (40, 0.3, CALM | {"response_length": 5})], False, id="another source"
+        ),
+        pytest.param(
+            [(40, 1.0, CALM), (40, 0.0, {"sampler_entropy": 2, "truncated_fraction": 1})],
+            False,
+            id="a curriculum",
+        ),
+    ],
+)
+def test_these_are_no_collapse(phases, is_shuffled):
+    for seed in range(10):
+        step, monitor = watch(phases, groups=16, is_shuffled=is_shuffled, seed=seed)
+        assert step is None, monitor.cause
+
+
+async def test_the_best_model_and_two_checkpoints_are_kept(small, monkeypatch):
+    made_up, scores, root = one_process.group, {0: 0.2, 2: 0.355, 4: 0.351, 6: 0.355}, small.run_dir
+
+    def scored(config, slot, weights):
+        group = made_up(config, slot, weights)
+        if not slot:
+            group.samples[0].reward = scores[weights.version]
+        return group
+
+    monkeypatch.setattr(one_process, "group", scored)
+    config = scripted_config(small, 6, 1)
+    await train(config, root)
+    best = json.loads((root / "best/rollmesh.json").read_text())
+    assert best == {"step": 2, "eval": "heldout", "reward": 0.355}
+    assert same_weights(root / "best", root / "exports/step-2")
+    assert not same_weights(root / "best", root / "final")
+    assert names(root / "best") == names(root / "final") | {"rollmesh.json"}
+    AutoModelForCausalLM.from_pretrained(root / "best")
+    assert names(root / "checkpoints") == {"step-5", "step-6"}
+    assert outcome_lines(config, RunFolder(root)) == [
+        "heldout: first 0.200 (step 0), best 0.355 (step 2), last 0.355 (step 6)",
+        f"The best model, of step 2, is in {root / 'best'}",
+    ]
+
+    scores[7] = 0.9
+    await train(scripted_config(small, 7, 1), root)
+    assert same_weights(root / "best", root / "final")
+
+    # A score from longer answers is not set against the earlier ones.
+    scores[8] = 0.1
+    await train(scripted_config(small, 8, 1, "eval.heldout.sampling.max_new_tokens=9"), root)
+    assert same_weights(root / "best", root / "final")
+    assert json.loads((root / "exports/step-7/rollmesh.json").read_text())["reward"] == 0.9
+
+
+async def test_other_training_rows_are_taken_only_when_accepted(small):
+    config, folder = scripted_config(small, 1, 1), RunFolder(small.run_dir)
+    await train(config, folder.root)
+    with pytest.raises(InputError, match="--accept-changes"):
+        claim_folder(folder, config, "other rows", resume=True)
+    claim_folder(folder, config, "other rows", resume=True, accept_changes=True)
+    assert claim_folder(folder, config, "other rows", resume=True)[1] == 1
+
+
+def test_run_best_must_name_an_evaluation(job):
+    assert job.load().run.best == "heldout" and job.load(unset=["eval"]).run.best is None
+    with pytest.raises(InputError, match=r"run\.best must name an \[\[eval\]\] \(heldout\)"):
+        job.load("run.best=test")
+
+
+@pytest.mark.parametrize(
+    ("scores", "words"),
+    [
+        ([0, 0, 0], "nothing was learnt"),
+        ([0.355, 0.351, 0.327], "nothing was learnt"),
+        ([0.355, 0.351, 0.357], "nothing was learnt"),
+        ([0.1, 0.6, 0.1], "lost again"),
+        ([], "nothing was learnt, by the training reward"),
+    ],
+)
+def test_the_last_lines_say_when_nothing_was_learnt(job, scores, words):
+    folder = RunFolder(job.folder)
+    evaluations = [{"name": "heldout", "step": n, "reward": r} for n, r in enumerate(scores)]
+    folder.evals.write_bytes(encode_lines(evaluations))
+    folder.metrics.write_bytes(encode_lines({"step": n, "reward": 0.33} for n in (1, 2)))
+    last = outcome_lines(job.load(), folder)[-1]
+    assert last.startswith("warning: ") and words in last
+
+
+async def test_older_checkpoints_make_way_on_a_disk_that_fills(small, monkeypatch):
+    save, found = Backend.save_checkpoint, []
+
+    def look_and_save(backend, folder):
+        found.append({name for name in names(folder.parent) if name.startswith("step")})
+        save(backend, folder)
+
+    monkeypatch.setattr(Backend, "save_checkpoint", look_and_save)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+    await train(scripted_config(small, 6, 2, "checks.disk_space=false"), small.run_dir)
+    assert found == [set(), {"step-2"}, {"step-4"}]
+
+
+async def test_too_small_a_disk_is_refused_before_step_1(small, monkeypatch):
+    config, root = scripted_config(small, 4, 1, "trainer.export_every=100"), small.run_dir
+    weights = load_file(small.folder / "model/model.safetensors")
+    model_bytes = sum(tensor.numel() * 4 for tensor in weights.values())
+    # Three checkpoints of three times a model, and three models.
+    room = SimpleNamespace(free=12 * model_bytes - 1)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: room)
+    with pytest.raises(InputError, match=r"not enough disk space.*3 checkpoints"):
+        await train(config, root)
+    assert not read_lines(root / "metrics.jsonl")
+    room.free += 1
+    await train(config, root)
+    assert len(small.metrics()) == 4
