@@ -3,17 +3,7 @@
 import os
 from pathlib import Path
 
-from rollmesh.config.parallelism import check_rollout, check_url, count_ranks
-from rollmesh.config.schema import (
-    Config,
-    EvalSection,
-    ModelSection,
-    RunSection,
-    SamplingSection,
-    StalenessSection,
-    TrainerSection,
-    WeightsSection,
-)
+from rollmesh.config.schema import Config
 from rollmesh.config.sections.agent import NO_AGENT, agent_of_evaluation
 from rollmesh.config.sections.algorithm import (
     LOSSES,
@@ -23,8 +13,16 @@ from rollmesh.config.sections.algorithm import (
     check_algorithm,
     check_teacher,
 )
+from rollmesh.config.sections.eval import EvalSection
+from rollmesh.config.sections.model import ModelSection
 from rollmesh.config.sections.reward import NO_REWARD
-from rollmesh.config.types import Count, Natural, Paths, Ranks
+from rollmesh.config.sections.rollout import check_rollout
+from rollmesh.config.sections.run import RunSection
+from rollmesh.config.sections.sampling import SamplingSection
+from rollmesh.config.sections.staleness import StalenessSection
+from rollmesh.config.sections.trainer import TrainerSection, count_ranks
+from rollmesh.config.sections.weights import WeightsSection
+from rollmesh.config.types import Count, Natural, Paths, Ranks, check_url
 from rollmesh.errors import InputError, InvalidArgument
 from rollmesh.generation.agent import Agent
 from rollmesh.generation.settings import Reward

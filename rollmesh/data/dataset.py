@@ -8,8 +8,8 @@ from typing import Any
 import xxhash
 
 from rollmesh.config.resolve import RunConfig
-from rollmesh.config.schema import EvalSection
 from rollmesh.config.sections.data import DataSection
+from rollmesh.config.sections.eval import EvalSection
 from rollmesh.data.cache import RowStore, in_batches
 from rollmesh.data.columns import wanted_columns
 from rollmesh.data.example import Row, Wanted

@@ -11,8 +11,8 @@ from typing import NoReturn
 import grpc
 
 from rollmesh.client import Client
-from rollmesh.config.parallelism import check_gpu_sharing
 from rollmesh.config.resolve import RunConfig
+from rollmesh.config.sections.rollout import check_gpu_sharing
 from rollmesh.errors import InputError, RunError
 from rollmesh.models.hub import pin_models
 from rollmesh.rpc.credentials import (
@@ -65,7 +65,13 @@ def launch(
     require_torch()
     require_backend(config)
     require_one_node(config.trainer)
-    check_gpu_sharing(config, config.trainer.ranks, has_gpus=has_gpus())
+    check_gpu_sharing(
+        config.rollout,
+        config.weights,
+        config.trainer.gpus,
+        config.trainer.ranks,
+        has_gpus=has_gpus(),
+    )
     require_engine(config)
     if with_driver:
         require_reward(config)

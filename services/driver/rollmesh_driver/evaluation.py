@@ -10,7 +10,7 @@ import grpc
 
 from rollmesh.client import Client
 from rollmesh.config.resolve import RunConfig
-from rollmesh.config.schema import EvalSection
+from rollmesh.config.sections.eval import EvalSection
 from rollmesh.data.dataset import Dataset
 from rollmesh.errors import RunError
 from rollmesh.limits import MAX_GROUP_BYTES, MIB

@@ -6,7 +6,7 @@ from functools import cached_property
 import xxhash
 
 from rollmesh.config.resolve import RunConfig
-from rollmesh.config.schema import EvalSection
+from rollmesh.config.sections.eval import EvalSection
 from rollmesh.config.sections.reward import NO_REWARD
 from rollmesh.data.dataset import RunData
 from rollmesh.data.example import Row

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from rollmesh.config.schema import EvalSection
+from rollmesh.config.sections.eval import EvalSection
 from rollmesh.v1.staleness_pb2 import Evaluation
 from rollmesh_driver.pass_at_k import pass_at_k
 

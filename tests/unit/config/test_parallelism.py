@@ -3,7 +3,7 @@
 import pytest
 import transformers as tf
 
-from rollmesh.config.parallelism import check_gpu_sharing
+from rollmesh.config.sections.rollout import check_gpu_sharing
 from rollmesh.errors import InputError
 from rollmesh_trainer.preflight.parallelism import check_layout
 from tests.support.jobs import settings
@@ -75,7 +75,8 @@ def test_megatron_refuses_what_it_would_get_wrong(job, kind, changes, key, words
 
 def test_sglang_shares_a_gpu_only_when_it_is_limited(job):
     def check(*assignments, has_gpus=True):
-        check_gpu_sharing(job.load(SGLANG, *assignments), 1, has_gpus=has_gpus)
+        config = job.load(SGLANG, *assignments)
+        check_gpu_sharing(config.rollout, config.weights, config.trainer.gpus, 1, has_gpus=has_gpus)
 
     limited = "rollout.engine_args=--mem-fraction-static=0.3"
     check(has_gpus=False)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from rollmesh.config.schema import OptimizerSection
+from rollmesh.config.sections.optimizer import OptimizerSection
 from rollmesh_trainer.batching.sequence import Row
 from rollmesh_trainer.checkpoint.manager import Checkpoints
 from rollmesh_trainer.monitoring.run_logger import sample_ages

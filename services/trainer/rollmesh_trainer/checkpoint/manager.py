@@ -5,7 +5,7 @@ import shutil
 import time
 from pathlib import Path
 
-from rollmesh.config.schema import TrainerSection
+from rollmesh.config.sections.trainer import TrainerSection
 from rollmesh.errors import RunError
 from rollmesh.runs.checkpoint_metadata import seal, verify, whole_checkpoints
 from rollmesh.utils.atomic_io import folder_written_atomically, remove_folder, sync

@@ -2,7 +2,7 @@
 
 import math
 
-from rollmesh.config.schema import OptimizerSection
+from rollmesh.config.sections.optimizer import OptimizerSection
 from rollmesh.runs.jsonl import Line
 
 

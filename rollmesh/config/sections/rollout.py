@@ -1,9 +1,14 @@
-"""Checks of ranks, GPUs and engines that need nothing but the config."""
+"""The keys of `[rollout]`."""
 
-from urllib.parse import urlsplit
+import shlex
+from typing import Annotated, Literal
 
-from rollmesh.config.schema import Config, RolloutSection, TrainerSection, WeightsSection
+from pydantic import BeforeValidator, Field
+
+from rollmesh.config.sections.weights import WeightsSection
+from rollmesh.config.types import Count, Natural, Ranks, Text, check_url
 from rollmesh.errors import InputError
+from rollmesh.generation.settings import Frozen, Seconds
 
 _OF_OWN_SERVER = ("gpus", "tensor_parallel", "engine_args", "engine_python")
 _OF_SGLANG = ("tensor_parallel", "engine_args", "engine_python", "engine_url")
@@ -18,6 +23,31 @@ _RESERVED_FLAGS = {
     "--base-gpu-id": "rollout.gpus",
     "--preferred-sampling-params": "[sampling]",
 }
+
+
+def _as_flags(value: object) -> object:
+    """A command line, as a list of words, as one string, or as a table of flags."""
+    if isinstance(value, dict):
+        flags = ((f"--{name.replace('_', '-')}", given) for name, given in value.items())
+        value = [f if given is True else f"{f}={given}" for f, given in flags if given is not False]
+    if isinstance(value, str):
+        value = shlex.split(value)
+    if isinstance(value, list):
+        return tuple(str(word) if type(word) in (int, float) else word for word in value)
+    return value
+
+
+class RolloutSection(Frozen):
+    engine: Literal["torch", "sglang"] = "torch"
+    workers: int = Field(default=1, ge=1, le=1024)
+    gpus: tuple[Natural, ...] | None = None
+    max_batch_samples: Count = 256
+    drain_s: Seconds = 60.0
+    tensor_parallel: Ranks = 1
+    engine_args: Annotated[tuple[str, ...], BeforeValidator(_as_flags)] = ()
+    engine_python: Text | None = None
+    engine_url: Text | None = None
+    engine_timeout_s: Seconds = 300.0
 
 
 def check_rollout(rollout: RolloutSection, weights: WeightsSection) -> None:
@@ -49,17 +79,24 @@ def check_rollout(rollout: RolloutSection, weights: WeightsSection) -> None:
         raise InputError(f"rollout.gpus must list a multiple of rollout.tensor_parallel, {each}")
 
 
-def check_gpu_sharing(config: Config, ranks: int, *, has_gpus: bool) -> None:
+def check_gpu_sharing(
+    rollout: RolloutSection,
+    weights: WeightsSection,
+    trainer_gpus: tuple[int, ...] | None,
+    ranks: int,
+    *,
+    has_gpus: bool,
+) -> None:
     """For a mesh on one machine. An SGLang server takes most of its GPU's memory."""
-    rollout, each = config.rollout, config.rollout.tensor_parallel
+    each = rollout.tensor_parallel
     if rollout.engine != "sglang" or rollout.engine_url:
         return
 
     def used(listed: tuple[int, ...] | None, count: int) -> set[int]:
         return set(range(count * has_gpus) if listed is None else listed)
 
-    engines, trainer = used(rollout.gpus, each), used(config.trainer.gpus, ranks)
-    if engines & trainer and config.weights.transport == "broadcast":
+    engines, trainer = used(rollout.gpus, each), used(trainer_gpus, ranks)
+    if engines & trainer and weights.transport == "broadcast":
         raise InputError("a broadcast needs rollout.gpus and trainer.gpus that do not overlap")
     is_limited = any(word.startswith("--mem-fraction-static") for word in rollout.engine_args)
     if not is_limited and (engines & trainer or 0 < len(engines) < rollout.workers * each):
@@ -67,40 +104,3 @@ def check_gpu_sharing(config: Config, ranks: int, *, has_gpus: bool) -> None:
             "an SGLang server would share its GPU: give each its own with rollout.gpus and "
             "trainer.gpus, or limit it with --mem-fraction-static in rollout.engine_args"
         )
-
-
-def count_ranks(trainer: TrainerSection) -> int:
-    gpus = trainer.gpus or ()
-    ranks = trainer.ranks or len(gpus) or 1
-    if len(set(gpus)) < len(gpus):
-        raise InputError("trainer.gpus lists a GPU twice, and each rank needs its own")
-    if gpus and ranks % len(gpus):
-        raise InputError(
-            f"trainer.ranks ({ranks}) must be a multiple of the {len(gpus)} trainer.gpus of a node"
-        )
-    sizes = {
-        "tensor_parallel": trainer.tensor_parallel,
-        "pipeline_parallel": trainer.pipeline_parallel,
-        "expert_parallel": trainer.expert_parallel,
-    }
-    used = {f"trainer.{key}": size for key, size in sizes.items() if size > 1}
-    if used and trainer.backend != "megatron":
-        raise InputError(f'{next(iter(used))} needs trainer.backend = "megatron"')
-    # The ranks of a stage are split once for attention, and once more for the experts.
-    for key in ("tensor_parallel", "expert_parallel"):
-        if ranks % (product := sizes[key] * trainer.pipeline_parallel):
-            factors = [name for name in used if name.endswith((key, "pipeline_parallel"))]
-            raise InputError(
-                f"trainer.ranks ({ranks}) must be a multiple of {' x '.join(factors)} ({product})"
-            )
-    return ranks
-
-
-def check_url(key: str, url: str, key_variable: str) -> None:
-    try:
-        parts = urlsplit(url)
-        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        is_valid = False
-    if not is_valid or "@" in parts.netloc:
-        raise InputError(f"{key} must be like http://host:30000; its key goes in {key_variable}")
