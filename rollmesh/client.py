@@ -10,10 +10,10 @@ from typing import Any, Self
 from rollmesh.generation.groups import serialized_chunks
 from rollmesh.rpc import channels
 from rollmesh.rpc.credentials import Credentials
-from rollmesh.rpc.retry import BULK_TIMEOUT_S, Reply, call, is_overload, persistently
+from rollmesh.rpc.retry import BULK_TIMEOUT_S, Reply, call, is_overload, with_retries
 from rollmesh.runs.bearer_token import credentials_of
 from rollmesh.runs.endpoints import read_addresses
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_dir import RunDir
 from rollmesh.runs.run_metadata import open_run
 from rollmesh.v1 import (
     generation_pb2,
@@ -68,7 +68,7 @@ class Client:
         Without `credentials`, the folder's `token` gives them, or else the environment and then the
         run's config.
         """
-        folder = RunFolder(Path(run_dir))
+        folder = RunDir(Path(run_dir))
         run_id, addresses = read_addresses(folder)
         return cls(
             router=addresses["router"],
@@ -156,7 +156,7 @@ class Client:
             )
             return await self._trainer.Submit(pieces, timeout=BULK_TIMEOUT_S)
 
-        return (await persistently(attempt, self._patience_s)).outcome
+        return (await with_retries(attempt, self._patience_s)).outcome
 
     async def status(self) -> staleness_pb2.GetStatusResponse:
         """The version, the capacity tokens by state, and what the run waits for."""
@@ -175,9 +175,9 @@ class Client:
     ) -> Reply:
         """`attempt` gets the seconds that are left. Waiting takes at most half of them."""
         if timeout_s is None:
-            return await persistently(lambda: attempt(None), self._patience_s, is_overload)
+            return await with_retries(lambda: attempt(None), self._patience_s, is_overload)
         deadline, patience_s = time.monotonic() + timeout_s, min(self._patience_s, timeout_s / 2)
-        return await persistently(
+        return await with_retries(
             lambda: attempt(deadline - time.monotonic()), patience_s, is_overload
         )
 

@@ -17,35 +17,35 @@ class Stuck(RunError):
     """A thread does not return. The process ends without it, and a fresh one may do better."""
 
 
-class Refusal(Exception):
+class StatusError(Exception):
     """A call is turned down. `rollmesh.rpc.interceptor` maps each kind to its status code."""
 
 
-class InvalidArgument(Refusal):
+class InvalidArgument(StatusError):
     pass
 
 
-class NotFound(Refusal):
+class NotFound(StatusError):
     pass
 
 
-class FailedPrecondition(Refusal):
+class FailedPrecondition(StatusError):
     pass
 
 
-class Aborted(Refusal):
+class Aborted(StatusError):
     pass
 
 
-class Unavailable(Refusal):
+class Unavailable(StatusError):
     pass
 
 
-class Overloaded(Refusal):
+class Overloaded(StatusError):
     """The same call may succeed later."""
 
 
-class Internal(Refusal):
+class Internal(StatusError):
     pass
 
 

@@ -5,15 +5,15 @@ from typing import Any
 from rollmesh.config.resolve import ResolvedWeights
 from rollmesh.models.tensors import as_tensor, describe, shapes_of
 from rollmesh.v1.weights_pb2 import Manifest
-from rollmesh.weights.buffer import Block
+from rollmesh.weights.buffer import WeightBuffer
 from rollmesh.weights.manifest import parts, tensor_digest, total_bytes
 
 
-def as_version(model: Any, settings: ResolvedWeights) -> tuple[Manifest, Block]:
+def as_version(model: Any, settings: ResolvedWeights) -> tuple[Manifest, WeightBuffer]:
     """The manifest and the block that a trainer would make of a model."""
     tensors = dict(model.named_parameters())
     manifest = describe(shapes_of(tensors), model.dtype)
-    block = Block(total_bytes(manifest), settings)
+    block = WeightBuffer(total_bytes(manifest), settings)
     for info, data in parts(manifest, block):
         as_tensor(info, data).copy_(tensors[info.name].detach())
         info.digest = tensor_digest(data)

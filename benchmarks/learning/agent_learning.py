@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.common.harness import ROLLMESH, add_set_flag, run_measured, set_flags
-from rollmesh.runs.jsonl import read_lines
+from rollmesh.runs.jsonl import read_jsonl
 
 CONFIG = Path(__file__).parents[2] / "examples" / "agent" / "config.toml"
 LEAST_GAIN = 0.4
@@ -21,7 +21,7 @@ def main() -> None:
         run_dir = args.keep or Path(scratch, "run")
         command = [*ROLLMESH, "train", str(CONFIG), "--run-dir", str(run_dir)]
         finished = run_measured([*command, *set_flags(args.sets)], Path(scratch, "output"))
-        evaluations = read_lines(run_dir / "evals.jsonl")
+        evaluations = read_jsonl(run_dir / "evals.jsonl")
 
     if unscored := sum(line["reward_errors"] for line in evaluations):
         sys.exit(f"the agent failed in {unscored} held-out episodes, so the figures do not compare")

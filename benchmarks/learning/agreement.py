@@ -18,18 +18,18 @@ from benchmarks.throughput.engine_speed import ROOT, serve
 from rollmesh.config.load import load_config
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
-from rollmesh.models.causal_lm import Policy
+from rollmesh.models.causal_lm import CausalLM
 from rollmesh.models.loading import compute_dtype, load_model, pick_device
 from rollmesh.utils.aio import race
 from rollmesh.v1 import Group
 from rollmesh_rollout.engines.base import Engine
 from rollmesh_rollout.engines.sglang.factory import make_engine
 from rollmesh_rollout.engines.torch.engine import TorchEngine
-from rollmesh_rollout.sample_builder import Draft
+from rollmesh_rollout.sample_builder import SampleBuilder
 from rollmesh_trainer.checks.agreement import Agreement, Comparison, probe_rows
 from rollmesh_trainer.distributed.comm import Ranks
-from rollmesh_trainer.distributed.rank_info import Placement
-from rollmesh_trainer.service import load_backend
+from rollmesh_trainer.distributed.rank_info import RankInfo
+from rollmesh_trainer.service import load_worker_group
 
 # Open questions, since a token that is certain has no gap.
 PROMPTS = (
@@ -46,14 +46,14 @@ async def sample(config: RunConfig) -> list[Group]:
     model = load_model(config.model.source, dtype, device)
     is_torch = config.rollout.engine == "torch"
     engine: Engine = (
-        TorchEngine(Policy(model), tokenizer, 256)
+        TorchEngine(CausalLM(model), tokenizer, 256)
         if is_torch
         else make_engine(config, tokenizer, 0)
     )
 
     async def group(index: int, prompt: str) -> Group:
         ids = tokenizer.encode(tokenizer.render([{"role": "user", "content": prompt}], {}))
-        drafts = [Draft(tokenizer) for _ in range(sampling.group_size)]
+        drafts = [SampleBuilder(tokenizer) for _ in range(sampling.group_size)]
         seeds = [index * len(drafts) + n for n in range(len(drafts))]
         stream = engine.generate(ids, seeds, sampling, sampling.use_rollout_sampling_mask)
         async with aclosing(stream):
@@ -78,15 +78,15 @@ def main() -> None:
     sets = ["sampling.group_size=4", "sampling.max_new_tokens=64", *parser.parse_args().sets]
     config = load_config(ROOT / "examples/lookup/config.toml", sets)
     groups = asyncio.run(sample(config))
-    backend = load_backend(config, Ranks(Placement(), config.trainer))
+    worker_group = load_worker_group(config, Ranks(RankInfo(), config.trainer))
     rows = probe_rows(groups, 0, config, sys.maxsize)
-    logprobs = backend.score(rows)
+    logprobs = worker_group.compute_logprobs(rows)
     found = Comparison.of(logprobs)
     gaps = [abs(logprobs[row] - row.behaviour_logprobs) for row in rows]
-    agreement = Agreement(config, trains_in_float32=backend.dtype is torch.float32)
+    agreement = Agreement(config, trains_in_float32=worker_group.dtype is torch.float32)
     # For scale: a sampler that applies a temperature of its own.
     hotter = [replace(row, temperature=row.temperature / 0.7) for row in rows[:: len(groups)]]
-    wrong = Comparison.of(backend.score(hotter))
+    wrong = Comparison.of(worker_group.compute_logprobs(hotter))
     print("| Tokens | Mean gap | Worst sample | Worst token | Limit | At 0.7 of the temperature |")
     print(
         f"| {found.tokens} | {found.gap / found.tokens:.2g} | {max(map(np.mean, gaps)):.2g} "

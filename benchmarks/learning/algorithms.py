@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.common.harness import ROLLMESH, add_set_flag, run_measured, set_flags
-from rollmesh.runs.jsonl import read_lines
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.jsonl import read_jsonl
+from rollmesh.runs.run_dir import RunDir
 
 LEAST_AFTER = 0.8
 RANKS = Path(__file__).parents[1] / "common/rank_reward.py"
@@ -25,12 +25,12 @@ VARIANTS = {
 
 def run_variant(name: str, sets: list[str], teacher: Path) -> bool:
     with tempfile.TemporaryDirectory() as scratch:
-        folder = RunFolder(Path(scratch, "run"))
+        folder = RunDir(Path(scratch, "run"))
         extra = [f"teacher.name={teacher}"] if name == "distillation" else []
         flags = set_flags([*VARIANTS[name], *extra, *sets])
         command = [*ROLLMESH, "demo", "--run-dir", str(folder.root), *flags]
         finished = run_measured(command, Path(scratch, "output"))
-        evaluations = read_lines(folder.evals)
+        evaluations = read_jsonl(folder.evals)
         if name == "decoupled_ppo" and not teacher.exists():
             shutil.move(folder.final, teacher)
 

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.common.harness import ROLLMESH, add_set_flag, run_measured, set_flags
-from rollmesh.runs.jsonl import read_lines
+from rollmesh.runs.jsonl import read_jsonl
 
 MOST_BEFORE = 0.2
 LEAST_AFTER = 0.9
@@ -19,12 +19,12 @@ def run_seed(seed: int, sets: list[str], *, until_learnt: bool) -> bool:
         command = [*ROLLMESH, "demo", "--run-dir", str(run_dir), *flags]
 
         def is_enough() -> bool:
-            scores = (line["reward"] for line in read_lines(run_dir / "evals.jsonl"))
+            scores = (line["reward"] for line in read_jsonl(run_dir / "evals.jsonl"))
             return until_learnt and any(score >= LEAST_AFTER for score in scores)
 
         finished = run_measured(command, Path(scratch, "output"), is_enough)
-        evaluations = read_lines(run_dir / "evals.jsonl")
-        metrics = read_lines(run_dir / "metrics.jsonl")
+        evaluations = read_jsonl(run_dir / "evals.jsonl")
+        metrics = read_jsonl(run_dir / "metrics.jsonl")
 
     learned = evaluations[0]["reward"] <= MOST_BEFORE and evaluations[-1]["reward"] >= LEAST_AFTER
     curve = ", ".join(f"{line['reward']:.0%} at step {line['step']}" for line in evaluations)

@@ -21,8 +21,8 @@ import psutil
 
 from benchmarks.common.harness import ROLLMESH, set_flags
 from benchmarks.common.tiny_job import add_job_flags, workplace, write_job
-from rollmesh.runs.jsonl import read_lines, read_lines_from_step
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.jsonl import read_jsonl, read_lines_from_step
+from rollmesh.runs.run_dir import RunDir
 
 _SETTINGS = (
     "run.groups_per_step=1",
@@ -74,7 +74,7 @@ def trends(series: Series, steps: int) -> Iterator[Trend]:
         yield Trend(owner, unit, summary(early), summary(late))
 
 
-def watch(launcher: psutil.Popen, folder: RunFolder, every_s: float) -> Series:
+def watch(launcher: psutil.Popen, folder: RunDir, every_s: float) -> Series:
     series: Series = defaultdict(list)
     services: dict[str, psutil.Process] = {}
     step = 0
@@ -95,7 +95,7 @@ def watch(launcher: psutil.Popen, folder: RunFolder, every_s: float) -> Series:
     return series
 
 
-def _services(folder: RunFolder) -> dict[str, psutil.Process]:
+def _services(folder: RunDir) -> dict[str, psutil.Process]:
     listed = json.loads(folder.mesh.read_bytes())["services"]
     return {service["name"]: psutil.Process(service["pid"]) for service in listed}
 
@@ -114,7 +114,7 @@ def _size(folder: Path) -> int:
 
 
 def soak(config: Path, steps: int, sets: list[str], every_s: float) -> Series:
-    folder, log = RunFolder(config.parent / "run"), config.parent / "launcher.log"
+    folder, log = RunDir(config.parent / "run"), config.parent / "launcher.log"
     flags = set_flags([*_SETTINGS, *sets, f"run.steps={steps}"])
     with log.open("w") as output:
         command = [*ROLLMESH, "train", str(config), *flags]
@@ -132,7 +132,7 @@ def soak(config: Path, steps: int, sets: list[str], every_s: float) -> Series:
         sys.exit("the audit failed")
     series["run", "ms a step"] = [
         (line["step"], 1e3 * (line["time"] - before["time"]))
-        for before, line in pairwise(read_lines(folder.metrics))
+        for before, line in pairwise(read_jsonl(folder.metrics))
     ]
     return series
 

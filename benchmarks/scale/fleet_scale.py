@@ -35,10 +35,10 @@ from rollmesh import Client, Credentials, v1
 from rollmesh.rpc.channels import Channel, staleness_stub
 from rollmesh.rpc.retry import call
 from rollmesh.rpc.watch import follow_run
-from rollmesh.utils.aio import Watched, cancel, race
+from rollmesh.utils.aio import Observable, cancel, race
 from rollmesh.v1 import staleness_pb2 as pb
 from rollmesh_rollout.partition_watchdog import end_if_cut_off
-from rollmesh_trainer.staleness_client import LedgerLink
+from rollmesh_trainer.staleness_client import StalenessClient
 
 # The groups in flight are this many batches. Three more may be committed or in training.
 BATCHES_IN_FLIGHT = 16
@@ -80,7 +80,7 @@ class Fleet:
 class Trainer:
     """Makes the real trainer's calls to the ledger. A step takes it no time."""
 
-    def __init__(self, link: LedgerLink) -> None:
+    def __init__(self, link: StalenessClient) -> None:
         self._link = link
 
     async def take_in(self, capacity_token: str) -> None:
@@ -99,7 +99,7 @@ async def add_worker(stack: AsyncExitStack, fleet: Fleet, trainer: Trainer, phas
     """Its first group takes only `phase` of the time, so that the workers are out of step."""
     to_ledger = Channel(fleet.ledger, Credentials(), takes_bulk=False)
     ledger = staleness_stub(await stack.enter_async_context(to_ledger))
-    run, turn = Watched(pb.RunState(run_id=RUN_ID)), asyncio.Lock()
+    run, turn = Observable(pb.RunState(run_id=RUN_ID)), asyncio.Lock()
     free_at, share = 0.0, phase
 
     async def generate(request: v1.GenerateRequest) -> v1.GenerateResponse:
@@ -162,7 +162,7 @@ async def measure(job: Path, workers: int, args: argparse.Namespace) -> Results:
         router, ledger = [await service.address() for service in services]
         fleet = Fleet(args.group_s, ledger, router)
         channel = await stack.enter_async_context(Channel(ledger, Credentials()))
-        trainer = Trainer(await LedgerLink.take_over(channel, RUN_ID, asyncio.Event()))
+        trainer = Trainer(await StalenessClient.take_over(channel, RUN_ID, asyncio.Event()))
         # The driver calls its trainer only for evaluations, and there are none.
         peers = ["--router", router, "--staleness", ledger, "--trainer", router]
         services.append(simulated.start_service(stack, folder, "driver", *config, *peers))

@@ -34,8 +34,8 @@ from rollmesh.rewards.pool import RewardPool
 from rollmesh.rpc.channels import rollout_stub, staleness_stub
 from rollmesh.rpc.server import Server
 from rollmesh.runs.jsonl import encode_lines, sample_lines
-from rollmesh.runs.run_dir import RunFolder
-from rollmesh.utils.aio import Watched, cancel
+from rollmesh.runs.run_dir import RunDir
+from rollmesh.utils.aio import Observable, cancel
 from rollmesh.v1 import rollout_pb2, staleness_pb2, trainer_pb2
 from rollmesh.v1.rollout_pb2_grpc import add_RolloutServiceServicer_to_server
 from rollmesh.v1.trainer_pb2_grpc import add_TrainerServiceServicer_to_server
@@ -43,16 +43,16 @@ from rollmesh_cli.runtime.gc import collect_as_usual
 from rollmesh_rollout.engines.base import Chunk
 from rollmesh_rollout.metrics import WorkerMetrics
 from rollmesh_rollout.openai_api.episodes import running_episodes
-from rollmesh_rollout.scoring import Grader
+from rollmesh_rollout.scoring import GroupScorer
 from rollmesh_rollout.servicer import RolloutServicer
 from rollmesh_rollout.worker import Worker
 from rollmesh_staleness import service as staleness
 from rollmesh_staleness.ledger.types import Limits
-from rollmesh_trainer.batching.micro_batch import MicroBatch, deal
-from rollmesh_trainer.batching.sequence import Row
+from rollmesh_trainer.batching.micro_batch import MicroBatch, balance_across_dp
+from rollmesh_trainer.batching.sequence import TrainSequence
 from rollmesh_trainer.ingest.journal import Journal
-from rollmesh_trainer.ingest.servicer import Intake
-from rollmesh_trainer.staleness_client import LedgerLink
+from rollmesh_trainer.ingest.servicer import TrainerServicer
+from rollmesh_trainer.staleness_client import StalenessClient
 
 SAMPLES, TOP_K, VOCABULARY, PROMPT = 16, 64, 151_936, list(range(200))
 RUN_ID, WEIGHTS = "run", v1.WeightsId(digest="synthetic")
@@ -70,7 +70,7 @@ class ReplayEngine:
     """Like the torch engine, it yields one token for each sample at a time."""
 
     def __init__(self) -> None:
-        self.serving = Watched(WEIGHTS)
+        self.serving = Observable(WEIGHTS)
 
     async def generate(
         self,
@@ -128,13 +128,13 @@ async def be_the_worker(config: RunConfig, tokenizer: Tokenizer, pipe: Connectio
         Client(trainer=trainer, run_id=RUN_ID, credentials=Credentials()) as submitter,
     ):
         await pool.check(config.rewards)
-        run = Watched(staleness_pb2.RunState(run_id=RUN_ID, weights=WEIGHTS))
+        run = Observable(staleness_pb2.RunState(run_id=RUN_ID, weights=WEIGHTS))
         worker = Worker(
             address=server.address,
             run_id=RUN_ID,
             engine=ReplayEngine(),
             tokenizer=tokenizer,
-            grader=Grader(pool, ListedRewards(config.rewards.values()), tokenizer, run),
+            scorer=GroupScorer(pool, ListedRewards(config.rewards.values()), tokenizer, run),
             episodes=episodes,
             staleness=staleness_stub(channel),
             trainer=submitter,
@@ -150,7 +150,7 @@ async def be_the_worker(config: RunConfig, tokenizer: Tokenizer, pipe: Connectio
 async def be_the_trainer(config: RunConfig, tokenizer: Tokenizer, pipe: Connection) -> None:
     """The staleness service and the driver's one call are in this process too."""
     with tempfile.TemporaryDirectory() as run_dir:
-        folder, limits = RunFolder(Path(run_dir)), Limits.of(config, holds=False)
+        folder, limits = RunDir(Path(run_dir)), Limits.of(config, holds=False)
         with staleness.open_ledger(folder.ledger, limits, RUN_ID, clear_failure=False) as ledger:
             server = Server("127.0.0.1:0", Credentials())
             serving = asyncio.create_task(staleness.serve(server, ledger))
@@ -160,13 +160,13 @@ async def be_the_trainer(config: RunConfig, tokenizer: Tokenizer, pipe: Connecti
 
 
 async def measure(
-    config: RunConfig, tokenizer: Tokenizer, folder: RunFolder, ledger: str, pipe: Connection
+    config: RunConfig, tokenizer: Tokenizer, folder: RunDir, ledger: str, pipe: Connection
 ) -> None:
     server, journal = Server("127.0.0.1:0", Credentials()), Journal(folder.journal)
-    link = await LedgerLink.take_over(server.connect(ledger), RUN_ID, server.stopping)
+    link = await StalenessClient.take_over(server.connect(ledger), RUN_ID, server.stopping)
     await link.publish(WEIGHTS)
     add_TrainerServiceServicer_to_server(
-        Intake(config, tokenizer, link, journal, folder), server.grpc
+        TrainerServicer(config, tokenizer, link, journal, folder), server.grpc
     )
     async with Client(staleness=ledger, credentials=Credentials()) as client:
         (token,) = (await client.acquire(1)).tokens
@@ -184,20 +184,20 @@ async def measure(
 
     def make_input() -> int:
         group = journal.read(token.id)
-        rows = [Row.of(group, sample, replay_mask=True) for sample in group.samples]
-        (batches,) = deal(rows, config.trainer.micro_batch_tokens, 1)
+        rows = [TrainSequence.of(group, sample, replay_mask=True) for sample in group.samples]
+        (batches,) = balance_across_dp(rows, config.trainer.micro_batch_tokens, 1)
         tokens = sum(len(row.targets) for batch in batches for row in MicroBatch(batch).rows)
         encode_lines(sample_lines(group))
         return tokens
 
-    intake, step_input = Meter(), Meter()
+    trainer_servicer, step_input = Meter(), Meter()
     async with server.serving(trainer_pb2.DESCRIPTOR):
         pipe.send((ledger, server.address))
         worker = rollout_stub(server.connect(await asyncio.to_thread(pipe.recv)))
-        async with intake.measuring():
+        async with trainer_servicer.measuring():
             await worker.Generate(request)
         pipe.send("done")
-        meters = [await asyncio.to_thread(pipe.recv), intake, step_input]
+        meters = [await asyncio.to_thread(pipe.recv), trainer_servicer, step_input]
         async with step_input.measuring():
             tokens = await asyncio.to_thread(make_input)
 

@@ -28,10 +28,10 @@ from transformers import AutoModelForCausalLM, Qwen3Config
 from benchmarks.scale.attention_bytes import PROMPT, SaysCuda
 from rollmesh.models.attention.tree import TreeAttention, register
 from rollmesh.models.lm_head import LinearHead
-from rollmesh_trainer.algorithms.logprobs import score_tokens
-from rollmesh_trainer.backends.frozen_model import View
+from rollmesh_trainer.algorithms.logprobs import compute_logprobs
+from rollmesh_trainer.backends.frozen_model import HiddenStates
 from rollmesh_trainer.batching.micro_batch import MicroBatch
-from rollmesh_trainer.batching.sequence import Row
+from rollmesh_trainer.batching.sequence import TrainSequence
 
 QWEN3_8B = {"vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 12288}
 QWEN3_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
@@ -51,7 +51,7 @@ def micro_batch(length: int, samples: int) -> MicroBatch:
     for index in range(samples):
         tokens = np.where(np.arange(length) < PROMPT, 0, index + 1)
         logprobs = np.zeros(len(answer), np.float32)
-        rows.append(Row(tokens, answer - 1, tokens[answer], logprobs, None, None, 1.0))
+        rows.append(TrainSequence(tokens, answer - 1, tokens[answer], logprobs, None, None, 1.0))
     return MicroBatch(rows)
 
 
@@ -71,8 +71,8 @@ def peak_bytes(args: argparse.Namespace) -> tuple[int, int]:
     def loss() -> torch.Tensor:
         ids, places = (torch.from_numpy(x)[None] for x in (batch.tree.tokens, batch.tree.positions))
         output = model.model(ids, position_ids=places, use_cache=False, rollmesh_attention=attend)
-        view = View(output.last_hidden_state[0], LinearHead(model.lm_head.weight, None))
-        return score_tokens(batch, view, {}).logprobs.sum()
+        view = HiddenStates(output.last_hidden_state[0], LinearHead(model.lm_head.weight, None))
+        return compute_logprobs(batch, view, {}).logprobs.sum()
 
     with FakeTensorMode(allow_non_fake_inputs=True):
         for module in model.modules():

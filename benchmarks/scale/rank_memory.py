@@ -15,12 +15,12 @@ from pathlib import Path
 
 from benchmarks.common.harness import add_set_flag
 from rollmesh.config.load import load_config
-from rollmesh.weights.buffer import Block
+from rollmesh.weights.buffer import WeightBuffer
 from rollmesh.weights.manifest import regions, total_bytes
 from rollmesh_cli.commands.init import demo_files, write_files
 from rollmesh_trainer.distributed.comm import Ranks
-from rollmesh_trainer.distributed.rank_info import Placement
-from rollmesh_trainer.service import load_backend
+from rollmesh_trainer.distributed.rank_info import RankInfo
+from rollmesh_trainer.service import load_worker_group
 
 LAYOUTS = {
     "fsdp": [],
@@ -40,22 +40,22 @@ def be_a_rank(rank: int, job: Path, layout: str, sets: list[str]) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     sets = [f"trainer.ranks={RANKS}", "weights.bucket_mb=32", *LAYOUTS[layout], *sets]
     config = load_config(job / "config.toml", sets)
-    placement = Placement(rank, RANKS, rank, RANKS, (job / "store").as_uri())
-    ranks, loaded = Ranks(placement, config.trainer), []
-    figures = {"load": passing_mb(lambda: loaded.append(load_backend(config, ranks)))}
-    (backend,) = loaded
+    rank_info = RankInfo(rank, RANKS, rank, RANKS, (job / "store").as_uri())
+    ranks, loaded = Ranks(rank_info, config.trainer), []
+    figures = {"load": passing_mb(lambda: loaded.append(load_worker_group(config, ranks)))}
+    (worker_group,) = loaded
     if rank:
-        backend.follow()
+        worker_group.follow()
         return
-    manifest = backend.manifest()
-    block = Block(total_bytes(manifest), config.weights)
+    manifest = worker_group.manifest()
+    block = WeightBuffer(total_bytes(manifest), config.weights)
     for name in ("checkpoint", "export"):
         (job / name).mkdir()
-    figures["publish"] = passing_mb(lambda: backend.write_weights(block))
-    figures["save"] = passing_mb(lambda: backend.save_checkpoint(job / "checkpoint"))
-    figures["resume"] = passing_mb(lambda: backend.load_checkpoint(job / "checkpoint"))
-    figures["export"] = passing_mb(lambda: backend.export(job / "export"))
-    backend.dismiss(is_finished=True)
+    figures["publish"] = passing_mb(lambda: worker_group.write_weights(block))
+    figures["save"] = passing_mb(lambda: worker_group.save_checkpoint(job / "checkpoint"))
+    figures["resume"] = passing_mb(lambda: worker_group.load_checkpoint(job / "checkpoint"))
+    figures["export"] = passing_mb(lambda: worker_group.export(job / "export"))
+    worker_group.shutdown(is_finished=True)
     largest = max(region.stop - region.start for _, region in regions(manifest))
     sizes = [block.size / 1e6, largest / 1e6, *figures.values()]
     print(f"| {layout} | {' | '.join(f'{size:.0f}' for size in sizes)} |")

@@ -22,7 +22,7 @@ from aiohttp import web
 from benchmarks.common.harness import ROLLMESH, add_set_flag, run_measured, set_flags
 from benchmarks.common.tiny_model import llama, save_random_model
 from rollmesh.config.load import load_config
-from rollmesh.runs.jsonl import read_lines
+from rollmesh.runs.jsonl import read_jsonl
 
 SYNCHRONOUS = "synchronous"
 # Each has its max_staleness and its lookahead.
@@ -74,8 +74,8 @@ async def measure(job: Path, name: str, sets: list[str]) -> Result:
         finally:
             await runner.cleanup()
         run_measured([*ROLLMESH, "audit", str(run)], output)
-        steps, timeline = read_lines(run / "metrics.jsonl"), read_lines(run / "timeline.jsonl")
-        samples = [line for path in run.glob("samples/step-*") for line in read_lines(path)]
+        steps, timeline = read_jsonl(run / "metrics.jsonl"), read_jsonl(run / "timeline.jsonl")
+        samples = [line for path in run.glob("samples/step-*") for line in read_jsonl(path)]
 
     began = min(group["started"] for step in timeline for group in step["groups"])
     ages = [sample["step"] - 1 - sample["min_version"] for sample in samples]

@@ -25,8 +25,8 @@ from rollmesh.config.load import load_config
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.generation.settings import Sampling
-from rollmesh.models.causal_lm import Policy
-from rollmesh.models.cpu.openmp import dismiss_helper_threads
+from rollmesh.models.causal_lm import CausalLM
+from rollmesh.models.cpu.openmp import release_openmp_threads
 from rollmesh.models.loading import compute_dtype, load_model, pick_device
 from rollmesh.utils.aio import race
 from rollmesh.v1 import WeightsId
@@ -113,7 +113,7 @@ async def compare(config: RunConfig, rounds: int) -> dict[str, float]:
     source, device = config.model.source, pick_device(config.rollout.gpus)
     tokenizer, dtype = Tokenizer(source), compute_dtype(config.model.dtype, device)
     print(f"{dtype} on {hardware(device)}")
-    policy = Policy(load_model(source, dtype, device))
+    policy = CausalLM(load_model(source, dtype, device))
     engines: dict[str, Engine] = {OURS: TorchEngine(policy, tokenizer, SEQUENCES)}
     if config.rollout.engine == "sglang":
         engines[SGLANG] = make_engine(config, tokenizer, 0)
@@ -127,7 +127,7 @@ async def compare(config: RunConfig, rounds: int) -> dict[str, float]:
         model = load_model(source, dtype, torch.device("cpu"))
         for engine in engines.values():
             await serve(engine, model, config)
-        dismiss_helper_threads()
+        release_openmp_threads()
         return await alternate(systems, rounds, tokenizer.vocabulary_size)
 
     with process:

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 
 from rollmesh.config.resolve import RunConfig
-from rollmesh.data.example import Origin, Row
+from rollmesh.data.example import Example, Origin
 from rollmesh.data.prompts import PromptBuilder
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.models.loading import empty_model
 from rollmesh.models.prefix_tree import PrefixTree
-from rollmesh.runs.jsonl import Line
+from rollmesh.runs.jsonl import Record
 from rollmesh_cli.runtime.cpu_threads import usable_cores
 
 _SIZES = {"cpu": 1536, "cuda": 8192}
@@ -47,20 +47,22 @@ class FlopCounter:
         self._body = sum(layer.weight.numel() for layer in layers)
         self._head = model.get_output_embeddings().weight.numel()
 
-    def of_step(self, samples: list[Line]) -> int:
+    def of_step(self, samples: list[Record]) -> int:
         """Sampling all groups, and the forward and backward pass of those that are not flat."""
         groups = defaultdict(list)
         for sample in samples:
             groups[sample["slot"]].append(sample)
         useful = [s for g in groups.values() if any(s["advantage"] for s in g) for s in g]
-        (nodes, predictors), (trained_nodes, _) = self._count(samples), self._count(useful)
-        return 2 * (self._body * nodes + self._head * predictors) + 6 * self._body * trained_nodes
+        (nodes, logit_positions), (trained_nodes, _) = self._count(samples), self._count(useful)
+        return (
+            2 * (self._body * nodes + self._head * logit_positions) + 6 * self._body * trained_nodes
+        )
 
-    def _count(self, samples: list[Line]) -> tuple[int, int]:
+    def _count(self, samples: list[Record]) -> tuple[int, int]:
         """The distinct input tokens, and those of them whose next token was sampled."""
         if not samples:
             return 0, 0
-        rows = (Row(sample["prompt"], None, {}, _NOWHERE, 1) for sample in samples)
+        rows = (Example(sample["prompt"], None, {}, _NOWHERE, 1) for sample in samples)
         prompts = [self._prompts.tokenizer.encode(self._prompts.render(row)) for row in rows]
         inputs = [p + s["token_ids"][:-1] for p, s in zip(prompts, samples, strict=True)]
         tree = PrefixTree.of([np.array(ids) for ids in inputs])

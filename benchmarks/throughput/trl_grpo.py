@@ -25,19 +25,19 @@ from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.models.hub import model_folder
 from rollmesh.models.loading import compute_dtype, pick_device
 from rollmesh.rewards.registry import BUILT_INS
-from rollmesh.runs.jsonl import Line, encode_lines
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.jsonl import Record, encode_lines
+from rollmesh.runs.run_dir import RunDir
 from rollmesh_cli.runtime.cpu_threads import usable_cores
 
 
 class Meter(TrainerCallback):
     """Scores, evaluates and logs. A step's seconds leave the evaluations out."""
 
-    def __init__(self, config: RunConfig, data: RunData, folder: RunFolder) -> None:
+    def __init__(self, config: RunConfig, data: RunData, folder: RunDir) -> None:
         self._config = config
         self._data = data
         self._folder = folder
-        self._step: Line = {}
+        self._step: Record = {}
         self._mark = 0.0
 
     def reward(
@@ -89,12 +89,12 @@ def score(function: str, texts: list[str], labels: list[Any]) -> list[float]:
     ]
 
 
-def append(path: Path, line: Line) -> None:
+def append(path: Path, line: Record) -> None:
     with path.open("ab") as file:
         file.write(encode_lines([line]))
 
 
-def as_rows(config: RunConfig, dataset: Any) -> list[Line]:
+def as_rows(config: RunConfig, dataset: Any) -> list[Record]:
     assert config.data is not None
     system = config.data.system_prompt
     opening = [{"role": "system", "content": system}] if system else []
@@ -104,7 +104,7 @@ def as_rows(config: RunConfig, dataset: Any) -> list[Line]:
     ]
 
 
-def train(config: RunConfig, device: torch.device, folder: RunFolder, micro_batch: int) -> None:
+def train(config: RunConfig, device: torch.device, folder: RunDir, micro_batch: int) -> None:
     samples = config.run.groups_per_step * config.sampling.group_size
     micro_batch = micro_batch or samples
     sampling, optimizer = config.sampling, config.optimizer
@@ -167,7 +167,7 @@ def main() -> None:
     trl.trainer.utils._use_triton = lambda device: True
 
     args.run_dir.mkdir(parents=True, exist_ok=True)
-    train(config, pick_device(args.gpus), RunFolder(args.run_dir), args.micro_batch)
+    train(config, pick_device(args.gpus), RunDir(args.run_dir), args.micro_batch)
 
 
 if __name__ == "__main__":

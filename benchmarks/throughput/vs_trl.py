@@ -20,8 +20,8 @@ from benchmarks.common.harness import ROLLMESH, add_gpu_flag, add_set_flag, run_
 from benchmarks.throughput.roofline import FlopCounter, hardware, matmul_rate
 from rollmesh.config.load import load_config
 from rollmesh.models.loading import compute_dtype, pick_device
-from rollmesh.runs.jsonl import Line, read_lines
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.jsonl import Record, read_jsonl
+from rollmesh.runs.run_dir import RunDir
 from rollmesh.runs.samples import numbered_files
 from rollmesh_cli.runtime.cpu_threads import usable_cores
 
@@ -63,17 +63,17 @@ class Result:
 class Watcher:
     """Ends a run once it has shown what it was started for."""
 
-    def __init__(self, folder: RunFolder, *, evaluates: bool) -> None:
+    def __init__(self, folder: RunDir, *, evaluates: bool) -> None:
         self.seconds_to_learn = math.inf
         self._folder = folder
         self._evaluates = evaluates
         self._started = time.monotonic()
 
     def is_enough(self) -> bool:
-        if any(line["reward"] >= LEARNT for line in read_lines(self._folder.evals)):
+        if any(line["reward"] >= LEARNT for line in read_jsonl(self._folder.evals)):
             self.seconds_to_learn = min(self.seconds_to_learn, time.monotonic() - self._started)
         is_learning = self._evaluates and self.seconds_to_learn == math.inf
-        return len(read_lines(self._folder.metrics)) >= MOST_STEPS and not is_learning
+        return len(read_jsonl(self._folder.metrics)) >= MOST_STEPS and not is_learning
 
 
 def command_of(system: str, work: Workload) -> list[str]:
@@ -89,16 +89,16 @@ def command_of(system: str, work: Workload) -> list[str]:
 
 def measure(system: str, work: Workload, seed: int, counter: FlopCounter) -> Result:
     with tempfile.TemporaryDirectory() as scratch:
-        folder = RunFolder(Path(scratch, "run"))
+        folder = RunDir(Path(scratch, "run"))
         flags = ["--run-dir", str(folder.root), *set_flags([*work.sets, f"run.seed={seed}"])]
         watcher = Watcher(folder, evaluates=system in (PEER, EVALUATING))
         command = [*command_of(system, work), *flags]
         finished = run_measured(command, Path(scratch, "output"), watcher.is_enough)
         watcher.is_enough()
-        steps = read_lines(folder.metrics)[:MOST_STEPS]
-        timeline = read_lines(folder.timeline)[:MOST_STEPS]
+        steps = read_jsonl(folder.metrics)[:MOST_STEPS]
+        timeline = read_jsonl(folder.timeline)[:MOST_STEPS]
         files = list(numbered_files(folder.samples).values())[:MOST_STEPS]
-        flops = sum(counter.of_step(read_lines(path)) for path in files)
+        flops = sum(counter.of_step(read_jsonl(path)) for path in files)
     if system == PEER:
         seconds = sum(step["step_seconds"] for step in steps)
     else:
@@ -114,7 +114,7 @@ def measure(system: str, work: Workload, seed: int, counter: FlopCounter) -> Res
     )
 
 
-def mesh_share(timeline: list[Line]) -> float:
+def mesh_share(timeline: list[Record]) -> float:
     """Of a synchronous run, in which nothing overlaps: the time in which neither side computes.
 
     It counts from the end of the first step, so that every step has its weight sync.

@@ -21,7 +21,7 @@ from benchmarks.common.harness import ROLLMESH, add_set_flag, run_measured, set_
 from rollmesh.config.load import load_config
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.models.loading import load_model
-from rollmesh.runs.jsonl import read_lines
+from rollmesh.runs.jsonl import read_jsonl
 from rollmesh_cli.commands.init import demo_files, write_files
 
 SGLANG = [
@@ -65,9 +65,9 @@ def measure(sets: list[str]) -> Result:
         write_files(job, demo_files() | {"rank.py": REWARD})
         flags = ["--unset", "eval", *set_flags([*WORK, *sets])]
         run_measured([*ROLLMESH, "train", str(job / "config.toml"), *flags], job / "output")
-        steps = read_lines(job / "run/metrics.jsonl")
+        steps = read_jsonl(job / "run/metrics.jsonl")
         assert all(step["grad_norm"] for step in steps), "a step had no gradient"
-        logs = {path.stem: read_lines(path) for path in job.glob("run/logs/*")}
+        logs = {path.stem: read_jsonl(path) for path in job.glob("run/logs/*")}
 
     # The run ends before the workers need the last version.
     versions = range(2, len(steps))

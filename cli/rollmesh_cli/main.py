@@ -15,7 +15,7 @@ import typer
 
 import rollmesh
 from rollmesh.errors import InputError, RunError
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_dir import RunDir
 from rollmesh.utils.redaction import redact_text, secrets_in
 from rollmesh_cli.runtime.command_line import hide_secrets
 from rollmesh_cli.runtime.gc import collect_rarely
@@ -41,7 +41,7 @@ Unsets = Annotated[
     list[str] | None,
     typer.Option("--unset", metavar="KEY", help="Remove a key or a table, before any --set."),
 ]
-RunDir = Annotated[
+RunDirOption = Annotated[
     Path | None,
     typer.Option(metavar="DIR", help="The run's folder. Default: run/ beside the config."),
 ]
@@ -56,7 +56,7 @@ AcceptChanges = Annotated[
         help="Resume though the model's files, your code or the data's rows have changed.",
     ),
 ]
-RunFolderPath = Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder.")]
+RunDirPath = Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder.")]
 Address = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where that peer listens.")]
 
 
@@ -209,7 +209,7 @@ def score(
 @app.command()
 def train(
     path: ConfigPath,
-    run_dir: RunDir = None,
+    run_dir: RunDirOption = None,
     resume: Resume = False,
     accept_changes: AcceptChanges = False,
     sets: Sets = None,
@@ -222,7 +222,7 @@ def train(
 @app.command()
 def up(
     path: ConfigPath,
-    run_dir: RunDir = None,
+    run_dir: RunDirOption = None,
     resume: Resume = False,
     accept_changes: AcceptChanges = False,
     sets: Sets = None,
@@ -291,7 +291,7 @@ def serve(
     staleness: Address = None,
     router: Address = None,
     trainer: Address = None,
-    run_dir: RunDir = None,
+    run_dir: RunDirOption = None,
     run_id: Annotated[
         str | None, typer.Option(help="Serve only this run. Default: the ledger's.")
     ] = None,
@@ -365,7 +365,7 @@ def status(
 
 @app.command()
 def samples(
-    run_dir: RunFolderPath,
+    run_dir: RunDirPath,
     step: Annotated[
         str | None,
         typer.Option(metavar="N|A-B", help="Default: the last, or with another filter, all."),
@@ -391,27 +391,27 @@ def samples(
 
     limit = (0 if as_json else 64) if limit is None else min(limit, sys.maxsize - 1)
     selection = Selection(step, slot, min_reward, max_reward, dropped, evaluation, sort, limit)
-    show_samples(RunFolder(run_dir), selection, as_json=as_json)
+    show_samples(RunDir(run_dir), selection, as_json=as_json)
 
 
 @app.command()
-def report(run_dir: RunFolderPath) -> None:
+def report(run_dir: RunDirPath) -> None:
     """Write DIR/report.html: one self-contained page of curves and samples."""
     from rollmesh_cli.commands.report.page import write_report
 
-    write_report(RunFolder(run_dir))
-    print(f"Wrote {RunFolder(run_dir).report}")
+    write_report(RunDir(run_dir))
+    print(f"Wrote {RunDir(run_dir).report}")
 
 
 @app.command()
 def audit(
-    run_dir: RunFolderPath,
+    run_dir: RunDirPath,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Check the ledger against what was trained. Exit 1 if anything is lost, doubled or too old."""
     from rollmesh_cli.commands.audit import show_audit
 
-    raise typer.Exit(show_audit(RunFolder(run_dir), as_json=as_json))
+    raise typer.Exit(show_audit(RunDir(run_dir), as_json=as_json))
 
 
 @app.command()

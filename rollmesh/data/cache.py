@@ -12,7 +12,7 @@ from typing import overload
 import msgspec
 import xxhash
 
-from rollmesh.data.example import MAX_ROW_BYTES, TOO_LARGE, Origin, Row, text_of
+from rollmesh.data.example import MAX_ROW_BYTES, TOO_LARGE, Example, Origin, text_of
 from rollmesh.errors import InputError, RunError
 from rollmesh.limits import MAX_JSON_VALUES, MIB
 from rollmesh.utils.json import require_few_values, to_json
@@ -22,7 +22,7 @@ _BATCH_BYTES = 4 * MIB
 _encode = msgspec.json.Encoder().encode
 
 
-def in_batches(rows: Iterable[Row]) -> Iterator[tuple[list[Row], list[bytes]]]:
+def in_batches(rows: Iterable[Example]) -> Iterator[tuple[list[Example], list[bytes]]]:
     """Batches of bounded size, each with its rows as the store holds them."""
     batch, lines, size = [], [], 0
     for row in rows:
@@ -39,7 +39,7 @@ def in_batches(rows: Iterable[Row]) -> Iterator[tuple[list[Row], list[bytes]]]:
         yield batch, lines
 
 
-def _require_sendable(row: Row, size: int) -> None:
+def _require_sendable(row: Example, size: int) -> None:
     """A request's JSON has spaces, so it is larger than the store's."""
     if size <= MAX_ROW_BYTES:
         text = to_json((row.prompt, row.label, row.metadata))
@@ -52,7 +52,7 @@ def _require_sendable(row: Row, size: int) -> None:
         raise InputError(f"{row.place}: the row is too large: {error}") from None
 
 
-class RowStore(Sequence[Row]):
+class ExampleCache(Sequence[Example]):
     """Being a copy, it is the same for every format, and an edit to a file cannot reach a run."""
 
     def __init__(self) -> None:
@@ -66,7 +66,7 @@ class RowStore(Sequence[Row]):
         self.prompt_hashes = array("q")
         self._hash = xxhash.xxh3_128()
 
-    def extend(self, rows: Sequence[Row], lines: Sequence[bytes]) -> None:
+    def extend(self, rows: Sequence[Example], lines: Sequence[bytes]) -> None:
         """Takes a batch from `in_batches`."""
         data = b"".join(lines)
         try:
@@ -104,16 +104,16 @@ class RowStore(Sequence[Row]):
         return len(self._positions)
 
     @overload
-    def __getitem__(self, index: int) -> Row: ...
+    def __getitem__(self, index: int) -> Example: ...
 
     @overload
-    def __getitem__(self, index: slice) -> list[Row]: ...
+    def __getitem__(self, index: slice) -> list[Example]: ...
 
-    def __getitem__(self, index: int | slice) -> Row | list[Row]:
+    def __getitem__(self, index: int | slice) -> Example | list[Example]:
         chosen = range(len(self))[index]
         if isinstance(chosen, range):
             return [self[number] for number in chosen]
         start, end = self._offsets[chosen : chosen + 2]
         line = os.pread(self._file.fileno(), end - start, start)
         prompt, label, metadata = msgspec.json.decode(line)
-        return Row(prompt, label, metadata, *self.place(chosen))
+        return Example(prompt, label, metadata, *self.place(chosen))

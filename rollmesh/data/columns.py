@@ -2,7 +2,7 @@
 
 from rollmesh.config.sections.data import LABEL_KEY, PROMPT_KEY, DataSection, SourceSection
 from rollmesh.config.sections.reward import NO_REWARD
-from rollmesh.data.example import Wanted
+from rollmesh.data.example import ColumnSpec
 from rollmesh.generation.settings import Reward
 
 _OTHER_PROMPT_KEYS = {"areal": ("messages",), "slime": ("input", "messages")}
@@ -11,9 +11,9 @@ _VERL_LABEL = "reward_model.ground_truth"
 _STYLES_WITHOUT_LABEL = {"trl", "areal", "slime"}
 
 
-def wanted_columns(
+def column_spec(
     section: DataSection, source: SourceSection | None, training: Reward, scoring: Reward
-) -> Wanted:
+) -> ColumnSpec:
     """An evaluation's rows are laid out as the training rows are, but `scoring` needs the label."""
     styles = sorted({call.style for call in (*training.calls, *scoring.calls)})
     prompt_keys = [PROMPT_KEY, *(key for s in styles for key in _OTHER_PROMPT_KEYS.get(s, ()))]
@@ -30,7 +30,7 @@ def wanted_columns(
         prompt_keys = _listed(source.prompt_key) or prompt_keys
         label_keys = _listed(source.label_key) or label_keys
     where = f"data.sources.{source.name}" if source else "data"
-    return Wanted(tuple(prompt_keys), tuple(label_keys), section.tools_key, where)
+    return ColumnSpec(tuple(prompt_keys), tuple(label_keys), section.tools_key, where)
 
 
 def _listed(keys: str | tuple[str, ...] | None) -> list[str]:

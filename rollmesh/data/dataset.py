@@ -10,9 +10,9 @@ import xxhash
 from rollmesh.config.resolve import RunConfig
 from rollmesh.config.sections.data import DataSection
 from rollmesh.config.sections.eval import EvalSection
-from rollmesh.data.cache import RowStore, in_batches
-from rollmesh.data.columns import wanted_columns
-from rollmesh.data.example import Row, Wanted
+from rollmesh.data.cache import ExampleCache, in_batches
+from rollmesh.data.columns import column_spec
+from rollmesh.data.example import ColumnSpec, Example
 from rollmesh.data.length_filter import LengthLimit
 from rollmesh.data.overlap import count_trained_prompts
 from rollmesh.data.prompts import PromptBuilder
@@ -41,7 +41,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Dataset:
-    rows: RowStore
+    rows: ExampleCache
     sources: tuple[Source, ...]
     # Of an evaluation: its prompts that the training rows have too.
     trained_count: int = 0
@@ -95,13 +95,13 @@ class Loader:
             raise InputError(f"data.folder: there is no folder {self._folder}")
 
     def training(self) -> Dataset:
-        config, section, store = self._config, self._section, RowStore()
+        config, section, store = self._config, self._section, ExampleCache()
         sources = []
         for source in section.sources or (None,):
             table = source or section
             assert table.path is not None
             location = Location(self._folder, table.path, table)
-            wanted = wanted_columns(section, source, config.reward, config.reward)
+            wanted = column_spec(section, source, config.reward, config.reward)
             name, weight = (source.name, source.weight) if source else ("", 1.0)
             start = len(store)
             dropped = self._copy(location, wanted, name, store, config.sampling, config.reward, "")
@@ -110,8 +110,8 @@ class Loader:
 
     def evaluation(self, section: EvalSection, training: Dataset) -> Dataset:
         location = Location(self._folder, section.path, section, EVALUATION_SPLITS)
-        wanted = wanted_columns(self._section, None, self._config.reward, section.reward)
-        store, prefix = RowStore(), f"eval.{section.name}."
+        wanted = column_spec(self._section, None, self._config.reward, section.reward)
+        store, prefix = ExampleCache(), f"eval.{section.name}."
         dropped = self._copy(location, wanted, "", store, section.sampling, section.reward, prefix)
         trains = self._config.run.steps > 0
         trained = count_trained_prompts(section.name, store, training.rows) if trains else 0
@@ -120,9 +120,9 @@ class Loader:
     def _copy(
         self,
         location: Location,
-        wanted: Wanted,
+        wanted: ColumnSpec,
         source: str,
-        store: RowStore,
+        store: ExampleCache,
         sampling: Sampling,
         reward: Reward,
         prefix: str,
@@ -170,7 +170,7 @@ class Loader:
         return min(limits)
 
 
-def _check_labels(rows: list[Row], check_label: Callable[[Any], object]) -> None:
+def _check_labels(rows: list[Example], check_label: Callable[[Any], object]) -> None:
     for row in rows:
         try:
             check_label(row.label)

@@ -39,7 +39,7 @@ def fold(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ColumnSpec:
     """The columns to look for. Of each tuple, a file uses the first that it has."""
 
     prompt_keys: tuple[str, ...]
@@ -81,7 +81,7 @@ class RowFile:
     encoding: str = ""
 
 
-class Row(msgspec.Struct, gc=False):
+class Example(msgspec.Struct, gc=False):
     prompt: str | Messages
     label: Any
     metadata: Columns
@@ -110,7 +110,7 @@ class Row(msgspec.Struct, gc=False):
         return {} if cell is None else _template_kwargs(cell)
 
 
-def make_rows(file: RowFile, wanted: Wanted, source: str) -> Iterator[Row]:
+def make_rows(file: RowFile, wanted: ColumnSpec, source: str) -> Iterator[Example]:
     origin, read_label = None, file.read_label
     # The names of columns that need no look.
     plain: set[str] = set()
@@ -124,7 +124,7 @@ def make_rows(file: RowFile, wanted: Wanted, source: str) -> Iterator[Row]:
                 prompt, label = columns.pop(prompt_key), columns.pop(label_key)
             else:
                 prompt, label = _take(columns, prompt_key, label_key, wanted.table)
-            row = Row(prompt, label, columns, origin, position)
+            row = Example(prompt, label, columns, origin, position)
             if type(prompt) is list and prompt:
                 _check_messages(prompt, prompt_key)
             elif not (type(prompt) is str and prompt[:1].isalnum()):
@@ -140,7 +140,7 @@ def make_rows(file: RowFile, wanted: Wanted, source: str) -> Iterator[Row]:
         yield row
 
 
-def has_labels(files: Iterable[RowFile], wanted: Wanted) -> bool:
+def has_labels(files: Iterable[RowFile], wanted: ColumnSpec) -> bool:
     """False for a split that hides its labels: as -1, as blanks, or by having no such column."""
     for file in files:
         for _, columns in file.read():
@@ -168,7 +168,7 @@ def text_of(value: Any) -> str:
     return str(value or "")
 
 
-def tools_of(row: Row, tools_key: str) -> list[dict[str, Any]] | None:
+def tools_of(row: Example, tools_key: str) -> list[dict[str, Any]] | None:
     """The row's tool schemas. A column of that name with anything else in it is only metadata."""
     tools = row.metadata.get(tools_key)
     if isinstance(tools, str) and "".join(tools[:40].split()).startswith("[{"):
@@ -181,7 +181,7 @@ def tools_of(row: Row, tools_key: str) -> list[dict[str, Any]] | None:
     return None
 
 
-def _check_columns(row: Row, plain: set[str]) -> None:
+def _check_columns(row: Example, plain: set[str]) -> None:
     for name, cell in row.metadata.items():
         if name == TEMPLATE_KWARGS_KEY:
             _template_kwargs(cell)

@@ -12,7 +12,7 @@ from itertools import pairwise
 import jinja2
 import msgspec
 
-from rollmesh.data.example import TEMPLATE_KWARGS_KEY, Row
+from rollmesh.data.example import TEMPLATE_KWARGS_KEY, Example
 from rollmesh.data.prompts import PromptBuilder
 from rollmesh.data.token_counts import TokenCounter
 from rollmesh.errors import InputError
@@ -50,7 +50,7 @@ class LengthLimit:
         self._seen_once: set[int] = set()
         self._frames: dict[Hashable, _Frame | None] = {}
 
-    def overlong(self, rows: Sequence[Row]) -> dict[int, str]:
+    def overlong(self, rows: Sequence[Example]) -> dict[int, str]:
         """The index of each row that is too long, and its number of tokens for a message."""
         found: dict[int, str] = {}
         doubtful: dict[int, str] = {}
@@ -71,7 +71,7 @@ class LengthLimit:
         lengths = zip(texts, self._counter.lengths(list(texts.values())), strict=True)
         return {index: str(length) for index, length in lengths if length > self._most_tokens}
 
-    def _text_if_doubtful(self, row: Row) -> str | None:
+    def _text_if_doubtful(self, row: Example) -> str | None:
         """The rendered prompt, unless it plainly fits."""
         prompt = row.prompt
         shape: Hashable = None
@@ -107,11 +107,11 @@ class LengthLimit:
             return frame.around(texts)
         return self._rendered_if_doubtful(row)
 
-    def _rendered_if_doubtful(self, row: Row) -> str | None:
+    def _rendered_if_doubtful(self, row: Example) -> str | None:
         text = self._prompts.render(row)
         return text if len(text.encode()) + _EXTRA_TOKENS > self._most_tokens else None
 
-    def _new_frame(self, shape: Hashable, row: Row) -> _Frame | None:
+    def _new_frame(self, shape: Hashable, row: Example) -> _Frame | None:
         """A frame costs several renderings, so a shape gets one only when it recurs."""
         if shape in self._frames or len(self._frames) >= _MAX_SHAPES:
             return None
@@ -123,7 +123,7 @@ class LengthLimit:
         frame = self._frames[shape] = self._probe(row)
         return frame
 
-    def _probe(self, row: Row) -> _Frame | None:
+    def _probe(self, row: Example) -> _Frame | None:
         """None unless the template puts each text once, as it is, into one and the same frame."""
         found = set()
         for probe in _PROBES:

@@ -7,11 +7,11 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from rollmesh.data.cache import RowStore
+from rollmesh.data.cache import ExampleCache
 from rollmesh.errors import InputError
 
 
-def count_trained_prompts(name: str, evaluation: RowStore, training: RowStore) -> int:
+def count_trained_prompts(name: str, evaluation: ExampleCache, training: ExampleCache) -> int:
     """The evaluation's prompts that training has too. Raises if both read one row."""
     prompts, trained = np.asarray(evaluation.prompt_hashes), np.asarray(training.prompt_hashes)
     is_evaluated = np.isin(trained, prompts)
@@ -28,7 +28,7 @@ def count_trained_prompts(name: str, evaluation: RowStore, training: RowStore) -
     return int(is_trained.sum())
 
 
-def _places(rows: RowStore, chosen: NDArray[np.bool_]) -> Iterator[tuple[object, int]]:
+def _places(rows: ExampleCache, chosen: NDArray[np.bool_]) -> Iterator[tuple[object, int]]:
     """Where each chosen row lies, by whatever path its file was named, and the row's index."""
     real_path = cache(os.path.realpath)
     for index in map(int, np.flatnonzero(chosen)):

@@ -4,7 +4,7 @@ from typing import Any
 
 from rollmesh.config.sections.data import DataSection
 from rollmesh.data.chat.repairs import SYSTEM_ROLES
-from rollmesh.data.example import Messages, Row, tools_of
+from rollmesh.data.example import Example, Messages, tools_of
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError, InvalidArgument
 from rollmesh.generation.proto_convert import message_to_proto
@@ -17,7 +17,7 @@ class PromptBuilder:
         self._section = section
         self.tokenizer = tokenizer
 
-    def to_proto(self, row: Row) -> pb.Prompt:
+    def to_proto(self, row: Example) -> pb.Prompt:
         prompt, source_json = self._with_system_prompt(row), to_json(row.prompt)
         if isinstance(prompt, str):
             return pb.Prompt(text=prompt, source_json=source_json)
@@ -27,7 +27,7 @@ class PromptBuilder:
             source_json=source_json,
         )
 
-    def render(self, row: Row) -> str:
+    def render(self, row: Example) -> str:
         prompt = self._with_system_prompt(row)
         if isinstance(prompt, str):
             return prompt
@@ -36,12 +36,12 @@ class PromptBuilder:
         except InvalidArgument as error:
             raise InputError(f"{row.place}: {error}") from None
 
-    def _template_kwargs(self, row: Row) -> dict[str, Any]:
+    def _template_kwargs(self, row: Example) -> dict[str, Any]:
         tools = tools_of(row, self._section.tools_key)
         variables = self._section.chat_template_kwargs | row.template_kwargs
         return variables | ({"tools": tools} if tools else {})
 
-    def _with_system_prompt(self, row: Row) -> str | Messages:
+    def _with_system_prompt(self, row: Example) -> str | Messages:
         prompt, system = row.prompt, self._section.system_prompt
         if isinstance(prompt, str):
             if not (self._section.chat_template and self.tokenizer.has_chat_template):

@@ -17,8 +17,8 @@ from rollmesh.models.attention.tree import (
     register,
     widened,
 )
-from rollmesh.models.cpu.fused_llama import LeanStack, MakeProjection, Projection, has_lean_form
-from rollmesh.models.lm_head import Head, IdentityHead, LinearHead, ScaledHead
+from rollmesh.models.cpu.fused_llama import FusedLinear, FusedLlama, MakeFusedLinear, has_fused_form
+from rollmesh.models.lm_head import IdentityHead, LinearHead, LMHead, ScaledHead
 from rollmesh.models.prefix_tree import Ints, PrefixTree
 from rollmesh.models.rope import longrope_switch
 
@@ -33,8 +33,8 @@ _PROBE_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 _HEAD_TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 0.01}
 
 
-class Policy:
-    """When `packs` is false, every sequence goes through the model's own forward pass, alone."""
+class CausalLM:
+    """A transformers language model, as its hidden states and the LM head that reads them."""
 
     def __init__(self, model: Any, *, is_sharded: bool = False) -> None:
         self.model = model
@@ -43,21 +43,21 @@ class Policy:
         self.device: torch.device = model.device
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())
         self.cache_bytes_per_token = 0
-        self.lean: LeanStack | None = None
+        self.lean: FusedLlama | None = None
         self._has_sparse_gradients = False
         self._windows: list[int | None] = []
         stride = max(1, len(model.get_input_embeddings().weight) // 32)
         self._probe = [ids * stride for ids in _PROBE]
         obstacle = _known_obstacle(model) or self._try_packing()
-        self.packs = obstacle is None
-        self._has_own_head = self.packs or self._head_matches()
+        self.supports_packing = obstacle is None
+        self._has_own_head = self.supports_packing or self._head_matches()
         if obstacle:
             self.cache_bytes_per_token = _cache_bytes_at_most(model)
             log.warning("this model runs one sequence at a time, which is slow: %s", obstacle)
 
     @property
-    def head(self) -> Head:
-        if self.packs:
+    def head(self) -> LMHead:
+        if self.supports_packing:
             return self._linear_head()
         return self._scaled_head() if self._has_own_head else IdentityHead()
 
@@ -69,26 +69,26 @@ class Policy:
         self._has_sparse_gradients = self.model.get_input_embeddings().sparse = True
 
     @torch.no_grad()
-    def use_lean_stack(self, dtype: torch.dtype, make: MakeProjection) -> None:
+    def use_fused_llama(self, dtype: torch.dtype, make: MakeFusedLinear) -> None:
         """Set `lean` and compute with it, if the model has that form and it proves the same."""
-        if not (self.packs and has_lean_form(self.model)):
+        if not (self.supports_packing and has_fused_form(self.model)):
             return
         tree = PrefixTree.of(self._probe)
-        expected = self.features(tree).float()
-        self.lean = LeanStack(self.model, self._windows, self.model.dtype, _plain_projection)
-        gap = (self.features(tree) - expected).norm()
+        expected = self.hidden_states(tree).float()
+        self.lean = FusedLlama(self.model, self._windows, self.model.dtype, _plain_projection)
+        gap = (self.hidden_states(tree) - expected).norm()
         self.lean = None
         if gap <= _PROBE_TOLERANCE[self.model.dtype] * expected.norm():
-            self.lean = LeanStack(self.model, self._windows, dtype, make)
+            self.lean = FusedLlama(self.model, self._windows, dtype, make)
         else:
             log.warning("this model's layers are not those of its type, so it runs a little slower")
 
-    def features(self, tree: PrefixTree) -> Tensor:
+    def hidden_states(self, tree: PrefixTree) -> Tensor:
         """For each node, what `head` turns into the logits of the token after it."""
-        if self.packs:
+        if self.supports_packing:
             return self.forward(tree.tokens, tree.positions, TreeAttention(tree, self.device))
         assert tree.is_chain
-        run = self._plain_features if self._has_own_head else self._plain_logits
+        run = self._plain_hidden_states if self._has_own_head else self._plain_logits
         tokens, switch = tree.tokens, self.rope_switch
         if switch is None or (len(tokens) <= switch and not self._is_sharded):
             return run(tokens)
@@ -114,7 +114,7 @@ class Policy:
         logits: Tensor = self._plain_pass(self.model, tokens).logits[0]
         return logits
 
-    def _plain_features(self, tokens: Ints) -> Tensor:
+    def _plain_hidden_states(self, tokens: Ints) -> Tensor:
         hidden: Tensor = self._plain_pass(self.model.base_model, tokens)[0][0]
         return hidden.to(self.model.get_output_embeddings().weight.dtype)
 
@@ -131,7 +131,7 @@ class Policy:
         """Whether logits can be made apart from the model's own pass, and so in chunks."""
         expected = self._plain_logits(self._probe[0]).float()
         try:
-            logits = self._scaled_head()(self._plain_features(self._probe[0]))
+            logits = self._scaled_head()(self._plain_hidden_states(self._probe[0]))
         except Exception as error:  # noqa: BLE001 - whatever the model's code raises, they cannot
             log.warning("this model makes all logits of a sequence at once: %s", first_line(error))
             return False
@@ -176,8 +176,8 @@ class Policy:
             self.cache_bytes_per_token += (widened(key).nbytes + widened(value).nbytes) // len(tree)
             return tree_attention(query, key, value, scale, window)
 
-        features = self.forward(tree.tokens, tree.positions, observed)
-        logits = self._linear_head()(features[np.concatenate(tree.paths)])
+        hidden_states = self.forward(tree.tokens, tree.positions, observed)
+        logits = self._linear_head()(hidden_states[np.concatenate(tree.paths)])
 
         if len(windows) != _fact(self.model, "num_hidden_layers"):
             return "not all of its layers use transformers' attention interface"
@@ -189,7 +189,7 @@ class Policy:
         return None
 
 
-def _plain_projection(layers: list[Linear]) -> Projection:
+def _plain_projection(layers: list[Linear]) -> FusedLinear:
     def project(prelude: Callable[..., Tensor], *inputs: Tensor) -> list[Tensor]:
         return [layer(prelude(*inputs).to(layer.weight.dtype)) for layer in layers]
 

@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.nn.functional import embedding, linear
 
 
-class Head(Protocol):
-    def __call__(self, features: Tensor) -> Tensor:
+class LMHead(Protocol):
+    def __call__(self, hidden_states: Tensor) -> Tensor:
         """Logits in float32, a row for each row of features."""
 
-    def restricted(self, columns: Tensor) -> "Head":
+    def restricted(self, columns: Tensor) -> "LMHead":
         """The head that makes only these columns of this one's logits."""
 
 
@@ -21,8 +21,8 @@ class LinearHead:
     bias: Tensor | None
     has_sparse_gradient: bool = False
 
-    def __call__(self, features: Tensor) -> Tensor:
-        return linear(features, self.weight, self.bias).float()
+    def __call__(self, hidden_states: Tensor) -> Tensor:
+        return linear(hidden_states, self.weight, self.bias).float()
 
     def restricted(self, columns: Tensor) -> "LinearHead":
         bias = None if self.bias is None else self.bias.index_select(0, columns)
@@ -33,12 +33,12 @@ class LinearHead:
 class ScaledHead:
     """For models that scale their logits, or bend them towards a cap."""
 
-    inner: Head
+    inner: LMHead
     scale: float
     cap: float | None
 
-    def __call__(self, features: Tensor) -> Tensor:
-        logits = self.inner(features) * self.scale
+    def __call__(self, hidden_states: Tensor) -> Tensor:
+        logits = self.inner(hidden_states) * self.scale
         return logits if self.cap is None else (logits / self.cap).tanh() * self.cap
 
     def restricted(self, columns: Tensor) -> "ScaledHead":
@@ -51,8 +51,8 @@ class IdentityHead:
 
     columns: Tensor | None = None
 
-    def __call__(self, features: Tensor) -> Tensor:
-        return (features if self.columns is None else features[:, self.columns]).float()
+    def __call__(self, hidden_states: Tensor) -> Tensor:
+        return (hidden_states if self.columns is None else hidden_states[:, self.columns]).float()
 
     def restricted(self, columns: Tensor) -> "IdentityHead":
         return IdentityHead(columns if self.columns is None else self.columns[columns])

@@ -41,8 +41,8 @@ def compute_dtype(setting: str, device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        features = torch.cpu.get_capabilities()
-        native = bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+        hidden_states = torch.cpu.get_capabilities()
+        native = bool(hidden_states.get("avx512_bf16") or hidden_states.get("amx_bf16"))
     return torch.bfloat16 if native else torch.float32
 
 

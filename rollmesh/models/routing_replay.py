@@ -29,7 +29,7 @@ class Unroutable(InputError):
         self.obstacle = obstacle
 
 
-class Routers:
+class RoutingReplay:
     """Raises `Unroutable` unless a probe shows that they obey. The model may have no weights."""
 
     def __init__(self, model: Any) -> None:

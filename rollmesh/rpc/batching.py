@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Generic, TypeVar
 
 from rollmesh.limits import MAX_ENTRIES
-from rollmesh.utils.aio import Watched
+from rollmesh.utils.aio import Observable
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -28,7 +28,7 @@ class Batcher(Generic[Item, Result]):
     def __init__(self, send: Callable[[list[Item]], Awaitable[Sequence[Result]]]) -> None:
         self._send = send
         self._waiting: dict[_Entry[Item, Result], None] = {}
-        self._is_sending = Watched(False)
+        self._is_sending = Observable(False)
 
     async def ask(self, item: Item) -> Result:
         """The error of a call goes to all who shared it."""

@@ -43,7 +43,7 @@ _CODES = {
 _SELF_LIMITED = ("/Generate", "/GenerateStream")
 
 
-class Gate(grpc.aio.ServerInterceptor):
+class Interceptor(grpc.aio.ServerInterceptor):
     def __init__(self, credentials: Credentials, registry: CollectorRegistry) -> None:
         self._authorization = authorization(credentials)
         self._open = Quota(limits.MAX_CALLS_PER_RPC, "open calls of one RPC")
@@ -93,7 +93,7 @@ class Gate(grpc.aio.ServerInterceptor):
                 remaining = aiter(pieces)
                 try:
                     return await handler.stream_unary(_parsed_stream(kind, remaining), context)
-                except errors.Refusal:
+                except errors.StatusError:
                     await _drain(remaining)
                     raise
 
@@ -126,7 +126,7 @@ class Gate(grpc.aio.ServerInterceptor):
         try:
             with nullcontext() if method.endswith(_SELF_LIMITED) else self._open.hold(key=method):
                 yield
-        except errors.Refusal as refusal:
+        except errors.StatusError as refusal:
             code = next(code for kind, code in _CODES.items() if isinstance(refusal, kind))
             details, is_overloaded = str(refusal), isinstance(refusal, errors.Overloaded)
         except grpc.aio.AioRpcError as upstream:

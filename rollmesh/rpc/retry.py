@@ -58,7 +58,7 @@ def is_transient(error: grpc.aio.AioRpcError) -> bool:
     return is_away(error) or is_overload(error)
 
 
-async def persistently(
+async def with_retries(
     attempt: Callable[[], Awaitable[Reply]],
     patience_s: float = PATIENCE_S,
     retry_if: Callable[[grpc.aio.AioRpcError], bool] = is_transient,
@@ -105,7 +105,7 @@ async def call(
     request: Request,
     patience_s: float = PATIENCE_S,
 ) -> Reply:
-    return await persistently(lambda: method(request, timeout=CALL_TIMEOUT_S), patience_s)
+    return await with_retries(lambda: method(request, timeout=CALL_TIMEOUT_S), patience_s)
 
 
 def chunks(data: bytes | memoryview) -> Iterator[bytes]:

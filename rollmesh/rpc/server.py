@@ -16,7 +16,7 @@ from rollmesh.limits import MAX_REQUEST_BYTES
 from rollmesh.rpc.addresses import split_address
 from rollmesh.rpc.channels import FIXED_WINDOW, KEEPALIVE_MS, Channel
 from rollmesh.rpc.credentials import Credentials, server_tls
-from rollmesh.rpc.interceptor import Gate
+from rollmesh.rpc.interceptor import Interceptor
 from rollmesh.rpc.reflection import enable_reflection, service_names
 from rollmesh.telemetry.logs import fields
 
@@ -54,7 +54,7 @@ class Server:
     ) -> None:
         self.credentials = credentials
         self.registry = CollectorRegistry()
-        self.grpc = grpc_server(Gate(credentials, self.registry), takes_bulk=takes_bulk)
+        self.grpc = grpc_server(Interceptor(credentials, self.registry), takes_bulk=takes_bulk)
         port = _bind(self.grpc, listen, server_tls(credentials) if credentials.tls_ca else None)
         self.address = advertise or f"{split_address(listen)[0]}:{port}"
         self.started = asyncio.Event()

@@ -9,7 +9,7 @@ from typing import NoReturn
 import grpc
 
 from rollmesh.rpc.retry import RETRY_PAUSE_S, call, describe, is_transient
-from rollmesh.utils.aio import Watched
+from rollmesh.utils.aio import Observable
 from rollmesh.v1 import staleness_pb2 as pb
 from rollmesh.v1 import staleness_pb2_grpc
 
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 async def follow_run(
     staleness: staleness_pb2_grpc.StalenessServiceAsyncStub,
-    state: Watched[pb.RunState],
+    state: Observable[pb.RunState],
     peer: pb.Peer,
 ) -> NoReturn:
     """Keep `state` current. It raises if the service stays away, or serves another run."""

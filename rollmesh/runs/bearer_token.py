@@ -8,7 +8,7 @@ from dataclasses import replace
 from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import InputError
 from rollmesh.rpc.credentials import Credentials
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_dir import RunDir
 from rollmesh.utils.atomic_io import write_atomically
 
 
@@ -16,7 +16,7 @@ def needs_token(configured: Credentials) -> bool:
     return not (configured.bearer_token or configured.tls_ca)
 
 
-def is_in_the_way(folder: RunFolder, configured: Credentials) -> bool:
+def is_in_the_way(folder: RunDir, configured: Credentials) -> bool:
     """Whether the folder has a file of that name which is not fit to be the run's token."""
     if not os.path.lexists(folder.token):
         return False
@@ -29,7 +29,7 @@ def is_in_the_way(folder: RunFolder, configured: Credentials) -> bool:
     return not (is_private and re.fullmatch(r"[!-~]{16,4096}", token))
 
 
-def secure(folder: RunFolder, configured: Credentials) -> Credentials:
+def secure(folder: RunDir, configured: Credentials) -> Credentials:
     """The run's credentials. A resume keeps the token, so that its clients can go on."""
     if is_in_the_way(folder, configured):
         folder.token.unlink()
@@ -40,14 +40,14 @@ def secure(folder: RunFolder, configured: Credentials) -> Credentials:
     return replace(configured, bearer_token=_read(folder))
 
 
-def credentials_of(folder: RunFolder, config: RunConfig) -> Credentials:
+def credentials_of(folder: RunDir, config: RunConfig) -> Credentials:
     """For a caller of the folder's live run. Its token comes first: a variable may be another's."""
     if folder.token.exists() and not (config.security.tls_ca or os.getenv("ROLLMESH_TLS_CA")):
         return Credentials(bearer_token=_read(folder))
     return Credentials.load(config)
 
 
-def _read(folder: RunFolder) -> str:
+def _read(folder: RunDir) -> str:
     try:
         return folder.token.read_text("ascii", "replace").strip()
     except OSError as error:

@@ -6,7 +6,7 @@ from pydantic import ValidationError
 
 from rollmesh.errors import InputError
 from rollmesh.generation.settings import Frozen
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_dir import RunDir
 from rollmesh.utils.atomic_io import make_folder, remove_folder, sync, write_atomically
 
 _RECORD = "rollmesh.json"
@@ -22,7 +22,7 @@ class Best(Frozen):
         (model_folder / _RECORD).write_text(self.model_dump_json(indent=2) + "\n")
 
 
-def retire_best(folder: RunFolder, first_step: int) -> None:
+def retire_best(folder: RunDir, first_step: int) -> None:
     """Moves the model to exports/, since scores from that step on cannot be compared with its."""
     write_atomically(folder.root / _FIRST_STEP, b"%d\n" % first_step)
     if best := read_best(folder):
@@ -34,12 +34,12 @@ def retire_best(folder: RunFolder, first_step: int) -> None:
             sync(changed)
 
 
-def first_comparable_step(folder: RunFolder) -> int:
+def first_comparable_step(folder: RunDir) -> int:
     path = folder.root / _FIRST_STEP
     return int(path.read_text()) if path.exists() else 0
 
 
-def read_best(folder: RunFolder) -> Best | None:
+def read_best(folder: RunDir) -> Best | None:
     path = folder.best / _RECORD
     try:
         return Best.model_validate_json(path.read_bytes())

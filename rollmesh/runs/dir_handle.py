@@ -11,14 +11,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rollmesh.errors import InputError, RunError
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_dir import RunDir
 from rollmesh.utils.atomic_io import make_folder
 
 _HELD_PATH = re.compile(r"/proc/\d+/fd/\d+")
 
 
 @contextmanager
-def held(name: Path) -> Iterator[RunFolder]:
+def held(name: Path) -> Iterator[RunDir]:
     """Makes the folder if it is new. Errors from the block call it by its name."""
     try:
         make_folder(name)
@@ -26,7 +26,7 @@ def held(name: Path) -> Iterator[RunFolder]:
     except OSError as error:
         raise InputError(f"cannot write in {name}: {error.strerror}") from None
     path = Path(f"/proc/{os.getpid()}/fd/{descriptor}")
-    folder = RunFolder(path if _is_same(path, name) else name)
+    folder = RunDir(path if _is_same(path, name) else name)
     try:
         yield folder
     except (InputError, RunError) as error:
@@ -37,9 +37,9 @@ def held(name: Path) -> Iterator[RunFolder]:
         os.close(descriptor)
 
 
-def by_name(folder: RunFolder, name: Path) -> RunFolder:
+def by_name(folder: RunDir, name: Path) -> RunDir:
     """A held folder as a user knows it: by `name`, unless it has been moved."""
-    return RunFolder(name if _is_same(folder.root, name) else folder.root.resolve())
+    return RunDir(name if _is_same(folder.root, name) else folder.root.resolve())
 
 
 def with_names(text: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 
 from rollmesh.errors import InputError, first_line
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_dir import RunDir
 from rollmesh.utils.atomic_io import write_atomically
 
 
@@ -17,12 +17,12 @@ class ServiceEntry:
     pid: int
 
 
-def write_mesh_file(folder: RunFolder, run_id: str, services: Iterable[ServiceEntry]) -> None:
+def write_mesh_file(folder: RunDir, run_id: str, services: Iterable[ServiceEntry]) -> None:
     mesh = {"run_id": run_id, "services": [asdict(service) for service in services]}
     write_atomically(folder.mesh, json.dumps(mesh, indent=2).encode(), b"\n")
 
 
-def read_addresses(folder: RunFolder) -> tuple[str, dict[str, str]]:
+def read_addresses(folder: RunDir) -> tuple[str, dict[str, str]]:
     """The run's id, and the address of each service by its name."""
     if not folder.mesh.exists():
         raise FileNotFoundError(f"no mesh is serving in {folder.root}: it has no mesh.json")

@@ -14,7 +14,7 @@ from rollmesh.errors import InputError
 from rollmesh.generation.settings import Frozen
 from rollmesh.runs.checkpoint_metadata import checksums
 from rollmesh.runs.code_snapshot import keep_code, kept_files
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_dir import RunDir
 from rollmesh.runs.user_code import own_code
 from rollmesh.utils.atomic_io import write_atomically
 
@@ -64,7 +64,7 @@ class Inputs:
             raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
         return cls(found, sources, config.base_dir)
 
-    def changes(self, folder: RunFolder) -> str:
+    def changes(self, folder: RunDir) -> str:
         """In words. An input that the folder has no fingerprint of counts as unchanged."""
         changes = []
         for name, before in _read(folder).fingerprints.items():
@@ -74,7 +74,7 @@ class Inputs:
                 changes.append(f"{name} ({files})" if files else name)
         return " and ".join(changes)
 
-    def require_unchanged(self, folder: RunFolder) -> None:
+    def require_unchanged(self, folder: RunDir) -> None:
         if changes := self.changes(folder):
             copy = kept_code(folder) if "the code of" in changes else None
             raise InputError(
@@ -84,7 +84,7 @@ class Inputs:
                 + ", start again in another --run-dir, or resume with --accept-changes"
             )
 
-    def keep(self, folder: RunFolder, step: int) -> None:
+    def keep(self, folder: RunDir, step: int) -> None:
         before, copy = _read(folder), kept_code(folder)
         kept = kept_files(copy) if copy else {}
         if {path: file.read_bytes() for path, file in kept.items()} != self.sources:
@@ -97,12 +97,12 @@ class Inputs:
             write_atomically(folder.inputs, now.model_dump_json(indent=2).encode(), b"\n")
 
 
-def kept_code(folder: RunFolder) -> Path | None:
+def kept_code(folder: RunDir) -> Path | None:
     name = _read(folder).code
     return folder.code / name if name else None
 
 
-def _read(folder: RunFolder) -> _Stored:
+def _read(folder: RunDir) -> _Stored:
     try:
         return _Stored.model_validate_json(folder.inputs.read_bytes())
     except FileNotFoundError:

@@ -11,7 +11,7 @@ from rollmesh.generation.groups import episode_rows
 from rollmesh.utils.json import json_field, json_object_field
 from rollmesh.v1 import generation_pb2 as pb
 
-Line = dict[str, Any]
+Record = dict[str, Any]
 # Keys that every line must have, and the type of each.
 Columns = Mapping[str, type]
 
@@ -21,18 +21,18 @@ SAME_ROW = "same_row"
 _FIRST_TAIL_BYTES = 8192
 
 
-def encode_lines(lines: Iterable[Line]) -> bytes:
+def encode_lines(lines: Iterable[Record]) -> bytes:
     # ASCII, since many readers also split lines at U+2028 and U+0085, which models do sample.
     return "".join(json.dumps(line, allow_nan=False) + "\n" for line in lines).encode()
 
 
-def read_lines(path: Path, columns: Columns | None = None) -> list[Line]:
+def read_jsonl(path: Path, columns: Columns | None = None) -> list[Record]:
     """The whole lines of a file, which may be absent or still being written."""
     return list(iter_lines(path, columns))
 
 
-def iter_lines(path: Path, columns: Columns | None = None) -> Iterator[Line]:
-    """Like `read_lines`, for a file that may not fit in memory."""
+def iter_lines(path: Path, columns: Columns | None = None) -> Iterator[Record]:
+    """Like `read_jsonl`, for a file that may not fit in memory."""
     try:
         with path.open("rb") as file:
             for number, text in enumerate(file, start=1):
@@ -45,12 +45,12 @@ def iter_lines(path: Path, columns: Columns | None = None) -> Iterator[Line]:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
-def read_lines_from_step(path: Path, step: int) -> list[Line]:
+def read_lines_from_step(path: Path, step: int) -> list[Record]:
     """Of a file in the order of its steps. It reads from the end, so its cost does not grow."""
     size = _FIRST_TAIL_BYTES
     while True:
         texts, is_all = _whole_lines(path, size)
-        lines: list[Line] = []
+        lines: list[Record] = []
         for text in reversed(texts):
             line = _parse(text, path, f"line {len(lines) + 1} from the end", {"step": int})
             if line["step"] < step:
@@ -76,7 +76,7 @@ def _whole_lines(path: Path, last_bytes: int) -> tuple[list[bytes], bool]:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _parse(text: bytes, path: Path, place: str, columns: Columns) -> Line:
+def _parse(text: bytes, path: Path, place: str, columns: Columns) -> Record:
     try:
         line = json.loads(text)
         if not (isinstance(line, dict) and line):
@@ -89,7 +89,7 @@ def _parse(text: bytes, path: Path, place: str, columns: Columns) -> Line:
     return line
 
 
-def sample_lines(group: pb.Group, **columns: Any) -> list[Line]:
+def sample_lines(group: pb.Group, **columns: Any) -> list[Record]:
     """A line for each episode of a group, however many rows it has, beginning with `columns`."""
     shared = columns | {
         "prompt": json_field(group.prompt_json, "prompt_json"),
@@ -100,7 +100,7 @@ def sample_lines(group: pb.Group, **columns: Any) -> list[Line]:
     return [shared | _episode([group.samples[row] for row in rows]) for rows in episode_rows(group)]
 
 
-def _episode(rows: list[pb.Sample]) -> Line:
+def _episode(rows: list[pb.Sample]) -> Record:
     *others, last = rows
     # An evaluation also has the episodes in which the agent never called the model.
     versions = [span.version for row in rows for span in row.version_spans]
@@ -118,8 +118,8 @@ def _episode(rows: list[pb.Sample]) -> Line:
     }
 
 
-def _row(sample: pb.Sample) -> Line:
-    line: Line = {"response": sample.text, "token_ids": list(sample.token_ids)}
+def _row(sample: pb.Sample) -> Record:
+    line: Record = {"response": sample.text, "token_ids": list(sample.token_ids)}
     if sample.messages_json:
         line["messages"] = json_field(sample.messages_json, "messages_json")
         line["prompt_message_count"] = sample.prompt_message_count

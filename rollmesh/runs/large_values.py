@@ -13,8 +13,8 @@ from typing import Any
 import xxhash
 
 from rollmesh.errors import InputError
-from rollmesh.runs.jsonl import Line
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.jsonl import Record
+from rollmesh.runs.run_dir import RunDir
 from rollmesh.utils.atomic_io import write_atomically
 
 FIELDS = ("label", "metadata")
@@ -25,7 +25,7 @@ MAX_INLINE_BYTES = 16 * 1024
 _PATH = re.compile(r"(\.\./){0,2}large/[0-9a-f]{32}\.json")
 
 
-def set_aside(line: Line, folder: RunFolder, samples_file: Path) -> Line:
+def set_aside(line: Record, folder: RunDir, samples_file: Path) -> Record:
     """The line's label and metadata as its file will have them, once the large ones are stored."""
     kept, stored_in = {}, {}
     for field in filter(line.__contains__, FIELDS):
@@ -42,7 +42,7 @@ def set_aside(line: Line, folder: RunFolder, samples_file: Path) -> Line:
     return kept | ({STORED_IN: stored_in} if stored_in else {})
 
 
-def with_values(line: Line, values: Line) -> Line:
+def with_values(line: Record, values: Record) -> Record:
     """The line with what `set_aside` returned in place of its own label and metadata."""
     return {k: v for k, v in line.items() if k in values or k not in (*FIELDS, STORED_IN)} | values
 
@@ -62,7 +62,7 @@ class LargeValues:
     def __init__(self) -> None:
         self._last: dict[str, tuple[Path, Any]] = {}
 
-    def whole(self, line: Line, samples_file: Path) -> Line:
+    def whole(self, line: Record, samples_file: Path) -> Record:
         """The line as if nothing had been set aside."""
         values = {field: self._read(field, path) for field, path in stored(line, samples_file)}
         return {k: v for k, v in line.items() if k != STORED_IN} | values if values else line
@@ -73,7 +73,7 @@ class LargeValues:
         return self._last[field][1]
 
 
-def stored(line: Line, samples_file: Path) -> Iterator[tuple[str, Path]]:
+def stored(line: Record, samples_file: Path) -> Iterator[tuple[str, Path]]:
     """Each field that was set aside, with its file."""
     names = line.get(STORED_IN)
     for field in FIELDS if isinstance(names, dict) else ():

@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 @dataclass(frozen=True)
-class RunFolder:
+class RunDir:
     root: Path
 
     @property

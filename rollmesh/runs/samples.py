@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from rollmesh.runs.jsonl import Line
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.jsonl import Record
+from rollmesh.runs.run_dir import RunDir
 
 # What an audit and a resume read from a line of metrics.jsonl.
 METRICS_COLUMNS = {"step": int, "sample_count": int}
@@ -17,7 +17,7 @@ def numbered_files(folder: Path) -> dict[int, Path]:
     return dict(sorted((int(number), path) for number, path in files if number.isdecimal()))
 
 
-def evaluation_names(folder: RunFolder) -> list[str]:
+def evaluation_names(folder: RunDir) -> list[str]:
     return sorted(path.name for path in folder.samples.glob("eval/*/"))
 
 
@@ -32,7 +32,7 @@ def messages_text(messages: list[dict[str, Any]]) -> str:
     return "\n".join(f"{message['role']}: {_message_text(message)}" for message in messages)
 
 
-def response_text(line: Line) -> str:
+def response_text(line: Record) -> str:
     """Of an episode, each row's conversation from the model's first reply on."""
     if "messages" not in line:
         return str(line["response"])
@@ -45,7 +45,7 @@ def response_text(line: Line) -> str:
     return "\n".join(texts)
 
 
-def cut_off_note(line: Line) -> str:
+def cut_off_note(line: Record) -> str:
     if "limit" in line:
         return f"reached {line['limit']}"
     return "cut off" if line["finish_reason"] == "length" else ""

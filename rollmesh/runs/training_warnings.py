@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rollmesh.config.resolve import RunConfig
-from rollmesh.runs.jsonl import Line
+from rollmesh.runs.jsonl import Record
 
 # Fewer flat groups than this may be chance.
 _GROUPS_TO_JUDGE = 4
@@ -42,12 +42,12 @@ class Advisor:
         self._has_varied = False
         self._steps_cut_off = 0
 
-    def on_step(self, line: Line) -> list[str]:
+    def on_step(self, line: Record) -> list[str]:
         fresh = {text: facts for text, facts in self._findings(line) if text not in self._given}
         self._given.update(fresh)
         return [text.format(**facts) for text, facts in fresh.items()]
 
-    def _findings(self, line: Line) -> Iterator[tuple[str, Line]]:
+    def _findings(self, line: Record) -> Iterator[tuple[str, Record]]:
         config = self._config
         is_last = line["step"] == config.run.steps
         self._groups += config.run.groups_per_step

@@ -6,12 +6,12 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
-from rollmesh.errors import Refusal
+from rollmesh.errors import StatusError
 
 T = TypeVar("T")
 
 
-class Watched(Generic[T]):
+class Observable(Generic[T]):
     """A value that tasks can wait on."""
 
     def __init__(self, value: T) -> None:
@@ -58,17 +58,17 @@ async def cancel(*tasks: asyncio.Future[Any]) -> None:
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def to_its_end(work: Awaitable[T]) -> T:
+async def shield(work: Awaitable[T]) -> T:
     """Like `asyncio.shield`, but a refusal that nobody is left to hear is not logged as a crash."""
 
-    async def outcome() -> T | Refusal:
+    async def outcome() -> T | StatusError:
         try:
             return await work
-        except Refusal as refusal:
+        except StatusError as refusal:
             return refusal
 
     result = await asyncio.shield(outcome())
-    if isinstance(result, Refusal):
+    if isinstance(result, StatusError):
         raise result
     return result
 

@@ -17,7 +17,7 @@ from rollmesh.models.state_dict import stored_parts
 from rollmesh.models.tensors import as_tensor
 from rollmesh.v1 import weights_pb2 as pb
 from rollmesh.weights.buckets import in_buckets
-from rollmesh.weights.buffer import Block
+from rollmesh.weights.buffer import WeightBuffer
 from rollmesh.weights.manifest import regions
 
 # Always the same, so that a new worker can close the group that an earlier one left.
@@ -92,12 +92,12 @@ class Broadcaster:
         options._devices, options._timeout = [gloo.create_device(hostname=self._host)], _TIMEOUT
         self._group = gloo(store, 0, self._size, options)
 
-    def send(self, manifest: pb.Manifest, block: Block, indices: range) -> int:
+    def send(self, manifest: pb.Manifest, buffer: WeightBuffer, indices: range) -> int:
         """One round. Returns its bytes."""
         use_device(self._device)
         size = 0
         for info, region in list(regions(manifest))[indices.start : indices.stop]:
-            with block.part(region) as data, self._stream or nullcontext():
+            with buffer.part(region) as data, self._stream or nullcontext():
                 tensor = as_tensor(info, data).to(self._device)
                 for part in stored_parts(self._model_type, info.name, info.shape):
                     self._group.broadcast(part.of(tensor), 0).wait()

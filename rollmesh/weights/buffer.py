@@ -21,7 +21,7 @@ from rollmesh.errors import RunError
 from rollmesh.v1 import weights_pb2 as pb
 
 
-class Block:
+class WeightBuffer:
     def __init__(
         self, size: int, settings: ResolvedWeights, *, borrowing: pb.SharedMemory | None = None
     ) -> None:

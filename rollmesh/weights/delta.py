@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from rollmesh.config.resolve import ResolvedWeights
 from rollmesh.limits import CHUNK_BYTES
 from rollmesh.v1 import weights_pb2 as pb
-from rollmesh.weights.buffer import Block, scratch_file
+from rollmesh.weights.buffer import WeightBuffer, scratch_file
 from rollmesh.weights.manifest import CorruptWeights
 
 _WORD, _GAP = np.dtype("<u2"), np.dtype("<u4")
@@ -78,7 +78,9 @@ class Delta:
         return pb.FetchWeightsResponse.FromString(os.pread(self._file, end - start, start))
 
 
-def make_delta(new: Block, old: Block, base_digest: str, settings: ResolvedWeights) -> Delta | None:
+def make_delta(
+    new: WeightBuffer, old: WeightBuffer, base_digest: str, settings: ResolvedWeights
+) -> Delta | None:
     """None when a sample shows that too much has changed."""
     spans = new.spans(CHUNK_BYTES)
     changed = []

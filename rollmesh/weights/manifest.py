@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import xxhash
 
 from rollmesh.v1 import weights_pb2 as pb
-from rollmesh.weights.buffer import Block
+from rollmesh.weights.buffer import WeightBuffer
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2}
 _ALIGNMENT = 64
@@ -45,10 +45,12 @@ def tensor_digest(data: memoryview) -> str:
     return xxhash.xxh3_128_hexdigest(data)
 
 
-def parts(manifest: pb.Manifest, block: Block) -> Iterator[tuple[pb.TensorInfo, memoryview]]:
+def parts(
+    manifest: pb.Manifest, buffer: WeightBuffer
+) -> Iterator[tuple[pb.TensorInfo, memoryview]]:
     """The bytes of one tensor at a time."""
     for tensor, region in regions(manifest):
-        with block.part(region) as data:
+        with buffer.part(region) as data:
             yield tensor, data
 
 
@@ -57,8 +59,8 @@ def manifest_digest(manifest: pb.Manifest) -> str:
     return xxhash.xxh3_128_hexdigest("".join(lines).encode())
 
 
-def verify(manifest: pb.Manifest, block: Block) -> None:
-    for tensor, data in parts(manifest, block):
+def verify(manifest: pb.Manifest, buffer: WeightBuffer) -> None:
+    for tensor, data in parts(manifest, buffer):
         if tensor_digest(data) != tensor.digest:
             raise CorruptWeights(f"the bytes of {tensor.name} do not match their digest")
 

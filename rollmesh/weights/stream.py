@@ -11,25 +11,25 @@ from prometheus_client import CollectorRegistry, Counter
 from rollmesh.errors import NotFound
 from rollmesh.limits import CHUNK_BYTES
 from rollmesh.telemetry.logs import fields
-from rollmesh.utils.aio import Watched
+from rollmesh.utils.aio import Observable
 from rollmesh.v1 import weights_pb2 as pb
-from rollmesh.weights.buffer import Block
+from rollmesh.weights.buffer import WeightBuffer
 from rollmesh.weights.delta import Delta
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class Holding:
+class WeightSnapshot:
     """One version in a block. The next holding of that block begins by revoking this one."""
 
-    block: Block
+    buffer: WeightBuffer
     manifest: pb.Manifest
     digest: str
     # From the version before, if that is known.
     delta: Delta | None = None
     is_revoked: bool = False
-    readers: Watched[int] = field(default_factory=lambda: Watched(0))
+    readers: Observable[int] = field(default_factory=lambda: Observable(0))
 
     def require_whole(self) -> None:
         if self.is_revoked:
@@ -43,13 +43,13 @@ class Sender:
         )
 
     async def stream(
-        self, holding: Holding, request: pb.FetchWeightsRequest
+        self, snapshot: WeightSnapshot, request: pb.FetchWeightsRequest
     ) -> AsyncGenerator[pb.FetchWeightsResponse, None]:
-        delta, size = holding.delta, 0
+        delta, size = snapshot.delta, 0
         if delta is not None and delta.base_digest == request.base_digest:
             pieces = _delta_pieces(delta)
         else:
-            pieces = _whole_pieces(holding)
+            pieces = _whole_pieces(snapshot)
         try:
             async with aclosing(pieces):
                 async for piece in pieces:
@@ -69,16 +69,16 @@ async def _delta_pieces(delta: Delta) -> AsyncGenerator[pb.FetchWeightsResponse,
         yield await asyncio.to_thread(delta.read, index)
 
 
-async def _whole_pieces(holding: Holding) -> AsyncGenerator[pb.FetchWeightsResponse, None]:
+async def _whole_pieces(snapshot: WeightSnapshot) -> AsyncGenerator[pb.FetchWeightsResponse, None]:
     def read(span: slice) -> pb.FetchWeightsResponse:
-        with holding.block.part(span) as data:
+        with snapshot.buffer.part(span) as data:
             return pb.FetchWeightsResponse(chunk=bytes(data))
 
-    holding.readers.set(holding.readers.value + 1)
+    snapshot.readers.set(snapshot.readers.value + 1)
     try:
-        for span in holding.block.spans(CHUNK_BYTES):
+        for span in snapshot.buffer.spans(CHUNK_BYTES):
             piece = await asyncio.to_thread(read, span)
-            holding.require_whole()
+            snapshot.require_whole()
             yield piece
     finally:
-        holding.readers.set(holding.readers.value - 1)
+        snapshot.readers.set(snapshot.readers.value - 1)

@@ -9,7 +9,7 @@ import torch
 
 from rollmesh.v1 import FinishReason, WeightsId
 from rollmesh.weights.manifest import WrongModel
-from rollmesh_rollout.sample_builder import Draft
+from rollmesh_rollout.sample_builder import SampleBuilder
 from tests.support.engines import (
     WEIGHTS,
     as_version,
@@ -124,7 +124,7 @@ async def test_a_request_goes_on_across_an_update_and_a_new_one_uses_no_old_cach
     prompt, length = random_prompts(1, longest=60)[0], 400
     # Enough to keep the end token out of every support, which leaves the others as they are.
     settings = sampling(top_k=20, group_size=2, max_new_tokens=length, logit_bias=NEVER_ENDS)
-    drafts, update = [Draft(rig.tokenizer) for _ in range(2)], None
+    drafts, update = [SampleBuilder(rig.tokenizer) for _ in range(2)], None
     async for chunks in rig.engine.generate(prompt, range(2), settings, True):
         for chunk in chunks:
             drafts[chunk.sample].extend(chunk)
@@ -146,7 +146,7 @@ async def test_a_request_goes_on_across_an_update_and_a_new_one_uses_no_old_cach
 
 @pytest.mark.parametrize("damage", ["missing", "unknown", "shape"])
 async def test_a_version_that_does_not_fit_changes_nothing(rig, tiny, damage):
-    manifest, block = as_version(tiny.reference("llama", seed=1), WEIGHTS)
+    manifest, buffer = as_version(tiny.reference("llama", seed=1), WEIGHTS)
     if damage == "missing":
         del manifest.tensors[-1]
     elif damage == "unknown":
@@ -154,7 +154,7 @@ async def test_a_version_that_does_not_fit_changes_nothing(rig, tiny, damage):
     else:
         manifest.tensors[-1].shape[0] -= 1
     with pytest.raises(WrongModel, match=damage):
-        await rig.engine.load_weights(WeightsId(version=1, digest="new"), manifest, block)
+        await rig.engine.load_weights(WeightsId(version=1, digest="new"), manifest, buffer)
 
     (sample,) = await rig.generate(PROMPT, sampling(temperature=0))
     assert sample.token_ids == greedy_reference(tiny.reference("llama"), PROMPT, 12)
@@ -221,16 +221,16 @@ async def test_a_stop_string_over_several_tokens_ends_the_answer_and_stays_in_it
 
 
 async def test_streamed_text_adds_up_to_the_whole_text(rig):
-    drafts = [Draft(rig.tokenizer) for _ in range(16)]
-    pieces = [[] for _ in drafts]
+    drafts = [SampleBuilder(rig.tokenizer) for _ in range(16)]
+    shards = [[] for _ in drafts]
     settings = sampling(group_size=16, max_new_tokens=60, temperature=2.0)
     async for chunks in rig.engine.generate(PROMPT, range(16), settings, False):
         for chunk in chunks:
             drafts[chunk.sample].extend(chunk)
-            pieces[chunk.sample].append(drafts[chunk.sample].delta(chunk).text)
+            shards[chunk.sample].append(drafts[chunk.sample].delta(chunk).text)
 
-    assert ["".join(text) for text in pieces] == [draft.to_sample(2.0).text for draft in drafts]
-    assert sum(map(bool, pieces[0])) > 1
+    assert ["".join(text) for text in shards] == [draft.to_sample(2.0).text for draft in drafts]
+    assert sum(map(bool, shards[0])) > 1
 
 
 async def test_the_trainer_scores_an_episode_with_tool_calls_as_it_was_sampled(rig, tiny, job):

@@ -14,8 +14,8 @@ from transformers import AutoModelForCausalLM
 from rollmesh.models.loading import load_model
 from rollmesh.models.tensors import digest_of
 from rollmesh.v1 import Group
-from rollmesh_trainer.checkpoint.shards import Piece, as_matrix
-from rollmesh_trainer.checkpoint.storage import PieceFiles
+from rollmesh_trainer.checkpoint.shards import TensorShard, as_matrix
+from rollmesh_trainer.checkpoint.storage import ShardFiles
 from tests.support.jobs import Job
 from tests.support.models import END, token_by_token
 from tests.support.rank_pool import RATE, run_cases
@@ -149,8 +149,8 @@ class Outcomes:
 
     def stored(self, name, step, kind, model):
         tensors = {key: torch.empty_like(value) for key, value in model.named_parameters()}
-        files = PieceFiles.of_checkpoint(self._job.folder / name / str(step), kind)
-        files.fill(Piece(key, 0, 0, as_matrix(tensor)) for key, tensor in tensors.items())
+        files = ShardFiles.of_checkpoint(self._job.folder / name / str(step), kind)
+        files.fill(TensorShard(key, 0, 0, as_matrix(tensor)) for key, tensor in tensors.items())
         return tensors
 
     def folder(self, name):

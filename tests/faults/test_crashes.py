@@ -10,10 +10,10 @@ from contextlib import closing
 import pytest
 
 from rollmesh.errors import InputError, RunError
-from rollmesh.runs.run_dir import RunFolder
-from rollmesh.runs.run_metadata import RunRecord, read_record
+from rollmesh.runs.run_dir import RunDir
+from rollmesh.runs.run_metadata import RunMetadata, read_record
 from rollmesh_cli.commands.audit import audit
-from rollmesh_trainer.distributed.worker_group import Backend
+from rollmesh_trainer.distributed.worker_group import WorkerGroup
 from tests.support.crashes import Disk
 from tests.support.jobs import Job, wait_until
 from tests.support.one_process import (
@@ -48,7 +48,7 @@ class Undisturbed:
     async def assert_same_after_a_resume(self, root, cause=""):
         await train(self.config, root)
         assert not differences(outcome(root), self.outcome), cause
-        assert not audit(RunFolder(root)).findings, cause
+        assert not audit(RunDir(root)).findings, cause
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +80,7 @@ async def test_a_kill_or_a_power_cut_at_any_boundary_changes_nothing(short, tmp_
     assert "checkpoints/step-1" in causes and "power cut" in causes
     for cause, files in short.states:
         root = lay_out(files, tmp_path / "run")
-        assert "run.json" not in files or not audit(RunFolder(root)).findings, cause
+        assert "run.json" not in files or not audit(RunDir(root)).findings, cause
         await short.assert_same_after_a_resume(root, cause)
 
 
@@ -197,7 +197,7 @@ def test_a_record_from_before_a_key_or_a_derived_value_existed_is_completed(job)
     (job.folder / "model").mkdir()
     config = job.load("model.name=model", "weights.bucket_mb=2", "staleness.lookahead=2")
     (job.folder / "model").rmdir()
-    stored = RunRecord(run_id="id", config=config).model_dump(mode="json")
+    stored = RunMetadata(run_id="id", config=config).model_dump(mode="json")
     tables = stored["config"]
     del tables["security"], tables["optimizer"]["weight_decay"], tables["eval"][0]["pass_reward"]
     del tables["sampling"]["use_rollout_sampling_mask"], tables["weights"]["bucket_bytes"]
@@ -242,15 +242,15 @@ def test_a_full_disk_stops_the_run_and_it_resumes_once_there_is_room(long, tmp_p
 
 
 async def test_a_trainer_takes_groups_in_while_it_saves(long, tmp_path, monkeypatch):
-    save, journaled = Backend.save_checkpoint, []
+    save, journaled = WorkerGroup.save_checkpoint, []
 
-    def save_once_the_next_groups_are_in(backend, folder):
+    def save_once_the_next_groups_are_in(worker_group, folder):
         if not journaled:
             journaled.append(wait_until(lambda: len([*root.glob("journal/*.group")]) == 8, 30))
-        save(backend, folder)
+        save(worker_group, folder)
 
     root = tmp_path / "run"
-    monkeypatch.setattr(Backend, "save_checkpoint", save_once_the_next_groups_are_in)
+    monkeypatch.setattr(WorkerGroup, "save_checkpoint", save_once_the_next_groups_are_in)
     await long.assert_same_after_a_resume(root)
     assert journaled
 
@@ -331,7 +331,7 @@ ANOTHER_TOKEN = "SELECT 'other', request_id, slot, 0, floor, deadline, state, re
     ],
 )
 def test_an_audit_catches(midway, tmp_path, kind, damage, words):
-    folder = RunFolder(lay_out(midway, tmp_path / "run"))
+    folder = RunDir(lay_out(midway, tmp_path / "run"))
     damage(folder.root)
     result = audit(folder)
     assert result.counts[kind]
@@ -345,7 +345,7 @@ def test_the_audit_command_names_the_damage_and_fails(midway, job):
 
 
 def test_an_audit_counts_changes_nothing_and_does_with_the_ledgers_copy(midway, tmp_path):
-    folder = RunFolder(lay_out(midway, tmp_path / "run"))
+    folder = RunDir(lay_out(midway, tmp_path / "run"))
     result = audit(folder)
     assert files_of(folder.root) == midway
     assert (result.steps, result.groups, result.samples, result.evaluations) == (5, 10, 40, 3)

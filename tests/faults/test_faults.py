@@ -11,8 +11,8 @@ import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from rollmesh.runs.run_dir import RunFolder
-from rollmesh.runs.run_metadata import RunRecord, write_record
+from rollmesh.runs.run_dir import RunDir
+from rollmesh.runs.run_metadata import RunMetadata, write_record
 from rollmesh.utils.aio import race
 from rollmesh_cli.launcher.child import Child
 from rollmesh_cli.launcher.supervisor import Supervisor
@@ -68,7 +68,7 @@ def test_a_start_that_fails_half_way_names_the_cause_and_leaves_no_process(job, 
 
 
 async def start_supervisor(job, monkeypatch, tell):
-    folder, record = RunFolder(job.run_dir), RunRecord(run_id="id", config=job.load())
+    folder, record = RunDir(job.run_dir), RunMetadata(run_id="id", config=job.load())
     write_record(folder.record, record)
     monkeypatch.setattr(os, "environ", job.env)
     supervisor = Supervisor(record, folder, tell, with_driver=True)

@@ -147,13 +147,13 @@ async def test_a_group_that_passes_the_intake_takes_a_finite_step(job, tiny, gro
 
     print(refused, "refused;", len(accepted), "trained")
     assert refused > 100 and len(accepted) > 20
-    shard, backend = trainer(tiny.folder("llama"), config)
+    backend, worker_group = trainer(tiny.folder("llama"), config)
     for mutant in accepted.values():
-        step = Step(backend, config, [mutant])
+        step = Step(worker_group, config, [mutant])
         step.prepare()
         figures = step.finish(config.optimizer.lr)
         assert not figures.skipped_updates and figures.loss is not None, mutant
-    assert all(torch.isfinite(parameter).all() for parameter in shard.parameters.values())
+    assert all(torch.isfinite(parameter).all() for parameter in backend.parameters.values())
 
 
 def test_a_damaged_journal_entry_is_named_and_never_read(tmp_path):

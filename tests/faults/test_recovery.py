@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_dir import RunDir
 from rollmesh.telemetry.logs import group_id
 from rollmesh_cli.commands.audit import audit
 from rollmesh_cli.launcher.supervisor import MAX_RESTARTS
@@ -46,7 +46,7 @@ def test_a_run_resumes_after_a_kill_with_groups_waiting_and_after_each_signal(jo
     def untrained():
         # The journal first: an earlier audit could miss the grants of its last groups.
         journaled = len([*job.run_dir.glob("journal/*.group")])
-        result = audit(RunFolder(job.run_dir))
+        result = audit(RunDir(job.run_dir))
         return result.steps == 50 and journaled == 2 * 10 + 8 and result.slots["outstanding"]
 
     # The evaluation at step 50 holds the trainer, while sampling fills the window.
@@ -103,7 +103,7 @@ def test_each_service_is_restarted_and_the_weights_come_out_as_if_undisturbed(jo
 
     assert [line["step"] for line in job.metrics()] == list(range(1, 31))
     assert "replaying step" in (job.run_dir / "logs/trainer.log").read_text()
-    assert not audit(RunFolder(job.run_dir)).findings
+    assert not audit(RunDir(job.run_dir)).findings
     weights = "final/model.safetensors"
     assert (job.run_dir / weights).read_bytes() == (job.folder / "calm" / weights).read_bytes()
     assert any(line["grad_norm"] > 0 for line in job.metrics()[-5:])
@@ -166,7 +166,7 @@ def test_the_run_that_a_release_left_is_resumed(job, release):
     of a version that was released.
     """
     shutil.copytree(FIXTURES / release, job.folder, dirs_exist_ok=True)
-    before, result = job.metrics(), audit(RunFolder(job.run_dir))
+    before, result = job.metrics(), audit(RunDir(job.run_dir))
     assert (result.steps, result.slots["outstanding"], result.findings) == (3, 4, [])
 
     assert "from step 3" in job.train("--resume")

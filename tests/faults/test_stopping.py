@@ -13,14 +13,14 @@ from contextlib import closing
 import pytest
 
 from rollmesh.errors import InputError, RunError, Stuck
-from rollmesh.runs.jsonl import read_lines
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.jsonl import read_jsonl
+from rollmesh.runs.run_dir import RunDir
 from rollmesh_cli.commands.audit import audit
 from rollmesh_cli.launcher.run_dir import claim_folder
 from rollmesh_staleness.storage.snapshot import snapshot
-from rollmesh_trainer.backends.fsdp.backend import FsdpShard
+from rollmesh_trainer.backends.fsdp.backend import FsdpBackend
 from rollmesh_trainer.checkpoint.saved_models import SavedModels
-from rollmesh_trainer.distributed.worker_group import Backend
+from rollmesh_trainer.distributed.worker_group import WorkerGroup
 from rollmesh_trainer.watchdog import unless_stuck
 from tests.support.jobs import wait_until
 from tests.support.one_process import scripted_config, train
@@ -60,10 +60,10 @@ def test_a_second_signal_cuts_a_stop_short_unless_it_may_be_the_supervisors(is_s
 async def test_a_trainer_stopped_before_the_final_model_has_not_finished(job, monkeypatch):
     def die_once_the_ledger_is_finished(models, path, best=None):
         if path == folder.final:
-            wait_until(lambda: len(read_lines(folder.evals)) == 2)
+            wait_until(lambda: len(read_jsonl(folder.evals)) == 2)
             raise RunError("killed")
 
-    config, folder = scripted_config(job, steps=1, checkpoint_every=5), RunFolder(job.run_dir)
+    config, folder = scripted_config(job, steps=1, checkpoint_every=5), RunDir(job.run_dir)
     with monkeypatch.context() as patch, pytest.raises(RunError, match="killed"):
         patch.setattr(SavedModels, "write", die_once_the_ledger_is_finished)
         await train(config, folder.root)
@@ -83,15 +83,15 @@ async def test_a_trainer_that_hangs_in_a_step_gives_up_and_loses_nothing(job, mo
     config = scripted_config(job, steps=1, checkpoint_every=5)
     hasty = config.trainer.model_copy(update={"timeout_s": 1.5})
     with monkeypatch.context() as patch, pytest.raises(Stuck, match=r"timeout_s \(1\.5 s\)"):
-        patch.setattr(FsdpShard, "run", hang)
-        patch.setattr(Backend, "dismiss", lambda *_, **__: pytest.fail("ranks would wait here"))
+        patch.setattr(FsdpBackend, "run", hang)
+        patch.setattr(WorkerGroup, "dismiss", lambda *_, **__: pytest.fail("ranks would wait here"))
         try:
             await train(config.model_copy(update={"trainer": hasty}), job.run_dir)
         finally:
             released.set()
-    assert entered.is_set() and audit(RunFolder(job.run_dir)).slots["outstanding"] == 2
+    assert entered.is_set() and audit(RunDir(job.run_dir)).slots["outstanding"] == 2
     await train(config, job.run_dir)
-    result = audit(RunFolder(job.run_dir))
+    result = audit(RunDir(job.run_dir))
     assert (result.steps, result.findings) == (1, [])
 
 
@@ -105,7 +105,7 @@ def test_a_resume_that_is_refused_for_its_rows_leaves_the_ledger_as_it_was(job):
         config = job.load(f"staleness.max_staleness={bound}")
         claim_folder(folder, config, rows, resume=True)
 
-    folder = RunFolder(job.run_dir)
+    folder = RunDir(job.run_dir)
     claim("the rows", 1)
     with closing(sqlite3.connect(folder.ledger)) as db, db:
         db.execute("UPDATE run SET batches_claimed = 1, failure = 'the cause'")

@@ -5,7 +5,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from rollmesh.runs.jsonl import read_lines
+from rollmesh.runs.jsonl import read_jsonl
 from tests.support.jobs import settings, write_rows
 from tests.support.sessions import caller_folder, chat_folder
 
@@ -45,7 +45,7 @@ def test_a_run_trains_the_built_in_agent_and_shows_its_conversations(job, tiny):
 
 def test_the_example_runs_and_its_benchmark_fails_for_a_model_that_cannot_learn(job, tiny):
     root = Path(__file__).parents[2]
-    rows = read_lines(root / "examples" / "agent" / "test.jsonl")
+    rows = read_jsonl(root / "examples" / "agent" / "test.jsonl")
     write_rows(job.folder / "test.jsonl", rows[:2])
     flags = settings(
         f"model.name={chat_folder(tiny)}",

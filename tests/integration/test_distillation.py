@@ -10,7 +10,7 @@ import torch
 
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError, RunError
-from rollmesh.runs.jsonl import read_lines
+from rollmesh.runs.jsonl import read_jsonl
 from rollmesh_trainer.algorithms.remote_teacher import RemoteTeacher
 from tests.support.jobs import settings, wait_until
 from tests.support.models import VOCABULARY, make_tokenizer
@@ -103,7 +103,7 @@ def test_eval_scores_another_model_and_trains_nothing(job, tiny):
     process = job.spawn("eval", job.config, "--model", model, "--run-dir", "run", "--json", *flags)
     (result,) = [json.loads(line) for line in job.finish(process).splitlines() if line[0] == "{"]
 
-    samples = read_lines(job.run_dir / "samples/eval/heldout/step-000000.jsonl")
+    samples = read_jsonl(job.run_dir / "samples/eval/heldout/step-000000.jsonl")
     passed = [line for line in samples if line["reward"] >= 0.5]
     assert result["reward"] == pytest.approx(sum(line["reward"] for line in samples) / 12)
     assert result["pass@1"] == pytest.approx(len(passed) / 12) and 0 < len(passed) < 12

@@ -22,12 +22,12 @@ from rollmesh.rewards.pool import RewardPool
 from rollmesh.rewards.types import SampleContext
 from rollmesh.runs.jsonl import sample_lines
 from rollmesh.runs.samples import response_text
-from rollmesh.utils.aio import Watched
+from rollmesh.utils.aio import Observable
 from rollmesh.v1 import GenerateRequest, Message, Prompt, Purpose, RunState, WeightsId
 from rollmesh_cli.commands.check.job import check_job
 from rollmesh_rollout.metrics import WorkerMetrics
 from rollmesh_rollout.openai_api.episodes import running_episodes
-from rollmesh_rollout.scoring import Grader
+from rollmesh_rollout.scoring import GroupScorer
 from rollmesh_rollout.worker import Worker
 from rollmesh_trainer.algorithms.advantages import dr_grpo, group_advantages
 from rollmesh_trainer.ingest.validation import check_content, check_settings
@@ -62,10 +62,10 @@ def working(job, tiny):
         ):
             await rig.engine.rename_weights(WeightsId(digest=rig.engine.digest))
             listed = ListedRewards(config.rewards.values())
-            grader = Grader(rewards, listed, rig.tokenizer, Watched(RunState()))
+            scorer = GroupScorer(rewards, listed, rig.tokenizer, Observable(RunState()))
             metrics = WorkerMetrics(registry)
             worker = Worker(
-                "", "run", rig.engine, rig.tokenizer, grader, episodes, None, None, metrics
+                "", "run", rig.engine, rig.tokenizer, scorer, episodes, None, None, metrics
             )
 
             async def generate(size, *vices, reward=config.reward, **agent):

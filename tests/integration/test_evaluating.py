@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from rollmesh.errors import InputError
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_dir import RunDir
 from rollmesh_cli.commands.audit import audit
 from rollmesh_cli.commands.report.content import gather
 from rollmesh_cli.commands.samples import Selection, show_samples
@@ -51,7 +51,7 @@ def test_failures_count_against_the_figure_and_dropped_rows_are_shown(evaluated)
 
 
 def test_large_values_are_stored_once_and_every_reader_sees_them_whole(evaluated, capsys):
-    folder = RunFolder(evaluated.run_dir)
+    folder = RunDir(evaluated.run_dir)
     size = sum(path.stat().st_size for path in folder.samples.rglob("*.json*"))
     assert size < 1.05 * len(json.dumps(ROWS))
     rows = [row for row in ROWS for _ in range(4)]
@@ -70,7 +70,7 @@ def test_large_values_are_stored_once_and_every_reader_sees_them_whole(evaluated
 
 
 def test_an_audit_finds_a_large_value_that_is_lost_or_damaged(evaluated, tmp_path):
-    folder = RunFolder(shutil.copytree(evaluated.run_dir, tmp_path / "run"))
+    folder = RunDir(shutil.copytree(evaluated.run_dir, tmp_path / "run"))
     assert not audit(folder).findings
     lost, damaged, *_ = (folder.samples / "large").iterdir()
     lost.unlink()
@@ -87,5 +87,5 @@ def test_no_other_job_takes_the_place_of_the_results(evaluated, steps, resume):
     before, config = files(), evaluated.load()
     config = config.model_copy(update={"run": config.run.model_copy(update={"steps": steps})})
     with pytest.raises(InputError, match="holds the results of `rollmesh eval`; choose another"):
-        claim_folder(RunFolder(evaluated.run_dir), config, "digest", resume=resume)
+        claim_folder(RunDir(evaluated.run_dir), config, "digest", resume=resume)
     assert files() == before

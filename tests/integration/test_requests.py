@@ -12,7 +12,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 from rollmesh import Client, Credentials
 from rollmesh.v1 import Group, ReleaseReason, Sample, SubmitOutcome, WeightsId
-from rollmesh_trainer.batching.sequence import Row
+from rollmesh_trainer.batching.sequence import TrainSequence
 from tests.support.engines import supports_of
 from tests.support.fuzz_mesh import fuzz_mesh
 from tests.support.jobs import Job, settings
@@ -217,11 +217,13 @@ async def test_training_refuses_what_an_evaluation_may_sample(client, changes, w
 async def test_the_trainer_matches_the_sampler_with_replay_and_not_without(client, mesh, tiny):
     asked = await leased(client, return_group=True, group_size=8, sampling__top_p=0.9)
     group = (await client.generate(asked)).group
-    _, backend = trainer(tiny.folder("llama"), mesh.load())
+    _, worker_group = trainer(tiny.folder("llama"), mesh.load())
 
     def largest_gap(replay_mask):
-        rows = [Row.of(group, sample, replay_mask=replay_mask) for sample in group.samples]
-        scores = backend.score(rows).items()
+        rows = [
+            TrainSequence.of(group, sample, replay_mask=replay_mask) for sample in group.samples
+        ]
+        scores = worker_group.compute_logprobs(rows).items()
         return max(abs(logprobs - row.behaviour_logprobs).max() for row, logprobs in scores)
 
     assert largest_gap(replay_mask=True) < 1e-4

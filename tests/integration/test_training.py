@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rollmesh.runs.best import read_best
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_dir import RunDir
 from tests.support.jobs import settings, wait_until, write_rows
 from tests.support.models import END
 from tests.support.tools import sglang_settings
@@ -79,7 +79,7 @@ def test_an_asynchronous_run_learns_and_leaves_a_complete_folder(job):
     )
     assert {path.name for path in job.run_dir.glob("checkpoints/*")} == {"step-18", "step-20"}
     best = max(evals, key=lambda line: line["reward"])
-    assert read_best(RunFolder(job.run_dir)).step == best["step"]
+    assert read_best(RunDir(job.run_dir)).step == best["step"]
     assert f"best {best['reward']:.3f} (step {best['step']})" in output
     assert not [*job.run_dir.glob("journal/*"), *job.run_dir.glob("mesh.json"), *job.processes()]
     ledger = sqlite3.connect(job.run_dir / "ledger-copy.sqlite")
@@ -94,7 +94,7 @@ def test_a_learning_rate_that_wrecks_the_policy_stops_the_run(job):
 
     last = output.splitlines()[-1]
     assert last.startswith("error: the policy has collapsed") and "go back to step 0" in last
-    assert read_best(RunFolder(job.run_dir)).step == 0
+    assert read_best(RunDir(job.run_dir)).step == 0
     assert not [*job.run_dir.glob("checkpoints/*"), *job.run_dir.glob("final"), *job.processes()]
 
 

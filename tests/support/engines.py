@@ -12,21 +12,21 @@ from rollmesh.config.resolve import ResolvedWeights
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.generation.sampling_mask import Supports
 from rollmesh.generation.settings import Sampling
-from rollmesh.models.causal_lm import Policy
+from rollmesh.models.causal_lm import CausalLM
 from rollmesh.models.loading import load_model, pick_device
 from rollmesh.utils.aio import cancel
 from rollmesh.v1 import WeightsId
 from rollmesh.weights.manifest import manifest_digest
 from rollmesh_rollout.engines.sglang.factory import make_engine
 from rollmesh_rollout.engines.torch.engine import TorchEngine
-from rollmesh_rollout.sample_builder import Draft
+from rollmesh_rollout.sample_builder import SampleBuilder
 from tests.support.tools import sglang_settings
 
 WEIGHTS = ResolvedWeights(bucket_bytes=2**30, scratch_path=None)
 
 
-def load_policy(folder, dtype=torch.float32):
-    return Policy(load_model(str(folder), dtype, pick_device(None)))
+def load_causal_lm(folder, dtype=torch.float32):
+    return CausalLM(load_model(str(folder), dtype, pick_device(None)))
 
 
 def sampling(**changes):
@@ -60,16 +60,16 @@ class Rig:
 
     async def generate(self, prompt, settings, seed=0, record=False, experts_from=None):
         seeds = [1000 * seed + index for index in range(settings.group_size)]
-        drafts = [Draft(self.tokenizer) for _ in seeds]
+        drafts = [SampleBuilder(self.tokenizer) for _ in seeds]
         async for chunks in self.engine.generate(prompt, seeds, settings, record, experts_from):
             for chunk in chunks:
                 drafts[chunk.sample].extend(chunk)
         return [draft.to_sample(settings.temperature) for draft in drafts]
 
     async def load(self, model, version):
-        manifest, block = as_version(model, WEIGHTS)
+        manifest, buffer = as_version(model, WEIGHTS)
         weights = WeightsId(version=version, digest=manifest_digest(manifest))
-        await self.engine.load_weights(weights, manifest, block)
+        await self.engine.load_weights(weights, manifest, buffer)
 
     def parameter(self, name):
         if name in self.policy.parameters:
@@ -103,7 +103,7 @@ def cancel_the_others(failed):
 
 
 def running_engine(folder, max_samples=256, dtype=torch.float32):
-    policy, tokenizer = load_policy(folder, dtype), Tokenizer(str(folder))
+    policy, tokenizer = load_causal_lm(folder, dtype), Tokenizer(str(folder))
     return running(Rig(TorchEngine(policy, tokenizer, max_samples), tokenizer, policy))
 
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from rollmesh import Client, Credentials, v1
 from rollmesh.rpc.channels import router_stub
 from rollmesh.rpc.server import Server
-from rollmesh.utils.aio import Watched, cancel
+from rollmesh.utils.aio import Observable, cancel
 from rollmesh.v1 import rollout_pb2, router_pb2
 from rollmesh.v1.rollout_pb2_grpc import add_RolloutServiceServicer_to_server
 from rollmesh_rollout.servicer import RolloutServicer
@@ -17,7 +17,7 @@ from rollmesh_staleness.ledger.types import Limits
 
 class HeldWorker:
     def __init__(self):
-        self.started = Watched(())
+        self.started = Observable(())
         self.may_finish = asyncio.Event()
 
     async def generate(self, request, *, stream_tokens):

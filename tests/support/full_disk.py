@@ -12,9 +12,9 @@ from pathlib import Path
 
 from rollmesh.config.resolve import ResolvedWeights
 from rollmesh.errors import InputError, RunError
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_dir import RunDir
 from rollmesh.runs.run_metadata import read_record
-from rollmesh.weights.buffer import Block
+from rollmesh.weights.buffer import WeightBuffer
 from rollmesh_cli.commands.audit import audit
 from tests.support.one_process import differences, outcome, train
 
@@ -37,7 +37,7 @@ def error_of(work):
 
 
 def stop_and_resume(root, full, calm):
-    config = read_record(RunFolder(root).record).config
+    config = read_record(RunDir(root).record).config
 
     def fill_in_time(slot):
         if slot >= FILLING_SLOT:
@@ -48,10 +48,10 @@ def stop_and_resume(root, full, calm):
     fill(full)
     messages.append(error_of(lambda: asyncio.run(train(config, root, fill_in_time))))
     (full / "filler").unlink()
-    saved = [path.name for path in RunFolder(root).checkpoints.iterdir()]
-    findings = audit(RunFolder(root)).findings
+    saved = [path.name for path in RunDir(root).checkpoints.iterdir()]
+    findings = audit(RunDir(root)).findings
     asyncio.run(train(config, root))
-    findings += audit(RunFolder(root)).findings
+    findings += audit(RunDir(root)).findings
     return messages, saved, [*differences(outcome(root), calm), *map(str, findings)]
 
 
@@ -65,9 +65,9 @@ def main(start, calm, scratch, *places):
         results[place.name] = stop_and_resume(root, place, outcome(calm))
     settings = ResolvedWeights(bucket_bytes=1, scratch_path=scratch)
     fill(scratch)
-    message = error_of(lambda: Block(2**16, settings))
+    message = error_of(lambda: WeightBuffer(2**16, settings))
     (scratch / "filler").unlink()
-    Block(2**16, settings)
+    WeightBuffer(2**16, settings)
     results["scratch"] = [message], None, []
     print(json.dumps(results))
 

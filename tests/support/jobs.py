@@ -16,8 +16,8 @@ import psutil
 from rollmesh import Client, Credentials
 from rollmesh.config.load import load_config
 from rollmesh.rpc.addresses import is_address
-from rollmesh.runs.jsonl import read_lines
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.jsonl import read_jsonl
+from rollmesh.runs.run_dir import RunDir
 from rollmesh_cli.commands.audit import audit
 
 CONFIG = """
@@ -180,20 +180,20 @@ class Job:
         return found
 
     def metrics(self):
-        return read_lines(self.run_dir / "metrics.jsonl")
+        return read_jsonl(self.run_dir / "metrics.jsonl")
 
     def log(self, service):
-        return read_lines(self.run_dir / "logs" / f"{service}.log")
+        return read_jsonl(self.run_dir / "logs" / f"{service}.log")
 
     def timeline(self):
-        return read_lines(self.run_dir / "timeline.jsonl")
+        return read_jsonl(self.run_dir / "timeline.jsonl")
 
     def evals(self):
-        return read_lines(self.run_dir / "evals.jsonl")
+        return read_jsonl(self.run_dir / "evals.jsonl")
 
     def samples(self, subfolder=""):
         files = sorted((self.run_dir / "samples" / subfolder).glob("*.jsonl"))
-        return [line for file in files for line in read_lines(file)]
+        return [line for file in files for line in read_jsonl(file)]
 
     def trained_slots(self):
         """One entry for each time that a slot's group was trained."""
@@ -206,4 +206,4 @@ class Job:
         assert self.trained_slots() == list(range(steps * 2))
         assert [line["step"] for line in self.evals()] == sorted({*range(0, steps, every), steps})
         assert len(self.samples("eval/heldout")) == 3 * len(self.evals())
-        assert not audit(RunFolder(self.run_dir)).findings
+        assert not audit(RunDir(self.run_dir)).findings

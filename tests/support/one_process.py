@@ -19,8 +19,8 @@ from rollmesh.rpc.credentials import Credentials
 from rollmesh.rpc.retry import call
 from rollmesh.rpc.server import Server
 from rollmesh.rpc.watch import is_over
-from rollmesh.runs.jsonl import encode_lines, read_lines, sample_lines
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.jsonl import encode_lines, read_jsonl, sample_lines
+from rollmesh.runs.run_dir import RunDir
 from rollmesh.utils.aio import race
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh.v1 import staleness_pb2, trainer_pb2
@@ -28,7 +28,7 @@ from rollmesh_cli.launcher.run_dir import claim_folder
 from rollmesh_staleness import service as staleness
 from rollmesh_staleness.ledger.types import Limits
 from rollmesh_trainer import service as trainer
-from rollmesh_trainer.distributed.rank_info import Placement
+from rollmesh_trainer.distributed.rank_info import RankInfo
 from tests.support.models import CONFIGS, make_tokenizer
 
 FLAT_SLOT = 2
@@ -49,7 +49,7 @@ def scripted_config(job, steps, checkpoint_every, *assignments):
 
 async def train(config, root, before_group=lambda slot: None, *, is_stopped=False):
     """What `rollmesh train --resume` does. `is_stopped` is a SIGTERM to the trainer at once."""
-    folder, credentials = RunFolder(root), Credentials.load()
+    folder, credentials = RunDir(root), Credentials.load()
     record, _ = claim_folder(folder, config, "the rows", resume=True)
     limits = Limits.of(config, holds=True)
     ledger_server, server = (Server("127.0.0.1:0", credentials) for _ in range(2))
@@ -61,7 +61,7 @@ async def train(config, root, before_group=lambda slot: None, *, is_stopped=Fals
         async def run_trainer():
             await ledger_server.started.wait()
             arguments = {"staleness": ledger_server.address, "run_id": record.run_id}
-            return await trainer.serve(server, config, folder, Placement(), **arguments)
+            return await trainer.serve(server, config, folder, RankInfo(), **arguments)
 
         async def run_driver():
             await server.started.wait()
@@ -76,7 +76,7 @@ async def _drive(config, peers, credentials, before_group):
     async with (
         Client(**peers) as client,
         Channel(peers["staleness"], credentials) as ledger,
-        Channel(peers["trainer"], credentials) as intake,
+        Channel(peers["trainer"], credentials) as trainer_servicer,
     ):
         watch = staleness_stub(ledger).WatchVersion(staleness_pb2.WatchVersionRequest())
         async for reply in watch:
@@ -84,7 +84,7 @@ async def _drive(config, peers, credentials, before_group):
             if is_over(run):
                 return
             if run.holds:
-                await _evaluate(config, run, staleness_stub(ledger), trainer_stub(intake))
+                await _evaluate(config, run, staleness_stub(ledger), trainer_stub(trainer_servicer))
                 continue
             while (grant := await client.acquire(2, wait_s=0)).tokens:
                 for token in grant.tokens:
@@ -92,13 +92,13 @@ async def _drive(config, peers, credentials, before_group):
                     await client.submit(token.id, group(config, token.slot, grant.run.weights))
 
 
-async def _evaluate(config, run, ledger, intake):
+async def _evaluate(config, run, ledger, trainer_servicer):
     (name,), version = run.holds, run.weights.version
     lines = sample_lines(group(config, 0, run.weights), name=name, step=version)
     request = trainer_pb2.RecordEvaluationRequest(
         run_id=run.run_id, name=name, version=version, chunk=encode_lines(lines)
     )
-    await intake.RecordEvaluation(iter([request]))
+    await trainer_servicer.RecordEvaluation(iter([request]))
     result = staleness_pb2.Evaluation(
         name=name, weights=run.weights, reward=lines[0]["reward"], sample_count=len(lines)
     )
@@ -143,7 +143,7 @@ def group(config, slot, weights):
 
 def outcome(root):
     """All that a run leaves, but for its ids and times."""
-    folder = RunFolder(root)
+    folder = RunDir(root)
     models = (folder.final, folder.best, folder.exports)
     kept = (*models, folder.checkpoints, folder.journal, folder.samples)
     files = {
@@ -154,9 +154,9 @@ def outcome(root):
     }
     untimed = {"time": 0, "step_seconds": 0}
     return files | {
-        "metrics": [line | untimed for line in read_lines(folder.metrics)],
-        "timeline": [line["step"] for line in read_lines(folder.timeline)],
-        "evals": read_lines(folder.evals),
+        "metrics": [line | untimed for line in read_jsonl(folder.metrics)],
+        "timeline": [line["step"] for line in read_jsonl(folder.timeline)],
+        "evals": read_jsonl(folder.evals),
         "hidden": sorted(path.name for path in root.rglob(".*") if path.suffix != ".lock"),
     }
 

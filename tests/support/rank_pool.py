@@ -19,12 +19,12 @@ import torch.distributed as dist
 
 from rollmesh.config.load import load_config
 from rollmesh.v1 import Group
-from rollmesh.weights.buffer import Block
+from rollmesh.weights.buffer import WeightBuffer
 from rollmesh.weights.manifest import manifest_digest, total_bytes
 from rollmesh_trainer.checkpoint import shards
 from rollmesh_trainer.distributed.comm import Ranks
-from rollmesh_trainer.distributed.rank_info import Placement
-from rollmesh_trainer.service import load_backend
+from rollmesh_trainer.distributed.rank_info import RankInfo
+from rollmesh_trainer.service import load_worker_group
 from rollmesh_trainer.step import Step
 from tests.support.tools import ROOT
 
@@ -37,7 +37,7 @@ _SLOW_IMPORTS = (
 
 
 class LastingRanks(Ranks):
-    def part(self):
+    def shutdown(self):
         """They stay together for the next case."""
 
 
@@ -51,48 +51,50 @@ def run_cases(job, cases):
     subprocess.run([sys.executable, "-m", __name__, job.config], cwd=ROOT, env=env, check=True)
 
 
-def lead(backend, config, case, folder):
+def lead(worker_group, config, case, folder):
     if "checkpoint" in case:
-        backend.load_checkpoint(folder.parent / case["checkpoint"])
+        worker_group.load_checkpoint(folder.parent / case["checkpoint"])
     figures = []
     for number, files in enumerate(case["batches"], start=1):
-        step = Step(backend, config, [Group.FromString(Path(f).read_bytes()) for f in files])
+        step = Step(worker_group, config, [Group.FromString(Path(f).read_bytes()) for f in files])
         step.prepare()
         figures.append(asdict(step.finish(RATE)))
         (folder / str(number)).mkdir(parents=True)
-        backend.save_checkpoint(folder / str(number))
+        worker_group.save_checkpoint(folder / str(number))
     result = {"figures": figures}
     if case.get("publishes"):
         (folder / "export").mkdir()
-        backend.export(folder / "export")
-        manifest = backend.write_weights(Block(total_bytes(backend.manifest()), config.weights))
+        worker_group.export(folder / "export")
+        manifest = worker_group.write_weights(
+            WeightBuffer(total_bytes(worker_group.manifest()), config.weights)
+        )
         result["digest"] = manifest_digest(manifest)
     (folder / "result.json").write_text(json.dumps(result))
-    backend.dismiss(is_finished=True)
+    worker_group.shutdown(is_finished=True)
 
 
-def be_a_rank(path, cases, placement):
+def be_a_rank(path, cases, rank_info):
     # NCCL lets ranks share a GPU only if it takes them for different machines.
-    os.environ["NCCL_HOSTID"] = f"rank-{placement.rank}"
+    os.environ["NCCL_HOSTID"] = f"rank-{rank_info.rank}"
     # So that even a tiny tensor is read and gathered in several slices.
     shards._SLICE_ELEMENTS = 2000
     ranks = None
     for case in cases:
-        config = load_config(path, [*case["sets"], f"trainer.ranks={placement.size}"])
+        config = load_config(path, [*case["sets"], f"trainer.ranks={rank_info.size}"])
         if ranks is None or ranks.size == 1:
-            ranks = LastingRanks(placement, config.trainer)
+            ranks = LastingRanks(rank_info, config.trainer)
         lasting = set(dist.distributed_c10d._world.pg_map)
-        backend = load_backend(config, ranks)
+        worker_group = load_worker_group(config, ranks)
         if ranks.rank:
-            backend.follow()
+            worker_group.follow()
         else:
-            lead(backend, config, case, path.with_name(case["name"]))
+            lead(worker_group, config, case, path.with_name(case["name"]))
         # Megatron makes dozens of groups, and each has a thread that wakes 100 times a second.
         for group in [g for g in dist.distributed_c10d._world.pg_map if g not in lasting]:
             dist.destroy_process_group(group)
-        del backend
+        del worker_group
         gc.collect()
-    Ranks.part(ranks)
+    Ranks.shutdown(ranks)
 
 
 def main():
@@ -108,11 +110,11 @@ def main():
     cases = json.loads(path.with_name("cases.json").read_text())
     for size in sorted({case["size"] for case in cases}):
         theirs = [case for case in cases if case["size"] == size]
-        meeting_point = path.with_name(f"store-{size}").as_uri()
+        rendezvous = path.with_name(f"store-{size}").as_uri()
         running = {}
         for rank in range(size):
-            placement = Placement(rank, size, meeting_point=meeting_point)
-            process = starts.Process(target=be_a_rank, args=[path, theirs, placement], daemon=True)
+            rank_info = RankInfo(rank, size, rendezvous=rendezvous)
+            process = starts.Process(target=be_a_rank, args=[path, theirs, rank_info], daemon=True)
             process.start()
             running[process.sentinel] = process
         while running:

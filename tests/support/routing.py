@@ -6,7 +6,7 @@ import copy
 import numpy as np
 import torch
 
-from rollmesh_rollout.sample_builder import Draft
+from rollmesh_rollout.sample_builder import SampleBuilder
 from tests.support.engines import random_prompts, sampling
 from tests.support.models import END
 from tests.support.training import scored_samples
@@ -115,7 +115,7 @@ async def assert_records_experts(rig, old):
     assert_switches(rows, history + second.token_ids[:-1], at=known)
 
     await rig.load(old, version=2)
-    draft, is_updated = Draft(rig.tokenizer), False
+    draft, is_updated = SampleBuilder(rig.tokenizer), False
     long = sampling(max_new_tokens=300, logit_bias=NEVER_ENDS)
     async for chunks in rig.engine.generate(PROMPT, [0], long, False, 0):
         for chunk in chunks:

@@ -17,9 +17,9 @@ from rollmesh.v1 import FinishReason, Group, WeightsId
 from rollmesh_rollout.engines.base import Chunk
 from rollmesh_rollout.engines.stop_conditions import finish_reason
 from rollmesh_rollout.openai_api.server import SessionServer
-from rollmesh_rollout.openai_api.session import Session, Setting
-from rollmesh_rollout.request import Order, Prompt
-from rollmesh_trainer.batching.sequence import Row
+from rollmesh_rollout.openai_api.session import EpisodeContext, Session
+from rollmesh_rollout.request import ParsedRequest, Prompt
+from rollmesh_trainer.batching.sequence import TrainSequence
 from rollmesh_trainer.ingest.validation import check_content
 from tests.support.engines import sampling, supports_of
 from tests.support.models import make_tokenizer
@@ -122,8 +122,8 @@ def setting_for(engine, tokenizer, *, training=True, draw=MASKED, experts=False,
     limits = Agent(**{"function": "agent.py:run", "max_turns": 16, "on_error": "unscored"} | agent)
     prompt = Prompt([0], QUESTION, {}, "go")
     masked = training and bool(settings.truncations)
-    order = Order(training, prompt, None, {}, settings, 0, masked, None, limits)
-    return Setting(engine, tokenizer, order, limits, experts, lambda _: None)
+    order = ParsedRequest(training, prompt, None, {}, settings, 0, masked, None, limits)
+    return EpisodeContext(engine, tokenizer, order, limits, experts, lambda _: None)
 
 
 @asynccontextmanager
@@ -150,7 +150,7 @@ def with_results(messages, reply, *results):
 
 def rows_of(session, temperature=MASKED["temperature"]):
     """They are held to all that the trainer asks of a sample."""
-    rows = session.transcript.to_samples(temperature)
+    rows = session.trajectory.to_samples(temperature)
     group = Group(samples=rows)
     group.mask.mode = 2 if rows and rows[0].HasField("supports") else 1
     check_content(group, 288, 512)
@@ -195,8 +195,8 @@ async def assert_episodes_are_token_exact(rig, tiny, job):
     samples = await asyncio.gather(*(three_turns(setting, seed) for seed in range(6)))
     assert len({tuple(sample.token_ids) for sample in samples}) == 6
 
-    rows = [Row.of(Group(), sample, replay_mask=True) for sample in samples]
-    scored = trainer(folder, job.load())[1].score(rows)
+    rows = [TrainSequence.of(Group(), sample, replay_mask=True) for sample in samples]
+    scored = trainer(folder, job.load())[1].compute_logprobs(rows)
     for sample, row in zip(samples, rows, strict=True):
         assert sample.finish_reason == FinishReason.FINISH_REASON_STOP
         assert len(sample.version_spans) == 3

@@ -4,10 +4,10 @@ import torch
 from torch.distributions import Categorical, kl_divergence
 
 from rollmesh.v1 import Group
-from rollmesh_trainer.backends.fsdp.backend import FsdpShard
+from rollmesh_trainer.backends.fsdp.backend import FsdpBackend
 from rollmesh_trainer.distributed.comm import Ranks
-from rollmesh_trainer.distributed.rank_info import Placement
-from rollmesh_trainer.distributed.worker_group import Backend
+from rollmesh_trainer.distributed.rank_info import RankInfo
+from rollmesh_trainer.distributed.worker_group import WorkerGroup
 from tests.support.engines import running_engine, sampling, supports_of
 
 NO_MASK = {"unset": ["sampling.top_k", "sampling.top_p"]}
@@ -40,16 +40,16 @@ def trainer(folder, config, dtype=torch.float32):
     """A trainer of one rank, and its shard."""
     model = config.model.model_copy(update={"source": str(folder)})
     config = config.model_copy(update={"model": model})
-    ranks = Ranks(Placement(), config.trainer)
-    shard = FsdpShard(ranks, config, dtype)
-    return shard, Backend(shard, ranks, config, dtype)
+    ranks = Ranks(RankInfo(), config.trainer)
+    backend = FsdpBackend(ranks, config, dtype)
+    return backend, WorkerGroup(backend, ranks, config, dtype)
 
 
-def assert_same_gradient(shard, model, tolerance=1e-4):
+def assert_same_gradient(backend, model, tolerance=1e-4):
     scale = max(float(parameter.grad.abs().max()) for parameter in model.parameters())
     assert scale > 1e-3
     for name, parameter in model.named_parameters():
-        got = shard.parameters[name].grad.cpu()
+        got = backend.parameters[name].grad.cpu()
         torch.testing.assert_close(got, parameter.grad, rtol=0, atol=tolerance * scale, msg=name)
 
 

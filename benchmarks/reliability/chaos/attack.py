@@ -13,7 +13,7 @@ from benchmarks.common.harness import ROLLMESH
 from benchmarks.reliability.chaos.faults import Fault
 from benchmarks.reliability.chaos.meshes import PATIENCE_S, Failure, Mesh
 from benchmarks.reliability.chaos.scenarios import COMMON_SETTINGS, Scenario
-from rollmesh.runs.jsonl import read_lines
+from rollmesh.runs.jsonl import read_jsonl
 
 NO_FAULT = "no fault"
 _TRIES = 3
@@ -103,7 +103,7 @@ async def _recover(mesh: Mesh, kind: str) -> Recovery:
 
 async def _finish(mesh: Mesh) -> None:
     """A few more steps, so that the audit sees an end."""
-    steps = len(read_lines(mesh.folder.metrics)) + _LAST_STEPS
+    steps = len(read_jsonl(mesh.folder.metrics)) + _LAST_STEPS
     # One worker with the torch engine starts soonest.
     kept = [setting for setting in mesh.sets if not setting.startswith("rollout.")]
     mesh.sets = [*kept, f"run.steps={steps}", "rollout.workers=1"]

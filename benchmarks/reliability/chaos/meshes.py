@@ -17,7 +17,7 @@ from benchmarks.reliability.chaos.network import Link, Relay
 from rollmesh.client import Client
 from rollmesh.config.load import load_config
 from rollmesh.runs.bearer_token import credentials_of
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_dir import RunDir
 from rollmesh.v1 import staleness_pb2 as pb
 from rollmesh_cli.commands.serve_options import PEERS
 
@@ -40,7 +40,7 @@ class Mesh:
 
     def __init__(self, config: Path, sets: Sequence[str]) -> None:
         self.job = config.parent
-        self.folder = RunFolder(self.job / "run")
+        self.folder = RunDir(self.job / "run")
         self.config = load_config(config, sets)
         self.workers = [f"rollout-{index}" for index in range(self.config.rollout.workers)]
         self.sets = list(sets)
@@ -105,8 +105,8 @@ class Mesh:
                 return True
             for name, process in self._started.items():
                 if process is not self.doomed and (status := process.poll()) is not None:
-                    last_words = self._output(name).read_text(errors="replace")[-1500:]
-                    raise Failure(f"{name} ended by itself, with status {status}:\n{last_words}")
+                    exit_reason = self._output(name).read_text(errors="replace")[-1500:]
+                    raise Failure(f"{name} ended by itself, with status {status}:\n{exit_reason}")
             await asyncio.sleep(_POLL_S)
         return False
 

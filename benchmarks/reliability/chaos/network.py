@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 
 from rollmesh.rpc.addresses import split_address
-from rollmesh.utils.aio import Watched, race
+from rollmesh.utils.aio import Observable, race
 
 _RELAY_SERVER = [
     ("grpc.so_reuseport", 0),
@@ -27,7 +27,7 @@ class Link:
     """Carries TCP. While it is "silent" bytes wait, and while it is "reset" connections fail."""
 
     def __init__(self, target: str) -> None:
-        self.state = Watched("open")
+        self.state = Observable("open")
         # How often it has held bytes back or ended a connection.
         self.hits = 0
         self._target = target

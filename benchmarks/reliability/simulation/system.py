@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.reliability.simulation.model import Grant, Model
-from rollmesh.errors import InputError, Refusal
+from rollmesh.errors import InputError, StatusError
 from rollmesh.utils.atomic_io import PARTIAL
 from rollmesh.v1 import generation_pb2
 from rollmesh_staleness.ledger.ledger import Ledger
@@ -178,7 +178,7 @@ class System:
 def _attempt(method: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return method(*arguments)
-    except Refusal as refusal:
+    except StatusError as refusal:
         return type(refusal)
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from rollmesh.config.resolve import ResolvedAlgorithm, RunConfig
 from rollmesh.config.sections.algorithm import AlgorithmSection
 from rollmesh.errors import InputError
-from rollmesh.runs.jsonl import Line, encode_lines, read_lines
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.jsonl import Record, encode_lines, read_jsonl
+from rollmesh.runs.run_dir import RunDir
 from rollmesh_cli.commands.train import launch
 from rollmesh_cli.ui.failures import evaluation_counts
 
@@ -21,7 +21,7 @@ def evaluate(config: RunConfig, run_dir: Path | None, *, as_json: bool) -> int:
     scratch = tempfile.TemporaryDirectory(prefix="rollmesh-eval-")
     with nullcontext(run_dir) if run_dir else scratch as folder, redirect_stdout(sys.stderr):
         status = launch(_without_training(config), Path(folder), resume=False, with_driver=True)
-        lines = read_lines(RunFolder(Path(folder)).evals)
+        lines = read_jsonl(RunDir(Path(folder)).evals)
     for line in lines:
         print(encode_lines([line]).decode() if as_json else f"{_summary(line)}\n", end="")
     return status
@@ -38,7 +38,7 @@ def _without_training(config: RunConfig) -> RunConfig:
     )
 
 
-def _summary(line: Line) -> str:
+def _summary(line: Record) -> str:
     reward = "none" if line["reward"] is None else f"{line['reward']:.3f}"
     passes = [f"{key} {value:.3f}" for key, value in line.items() if key.startswith("pass@")]
     facts = [f"reward {reward}", *passes, evaluation_counts(line)]

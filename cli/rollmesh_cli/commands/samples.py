@@ -10,9 +10,9 @@ from itertools import groupby, islice, starmap
 from pathlib import Path
 
 from rollmesh.errors import InputError
-from rollmesh.runs.jsonl import Line, iter_lines
+from rollmesh.runs.jsonl import Record, iter_lines
 from rollmesh.runs.large_values import LargeValues
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_dir import RunDir
 from rollmesh.runs.run_metadata import open_run
 from rollmesh.runs.samples import (
     cut_off_note,
@@ -38,7 +38,7 @@ class Selection:
     # 0 is no limit.
     limit: int
 
-    def takes(self, line: Line) -> bool:
+    def takes(self, line: Record) -> bool:
         reward, low, high = line["reward"], self.min_reward, self.max_reward
         if reward is None and (low, high) != (None, None):
             return False
@@ -46,9 +46,9 @@ class Selection:
         return is_in_range and self.slot in (None, line.get("slot"))
 
 
-def show_samples(folder: RunFolder, selection: Selection, *, as_json: bool) -> None:
+def show_samples(folder: RunDir, selection: Selection, *, as_json: bool) -> None:
     open_run(folder)
-    found: Iterable[tuple[Line, Path]] = _read(folder, selection)
+    found: Iterable[tuple[Record, Path]] = _read(folder, selection)
     # One more than is shown tells whether there are more.
     room = selection.limit + 1 if selection.limit else sys.maxsize
     if selection.sort:
@@ -64,7 +64,7 @@ def show_samples(folder: RunFolder, selection: Selection, *, as_json: bool) -> N
         print(f"These are the first {count}; --limit 0 shows all.", file=sys.stderr)
 
 
-def _read(folder: RunFolder, selection: Selection) -> Iterator[tuple[Line, Path]]:
+def _read(folder: RunDir, selection: Selection) -> Iterator[tuple[Record, Path]]:
     """The lines that are selected, each with its file."""
     files = _files(folder, selection)
     filters = (selection.slot, selection.min_reward, selection.max_reward, selection.sort)
@@ -82,7 +82,7 @@ def _read(folder: RunFolder, selection: Selection) -> Iterator[tuple[Line, Path]
             yield from ((line, path) for line in lines if line["step"] in steps)
 
 
-def _files(folder: RunFolder, selection: Selection) -> dict[int, Path]:
+def _files(folder: RunDir, selection: Selection) -> dict[int, Path]:
     name = selection.evaluation
     if name is None:
         first = folder.dropped_samples(0) if selection.dropped else folder.trained_samples(0)
@@ -102,7 +102,7 @@ def _step_range(text: str) -> range:
     return range(int(match[1]), int(match[2] or match[1]) + 1)
 
 
-def _print_json(lines: Iterable[Line]) -> int:
+def _print_json(lines: Iterable[Record]) -> int:
     count = 0
     for line in lines:
         print(json.dumps(line))
@@ -110,7 +110,7 @@ def _print_json(lines: Iterable[Line]) -> int:
     return count
 
 
-def _print_groups(lines: Iterable[Line]) -> int:
+def _print_groups(lines: Iterable[Record]) -> int:
     count = 0
     for heading, group in groupby(lines, _heading):
         samples = list(group)
@@ -134,6 +134,6 @@ def _print_groups(lines: Iterable[Line]) -> int:
     return count
 
 
-def _heading(line: Line) -> str:
+def _heading(line: Record) -> str:
     where = f"slot {line['slot']}" if "slot" in line else f"row {line['row']}"
     return f"step {line['step']}, {where}"

@@ -22,9 +22,9 @@ from rollmesh.rpc.server import Server
 from rollmesh.runs.code_snapshot import KEPT_CODE_VARIABLE
 from rollmesh.runs.dir_handle import held, with_names
 from rollmesh.runs.inputs import Inputs, kept_code
-from rollmesh.runs.jsonl import read_lines
-from rollmesh.runs.run_dir import RunFolder
-from rollmesh.runs.run_metadata import RunRecord, previous_record
+from rollmesh.runs.jsonl import read_jsonl
+from rollmesh.runs.run_dir import RunDir
+from rollmesh.runs.run_metadata import RunMetadata, previous_record
 from rollmesh.telemetry import metrics
 from rollmesh.telemetry.logs import fields
 from rollmesh.utils.aio import cancel
@@ -33,7 +33,7 @@ from rollmesh_cli.commands.serve_options import PEERS, ServeOptions
 from rollmesh_cli.launcher.job_control import Clock
 from rollmesh_cli.launcher.local_ranks import follow, local_ranks
 from rollmesh_cli.launcher.model_commit import with_recorded_commit, with_trainers_commit
-from rollmesh_cli.launcher.parent_link import Lifeline
+from rollmesh_cli.launcher.parent_link import ParentLink
 from rollmesh_cli.runtime.command_line import hide_secrets
 from rollmesh_cli.runtime.cpu_threads import limit_threads
 from rollmesh_cli.runtime.gc import collect_as_usual, keep_sweeping
@@ -46,7 +46,7 @@ from rollmesh_cli.runtime.setup import (
     require_torch,
     require_trackers,
 )
-from rollmesh_trainer.distributed.rank_info import MEETING_POINT_VARIABLE, Placement
+from rollmesh_trainer.distributed.rank_info import RENDEZVOUS_VARIABLE, RankInfo
 
 log = logging.getLogger(__name__)
 
@@ -60,9 +60,9 @@ def run_service(options: ServeOptions, supervisor_fd: int | None, clock_fd: int 
     # While a model loads there is nothing to save, and no event loop turning to hear of a signal.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     # The ranks that a trainer starts have its command line, but not its lifeline.
-    is_supervised = supervisor_fd is not None and MEETING_POINT_VARIABLE not in os.environ
-    lifeline = Lifeline(supervisor_fd) if supervisor_fd and is_supervised else None
-    if lifeline and clock_fd:
+    is_supervised = supervisor_fd is not None and RENDEZVOUS_VARIABLE not in os.environ
+    parent_link = ParentLink(supervisor_fd) if supervisor_fd and is_supervised else None
+    if parent_link and clock_fd:
         Clock(clock_fd).install()
     service, secrets = None, set[str]()
     try:
@@ -81,14 +81,14 @@ def run_service(options: ServeOptions, supervisor_fd: int | None, clock_fd: int 
         # uvloop has a clock of its own, by which the driver's groups would time out in a pause.
         needs_our_clock = is_supervised and options.service == "driver"
         run = uvloop.run if options.service in _ALL_CALLS and not needs_our_clock else asyncio.run
-        return run(service.run(lifeline))
+        return run(service.run(parent_link))
     except Stuck as error:
         # No last words, so it is started again. An orderly exit would wait for that thread.
         log.error("%s", error)
         os._exit(error.exit_status)
     except (InputError, RunError) as error:
-        if lifeline:
-            lifeline.report(error=with_names(redact_text(str(error), secrets)))
+        if parent_link:
+            parent_link.report(error=with_names(redact_text(str(error), secrets)))
         if service is None:
             raise
         log.error("%s", error)
@@ -99,18 +99,18 @@ def run_service(options: ServeOptions, supervisor_fd: int | None, clock_fd: int 
 class _Service:
     options: ServeOptions
     config: RunConfig | None
-    record: RunRecord | None
+    record: RunMetadata | None
     credentials: Credentials
     is_supervised: bool
 
-    async def run(self, lifeline: Lifeline | None) -> int:
-        options, config, placement = self.options, self.config, None
+    async def run(self, parent_link: ParentLink | None) -> int:
+        options, config, rank_info = self.options, self.config, None
         if config and options.service == "trainer":
-            placement = Placement.of(os.environ, config.trainer)
+            rank_info = RankInfo.of(os.environ, config.trainer)
             config = config if self.record else with_recorded_commit(config, options.folder)
-        if config and placement and placement.rank:
-            self._prepare_for_torch(config, placement.local_size)
-            return await follow(options, config, self.credentials, placement)
+        if config and rank_info and rank_info.rank:
+            self._prepare_for_torch(config, rank_info.local_size)
+            return await follow(options, config, self.credentials, rank_info)
 
         server = Server(
             options.listen,
@@ -126,17 +126,17 @@ class _Service:
             server.address = f"{host}:{split_address(server.address)[1]}"
         addresses = {"address": server.address, "metrics_address": metrics_address}
         log.info("starting", extra=fields(**addresses))
-        if lifeline:
-            lifeline.report(**addresses)
+        if parent_link:
+            parent_link.report(**addresses)
 
         signals: list[int] = []
         handling = asyncio.create_task(
             _settle_in_once_serving(
-                server, options.service, signals, is_supervised=lifeline is not None
+                server, options.service, signals, is_supervised=parent_link is not None
             )
         )
         try:
-            await replace(self, config=config)._serve(server, placement, signals)
+            await replace(self, config=config)._serve(server, rank_info, signals)
         except grpc.aio.AioRpcError as error:
             raise RunError(f"a call to another service failed: {describe(error)}") from error
         except OSError as error:
@@ -145,7 +145,7 @@ class _Service:
             await cancel(handling)
         return 128 + signals[0] if signals else 0
 
-    async def _serve(self, server: Server, placement: Placement | None, signals: list[int]) -> None:
+    async def _serve(self, server: Server, rank_info: RankInfo | None, signals: list[int]) -> None:
         options, config, record = self.options, self.config, self.record
         run_id = options.run_id or (record.run_id if record else None)
         peers = {name: str(options.peers[name]) for name in PEERS[options.service]}
@@ -188,8 +188,8 @@ class _Service:
         require_trackers(config)
         with (
             # Ranks on other machines know the folder only by its name.
-            nullcontext(options.folder) if placement else held(options.folder.root) as folder,
-            nullcontext(placement) if placement else local_ranks(config) as place,
+            nullcontext(options.folder) if rank_info else held(options.folder.root) as folder,
+            nullcontext(rank_info) if rank_info else local_ranks(config) as place,
         ):
             self._check_inputs(config, folder)
             self._prepare_for_torch(config, place.local_size)
@@ -199,13 +199,13 @@ class _Service:
                 # The signal may have gone to another rank.
                 signals.append(signal.SIGTERM)
 
-    def _check_inputs(self, config: RunConfig, folder: RunFolder) -> None:
+    def _check_inputs(self, config: RunConfig, folder: RunDir) -> None:
         """A launcher has done this, and its services run the copy. A model may change even so."""
         inputs = Inputs.of(config, {}, with_code=not self.is_supervised)
         if previous_record(folder, config) and not self.options.accept_changes:
             inputs.require_unchanged(folder)
         if not self.is_supervised:
-            inputs.keep(folder, len(read_lines(folder.metrics)))
+            inputs.keep(folder, len(read_jsonl(folder.metrics)))
 
     def _prepare_for_torch(self, config: RunConfig, local_ranks: int) -> None:
         service = self.options.service

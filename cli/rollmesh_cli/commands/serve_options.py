@@ -16,8 +16,8 @@ from rollmesh.rpc.credentials import (
 )
 from rollmesh.runs.bearer_token import credentials_of
 from rollmesh.runs.endpoints import read_addresses
-from rollmesh.runs.run_dir import RunFolder
-from rollmesh.runs.run_metadata import RunRecord, read_record
+from rollmesh.runs.run_dir import RunDir
+from rollmesh.runs.run_metadata import RunMetadata, read_record
 
 PEERS = {
     "staleness": (),
@@ -58,10 +58,10 @@ class ServeOptions:
         return self.service == "rollout" and self._has_record and self.folder.mesh.exists()
 
     @property
-    def folder(self) -> RunFolder:
+    def folder(self) -> RunDir:
         assert self.config is not None
         beside = self.config.parent
-        return RunFolder(self.run_dir or (beside if self._has_record else beside / "run"))
+        return RunDir(self.run_dir or (beside if self._has_record else beside / "run"))
 
     def with_peers_of_live_run(self) -> Self:
         """A worker that is given a live run's run.json finds its peers in mesh.json."""
@@ -78,7 +78,7 @@ class ServeOptions:
             if address is not None and not is_address(address):
                 raise InputError(f"--{flag} must be HOST:PORT; got {address!r}")
 
-    def read_config(self) -> tuple[RunConfig | None, RunRecord | None]:
+    def read_config(self) -> tuple[RunConfig | None, RunMetadata | None]:
         if self.config is None:
             if self.service != "router":
                 raise InputError(f"the {self.service} service needs --config")

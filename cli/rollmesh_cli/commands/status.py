@@ -14,8 +14,8 @@ from rollmesh.rpc.channels import Channel, router_stub, staleness_stub
 from rollmesh.rpc.credentials import Credentials
 from rollmesh.runs.bearer_token import credentials_of
 from rollmesh.runs.endpoints import read_addresses
-from rollmesh.runs.jsonl import read_lines
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.jsonl import read_jsonl
+from rollmesh.runs.run_dir import RunDir
 from rollmesh.runs.run_metadata import open_run
 from rollmesh.v1 import staleness_pb2 as pb
 from rollmesh.v1.router_pb2 import DescribeRunRequest, DescribeRunResponse
@@ -32,7 +32,7 @@ def show_status(target: str, config: RunConfig | None, *, as_json: bool) -> None
         hint = "" if credentials.tls_ca else " (if it has TLS, add --config)"
         run = asyncio.run(_describe(target, credentials, hint))
     else:
-        run = _describe_folder(RunFolder(Path(target)))
+        run = _describe_folder(RunDir(Path(target)))
     if as_json:
         message = MessageToDict(
             run, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
@@ -42,9 +42,9 @@ def show_status(target: str, config: RunConfig | None, *, as_json: bool) -> None
         print_facts(_facts(run))
 
 
-def _describe_folder(folder: RunFolder) -> DescribeRunResponse:
+def _describe_folder(folder: RunDir) -> DescribeRunResponse:
     record = open_run(folder)
-    steps, logged = record.config.run.steps, len(read_lines(folder.metrics))
+    steps, logged = record.config.run.steps, len(read_jsonl(folder.metrics))
     if not folder.mesh.exists():
         if folder.ledger_copy.exists():
             last, is_held = read_copy(folder.ledger_copy)
@@ -70,7 +70,7 @@ def _describe_folder(folder: RunFolder) -> DescribeRunResponse:
     return run
 
 
-def _ended(last: Run, steps: int, folder: RunFolder) -> DescribeRunResponse:
+def _ended(last: Run, steps: int, folder: RunDir) -> DescribeRunResponse:
     run, phase = (
         DescribeRunResponse(),
         pb.RUN_PHASE_FAILED if last.failure else pb.RUN_PHASE_FINISHED,
@@ -78,7 +78,7 @@ def _ended(last: Run, steps: int, folder: RunFolder) -> DescribeRunResponse:
     state = pb.RunState(run_id=last.run_id, phase=phase, failure=last.failure, steps=steps)
     run.status.run.MergeFrom(state)
     run.status.run.weights.version = last.version
-    for name, line in {line["name"]: line for line in read_lines(folder.evals)}.items():
+    for name, line in {line["name"]: line for line in read_jsonl(folder.evals)}.items():
         evaluation = run.status.evaluations.add(
             name=name, reward=line["reward"], sample_count=line["sample_count"]
         )

@@ -25,9 +25,9 @@ from rollmesh.runs import bearer_token
 from rollmesh.runs.code_snapshot import KEPT_CODE_VARIABLE
 from rollmesh.runs.dir_handle import by_name, held
 from rollmesh.runs.inputs import Inputs, kept_code
-from rollmesh.runs.jsonl import read_lines
-from rollmesh.runs.run_dir import RunFolder
-from rollmesh.runs.run_metadata import RunRecord, read_record
+from rollmesh.runs.jsonl import read_jsonl
+from rollmesh.runs.run_dir import RunDir
+from rollmesh.runs.run_metadata import RunMetadata, read_record
 from rollmesh.runs.samples import numbered_files
 from rollmesh.utils.aio import race
 from rollmesh.utils.atomic_io import exclusive_lock
@@ -80,8 +80,8 @@ def launch(
         require_acceptable_certificate(configured, "127.0.0.1")
     with ExitStack() as stack:
         clock = stack.enter_context(pausable())
-        is_resumed = resume and RunFolder(run_dir).record.exists()
-        before = read_record(RunFolder(run_dir).record).config if is_resumed else None
+        is_resumed = resume and RunDir(run_dir).record.exists()
+        before = read_record(RunDir(run_dir).record).config if is_resumed else None
         config = pin_models(config, before)
         data = asyncio.run(check_job(config, with_driver=with_driver))
         evaluations = data.evaluations if data else {}
@@ -126,7 +126,7 @@ def launch(
     if not config.run.steps:
         return status
     if status:
-        steps = len(read_lines(folder.metrics))
+        steps = len(read_jsonl(folder.metrics))
         print(f"Stopped after step {steps}. The same command with --resume continues.")
     else:
         print(f"Done in {duration(time.monotonic() - started)}. The model is in {folder.final}")
@@ -137,7 +137,7 @@ def _keys(config: RunConfig) -> set[str]:
     return secrets_in(config.reward.model_dump(), shortest=1)
 
 
-def _tell_outcome(config: RunConfig, folder: RunFolder, progress: LiveProgress) -> None:
+def _tell_outcome(config: RunConfig, folder: RunDir, progress: LiveProgress) -> None:
     for line in outcome_lines(config, folder) if config.run.steps else ():
         progress.tell(line)
 
@@ -145,8 +145,8 @@ def _tell_outcome(config: RunConfig, folder: RunFolder, progress: LiveProgress) 
 class _Mesh:
     def __init__(
         self,
-        record: RunRecord,
-        folder: RunFolder,
+        record: RunMetadata,
+        folder: RunDir,
         progress: LiveProgress,
         configured: Credentials,
         clock: Clock,

@@ -54,12 +54,12 @@ class Child:
         self.log = log
         self.address = self.metrics_address = _ANY_PORT
         # What the service said as it stopped on purpose. Empty after a crash.
-        self.last_words = ""
+        self.exit_reason = ""
         self._arguments = arguments
         self._heritage = heritage
         self._keeps_port = keeps_port
         self._process: asyncio.subprocess.Process | None = None
-        self._lifeline: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
+        self._parent_link: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
 
     @property
     def pid(self) -> int:
@@ -90,10 +90,10 @@ class Child:
         """Returns once the service has bound its port, or has died."""
         ours, theirs = socket.socketpair()
         listen = self.address if self._keeps_port else _ANY_PORT
-        self.last_words = ""
+        self.exit_reason = ""
         clock = [] if self._heritage.clock_fd is None else [self._heritage.clock_fd]
         with theirs, self.log.open("ab") as log:
-            self._lifeline = await asyncio.open_connection(sock=ours)
+            self._parent_link = await asyncio.open_connection(sock=ours)
             self._process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "rollmesh_cli", "serve", *self._arguments),
                 *("--listen", listen, "--supervisor-fd", str(theirs.fileno())),
@@ -110,18 +110,18 @@ class Child:
 
     async def wait(self) -> int:
         """The exit status, once the service and all that it started are gone."""
-        assert self._process is not None and self._lifeline is not None
+        assert self._process is not None and self._parent_link is not None
         status = await self._process.wait()
         self._kill_group()
         while await self._hear():
             pass
-        self._lifeline[1].close()
-        self._lifeline = None
+        self._parent_link[1].close()
+        self._parent_link = None
         return status
 
     async def stop(self, patience_s: float) -> None:
         """Ask it to stop, and kill it if it has not in time."""
-        if self._process is None or self._lifeline is None:
+        if self._process is None or self._parent_link is None:
             return
         family: list[psutil.Process] = []
         try:
@@ -158,12 +158,12 @@ class Child:
         return environment | _SINGLE_THREADED | dict(self._heritage.variables)
 
     async def _hear(self) -> bool:
-        assert self._lifeline is not None
-        line = await self._lifeline[0].readline()
+        assert self._parent_link is not None
+        line = await self._parent_link[0].readline()
         facts = json.loads(line) if line.endswith(b"\n") else {}
         self.address = facts.get("address", self.address)
         self.metrics_address = facts.get("metrics_address", self.metrics_address)
-        self.last_words = facts.get("error", self.last_words)
+        self.exit_reason = facts.get("error", self.exit_reason)
         return bool(line)
 
     def _kill_group(self) -> None:

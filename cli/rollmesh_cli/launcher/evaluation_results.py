@@ -2,12 +2,12 @@
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import InputError
-from rollmesh.runs.jsonl import read_lines
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.jsonl import read_jsonl
+from rollmesh.runs.run_dir import RunDir
 from rollmesh.runs.run_metadata import read_record
 
 
-def protect_results(folder: RunFolder, config: RunConfig) -> None:
+def protect_results(folder: RunDir, config: RunConfig) -> None:
     """Refuses a folder with results, if they or the new job are those of `rollmesh eval`.
 
     That is a run of no steps. A run that trains evaluates its first weights again by itself.
@@ -17,6 +17,6 @@ def protect_results(folder: RunFolder, config: RunConfig) -> None:
     was_training = bool(read_record(folder.record).config.run.steps)
     if was_training and config.run.steps:
         return
-    if read_lines(folder.evals) or any(folder.samples.rglob("*-*.jsonl")):
+    if read_jsonl(folder.evals) or any(folder.samples.rglob("*-*.jsonl")):
         content = "a run" if was_training else "the results of `rollmesh eval`"
         raise InputError(f"{folder.root} already holds {content}; choose another --run-dir")

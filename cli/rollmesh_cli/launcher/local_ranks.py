@@ -24,8 +24,8 @@ from rollmesh.utils.process import die_with_parent
 from rollmesh_cli.commands.serve_options import ServeOptions
 from rollmesh_cli.runtime.gc import collect_as_usual
 from rollmesh_trainer.distributed.rank_info import (
-    MEETING_POINT_VARIABLE,
-    Placement,
+    RENDEZVOUS_VARIABLE,
+    RankInfo,
     require_one_node,
 )
 
@@ -37,11 +37,11 @@ _PARTING_S = 10.0
 
 
 @contextmanager
-def local_ranks(config: RunConfig) -> Iterator[Placement]:
+def local_ranks(config: RunConfig) -> Iterator[RankInfo]:
     """Where no torchrun has done it, this process is rank 0 and starts the others as itself."""
     size = config.trainer.ranks
     if size == 1:
-        yield Placement()
+        yield RankInfo()
         return
     require_one_node(config.trainer)
     # Ranks of one machine meet through a file, and talk on loopback.
@@ -49,7 +49,7 @@ def local_ranks(config: RunConfig) -> Iterator[Placement]:
     if config.weights.transport != "broadcast":
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     with tempfile.TemporaryDirectory(prefix="rollmesh-ranks-") as folder:
-        first = Placement(0, size, 0, size, Path(folder, "store").as_uri())
+        first = RankInfo(0, size, 0, size, Path(folder, "store").as_uri())
         followers = [_start(replace(first, rank=rank, local_rank=rank)) for rank in range(1, size)]
         try:
             yield first
@@ -65,10 +65,10 @@ def local_ranks(config: RunConfig) -> Iterator[Placement]:
                     follower.kill()
 
 
-def _start(placement: Placement) -> subprocess.Popen[bytes]:
+def _start(rank_info: RankInfo) -> subprocess.Popen[bytes]:
     command = [sys.executable, "-P", "-m", "rollmesh_cli", *sys.argv[1:]]
     follower = subprocess.Popen(
-        command, env=os.environ | placement.as_variables(), stdin=subprocess.PIPE
+        command, env=os.environ | rank_info.as_variables(), stdin=subprocess.PIPE
     )
 
     def end_with_it() -> None:
@@ -76,7 +76,7 @@ def _start(placement: Placement) -> subprocess.Popen[bytes]:
         status = follower.wait()
         assert follower.stdin is not None
         if status not in (0, 128 + signal.SIGTERM) and not follower.stdin.closed:
-            log.critical("rank %d of the trainer ended with status %d", placement.rank, status)
+            log.critical("rank %d of the trainer ended with status %d", rank_info.rank, status)
             os._exit(1)
 
     threading.Thread(target=end_with_it, daemon=True).start()
@@ -84,30 +84,30 @@ def _start(placement: Placement) -> subprocess.Popen[bytes]:
 
 
 async def follow(
-    options: ServeOptions, config: RunConfig, credentials: Credentials, placement: Placement
+    options: ServeOptions, config: RunConfig, credentials: Credentials, rank_info: RankInfo
 ) -> int:
     """Returns the exit status. The first rank of each node answers that node's probes."""
-    if MEETING_POINT_VARIABLE in os.environ:
+    if RENDEZVOUS_VARIABLE in os.environ:
         die_with_parent()
         threading.Thread(target=_end_with_rank_0, daemon=True).start()
     from rollmesh_trainer.distributed.comm import Ranks
-    from rollmesh_trainer.service import load_backend
+    from rollmesh_trainer.service import load_worker_group
 
     try:
-        backend = load_backend(config, Ranks(placement, config.trainer))
+        worker_group = load_worker_group(config, Ranks(rank_info, config.trainer))
     except InputError:
         time.sleep(_REPORT_S)
         raise
     collect_as_usual()
     for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, backend.ranks.wants_to_stop.set)
-    if placement.local_rank:
-        is_finished = await on_own_thread(backend.follow)
+        asyncio.get_running_loop().add_signal_handler(number, worker_group.ranks.wants_to_stop.set)
+    if rank_info.local_rank:
+        is_finished = await on_own_thread(worker_group.follow)
     else:
         server = Server(options.listen, credentials, health_listen=options.health)
         metrics.export(server.registry, options.metrics)
         async with server.serving():
-            is_finished = await on_own_thread(backend.follow)
+            is_finished = await on_own_thread(worker_group.follow)
     return 0 if is_finished else 128 + signal.SIGTERM
 
 

@@ -11,14 +11,14 @@ import grpc
 from rollmesh.config.resolve import RunConfig
 from rollmesh.models.hub import pin_models
 from rollmesh.rpc.channels import staleness_stub, weights_stub
-from rollmesh.rpc.retry import CALL_TIMEOUT_S, is_transient, persistently
+from rollmesh.rpc.retry import CALL_TIMEOUT_S, is_transient, with_retries
 from rollmesh.rpc.server import Server
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_dir import RunDir
 from rollmesh.runs.run_metadata import read_record
 from rollmesh.v1 import staleness_pb2, weights_pb2
 
 
-def with_recorded_commit(config: RunConfig, folder: RunFolder) -> RunConfig:
+def with_recorded_commit(config: RunConfig, folder: RunDir) -> RunConfig:
     """For each of the trainer's ranks."""
     return pin_models(config, read_record(folder.record).config if folder.record.exists() else None)
 
@@ -42,7 +42,7 @@ async def with_trainers_commit(
             described = await weights_stub(to).GetManifest(request, timeout=CALL_TIMEOUT_S)
             return described.model_source
 
-        source = await persistently(ask, retry_if=_may_pass)
+        source = await with_retries(ask, retry_if=_may_pass)
     if source.partition("@")[0] != config.model.source.partition("@")[0]:
         return config
     return config.model_copy(update={"model": config.model.model_copy(update={"source": source})})

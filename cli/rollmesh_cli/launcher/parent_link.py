@@ -18,7 +18,7 @@ import psutil
 _PR_SET_PDEATHSIG = 1
 
 
-class Lifeline:
+class ParentLink:
     def __init__(self, descriptor: int) -> None:
         os.set_inheritable(descriptor, False)
         self._socket = socket.socket(fileno=descriptor)

@@ -8,9 +8,9 @@ from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import Aborted, InputError, RunError
 from rollmesh.runs.best import retire_best
 from rollmesh.runs.inputs import Inputs
-from rollmesh.runs.jsonl import read_lines
-from rollmesh.runs.run_dir import RunFolder
-from rollmesh.runs.run_metadata import RunRecord, open_run, previous_record, write_record
+from rollmesh.runs.jsonl import read_jsonl
+from rollmesh.runs.run_dir import RunDir
+from rollmesh.runs.run_metadata import RunMetadata, open_run, previous_record, write_record
 from rollmesh.utils.atomic_io import exclusive_lock, remove_folder
 from rollmesh.utils.redaction import redact
 from rollmesh_cli.launcher.evaluation_results import protect_results
@@ -24,14 +24,14 @@ _HOW_IT_IS_CALLED = {"timeout_s", "retries", "env"}
 
 
 def claim_folder(
-    folder: RunFolder,
+    folder: RunDir,
     config: RunConfig,
     data_digest: str | None,
     *,
     resume: bool,
     inputs: Inputs | None = None,
     accept_changes: bool = False,
-) -> tuple[RunRecord, int]:
+) -> tuple[RunMetadata, int]:
     """Returns the run's record and its published version. A refusal changes nothing.
 
     The caller holds the launcher's lock. `data_digest` is None when the driver is the user's.
@@ -57,7 +57,7 @@ def claim_folder(
     return record, version
 
 
-def _scores_otherwise(folder: RunFolder, config: RunConfig, inputs: Inputs | None) -> bool:
+def _scores_otherwise(folder: RunDir, config: RunConfig, inputs: Inputs | None) -> bool:
     """Whether the evaluation that chooses the best model may no longer be the one that did."""
 
     def method(of: RunConfig) -> list[object]:
@@ -70,7 +70,7 @@ def _scores_otherwise(folder: RunFolder, config: RunConfig, inputs: Inputs | Non
     return has_new_inputs or method(open_run(folder).config) != method(config)
 
 
-def _record(folder: RunFolder, config: RunConfig, *, resume: bool) -> RunRecord:
+def _record(folder: RunDir, config: RunConfig, *, resume: bool) -> RunMetadata:
     if folder.record.exists() and not resume:
         raise InputError(
             f"{folder.root} already holds a run; add --resume to continue it, "
@@ -85,17 +85,17 @@ def _record(folder: RunFolder, config: RunConfig, *, resume: bool) -> RunRecord:
                 )
             # A damaged copy is refused here, before an empty ledger takes the lost one's place.
             read_copy(folder.ledger_copy)
-        return RunRecord(run_id=previous.run_id, config=config)
+        return RunMetadata(run_id=previous.run_id, config=config)
     for path in filter(Path.exists, [*folder.outputs(), folder.inputs]):
         raise InputError(f"{path} is in the way of a new run; choose another --run-dir")
-    record = RunRecord(run_id=uuid.uuid4().hex, config=config)
+    record = RunMetadata(run_id=uuid.uuid4().hex, config=config)
     # Before the ledger, so that a crash between the two leaves a folder that can be resumed.
     write_record(folder.record, record)
     return record
 
 
 def _prepare_ledger(
-    folder: RunFolder, record: RunRecord, data_digest: str | None, accept_changes: bool
+    folder: RunDir, record: RunMetadata, data_digest: str | None, accept_changes: bool
 ) -> int:
     with open_ledger(
         folder.ledger,
@@ -114,7 +114,7 @@ def _prepare_ledger(
 
 
 def _discard_false_start(
-    folder: RunFolder, config: RunConfig, inputs: Inputs | None, *, resume: bool
+    folder: RunDir, config: RunConfig, inputs: Inputs | None, *, resume: bool
 ) -> None:
     """A run that never had a group to train has nothing to lose, and must not bar a mended job."""
     if not folder.record.exists():
@@ -122,7 +122,7 @@ def _discard_false_start(
     # A damaged record is refused, and never taken for a false start.
     open_run(folder)
     work = (folder.journal.glob("*"), folder.checkpoints.glob("*"), folder.samples.glob("*.jsonl"))
-    if any(map(any, work)) or read_lines(folder.metrics) or folder.final.exists():
+    if any(map(any, work)) or read_jsonl(folder.metrics) or folder.final.exists():
         return
     with suppress(InputError):
         if resume and folder.ledger.exists() and not (inputs and inputs.changes(folder)):

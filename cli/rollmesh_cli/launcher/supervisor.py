@@ -12,8 +12,8 @@ from rollmesh.client import Client
 from rollmesh.errors import InputError, RunError
 from rollmesh.rpc.retry import is_transient
 from rollmesh.runs.endpoints import ServiceEntry, write_mesh_file
-from rollmesh.runs.run_dir import RunFolder
-from rollmesh.runs.run_metadata import RunRecord
+from rollmesh.runs.run_dir import RunDir
+from rollmesh.runs.run_metadata import RunMetadata
 from rollmesh.utils.aio import all_of, race
 from rollmesh_cli.launcher.child import Child, Heritage
 
@@ -31,8 +31,8 @@ FROZEN_LIMIT_S = 60.0
 class Supervisor:
     def __init__(
         self,
-        record: RunRecord,
-        folder: RunFolder,
+        record: RunMetadata,
+        folder: RunDir,
         tell: Callable[[str], None],
         *,
         with_driver: bool,
@@ -160,16 +160,16 @@ class Supervisor:
 
     async def _restart(self, child: Child, status: int) -> None:
         deaths = self._deaths[child.name] = self._deaths.get(child.name, 0) + 1
-        if child.last_words or deaths > MAX_RESTARTS:
+        if child.exit_reason or deaths > MAX_RESTARTS:
             raise self._failure(child, status, f"died {deaths} times without a step in between")
         self._tell(f"{child.name} {_describe(status)}; starting it again")
         await asyncio.sleep(_FIRST_RESTART_PAUSE_S * 2 ** (deaths - 1))
         await child.start()
 
     def _failure(self, child: Child, status: int, what: str) -> Exception:
-        if child.last_words:
+        if child.exit_reason:
             is_bad_input = status == 2 and not self.is_ready
-            return (InputError if is_bad_input else RunError)(child.last_words)
+            return (InputError if is_bad_input else RunError)(child.exit_reason)
         return RunError(
             f"{child.name} {what}: it {_describe(status)}. {child.log} ends with: "
             f"{child.last_message()}"

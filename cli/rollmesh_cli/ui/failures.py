@@ -4,13 +4,13 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from rollmesh.runs.jsonl import Line
+from rollmesh.runs.jsonl import Record
 
 _CAUSE_CHARACTERS = 200
 _TRACKERS = "rollmesh_trainer.monitoring.trackers"
 
 
-def step_failures(line: Line) -> str:
+def step_failures(line: Record) -> str:
     """For the end of a step's line. Empty if the reward never failed."""
     if not (count := line["reward_errors"]):
         return ""
@@ -21,7 +21,7 @@ def step_failures(line: Line) -> str:
     return f"  {count} failed" + (f": {cause}" if cause else "")
 
 
-def evaluation_counts(line: Line) -> str:
+def evaluation_counts(line: Record) -> str:
     """Its samples, and all that it could not score."""
     facts = [f"{line['sample_count']} samples"]
     if unscored := line["unscored_count"]:

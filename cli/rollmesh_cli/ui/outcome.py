@@ -5,17 +5,17 @@ from collections.abc import Iterator, Sequence
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.runs.best import read_best
-from rollmesh.runs.jsonl import Line, read_lines
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.jsonl import Record, read_jsonl
+from rollmesh.runs.run_dir import RunDir
 
 _LEAST_RISE = 0.02
 
 
-def outcome_lines(config: RunConfig, folder: RunFolder) -> list[str]:
-    metrics = read_lines(folder.metrics)
+def outcome_lines(config: RunConfig, folder: RunDir) -> list[str]:
+    metrics = read_jsonl(folder.metrics)
     if not metrics:
         return []
-    scored = [line for line in read_lines(folder.evals) if line["reward"] is not None]
+    scored = [line for line in read_jsonl(folder.evals) if line["reward"] is not None]
     curves = {e.name: [line for line in scored if line["name"] == e.name] for e in config.eval}
     curves = {name: curve for name, curve in curves.items() if curve}
     lines = [_describe(name, curve) for name, curve in curves.items()]
@@ -29,21 +29,21 @@ def outcome_lines(config: RunConfig, folder: RunFolder) -> list[str]:
     return lines
 
 
-def _describe(name: str, curve: Sequence[Line]) -> str:
+def _describe(name: str, curve: Sequence[Record]) -> str:
     points = {"first": curve[0], "best": max(curve, key=_reward), "last": curve[-1]}
     return f"{name}: " + ", ".join(
         f"{word} {line['reward']:.3f} (step {line['step']})" for word, line in points.items()
     )
 
 
-def _judge_evaluations(curves: Sequence[Sequence[Line]]) -> Iterator[str]:
+def _judge_evaluations(curves: Sequence[Sequence[Record]]) -> Iterator[str]:
     if not any(_has_risen(_reward(curve[0]), max(map(_reward, curve))) for curve in curves):
         yield f"warning: nothing was learnt: no evaluation rose by {_LEAST_RISE:.0%} of its score"
     elif all(_reward(curve[-1]) <= _reward(curve[0]) for curve in curves):
         yield "warning: what was learnt was lost again: no evaluation ends above its first score"
 
 
-def _judge_training(metrics: Sequence[Line]) -> Iterator[str]:
+def _judge_training(metrics: Sequence[Record]) -> Iterator[str]:
     """Without two scores to compare, the first and the last quarter of the steps stand in."""
     rewards = [line["reward"] for line in metrics if line["reward"] is not None]
     if len(rewards) < 2:
@@ -59,5 +59,5 @@ def _has_risen(before: float, after: float) -> bool:
     return after - before > _LEAST_RISE * abs(before)
 
 
-def _reward(line: Line) -> float:
+def _reward(line: Record) -> float:
     return float(line["reward"])

@@ -10,8 +10,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.runs.dir_handle import with_names
-from rollmesh.runs.jsonl import Line, iter_lines, read_lines, read_lines_from_step
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.jsonl import Record, iter_lines, read_jsonl, read_lines_from_step
+from rollmesh.runs.run_dir import RunDir
 from rollmesh.runs.training_warnings import Advisor
 from rollmesh.utils.redaction import redact_text
 from rollmesh.v1.staleness_pb2 import GetStatusResponse
@@ -24,7 +24,7 @@ _STEPS_TO_SETTLE = 2
 
 
 class LiveProgress:
-    def __init__(self, config: RunConfig, folder: RunFolder, first_version: int) -> None:
+    def __init__(self, config: RunConfig, folder: RunDir, first_version: int) -> None:
         self._folder = folder
         self._steps = config.run.steps
         self._fruitless_warning = config.staleness.max_fruitless_groups // 4
@@ -41,7 +41,7 @@ class LiveProgress:
         )
         self._task = self._bar.add_task("starting", total=self._steps, completed=first_version)
         self.version = self._first_version = first_version
-        self._evaluations_shown = read_lines(folder.evals)
+        self._evaluations_shown = read_jsonl(folder.evals)
         self._step_seconds: deque[float] = deque(maxlen=_RECENT_STEPS)
         self._last_line_at = time.monotonic()
         self._advisor = Advisor(config)
@@ -96,7 +96,7 @@ class LiveProgress:
         for line in sorted(steps + evaluations, key=lambda line: line["step"]):
             (self._show_evaluation if "name" in line else self._show_step)(line)
 
-    def _show_step(self, line: Line) -> None:
+    def _show_step(self, line: Record) -> None:
         # The first steps wait for an evaluation, and for the pipeline to fill.
         if line["step"] > self._first_version + _STEPS_TO_SETTLE:
             self._step_seconds.append(line["step_seconds"])
@@ -113,7 +113,7 @@ class LiveProgress:
         for warning in self._advisor.on_step(line):
             self.tell(f"warning: {warning}")
 
-    def _show_evaluation(self, line: Line) -> None:
+    def _show_evaluation(self, line: Record) -> None:
         self.tell(
             f"eval {line['name']} at step {line['step']}: reward {_figure(line['reward'])} "
             f"({evaluation_counts(line)})"

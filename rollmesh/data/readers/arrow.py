@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rollmesh.data.example import Record, Wanted, fold
+from rollmesh.data.example import ColumnSpec, Record, fold
 from rollmesh.data.readers.encoding import open_bytes
 from rollmesh.errors import InputError, first_line
 from rollmesh.limits import MIB
@@ -59,7 +59,7 @@ class Table:
     """The records of Arrow batches, and what `datasets` has noted about their labels."""
 
     def __init__(
-        self, batches: Callable[[], Iterable[pa.RecordBatch]], file: str, wanted: Wanted
+        self, batches: Callable[[], Iterable[pa.RecordBatch]], file: str, wanted: ColumnSpec
     ) -> None:
         self._batches = batches
         self._file = file
@@ -115,7 +115,7 @@ def _class_names(feature: Any, key: str = "") -> Iterator[tuple[str, list[str]]]
             yield from _class_names(inner, f"{key}.{fold(name)}" if key else fold(name))
 
 
-def _values(column: pa.Array, name: str, file: str, wanted: Wanted) -> list[Any]:
+def _values(column: pa.Array, name: str, file: str, wanted: ColumnSpec) -> list[Any]:
     # Arrow gives every object the keys of all the others, as nulls. A template takes those for
     # keys that are present.
     drop_nulls = wanted.holds_prompt(name) or name == wanted.tools_key

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rollmesh.data.cells import messages_in, strings_in, structure
-from rollmesh.data.example import TOO_LARGE, Columns, Record, Wanted, fold
+from rollmesh.data.example import TOO_LARGE, Columns, ColumnSpec, Record, fold
 from rollmesh.data.readers.encoding import open_text
 from rollmesh.errors import InputError
 from rollmesh.limits import MAX_REQUEST_BYTES
@@ -44,7 +44,7 @@ def _name_in(cell: str) -> str:
 class _Layout:
     """The columns of the rows under one header."""
 
-    def __init__(self, header: _Header, wanted: Wanted, known: Iterable[str]) -> None:
+    def __init__(self, header: _Header, wanted: ColumnSpec, known: Iterable[str]) -> None:
         """A column that is one of `known` takes that spelling."""
         spellings = {fold(name): name for name in known}
         self.header = header
@@ -103,7 +103,7 @@ class _Layout:
         return cells[:width] + [""] * (width - len(cells))
 
 
-def read_csv(path: Path, wanted: Wanted, usual_delimiter: str | None) -> Iterator[Record]:
+def read_csv(path: Path, wanted: ColumnSpec, usual_delimiter: str | None) -> Iterator[Record]:
     """`usual_delimiter` is that of the file's ending. Without one, it may be no table at all."""
     csv.field_size_limit(MAX_REQUEST_BYTES)
     header = _find_header(path, wanted, usual_delimiter)
@@ -146,7 +146,7 @@ def read_csv_label(label: Any, key: str) -> Any:
     return strings_in(label) if type(label) is str and "[" in label and "." not in key else label
 
 
-def _find_header(path: Path, wanted: Wanted, usual_delimiter: str | None) -> _Header | None:
+def _find_header(path: Path, wanted: ColumnSpec, usual_delimiter: str | None) -> _Header | None:
     """The first line that names the wanted columns. That also settles the delimiter."""
     with open_text(path) as stream:
         lines = [text[:_HEADER_CHARACTERS] for text in islice(stream, _HEADER_WITHIN_LINES)]
@@ -176,7 +176,7 @@ def _find_header(path: Path, wanted: Wanted, usual_delimiter: str | None) -> _He
     return best
 
 
-def _parser(name: str, wanted: Wanted) -> Callable[[str], Any] | None:
+def _parser(name: str, wanted: ColumnSpec) -> Callable[[str], Any] | None:
     """For the few columns whose text may stand for a list or an object."""
     if fold(name) in map(fold, wanted.prompt_keys):
         return messages_in

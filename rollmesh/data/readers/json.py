@@ -9,7 +9,7 @@ from typing import Any, TextIO
 
 import msgspec
 
-from rollmesh.data.example import Columns, Record, Wanted, place_of
+from rollmesh.data.example import Columns, ColumnSpec, Record, place_of
 from rollmesh.data.readers.encoding import open_text
 from rollmesh.errors import InputError
 from rollmesh.limits import MAX_JSON_DEPTH, MIB
@@ -21,7 +21,7 @@ _NEXT_VALUE = re.compile(f"[^,{_BLANK}]")
 _decode = msgspec.json.Decoder().decode
 
 
-def read_json(path: Path, wanted: Wanted) -> Iterator[Record]:
+def read_json(path: Path, wanted: ColumnSpec) -> Iterator[Record]:
     with open_text(path) as stream:
         first_line = stream.read(MIB).lstrip(_BLANK).partition("\n")[0].rstrip(_BLANK)
     by_line = first_line.startswith("{") and first_line.endswith("}")
@@ -96,7 +96,7 @@ def _parse_row(text: str, path: Path, position: int) -> Columns:
     return checked
 
 
-def _table_in(whole: Columns, wanted: Wanted, path: Path) -> list[Columns] | None:
+def _table_in(whole: Columns, wanted: ColumnSpec, path: Path) -> list[Columns] | None:
     """The rows in a file's only object, or None if that object is itself a row."""
     prompts = [value for name, value in whole.items() if wanted.holds_prompt(name)]
     if prompts:

@@ -12,7 +12,7 @@ from typing import Any
 
 from rollmesh.config.sections.data import Selection
 from rollmesh.config.types import Paths
-from rollmesh.data.example import Record, Row, RowFile, Wanted, has_labels, make_rows
+from rollmesh.data.example import ColumnSpec, Example, Record, RowFile, has_labels, make_rows
 from rollmesh.data.readers.csv import read_csv, read_csv_label
 from rollmesh.data.readers.encoding import open_bytes, open_text
 from rollmesh.data.readers.hf_datasets import (
@@ -51,7 +51,7 @@ class Location:
     def __str__(self) -> str:
         return ", ".join(str(self._path_of(entry)) for entry in self._entries)
 
-    def rows(self, wanted: Wanted, source: str = "") -> Iterator[Row]:
+    def rows(self, wanted: ColumnSpec, source: str = "") -> Iterator[Example]:
         for entry in self._entries:
             sliced = _SLICE.fullmatch(entry)
             files = self._files(sliced[1] if sliced else entry, wanted)
@@ -67,7 +67,7 @@ class Location:
     def _path_of(self, entry: str) -> Path:
         return self.folder / os.path.expanduser(entry)
 
-    def _files(self, entry: str, wanted: Wanted) -> list[RowFile]:
+    def _files(self, entry: str, wanted: ColumnSpec) -> list[RowFile]:
         path = self._path_of(entry)
         subset, split = self.selection.subset, self.selection.split
         if self._is_hub_name(entry):
@@ -101,7 +101,7 @@ class Location:
         name: str,
         splits: Collection[str],
         files_of: Callable[[str], list[RowFile]],
-        wanted: Wanted,
+        wanted: ColumnSpec,
     ) -> list[RowFile]:
         """The files of the first split that may be meant and does not hide its labels."""
         meant = splits_meant(name, splits, self.selection.split, self.usual_splits)
@@ -117,7 +117,7 @@ class Location:
         return bool(_HUB_NAME.fullmatch(entry)) and not is_local
 
 
-def _table(batches: Callable[[], Iterable[Any]], name: str, wanted: Wanted) -> RowFile:
+def _table(batches: Callable[[], Iterable[Any]], name: str, wanted: ColumnSpec) -> RowFile:
     # Imported here, so that a job with text files does not wait for pyarrow.
     from rollmesh.data.readers.arrow import Table
 
@@ -125,7 +125,7 @@ def _table(batches: Callable[[], Iterable[Any]], name: str, wanted: Wanted) -> R
     return RowFile(name, table.read, table.read_label)
 
 
-def _file(path: Path, wanted: Wanted) -> RowFile:
+def _file(path: Path, wanted: ColumnSpec) -> RowFile:
     """The content decides the format, and the name only where the content leaves a doubt."""
     with open_bytes(path) as file:
         start = file.read(32)

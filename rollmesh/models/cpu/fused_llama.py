@@ -17,7 +17,7 @@ from rollmesh.models.attention.tree import Attention
 _MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 
 
-class Projection(Protocol):
+class FusedLinear(Protocol):
     def __call__(self, prelude: Callable[..., Tensor], *inputs: Tensor) -> Sequence[Tensor]:
         """Each linear layer's output for `prelude(*inputs)`, in the compute type.
 
@@ -25,10 +25,10 @@ class Projection(Protocol):
         """
 
 
-MakeProjection = Callable[[list[Linear]], Projection]
+MakeFusedLinear = Callable[[list[Linear]], FusedLinear]
 
 
-def has_lean_form(model: Any) -> bool:
+def has_fused_form(model: Any) -> bool:
     if model.config.model_type not in _MODEL_TYPES or model.config.hidden_act != "silu":
         return False
     # A projection reads only weights and biases, so it would miss what a quantized layer adds.
@@ -36,11 +36,11 @@ def has_lean_form(model: Any) -> bool:
     return all(type(layer) is Linear for layer in (*layers, model.get_output_embeddings()))
 
 
-class LeanStack:
+class FusedLlama:
     """The residual stream and the norms are in float32, whatever the compute type."""
 
     def __init__(
-        self, model: Any, windows: Sequence[int | None], dtype: torch.dtype, make: MakeProjection
+        self, model: Any, windows: Sequence[int | None], dtype: torch.dtype, make: MakeFusedLinear
     ) -> None:
         self._base = model.base_model
         self._dtype = dtype
@@ -62,7 +62,7 @@ class LeanStack:
 
 
 class _Layer:
-    def __init__(self, layer: Any, config: Any, window: int | None, make: MakeProjection) -> None:
+    def __init__(self, layer: Any, config: Any, window: int | None, make: MakeFusedLinear) -> None:
         attention, mlp = layer.self_attn, layer.mlp
         self._epsilon, self._window = config.rms_norm_eps, window
         self._head_size, self._scale = attention.head_dim, attention.scaling

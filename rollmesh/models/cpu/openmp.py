@@ -6,7 +6,7 @@ import sys
 _SOFT_PAUSE = 1
 
 
-def dismiss_helper_threads() -> None:
+def release_openmp_threads() -> None:
     """For a thread that has loaded a model, and leaves the computing to another.
 
     Each thread that computes gets helpers of its own from GNU OpenMP. Once there are more of those

@@ -10,7 +10,7 @@ import grpc
 
 from rollmesh.client import Client
 from rollmesh.config.resolve import ResolvedStaleness
-from rollmesh.rpc.retry import describe, is_away, is_overload, persistently
+from rollmesh.rpc.retry import describe, is_away, is_overload, with_retries
 from rollmesh.rpc.watch import is_over
 from rollmesh.telemetry.logs import fields, follow_group
 from rollmesh.utils.aio import all_of, cancel, race
@@ -29,7 +29,7 @@ _PAUSE_PER_GROUP_S = 1e-5
 _LONGEST_PAUSE_S = 0.05
 
 
-class TrainingLoop:
+class Dispatcher:
     def __init__(
         self,
         client: Client,
@@ -88,7 +88,7 @@ class TrainingLoop:
         log.info("requested", extra=fields(slot=token.slot, row=place))
         limit_s, started = self._staleness.group_timeout_s, time.monotonic()
         try:
-            await persistently(
+            await with_retries(
                 lambda: self._client.generate(request, timeout_s=limit_s), limit_s, is_away
             )
         except grpc.aio.AioRpcError as error:

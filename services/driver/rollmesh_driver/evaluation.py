@@ -15,10 +15,10 @@ from rollmesh.data.dataset import Dataset
 from rollmesh.errors import RunError
 from rollmesh.limits import MAX_GROUP_BYTES, MIB
 from rollmesh.rpc.channels import Channel, staleness_stub, trainer_stub
-from rollmesh.rpc.retry import BULK_TIMEOUT_S, call, describe, persistently
+from rollmesh.rpc.retry import BULK_TIMEOUT_S, call, describe, with_retries
 from rollmesh.runs.jsonl import sample_lines
 from rollmesh.telemetry.logs import fields, follow_request
-from rollmesh.utils.aio import Watched, all_of, race
+from rollmesh.utils.aio import Observable, all_of, race
 from rollmesh.v1 import generation_pb2, staleness_pb2, trainer_pb2
 from rollmesh_driver.metrics import DriverMetrics
 from rollmesh_driver.requests import Requests
@@ -41,7 +41,7 @@ class Evaluator:
         requests: Requests,
         staleness: Channel,
         trainer: Channel,
-        run: Watched[staleness_pb2.RunState],
+        run: Observable[staleness_pb2.RunState],
         metrics: DriverMetrics,
     ) -> None:
         self._metrics = metrics
@@ -102,7 +102,7 @@ class Evaluator:
         rows = self._requests.evaluation_rows(section)
         remaining = iter(range(len(rows)))
         outcomes: list[list[Outcome]] = [[] for _ in range(len(rows))]
-        held_bytes, turn = Watched(0), asyncio.Lock()
+        held_bytes, turn = Observable(0), asyncio.Lock()
 
         async def take_row(index: int) -> None:
             async with turn:
@@ -133,7 +133,7 @@ class Evaluator:
         for _ in range(self._limits.max_attempts):
             try:
                 async with asyncio.timeout(limit_s):
-                    reply = await persistently(lambda: self._client.generate(request), limit_s)
+                    reply = await with_retries(lambda: self._client.generate(request), limit_s)
                 return reply.group
             except TimeoutError:
                 cause = f"it ran past staleness.group_timeout_s ({limit_s:g} s)"
@@ -156,4 +156,4 @@ class Evaluator:
             )
             await self._trainer.RecordEvaluation(pieces, timeout=timeout_s)
 
-        await persistently(attempt)
+        await with_retries(attempt)

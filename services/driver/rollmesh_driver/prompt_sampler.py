@@ -23,7 +23,7 @@ def slots_digest(data: RunData, seed: int) -> str:
     return xxhash.xxh3_128_hexdigest(f"{data.training.digest()} {order}".encode())
 
 
-class RowOrder:
+class PromptSampler:
     """A pure function of (seed, slot). Each pass over the data uses each row once."""
 
     def __init__(self, row_count: int, seed: int, *, shuffle: bool) -> None:
@@ -45,7 +45,7 @@ class RowOrder:
 
 
 class Mixture:
-    """Takes sources in turn by their weights, each in a `RowOrder` of its own."""
+    """Takes sources in turn by their weights, each in a `PromptSampler` of its own."""
 
     def __init__(self, sources: Sequence[Source], seed: int, *, shuffle: bool) -> None:
         self._sources = sources
@@ -53,7 +53,7 @@ class Mixture:
         weights = [Fraction(source.weight) for source in sources]
         self._shares = [weight / sum(weights) for weight in weights]
         self._orders = [
-            RowOrder(len(source.rows), seed + (number << _SEED_BITS), shuffle=shuffle)
+            PromptSampler(len(source.rows), seed + (number << _SEED_BITS), shuffle=shuffle)
             for number, source in enumerate(sources)
         ]
 

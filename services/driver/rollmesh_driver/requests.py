@@ -9,7 +9,7 @@ from rollmesh.config.resolve import RunConfig
 from rollmesh.config.sections.eval import EvalSection
 from rollmesh.config.sections.reward import NO_REWARD
 from rollmesh.data.dataset import RunData
-from rollmesh.data.example import Row
+from rollmesh.data.example import Example
 from rollmesh.generation.agent import agent_to_proto
 from rollmesh.generation.proto_convert import mask_to_proto, reward_to_proto, sampling_to_proto
 from rollmesh.utils.json import to_json
@@ -25,10 +25,10 @@ class Requests:
         self._run_id = run_id
         self._order = Mixture(data.training.sources, config.run.seed, shuffle=data.section.shuffle)
 
-    def training_row(self, slot: int) -> Row:
+    def training_row(self, slot: int) -> Example:
         return self._data.training.rows[self._order.row_of(slot)]
 
-    def evaluation_rows(self, section: EvalSection) -> Sequence[Row]:
+    def evaluation_rows(self, section: EvalSection) -> Sequence[Example]:
         return self._data.evaluations[section.name].rows
 
     def for_training(self, token: CapacityToken) -> pb.GenerateRequest:
@@ -68,7 +68,7 @@ class Requests:
         )
         return self._with_row(settings, self.evaluation_rows(section)[index])
 
-    def _with_row(self, request: pb.GenerateRequest, row: Row) -> pb.GenerateRequest:
+    def _with_row(self, request: pb.GenerateRequest, row: Example) -> pb.GenerateRequest:
         request.run_id = self._run_id
         request.prompt.CopyFrom(self._data.prompts.to_proto(row))
         request.label_json = to_json(row.label)

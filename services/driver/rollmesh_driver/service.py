@@ -16,9 +16,9 @@ from rollmesh.rpc.channels import Channel, staleness_stub
 from rollmesh.rpc.retry import PATIENCE_S, PeersGone, briefly_once, call
 from rollmesh.rpc.server import Server
 from rollmesh.rpc.watch import follow_run, is_over
-from rollmesh.utils.aio import Watched, race
+from rollmesh.utils.aio import Observable, race
 from rollmesh.v1 import staleness_pb2
-from rollmesh_driver.dispatcher import TrainingLoop
+from rollmesh_driver.dispatcher import Dispatcher
 from rollmesh_driver.evaluation import Evaluator
 from rollmesh_driver.metrics import DriverMetrics
 from rollmesh_driver.prompt_sampler import slots_digest
@@ -65,7 +65,7 @@ async def serve(
         server.serving(),
     ):
 
-        async def drive(run: Watched[staleness_pb2.RunState]) -> None:
+        async def drive(run: Observable[staleness_pb2.RunState]) -> None:
             # Leases taken while the workers still load would spend their time for nothing.
             await race(_first_worker(client), server.stopping.wait())
             requests = Requests(config, data, run.value.run_id)
@@ -80,11 +80,11 @@ async def serve(
                 run,
                 metrics,
             )
-            training = TrainingLoop(client, requests, config.staleness, metrics)
+            training = Dispatcher(client, requests, config.staleness, metrics)
             await race(training.run(server.stopping), evaluator.serve_holds())
 
         async def drive_to_the_end() -> None:
-            run = Watched((await client.status()).run)
+            run = Observable((await client.status()).run)
             rows = staleness_pb2.PinDataRequest(
                 run_id=run.value.run_id,
                 digest=slots_digest(data, config.run.seed),

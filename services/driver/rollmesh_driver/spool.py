@@ -7,7 +7,7 @@ from typing import Self
 
 from rollmesh.errors import RunError
 from rollmesh.limits import CHUNK_BYTES
-from rollmesh.runs.jsonl import SAME_ROW, Line, encode_lines
+from rollmesh.runs.jsonl import SAME_ROW, Record, encode_lines
 from rollmesh.runs.large_values import with_values
 
 
@@ -23,7 +23,7 @@ class Spool:
     def __exit__(self, *_: object) -> None:
         self._file.close()
 
-    def add(self, row: int, lines: list[Line]) -> None:
+    def add(self, row: int, lines: list[Record]) -> None:
         """The row's label and metadata go on its first line alone."""
         first, *others = lines
         data = encode_lines([first, *(with_values(line, {SAME_ROW: True}) for line in others)])

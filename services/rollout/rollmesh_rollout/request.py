@@ -34,7 +34,7 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class Order:
+class ParsedRequest:
     is_training: bool
     prompt: Prompt
     label: Any
@@ -53,9 +53,9 @@ class Order:
         ]
 
 
-def read_order(
+def parse_request(
     request: pb.GenerateRequest, tokenizer: Tokenizer, listed_rewards: ListedRewards
-) -> Order:
+) -> ParsedRequest:
     if request.purpose not in (pb.PURPOSE_TRAIN, pb.PURPOSE_EVAL):
         raise InvalidArgument("purpose is required: PURPOSE_TRAIN or PURPOSE_EVAL")
     is_training = request.purpose == pb.PURPOSE_TRAIN
@@ -83,7 +83,7 @@ def read_order(
     texts = to_json(prompt.source), request.label_json, request.metadata_json
     require_repeatable(sampling.group_size, len(prompt.token_ids), *texts)
 
-    return Order(
+    return ParsedRequest(
         is_training=is_training,
         prompt=prompt,
         label=json_field(request.label_json, "label_json"),

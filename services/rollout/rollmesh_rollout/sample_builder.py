@@ -12,7 +12,7 @@ from rollmesh.v1 import generation_pb2 as pb
 from rollmesh_rollout.engines.base import Chunk
 
 
-class Draft:
+class SampleBuilder:
     """It keeps flat arrays: an object for each token would take several times the memory."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:

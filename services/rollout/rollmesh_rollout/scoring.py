@@ -12,20 +12,22 @@ from rollmesh.rewards.pool import RewardPool
 from rollmesh.rewards.results import Score
 from rollmesh.rewards.types import RewardSample, SampleContext
 from rollmesh.runs.jsonl import finish_reason_name
-from rollmesh.utils.aio import Watched
+from rollmesh.utils.aio import Observable
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh.v1.staleness_pb2 import RunState
-from rollmesh_rollout.request import Order
+from rollmesh_rollout.request import ParsedRequest
 
 
 @dataclass(frozen=True)
-class Grader:
+class GroupScorer:
     pool: RewardPool
     listed: ListedRewards
     tokenizer: Tokenizer
-    run: Watched[RunState]
+    run: Observable[RunState]
 
-    async def score(self, request: pb.GenerateRequest, order: Order, group: pb.Group) -> None:
+    async def score(
+        self, request: pb.GenerateRequest, order: ParsedRequest, group: pb.Group
+    ) -> None:
         if order.reward is None:
             return
         episodes = [[group.samples[row] for row in rows] for rows in episode_rows(group)]
@@ -44,7 +46,7 @@ class Grader:
     def _contexts(
         self,
         request: pb.GenerateRequest,
-        order: Order,
+        order: ParsedRequest,
         group: pb.Group,
         episodes: list[list[pb.Sample]],
     ) -> list[SampleContext]:
@@ -77,7 +79,7 @@ class Grader:
             for index, (sample, prompt) in enumerate(zip(samples, prompts, strict=True))
         ]
 
-    def _stops(self, order: Order, sample: pb.Sample) -> list[str]:
+    def _stops(self, order: ParsedRequest, sample: pb.Sample) -> list[str]:
         tokens = set(sample.token_ids[-1:]) & set(order.sampling.stop_token_ids)
         texts = [*order.sampling.stop, *(self.tokenizer.decode([token]) for token in tokens)]
         return [text for text in texts if text]
@@ -101,7 +103,7 @@ def write_score(sample: pb.Sample, score: Score) -> None:
     sample.takes_lowest = score.takes_lowest
 
 
-def _sample(order: Order, sample: pb.Sample) -> RewardSample:
+def _sample(order: ParsedRequest, sample: pb.Sample) -> RewardSample:
     one_turn = [*order.prompt.messages, {"role": "assistant", "content": sample.text}]
     return RewardSample(
         prompt=order.prompt.source,

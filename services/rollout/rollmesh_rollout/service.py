@@ -14,7 +14,7 @@ import torch
 from rollmesh.client import Client
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
-from rollmesh.models.causal_lm import Policy
+from rollmesh.models.causal_lm import CausalLM
 from rollmesh.models.loading import compute_dtype, load_model, pick_device
 from rollmesh.rewards.allowlist import ListedRewards
 from rollmesh.rewards.pool import RewardPool
@@ -24,7 +24,7 @@ from rollmesh.rpc.retry import PATIENCE_S, call
 from rollmesh.rpc.server import Server
 from rollmesh.rpc.watch import follow_run
 from rollmesh.telemetry.logs import fields
-from rollmesh.utils.aio import Watched, race
+from rollmesh.utils.aio import Observable, race
 from rollmesh.v1 import rollout_pb2, staleness_pb2, weights_pb2, weights_pb2_grpc
 from rollmesh.v1.rollout_pb2_grpc import add_RolloutServiceServicer_to_server
 from rollmesh.v1.weights_pb2_grpc import add_WeightsServiceServicer_to_server
@@ -33,16 +33,16 @@ from rollmesh_rollout.engines.torch.engine import TorchEngine
 from rollmesh_rollout.metrics import WorkerMetrics
 from rollmesh_rollout.openai_api.episodes import running_episodes
 from rollmesh_rollout.partition_watchdog import end_if_cut_off
-from rollmesh_rollout.scoring import Grader
+from rollmesh_rollout.scoring import GroupScorer
 from rollmesh_rollout.servicer import RolloutServicer
-from rollmesh_rollout.weight_sync.staging import RelayServicer, Stage
+from rollmesh_rollout.weight_sync.staging import RelayServicer, StagingBuffer
 from rollmesh_rollout.weight_sync.transports import (
     AlreadyStaged,
     GrpcTransport,
     SharedMemoryTransport,
     Transport,
 )
-from rollmesh_rollout.weight_sync.updater import WeightFollower
+from rollmesh_rollout.weight_sync.updater import WeightUpdater
 from rollmesh_rollout.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -80,11 +80,11 @@ async def serve(
 
         ledger = staleness_stub(staleness_channel)
         status = await call(ledger.GetStatus, staleness_pb2.GetStatusRequest(run_id=run_id or ""))
-        run, run_id = Watched(status.run), status.run.run_id
+        run, run_id = Observable(status.run), status.run.run_id
         holder = weights_stub(trainer_channel)
-        stage, metrics = Stage(engine, config.weights), WorkerMetrics(server.registry)
+        stage, metrics = StagingBuffer(engine, config.weights), WorkerMetrics(server.registry)
         relays = config.weights.relay and config.weights.transport != "broadcast"
-        follower = WeightFollower(
+        follower = WeightUpdater(
             engine,
             run,
             holder,
@@ -103,7 +103,7 @@ async def serve(
                 run_id=run_id,
                 engine=engine,
                 tokenizer=tokenizer,
-                grader=Grader(rewards, listed, tokenizer, run),
+                scorer=GroupScorer(rewards, listed, tokenizer, run),
                 episodes=episodes,
                 staleness=ledger,
                 trainer=submitter,
@@ -161,9 +161,9 @@ async def _report_health(
 def _transports(
     server: Server,
     engine: Engine,
-    stage: Stage,
+    stage: StagingBuffer,
     trainer: weights_pb2_grpc.WeightsServiceAsyncStub,
-    run: Watched[staleness_pb2.RunState],
+    run: Observable[staleness_pb2.RunState],
 ) -> list[Transport]:
     """In the order in which they are tried."""
     if stage.settings.transport == "broadcast":
@@ -187,7 +187,7 @@ def _load_engine(config: RunConfig, tokenizer: Tokenizer, index: int) -> Engine:
         return make_engine(config, tokenizer, index)
     device = pick_device(config.rollout.gpus, index)
     dtype = compute_dtype(config.model.dtype, device)
-    policy = Policy(load_model(config.model.source, dtype, device))
+    policy = CausalLM(load_model(config.model.source, dtype, device))
     log.info("sampling in %s on %s, with %d threads", dtype, device, torch.get_num_threads())
     sharing = math.ceil(config.rollout.workers / len(config.rollout.gpus or [device]))
     max_samples = config.rollout.max_batch_samples

@@ -8,7 +8,7 @@ from rollmesh import limits
 from rollmesh.errors import Unavailable
 from rollmesh.rpc.quotas import Admission, is_training, sample_count
 from rollmesh.rpc.server import Context
-from rollmesh.utils.aio import Watched
+from rollmesh.utils.aio import Observable
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh.v1.rollout_pb2_grpc import RolloutServiceServicer
 from rollmesh_rollout.worker import Worker
@@ -18,9 +18,9 @@ class RolloutServicer(RolloutServiceServicer):
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._is_draining = False
-        self.in_flight = Watched(0)
+        self.in_flight = Observable(0)
         self._admission = Admission("this worker", limits.MAX_WORKER_EVALUATIONS)
-        self._evaluation_samples = Watched(0)
+        self._evaluation_samples = Observable(0)
         self._next_evaluation = asyncio.Lock()
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:

@@ -25,10 +25,10 @@ from rollmesh_rollout.engines.base import Chunk, Engine
 from rollmesh_rollout.failed_answers import fill_in_lowest, record_early_stops
 from rollmesh_rollout.metrics import GroupStage, WorkerMetrics
 from rollmesh_rollout.openai_api.episodes import Episodes
-from rollmesh_rollout.openai_api.session import Setting
-from rollmesh_rollout.request import Order, read_order
-from rollmesh_rollout.sample_builder import Draft
-from rollmesh_rollout.scoring import Grader
+from rollmesh_rollout.openai_api.session import EpisodeContext
+from rollmesh_rollout.request import ParsedRequest, parse_request
+from rollmesh_rollout.sample_builder import SampleBuilder
+from rollmesh_rollout.scoring import GroupScorer
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class Worker:
     run_id: str
     engine: Engine
     tokenizer: Tokenizer
-    grader: Grader
+    scorer: GroupScorer
     episodes: Episodes
     staleness: staleness_pb2_grpc.StalenessServiceAsyncStub
     trainer: Client
@@ -93,7 +93,7 @@ class Worker:
             samples: Iterable[pb.Sample]
             early_stops: dict[int, str] = {}
             if order.agent:
-                setting = Setting(
+                setting = EpisodeContext(
                     self.engine,
                     self.tokenizer,
                     order,
@@ -103,7 +103,7 @@ class Worker:
                 )
                 samples, early_stops = await self.episodes.run(setting, order.seeds(slot))
             else:
-                drafts = [Draft(self.tokenizer) for _ in range(order.sampling.group_size)]
+                drafts = [SampleBuilder(self.tokenizer) for _ in range(order.sampling.group_size)]
                 generation = self.engine.generate(
                     order.prompt.token_ids,
                     order.seeds(slot),
@@ -122,7 +122,7 @@ class Worker:
             timing.sampled = time.time()
             group = await asyncio.to_thread(_assemble, request, order, samples, slot)
             group.is_float32 = self.is_float32
-            await self.grader.score(request, order, group)
+            await self.scorer.score(request, order, group)
             record_early_stops(group, early_stops)
             if order.is_training:
                 # In an evaluation, a borrowed score could flatter the model.
@@ -139,10 +139,12 @@ class Worker:
 
     async def _check(
         self, request: pb.GenerateRequest
-    ) -> tuple[Order, staleness_pb2.CapacityToken | None]:
+    ) -> tuple[ParsedRequest, staleness_pb2.CapacityToken | None]:
         """Past this, the staleness service's budget bounds the training requests."""
         with self._unchecked.hold():
-            order = await asyncio.to_thread(read_order, request, self.tokenizer, self.grader.listed)
+            order = await asyncio.to_thread(
+                parse_request, request, self.tokenizer, self.scorer.listed
+            )
             require_run(request.run_id or self.run_id, self.run_id)
             if order.agent:
                 self.episodes.pool.require(order.agent)
@@ -171,7 +173,9 @@ class Worker:
             await self.engine.serving.other_than(serving)
 
 
-def _extend(drafts: list[Draft], chunks: list[Chunk], with_deltas: bool) -> list[pb.SampleDelta]:
+def _extend(
+    drafts: list[SampleBuilder], chunks: list[Chunk], with_deltas: bool
+) -> list[pb.SampleDelta]:
     deltas = []
     for chunk in chunks:
         drafts[chunk.sample].extend(chunk)
@@ -181,7 +185,10 @@ def _extend(drafts: list[Draft], chunks: list[Chunk], with_deltas: bool) -> list
 
 
 def _assemble(
-    request: pb.GenerateRequest, order: Order, samples: Iterable[pb.Sample], slot: int | None
+    request: pb.GenerateRequest,
+    order: ParsedRequest,
+    samples: Iterable[pb.Sample],
+    slot: int | None,
 ) -> pb.Group:
     return pb.Group(
         samples=samples,

@@ -4,11 +4,11 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 from prometheus_client.core import CounterMetricFamily, Metric
 
 from rollmesh.telemetry.metrics import Computed
-from rollmesh_router.worker_registry import Fleet
+from rollmesh_router.worker_registry import WorkerRegistry
 
 
 class RouterMetrics:
-    def __init__(self, registry: CollectorRegistry, fleet: Fleet) -> None:
+    def __init__(self, registry: CollectorRegistry, fleet: WorkerRegistry) -> None:
         workers = Gauge("rollmesh_workers", "Healthy workers", registry=registry)
         workers.set_function(lambda: len(fleet.healthy.value))
         self.lost = Counter(
@@ -17,7 +17,7 @@ class RouterMetrics:
         Computed(registry, lambda: [_known_prefixes(fleet)])
 
 
-def _known_prefixes(fleet: Fleet) -> Metric:
+def _known_prefixes(fleet: WorkerRegistry) -> Metric:
     family = CounterMetricFamily(
         "rollmesh_router_known_prefixes",
         "Requests whose prefix a worker held, by whether they went to such a worker",

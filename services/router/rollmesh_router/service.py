@@ -9,7 +9,7 @@ from rollmesh.v1 import router_pb2
 from rollmesh.v1.router_pb2_grpc import add_RouterServiceServicer_to_server
 from rollmesh_router.metrics import RouterMetrics
 from rollmesh_router.servicer import RouterServicer
-from rollmesh_router.worker_registry import Fleet
+from rollmesh_router.worker_registry import WorkerRegistry
 
 
 async def serve(server: Server, *, staleness: str | None, run_id: str | None) -> None:
@@ -18,7 +18,7 @@ async def serve(server: Server, *, staleness: str | None, run_id: str | None) ->
         ledger = None
         if staleness:
             ledger = staleness_stub(await stack.enter_async_context(server.connect(staleness)))
-        fleet = Fleet(partial(server.connect, takes_bulk=False))
+        fleet = WorkerRegistry(partial(server.connect, takes_bulk=False))
         stack.push_async_callback(fleet.close)
         servicer = RouterServicer(fleet, ledger, RouterMetrics(server.registry, fleet), run_id)
         add_RouterServiceServicer_to_server(servicer, server.grpc)

@@ -24,7 +24,7 @@ from rollmesh.v1.router_pb2_grpc import RouterServiceServicer
 from rollmesh.v1.staleness_pb2 import GetStatusRequest
 from rollmesh_router.metrics import RouterMetrics
 from rollmesh_router.prefix_index import marks_of
-from rollmesh_router.worker_registry import Fleet, Member
+from rollmesh_router.worker_registry import Member, WorkerRegistry
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class _Tries:
 class RouterServicer(RouterServiceServicer):
     def __init__(
         self,
-        fleet: Fleet,
+        fleet: WorkerRegistry,
         ledger: staleness_pb2_grpc.StalenessServiceAsyncStub | None,
         metrics: RouterMetrics,
         run_id: str | None,

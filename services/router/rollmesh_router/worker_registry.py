@@ -15,7 +15,7 @@ from rollmesh import limits
 from rollmesh.errors import Overloaded, Unavailable
 from rollmesh.rpc.channels import Channel, health_stub, rollout_stub
 from rollmesh.rpc.retry import describe
-from rollmesh.utils.aio import Watched, cancel
+from rollmesh.utils.aio import Observable, cancel
 from rollmesh_router.load_balancer import Load, choose
 from rollmesh_router.prefix_index import Mark, PrefixIndex
 
@@ -36,11 +36,11 @@ class Member(Load):
         self.version = 0
         self.channel = channel
         self.stub = rollout_stub(self.channel)
-        self.is_idle = Watched(True)
+        self.is_idle = Observable(True)
         self.has_left = asyncio.Event()
 
 
-class Fleet:
+class WorkerRegistry:
     def __init__(self, connect: Callable[[str], Channel]) -> None:
         self._connect = connect
         self._members: dict[str, Member] = {}
@@ -48,7 +48,7 @@ class Fleet:
         self._prefixes = PrefixIndex()
         self._caches = itertools.count()
         # By address, in the order in which they joined.
-        self.healthy = Watched[dict[str, Member]]({})
+        self.healthy = Observable[dict[str, Member]]({})
         # Of the requests whose prefix some worker holds, those that went there, and the others.
         self.followed = self.diverted = 0
         self._has_routed = False

@@ -11,8 +11,8 @@ from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import RunError
 from rollmesh.rpc.watch import is_over
-from rollmesh.runs.jsonl import Line, read_lines
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.jsonl import Record, read_jsonl
+from rollmesh.runs.run_dir import RunDir
 from rollmesh.utils.aio import race
 from rollmesh.utils.atomic_io import naming, partial_file, put_in_place
 from rollmesh.v1 import generation_pb2, staleness_pb2
@@ -21,16 +21,16 @@ from rollmesh_trainer.checkpoint.recovery import rewind
 from rollmesh_trainer.checkpoint.saved_models import SavedModels
 from rollmesh_trainer.checks.agreement import Agreement
 from rollmesh_trainer.checks.run_checks import RunChecks
-from rollmesh_trainer.distributed.worker_group import Backend
+from rollmesh_trainer.distributed.worker_group import WorkerGroup
 from rollmesh_trainer.ingest.journal import Journal, is_spent
 from rollmesh_trainer.monitoring.prometheus import Phase
 from rollmesh_trainer.monitoring.reporter import Reporter
 from rollmesh_trainer.optim.lr_scheduler import Schedule
 from rollmesh_trainer.preflight.disk_space import require_disk_space
-from rollmesh_trainer.staleness_client import LedgerLink
-from rollmesh_trainer.step import Step, StepFigures
+from rollmesh_trainer.staleness_client import StalenessClient
+from rollmesh_trainer.step import Step, StepMetrics
 from rollmesh_trainer.watchdog import unless_stuck
-from rollmesh_trainer.weight_sync.publisher import Shelf
+from rollmesh_trainer.weight_sync.publisher import WeightPublisher
 
 log = logging.getLogger(__name__)
 
@@ -41,30 +41,30 @@ class TrainingLoop:
     def __init__(
         self,
         config: RunConfig,
-        backend: Backend,
+        worker_group: WorkerGroup,
         tokenizer: Tokenizer,
-        ledger: LedgerLink,
+        ledger: StalenessClient,
         journal: Journal,
-        folder: RunFolder,
+        folder: RunDir,
         reporter: Reporter,
         agreement: Agreement,
         stopping: asyncio.Event,
     ) -> None:
         self._config = config
-        self._backend = backend
+        self._worker_group = worker_group
         self._agreement = agreement
         self._schedule = Schedule(config.optimizer)
-        self._models = SavedModels(config, backend, tokenizer, folder)
+        self._models = SavedModels(config, worker_group, tokenizer, folder)
         self._ledger = ledger
         self._journal = journal
         self._folder = folder
         self._stopping = stopping
         self._reporter = reporter
-        self._logbook = reporter.logbook
-        self._checkpoints = Checkpoints(folder.checkpoints, backend, config.trainer)
+        self._run_logger = reporter.run_logger
+        self._checkpoints = Checkpoints(folder.checkpoints, worker_group, config.trainer)
         self._checks = RunChecks(
             config,
-            backend,
+            worker_group,
             agreement,
             self._checkpoints,
             self._models,
@@ -74,7 +74,7 @@ class TrainingLoop:
             self._compute,
         )
         self._thread = ThreadPoolExecutor(1, "trainer")
-        self.shelf = Shelf(backend, config.weights)
+        self.publisher = WeightPublisher(worker_group, config.weights)
         # The version of the backend's weights.
         self._version = 0
 
@@ -87,7 +87,7 @@ class TrainingLoop:
         self._checkpoints.go_back_to(start.weights.version)
         self._version = self._checkpoints.version
         require_disk_space(
-            self._config, self._folder, self._backend.parameter_count, start.weights.version
+            self._config, self._folder, self._worker_group.parameter_count, start.weights.version
         )
         await self._compute(self._checkpoints.load)
         logged = await asyncio.to_thread(rewind, self._folder, start, self._version)
@@ -102,7 +102,7 @@ class TrainingLoop:
         return bool(has_model) and run.phase == staleness_pb2.RUN_PHASE_FINISHED
 
     def _recall_logged_steps(self) -> None:
-        for line in read_lines(self._folder.metrics):
+        for line in read_jsonl(self._folder.metrics):
             self._checks.observe(line)
             self._schedule.observe(line, is_to_replay=line["step"] > self._version)
 
@@ -111,7 +111,7 @@ class TrainingLoop:
         published = self._ledger.run.value.weights
         if not await self._replay(published.version, logged):
             return False
-        weights = await self.shelf.export(self._version, self._compute)
+        weights = await self.publisher.export(self._version, self._compute)
         if published.digest not in ("", weights.digest):
             log.warning("version %d did not come out bit for bit as before", self._version)
         await self._ledger.publish(weights)
@@ -119,7 +119,7 @@ class TrainingLoop:
             await self._let_go()
         steps = self._ledger.run.value.steps
         if self._version < steps:
-            await self._compute(self._backend.claim_memory)
+            await self._compute(self._worker_group.claim_memory)
         while self._version < steps:
             started = time.monotonic()
             prepared = await race(self._prepare_next_step(), self._interruption())
@@ -147,7 +147,7 @@ class TrainingLoop:
             log.info("replaying step %d of %d from the journal", self._version + 1, published)
             started = time.monotonic()
             batch = await self._ledger.claim(self._version)
-            step = Step(self._backend, self._config, await self._read(batch), self._version)
+            step = Step(self._worker_group, self._config, await self._read(batch), self._version)
             await self._compute(step.prepare)
             figures = await self._apply(step, batch)
             if self._version > logged:
@@ -163,7 +163,7 @@ class TrainingLoop:
         self._reporter.enter(Phase.TRAINING)
         groups = await self._read(batch)
         await self._checks.require_staleness_bound(groups, self._version)
-        step = Step(self._backend, self._config, groups, self._version)
+        step = Step(self._worker_group, self._config, groups, self._version)
         try:
             await self._compute(step.prepare)
         except asyncio.CancelledError:
@@ -198,7 +198,7 @@ class TrainingLoop:
         self._reporter.enter(Phase.TRAINING)
         figures = await self._apply(step, batch)
         self._reporter.enter(Phase.PUBLISHING)
-        weights = await self.shelf.export(self._version, self._compute)
+        weights = await self.publisher.export(self._version, self._compute)
         line = await self._log(step, batch, figures, started)
         await self._checks.require_no_collapse()
         await self._ledger.publish(weights)
@@ -210,7 +210,7 @@ class TrainingLoop:
         if self._checkpoints.is_due(self._version, self._journal.total_bytes):
             await self._checkpoint()
 
-    async def _apply(self, step: Step, batch: staleness_pb2.ClaimBatchResponse) -> StepFigures:
+    async def _apply(self, step: Step, batch: staleness_pb2.ClaimBatchResponse) -> StepMetrics:
         rate = self._rate(self._version + 1, batch)
         figures = await self._compute(lambda: step.finish(rate))
         self._version += 1
@@ -220,11 +220,11 @@ class TrainingLoop:
         self,
         step: Step,
         batch: staleness_pb2.ClaimBatchResponse,
-        figures: StepFigures,
+        figures: StepMetrics,
         started: float,
-    ) -> Line:
-        def write() -> Line:
-            return self._logbook.log_step(
+    ) -> Record:
+        def write() -> Record:
+            return self._run_logger.log_step(
                 self._version,
                 step.groups,
                 step.advantages,
@@ -246,7 +246,7 @@ class TrainingLoop:
         for token in batch.untrained:
             is_too_old = token.reason == staleness_pb2.RELEASE_REASON_TOO_OLD
             if is_too_old and token.id in self._journal:
-                self._logbook.log_dropped(self._journal.read(token.id), token.step, token.detail)
+                self._run_logger.log_dropped(self._journal.read(token.id), token.step, token.detail)
             if is_too_old or token.reason == staleness_pb2.RELEASE_REASON_FILTERED:
                 slots.append(token.slot)
         return slots
@@ -295,4 +295,4 @@ class TrainingLoop:
     async def _compute(self, work: Callable[[], T]) -> T:
         result = asyncio.get_running_loop().run_in_executor(self._thread, work)
         limit_s = self._config.trainer.timeout_s
-        return await unless_stuck(result, lambda: self._backend.progress, limit_s)
+        return await unless_stuck(result, lambda: self._worker_group.progress, limit_s)

@@ -11,12 +11,12 @@ from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError, Stuck
 from rollmesh.generation.routed_experts import RoutingShape
-from rollmesh.models.cpu.openmp import dismiss_helper_threads
+from rollmesh.models.cpu.openmp import release_openmp_threads
 from rollmesh.models.loading import compute_dtype
 from rollmesh.rpc.retry import PATIENCE_S, PeersGone
 from rollmesh.rpc.server import Server
-from rollmesh.runs.run_dir import RunFolder
-from rollmesh.runs.run_metadata import RunRecord, previous_record, write_record
+from rollmesh.runs.run_dir import RunDir
+from rollmesh.runs.run_metadata import RunMetadata, previous_record, write_record
 from rollmesh.runs.training_warnings import Advisor
 from rollmesh.utils.aio import race
 from rollmesh.utils.atomic_io import exclusive_lock
@@ -24,15 +24,15 @@ from rollmesh.v1 import trainer_pb2, weights_pb2
 from rollmesh.v1.trainer_pb2_grpc import add_TrainerServiceServicer_to_server
 from rollmesh.v1.weights_pb2_grpc import add_WeightsServiceServicer_to_server
 from rollmesh_trainer.algorithms.remote_teacher import RemoteTeacher
-from rollmesh_trainer.backends.base import Shard
-from rollmesh_trainer.backends.fsdp.backend import FsdpShard
+from rollmesh_trainer.backends.base import TrainBackend
+from rollmesh_trainer.backends.fsdp.backend import FsdpBackend
 from rollmesh_trainer.checkpoint.recovery import remove_leftovers
 from rollmesh_trainer.checks.agreement import Agreement
 from rollmesh_trainer.distributed.comm import Ranks
-from rollmesh_trainer.distributed.rank_info import Placement
-from rollmesh_trainer.distributed.worker_group import Backend
+from rollmesh_trainer.distributed.rank_info import RankInfo
+from rollmesh_trainer.distributed.worker_group import WorkerGroup
 from rollmesh_trainer.ingest.journal import Journal
-from rollmesh_trainer.ingest.servicer import Intake
+from rollmesh_trainer.ingest.servicer import TrainerServicer
 from rollmesh_trainer.loop import TrainingLoop
 from rollmesh_trainer.monitoring.prometheus import TrainerMetrics
 from rollmesh_trainer.monitoring.reporter import Reporter
@@ -40,7 +40,7 @@ from rollmesh_trainer.monitoring.trackers import open_trackers
 from rollmesh_trainer.preflight.parallelism import check_layout
 from rollmesh_trainer.preflight.routing_replay import replayed_shape
 from rollmesh_trainer.preflight.teacher import check_local_teacher
-from rollmesh_trainer.staleness_client import LedgerLink
+from rollmesh_trainer.staleness_client import StalenessClient
 from rollmesh_trainer.weight_sync.servicer import WeightsServicer
 
 log = logging.getLogger(__name__)
@@ -51,8 +51,8 @@ _STOP_POLL_S = 0.25
 async def serve(
     server: Server,
     config: RunConfig,
-    folder: RunFolder,
-    placement: Placement,
+    folder: RunDir,
+    rank_info: RankInfo,
     *,
     staleness: str,
     run_id: str | None,
@@ -69,7 +69,7 @@ async def serve(
         check_layout(config, tokenizer.model_config)
         check_local_teacher(config, tokenizer)
         routing = replayed_shape(config)
-        backend = load_backend(config, Ranks(placement, config.trainer))
+        worker_group = load_worker_group(config, Ranks(rank_info, config.trainer))
         teacher_url = config.teacher.url if config.teacher else None
         is_finished = is_stuck = False
         try:
@@ -79,12 +79,12 @@ async def serve(
             ):
                 if teacher:
                     await teacher.meet(tokenizer)
-                ledger = await LedgerLink.take_over(
+                ledger = await StalenessClient.take_over(
                     channel, previous.run_id if previous else run_id, server.stopping
                 )
-                write_record(folder.record, RunRecord(run_id=ledger.run_id, config=config))
+                write_record(folder.record, RunMetadata(run_id=ledger.run_id, config=config))
                 is_finished = await _train(
-                    server, config, folder, tokenizer, backend, ledger, teacher, routing
+                    server, config, folder, tokenizer, worker_group, ledger, teacher, routing
                 )
         except PeersGone as gone:
             log.warning("%s; the checkpoint and the journal have every published step", gone)
@@ -94,50 +94,50 @@ async def serve(
         finally:
             # That would wait for the stuck operation. The other ranks end when this one does.
             if not is_stuck:
-                backend.dismiss(is_finished=is_finished)
+                worker_group.shutdown(is_finished=is_finished)
         return is_finished
 
 
-def load_backend(config: RunConfig, ranks: Ranks) -> Backend:
+def load_worker_group(config: RunConfig, ranks: Ranks) -> WorkerGroup:
     dtype = compute_dtype(config.model.dtype, ranks.device)
-    shard: Shard
+    backend: TrainBackend
     if config.trainer.backend == "megatron":
-        from rollmesh_trainer.backends.megatron.backend import MegatronShard
+        from rollmesh_trainer.backends.megatron.backend import MegatronBackend
 
-        shard = MegatronShard(ranks, config, dtype)
+        backend = MegatronBackend(ranks, config, dtype)
     else:
-        shard = FsdpShard(ranks, config, dtype)
+        backend = FsdpBackend(ranks, config, dtype)
     log.info(
         "rank %d of %d trains in %s on %s, with %d threads",
         *(ranks.rank, ranks.size, dtype, ranks.device, torch.get_num_threads()),
     )
-    backend = Backend(shard, ranks, config, dtype)
-    dismiss_helper_threads()
-    return backend
+    worker_group = WorkerGroup(backend, ranks, config, dtype)
+    release_openmp_threads()
+    return worker_group
 
 
 async def _train(
     server: Server,
     config: RunConfig,
-    folder: RunFolder,
+    folder: RunDir,
     tokenizer: Tokenizer,
-    backend: Backend,
-    ledger: LedgerLink,
+    worker_group: WorkerGroup,
+    ledger: StalenessClient,
     teacher: RemoteTeacher | None,
     routing: RoutingShape | None,
 ) -> bool:
     version = ledger.run.value.weights.version
     with open_trackers(config, folder, ledger.run_id, version) as trackers:
         journal = Journal(folder.journal)
-        agreement = Agreement(config, trains_in_float32=backend.dtype is torch.float32)
-        intake = Intake(
+        agreement = Agreement(config, trains_in_float32=worker_group.dtype is torch.float32)
+        trainer_servicer = TrainerServicer(
             config, tokenizer, ledger, journal, folder, teacher, routing, agreement.offer
         )
         metrics = TrainerMetrics(server.registry)
         reporter = Reporter(folder, ledger, metrics, trackers, Advisor(config))
         loop = TrainingLoop(
             config,
-            backend,
+            worker_group,
             tokenizer,
             ledger,
             journal,
@@ -147,22 +147,22 @@ async def _train(
             server.stopping,
         )
         weights = WeightsServicer(
-            loop.shelf,
+            loop.publisher,
             ledger.run_id,
             config.weights,
             server.registry,
-            device=backend.ranks.device,
+            device=worker_group.ranks.device,
             model_type=tokenizer.model_config.model_type,
             model_source=config.model.source,
         )
-        add_TrainerServiceServicer_to_server(intake, server.grpc)
+        add_TrainerServiceServicer_to_server(trainer_servicer, server.grpc)
         add_WeightsServiceServicer_to_server(weights, server.grpc)
         async with server.serving(trainer_pb2.DESCRIPTOR, weights_pb2.DESCRIPTOR):
             is_finished: bool = await race(
                 loop.run(),
                 ledger.follow(server.address),
-                _raise(intake.disk_error),
-                _stop_when_a_rank_asks(backend.ranks, server),
+                _raise(trainer_servicer.disk_error),
+                _stop_when_a_rank_asks(worker_group.ranks, server),
                 *([teacher.stop_the_run_if_lost()] if teacher else []),
             )
     return is_finished

@@ -19,11 +19,11 @@ from rollmesh.rpc.retry import (
     Request,
     briefly_once,
     call,
-    persistently,
+    with_retries,
 )
 from rollmesh.rpc.watch import follow_run
 from rollmesh.runs.dir_handle import with_names
-from rollmesh.utils.aio import Watched
+from rollmesh.utils.aio import Observable
 from rollmesh.utils.redaction import redact_text
 from rollmesh.v1 import generation_pb2, staleness_pb2_grpc
 from rollmesh.v1 import staleness_pb2 as pb
@@ -31,7 +31,7 @@ from rollmesh.v1 import staleness_pb2 as pb
 _CLAIM_WAIT_S = 10.0
 
 
-class LedgerLink:
+class StalenessClient:
     def __init__(
         self,
         stub: staleness_pb2_grpc.StalenessServiceAsyncStub,
@@ -42,7 +42,7 @@ class LedgerLink:
         self._stub = stub
         self._epoch = start.epoch
         self.run_id = start.run.run_id
-        self.run = Watched(start.run)
+        self.run = Observable(start.run)
         self._checks = Batcher(self._check_all)
         self._commits = Batcher(self._commit_all)
 
@@ -125,7 +125,7 @@ class LedgerLink:
             finally:
                 parts.cancel()
 
-        await briefly_once(self._stopping, persistently(attempt))
+        await briefly_once(self._stopping, with_retries(attempt))
 
     async def _check_all(self, ids: list[str]) -> Sequence[pb.CheckTokenResponse]:
         if len(ids) == 1:

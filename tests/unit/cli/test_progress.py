@@ -3,8 +3,8 @@
 import pytest
 
 from rollmesh.errors import InputError
-from rollmesh.runs.jsonl import encode_lines, read_lines, read_lines_from_step
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.jsonl import encode_lines, read_jsonl, read_lines_from_step
+from rollmesh.runs.run_dir import RunDir
 from rollmesh_cli.ui.progress import LiveProgress
 
 
@@ -23,11 +23,11 @@ def test_the_beginning_of_a_long_file_is_not_read(tmp_path):
     path.write_bytes(b"damaged\n" + encode_lines({"step": n} for n in range(5000)))
     assert read_lines_from_step(path, 4999) == [{"step": 4999}]
     with pytest.raises(InputError, match="line 1: damaged"):
-        read_lines(path)
+        read_jsonl(path)
 
 
 def test_each_evaluation_is_shown_once_in_whatever_order_they_end(job, capsys):
-    folder, ended = RunFolder(job.folder), []
+    folder, ended = RunDir(job.folder), []
     progress = LiveProgress(job.load(), folder, first_version=4)
     for step, name in [(0, "b"), (0, "a"), (4, "b"), (4, "a")]:
         counts = {"sample_count": 1, "unscored_count": 0, "reward_errors": 0}

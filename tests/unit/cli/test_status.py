@@ -8,14 +8,14 @@ import pytest
 
 from rollmesh.errors import RunError
 from rollmesh.runs.endpoints import ServiceEntry, write_mesh_file
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_dir import RunDir
 from rollmesh_cli.commands.status import show_status
 
 KILLED_RUN = Path(__file__).parents[2] / "fixtures" / "run-0.1.0" / "run"
 
 
 def test_a_killed_runs_folder_points_to_resume_and_an_address_to_tls(tmp_path):
-    folder = RunFolder(shutil.copytree(KILLED_RUN, tmp_path / "run"))
+    folder = RunDir(shutil.copytree(KILLED_RUN, tmp_path / "run"))
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{deaf.getsockname()[1]}"

@@ -7,7 +7,7 @@ from rollmesh.config.errors import table_of
 from rollmesh.config.resume import MAY_CHANGE, require_resumable
 from rollmesh.config.schema import Config
 from rollmesh.errors import InputError
-from rollmesh.runs.run_metadata import RunRecord, read_record, write_record
+from rollmesh.runs.run_metadata import RunMetadata, read_record, write_record
 
 UNTRUNCATED = ["sampling.top_k", "sampling.top_p"]
 
@@ -155,7 +155,7 @@ def test_a_resume_may_change_only_the_listed_keys(job):
 
 def test_the_resolved_config_survives_its_record(job):
     config = job.load("eval.heldout.sampling.logit_bias={5=1.5}", "trainer.gpus=[]")
-    write_record(job.folder / "run.json", RunRecord(run_id="id", config=config))
+    write_record(job.folder / "run.json", RunMetadata(run_id="id", config=config))
     assert read_record(job.folder / "run.json").config == config
 
 

@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from rollmesh.config.sections.data import Selection
-from rollmesh.data.cache import RowStore, in_batches
-from rollmesh.data.example import Wanted
+from rollmesh.data.cache import ExampleCache, in_batches
+from rollmesh.data.example import ColumnSpec
 from rollmesh.data.readers.hf_datasets import EVALUATION_SPLITS
 from rollmesh.data.readers.resolve import Location
 from rollmesh.errors import InputError
@@ -37,7 +37,7 @@ def save(path, rows):
 
 def rows_in(path, label_key="label", **selection):
     location = Location(path.parent, path.name, Selection(**selection), EVALUATION_SPLITS)
-    return location.rows(Wanted(("prompt",), (label_key,), "tools"))
+    return location.rows(ColumnSpec(("prompt",), (label_key,), "tools"))
 
 
 def read(path, **options):
@@ -50,7 +50,7 @@ def pairs(path, content):
 
 
 def stored(path):
-    store = RowStore()
+    store = ExampleCache()
     for batch in in_batches(rows_in(path)):
         store.extend(*batch)
     return store

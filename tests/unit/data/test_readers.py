@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from rollmesh.config.sections.data import Selection
-from rollmesh.data.example import Wanted
+from rollmesh.data.example import ColumnSpec
 from rollmesh.data.readers.hf_datasets import EVALUATION_SPLITS
 from rollmesh.data.readers.resolve import Location
 from rollmesh.errors import InputError
@@ -29,7 +29,7 @@ MESSAGES = [{"role": "user", "content": 'It\'s "two"'}]
 
 
 def rows_of(folder, paths, label_key="label", **selection):
-    wanted = Wanted(("prompt",), (label_key,), "tools")
+    wanted = ColumnSpec(("prompt",), (label_key,), "tools")
     return list(Location(folder, paths, Selection(**selection)).rows(wanted))
 
 
@@ -105,7 +105,7 @@ def test_parquet_and_saved_folders_give_the_same_rows(tmp_path):
         assert read(tmp_path, path) == EXPECTED, path
     assert read(tmp_path, "both", split="test") == EXPECTED[2:]
     held_out = Location(tmp_path, "both", Selection(), EVALUATION_SPLITS)
-    assert [row.label for row in held_out.rows(Wanted(("prompt",), ("label",), ""))] == ["true"]
+    assert [row.label for row in held_out.rows(ColumnSpec(("prompt",), ("label",), ""))] == ["true"]
     for path, split, words in (
         ("both", "dev", "no split 'dev'; set `split` to one of 'test', 'train'"),
         ("one", "test", "one saved table"),

@@ -16,7 +16,7 @@ from rollmesh.v1.staleness_pb2 import CapacityToken
 from rollmesh_driver.prompt_sampler import Mixture
 from rollmesh_driver.requests import Requests
 from rollmesh_trainer.monitoring.prometheus import TrainerMetrics
-from rollmesh_trainer.monitoring.source_metrics import figures_by_source
+from rollmesh_trainer.monitoring.source_metrics import metrics_by_source
 from tests.support.jobs import write_rows
 
 SOURCES = """
@@ -161,7 +161,7 @@ def test_each_source_has_figures_of_its_own():
             for reward, reason in zip(rewards, reasons, strict=True)
         ]
 
-    line = figures_by_source([group("a", 1, 0), group("b", None, None), group("a", 1, 1)])
+    line = metrics_by_source([group("a", 1, 0), group("b", None, None), group("a", 1, 1)])
     assert {key: value for key, value in line.items() if key.startswith("source/a/")} == {
         "source/a/reward": 0.75,
         "source/a/groups": 2,
@@ -169,11 +169,11 @@ def test_each_source_has_figures_of_its_own():
         "source/a/truncated_fraction": 0.5,
     }
     assert line["source/b/reward"] is None
-    assert figures_by_source([group("", 1, 0)]) == {}
+    assert metrics_by_source([group("", 1, 0)]) == {}
 
     registry = CollectorRegistry()
     metrics = TrainerMetrics(registry)
-    for figures in (line, figures_by_source([group("b", 0, 1)])):
+    for figures in (line, metrics_by_source([group("b", 0, 1)])):
         metrics.record_step(figures | {"trained_tokens": 1}, [])
     for source, reward, groups in (("a", 0.75, 0), ("b", 0.5, 1)):
         labels = {"source": source}

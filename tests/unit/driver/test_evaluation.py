@@ -12,10 +12,10 @@ import pytest
 
 from rollmesh import limits
 from rollmesh.errors import InputError, InvalidArgument
-from rollmesh.runs.jsonl import iter_lines, read_lines
+from rollmesh.runs.jsonl import iter_lines, read_jsonl
 from rollmesh.runs.large_values import MAX_INLINE_BYTES, LargeValues, set_aside, with_values
-from rollmesh.runs.run_dir import RunFolder
-from rollmesh.runs.run_metadata import RunRecord, write_record
+from rollmesh.runs.run_dir import RunDir
+from rollmesh.runs.run_metadata import RunMetadata, write_record
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh.v1.staleness_pb2 import RunState
 from rollmesh.v1.trainer_pb2 import RecordEvaluationRequest
@@ -26,8 +26,8 @@ from rollmesh_driver.spool import Spool
 from rollmesh_staleness.ledger.types import Evaluation
 from rollmesh_staleness.storage.sqlite import LedgerStore
 from rollmesh_trainer.ingest.evaluation_samples import EvaluationRecorder
-from rollmesh_trainer.monitoring.run_logger import Logbook
-from rollmesh_trainer.step import StepFigures
+from rollmesh_trainer.monitoring.run_logger import RunLogger
+from rollmesh_trainer.step import StepMetrics
 
 RELEASED = Path(__file__).parents[2] / "fixtures/run-0.1.0/run"
 
@@ -63,13 +63,13 @@ def test_a_released_ledger_keeps_its_evaluations_and_takes_new_ones(tmp_path):
         old = store.evaluations()
         store.save_evaluation(new)
         assert store.evaluations() == [*old, new] and store.newest_evaluations() == [new]
-    logged = read_lines(RELEASED / "evals.jsonl")[0]
+    logged = read_jsonl(RELEASED / "evals.jsonl")[0]
     assert (old[0].reward, old[0].reward_floor) == (logged["reward"], None)
 
 
 def test_eval_spares_a_runs_first_evaluation_which_a_mended_run_repeats(job):
-    folder, config = RunFolder(job.run_dir), job.load()
-    write_record(folder.record, RunRecord(run_id="run", config=config))
+    folder, config = RunDir(job.run_dir), job.load()
+    write_record(folder.record, RunMetadata(run_id="run", config=config))
     no_steps = config.model_copy(update={"run": config.run.model_copy(update={"steps": 0})})
     protect_results(folder, no_steps)
     folder.evals.write_text('{"name": "heldout", "step": 0}\n')
@@ -79,7 +79,7 @@ def test_eval_spares_a_runs_first_evaluation_which_a_mended_run_repeats(job):
 
 
 def test_each_step_shows_its_failures_and_their_cause_and_repeats_no_large_value(job, capsys):
-    folder, metadata = RunFolder(job.run_dir), {"tests": "x" * 10**6, "level": 3}
+    folder, metadata = RunDir(job.run_dir), {"tests": "x" * 10**6, "level": 3}
     progress = LiveProgress(job.load(), folder, first_version=0)
     spans = [pb.VersionSpan(version=0, end=1)]
     causes = ["", "OSError: rare", "KeyError: 'tests'", "KeyError: 'tests'"]
@@ -88,12 +88,12 @@ def test_each_step_shows_its_failures_and_their_cause_and_repeats_no_large_value
         for n, cause in enumerate(causes)
     ]
     group = pb.Group(samples=samples, label_json='"7"', metadata_json=json.dumps(metadata))
-    figures = StepFigures(**dict.fromkeys(StepFigures.__annotations__, 0))
-    logbook = Logbook(folder)
+    figures = StepMetrics(**dict.fromkeys(StepMetrics.__annotations__, 0))
+    run_logger = RunLogger(folder)
     for step in (1, 2):
         timing = {"learning_rate": 1, "seconds": 1, "training": []}
-        logbook.log_step(step, [group], [[0] * 4], [], figures, **timing)
-    logbook.log_dropped(group, 3, "flat")
+        run_logger.log_step(step, [group], [[0] * 4], [], figures, **timing)
+    run_logger.log_dropped(group, 3, "flat")
     progress.show_lines(2)
     shown = capsys.readouterr().out.splitlines()
     assert sum(text.endswith("3 failed: KeyError: 'tests'") for text in shown) == 2
@@ -101,13 +101,13 @@ def test_each_step_shows_its_failures_and_their_cause_and_repeats_no_large_value
 
     assert sum(path.stat().st_size for path in folder.samples.rglob("*.json*")) < 1.02e6
     for path in (folder.trained_samples(2), folder.dropped_samples(0)):
-        line = read_lines(path)[-1]
+        line = read_jsonl(path)[-1]
         assert (line["label"], line["metadata"]) == ("7", {"level": 3})
         assert LargeValues().whole(line, path)["metadata"] == metadata
 
 
 def test_many_small_entries_are_large_together_and_a_line_cannot_name_another_file(tmp_path):
-    folder = RunFolder(tmp_path)
+    folder = RunDir(tmp_path)
     path, line = folder.trained_samples(1), {"metadata": {f"case {n}": n for n in range(9999)}}
     written = with_values(line, set_aside(line, folder, path))
     assert len(json.dumps(written["metadata"])) <= MAX_INLINE_BYTES
@@ -131,7 +131,7 @@ async def record(folder, chunks, name="heldout"):
 
 async def test_an_evaluation_far_larger_than_a_group_takes_little_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "MAX_GROUP_BYTES", 4 * limits.MIB)
-    folder, rows = RunFolder(tmp_path), random.Random(0).sample(range(40), 40)
+    folder, rows = RunDir(tmp_path), random.Random(0).sample(range(40), 40)
     tracemalloc.start()
     try:
         with Spool() as spool:
@@ -152,9 +152,9 @@ async def test_an_evaluation_far_larger_than_a_group_takes_little_memory(tmp_pat
 @pytest.mark.parametrize("name", ["heldout", "../other"])
 @pytest.mark.parametrize("bad", [b"[1]\n", b"\n", b'{"a": NaN}', b"\xff\n"])
 async def test_a_bad_line_is_refused_and_the_earlier_samples_stay(tmp_path, name, bad):
-    folder = RunFolder(tmp_path)
+    folder = RunDir(tmp_path)
     await record(folder, [b'{"rew', b'ard": 1}\n{"reward"', b": 2}"])
     with pytest.raises(InvalidArgument, match="not a JSON object"):
         await record(folder, [b'{"reward": 3}\n', bad], name)
     (path,) = filter(Path.is_file, tmp_path.rglob("*"))
-    assert read_lines(path) == [{"reward": 1}, {"reward": 2}]
+    assert read_jsonl(path) == [{"reward": 1}, {"reward": 2}]

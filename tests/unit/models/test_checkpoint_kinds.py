@@ -14,7 +14,7 @@ from rollmesh.errors import InputError, InvalidArgument
 from rollmesh.models.loading import load_model
 from rollmesh.models.prefix_tree import PrefixTree
 from rollmesh_rollout.engines.server.engine import SglangEngine
-from rollmesh_trainer.checkpoint.storage import PieceFiles
+from rollmesh_trainer.checkpoint.storage import ShardFiles
 from rollmesh_trainer.preflight.parallelism import check_layout
 from rollmesh_trainer.preflight.teacher import check_local_teacher
 from tests.support.engines import running_engine, sampling
@@ -53,7 +53,7 @@ async def test_longrope_is_sampled_and_scored_as_transformers_would_go_on(tiny, 
         expected = model(ids[None]).logits[0].detach()
         drawn = expected[length - 1 : -1].log_softmax(-1).gather(1, ids[length:, None])[:, 0]
         assert list(sample.logprobs) == pytest.approx(drawn.tolist(), abs=1e-4)
-        scored = rig.policy.head(rig.policy.features(PrefixTree.of([ids.numpy()])))
+        scored = rig.policy.head(rig.policy.hidden_states(PrefixTree.of([ids.numpy()])))
         torch.testing.assert_close(scored, expected, atol=1e-4, rtol=0)
 
 
@@ -126,7 +126,7 @@ def test_a_quantized_checkpoint_is_refused_by_check_and_by_the_loaders(
         ("model", lambda: load_model(str(folder), torch.float32, CPU)),
     ]
     if not config:
-        attempts.append(("model", lambda: PieceFiles.of_model(str(folder), "llama", "model", {})))
+        attempts.append(("model", lambda: ShardFiles.of_model(str(folder), "llama", "model", {})))
     for key, attempt in attempts:
         with pytest.raises(InputError, match=f"^{key}.name: .* is quantized .*{words}"):
             attempt()
@@ -151,11 +151,11 @@ def test_a_model_that_attends_both_ways_is_refused(job):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_an_export_loads_in_the_compute_type_and_a_new_run_gets_its_masters(job, tiny, dtype):
     config = job.load(f"model.dtype={str(dtype).removeprefix('torch.')}")
-    shard, backend = trainer(tiny.folder("llama"), config, dtype)
-    backend.export(job.folder / "final")
+    backend, worker_group = trainer(tiny.folder("llama"), config, dtype)
+    worker_group.export(job.folder / "final")
     assert tf.AutoModelForCausalLM.from_pretrained(job.folder / "final").dtype == dtype
     again, _ = trainer(job.folder / "final", config, dtype)
-    for name, master in shard.parameters.items():
+    for name, master in backend.parameters.items():
         assert not torch.equal(master, master.bfloat16().float())
         assert torch.equal(again.parameters[name], master)
 
@@ -169,8 +169,8 @@ def test_generation_defaults_that_transformers_frowns_on_are_exported_as_they_ar
     (folder / "generation_config.json").write_text(json.dumps(odd))
     if not has_file:
         (folder / "generation_config.json").unlink()
-    _, backend = trainer(folder, job.load())
-    backend.export(job.folder / "final")
+    _, worker_group = trainer(folder, job.load())
+    worker_group.export(job.folder / "final")
     saved = json.loads((job.folder / "final/generation_config.json").read_text())
     assert saved.items() >= (odd if has_file else {"pad_token_id": -1}).items()
     assert not saved.get("do_sample")

@@ -5,7 +5,7 @@ import torch
 
 from rollmesh_rollout.engines.torch import weights
 from rollmesh_trainer.step import Step
-from tests.support.engines import load_policy, running_engine, sampling
+from tests.support.engines import load_causal_lm, running_engine, sampling
 from tests.support.models import reference_logits
 from tests.support.training import (
     assert_same_gradient,
@@ -21,8 +21,8 @@ LEAN = ["llama", "llama3", "sliding", "qwen2", "qwen3"]
 PROMPT = [5, 17, 99, 3, 41]
 
 
-def take_step(backend, config, groups, rate):
-    step = Step(backend, config, groups)
+def take_step(worker_group, config, groups, rate):
+    step = Step(worker_group, config, groups)
     step.prepare()
     return step.finish(rate)
 
@@ -52,25 +52,25 @@ async def test_an_update_reaches_every_fused_layer(tiny, monkeypatch, kind, prep
 async def test_the_gradient_is_naive(job, tiny, kind, recompute):
     groups = await sampled_groups(tiny.folder(kind, seed=1))
     config = job.load("trainer.micro_batch_tokens=200", f"trainer.recompute={recompute}")
-    shard, backend = trainer(tiny.folder(kind), config)
-    Step(backend, config, groups).prepare()
+    backend, worker_group = trainer(tiny.folder(kind), config)
+    Step(worker_group, config, groups).prepare()
 
     model = tiny.reference(kind)
     naive_loss(naive_terms(model, groups)).backward()
-    assert shard._model.policy.lean
-    assert_same_gradient(shard, model)
+    assert backend._model.policy.lean
+    assert_same_gradient(backend, model)
 
 
 async def test_in_bfloat16_the_gradient_is_that_of_the_newest_weights(job, tiny):
     groups, config = await sampled_groups(tiny.folder("qwen2", seed=1)), job.load()
-    shard, backend = trainer(tiny.folder("qwen2"), config, torch.bfloat16)
+    backend, worker_group = trainer(tiny.folder("qwen2"), config, torch.bfloat16)
     model = tiny.reference("qwen2", seed=1)
     for name, parameter in model.named_parameters():
-        shard.parameters[name].detach().copy_(parameter.detach())
-    Step(backend, config, groups).prepare()
+        backend.parameters[name].detach().copy_(parameter.detach())
+    Step(worker_group, config, groups).prepare()
 
     naive_loss(naive_terms(model, groups)).backward()
-    assert_same_gradient(shard, model, tolerance=0.1)
+    assert_same_gradient(backend, model, tolerance=0.1)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -81,29 +81,29 @@ async def test_the_sideline_changes_no_bit(job, tiny, monkeypatch, dtype):
     for threads in (1, 2):
         with monkeypatch.context() as patch:
             patch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
-            shard, backend = trainer(tiny.folder("llama"), config, dtype)
+            backend, worker_group = trainer(tiny.folder("llama"), config, dtype)
         for _ in range(2):
-            take_step(backend, config, groups, 1e-2)
-        shards.append(shard)
+            take_step(worker_group, config, groups, 1e-2)
+        shards.append(backend)
 
-    uses_threads = [bool(shard._model.sideline._thread) for shard in shards]
+    uses_threads = [bool(backend._model.overlap._thread) for backend in shards]
     assert uses_threads == [not torch.cuda.is_available(), False]
     for name, parameter in shards[0].parameters.items():
         assert torch.equal(parameter, shards[1].parameters[name])
 
 
 def test_a_model_with_linear_layers_of_another_class_keeps_them(tiny):
-    policy = load_policy(tiny.folder("llama"))
+    policy = load_causal_lm(tiny.folder("llama"))
     policy.model.model.layers[0].self_attn.v_proj.__class__ = type("Scaled", (torch.nn.Linear,), {})
     weights.EngineWeights(policy)
 
-    assert policy.packs and policy.lean is None
+    assert policy.supports_packing and policy.lean is None
 
 
 def test_a_model_whose_layers_do_something_else_keeps_its_own(tiny, caplog):
-    policy = load_policy(tiny.folder("llama"))
+    policy = load_causal_lm(tiny.folder("llama"))
     policy.model.model.layers[0].mlp.act_fn = torch.nn.Tanh()
     weights.EngineWeights(policy)
 
-    assert policy.packs and policy.lean is None
+    assert policy.supports_packing and policy.lean is None
     assert "not those of its type" in caplog.text

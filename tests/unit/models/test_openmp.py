@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from rollmesh.data.tokenizer import Tokenizer
-from rollmesh.models.cpu.openmp import dismiss_helper_threads
+from rollmesh.models.cpu.openmp import release_openmp_threads
 from rollmesh_rollout.engines.torch.engine import TorchEngine
 from rollmesh_trainer.distributed.comm import Ranks
-from rollmesh_trainer.distributed.rank_info import Placement
-from rollmesh_trainer.service import load_backend
-from tests.support.engines import load_policy
+from rollmesh_trainer.distributed.rank_info import RankInfo
+from rollmesh_trainer.service import load_worker_group
+from tests.support.engines import load_causal_lm
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it takes GNU's OpenMP")
 
@@ -32,18 +32,18 @@ def with_a_helper():
     torch.set_num_threads(2)
     threads_started_by_computing()
     yield
-    dismiss_helper_threads()
+    release_openmp_threads()
     torch.set_num_threads(1)
 
 
 def load_engine(job):
     source = job.load().model.source
-    TorchEngine(load_policy(source), Tokenizer(source), 8)
+    TorchEngine(load_causal_lm(source), Tokenizer(source), 8)
 
 
 def load_trainer(job):
     config = job.load()
-    load_backend(config, Ranks(Placement(), config.trainer))
+    load_worker_group(config, Ranks(RankInfo(), config.trainer))
 
 
 @pytest.mark.parametrize("load", [load_engine, load_trainer])

@@ -10,7 +10,7 @@ import transformers as tf
 from rollmesh.errors import InputError, Internal, InvalidArgument
 from rollmesh.generation.proto_convert import mask_to_proto, reward_to_proto
 from rollmesh.generation.routed_experts import RoutingShape
-from rollmesh.models.routing_replay import Routers, Unroutable
+from rollmesh.models.routing_replay import RoutingReplay, Unroutable
 from rollmesh.v1 import Group
 from rollmesh_rollout.engines.sglang.routed_experts import ExpertLog
 from rollmesh_trainer.ingest.validation import check_experts, check_settings
@@ -75,16 +75,16 @@ async def test_a_perturbed_router_takes_the_recorded_experts_only_with_replay_an
         """Each micro-batch has one sample. Returns the experts of each pass through the model."""
         sets = [*assignments, f"trainer.recompute={str(recompute).lower()}"]
         config = job.load(*sets, "trainer.micro_batch_tokens=1")
-        shard, backend = trainer(folder, config)
-        layers = watch_experts(shard.whole_model)
-        Step(backend, config, groups).prepare()
-        return shard, sorted(torch.stack(ids, 1).tolist() for ids in zip(*layers, strict=True))
+        backend, worker_group = trainer(folder, config)
+        layers = watch_experts(backend.whole_model)
+        Step(worker_group, config, groups).prepare()
+        return backend, sorted(torch.stack(ids, 1).tolist() for ids in zip(*layers, strict=True))
 
-    shard, passes = train(REPLAY)
+    backend, passes = train(REPLAY)
     assert passes == sorted(rows.tolist() for rows in recorded * (1 + recompute))
     naive_loss(naive_terms(with_forced_routing(model, groups), groups)).backward()
-    assert_same_gradient(shard, model)
-    gates = [p.grad for name, p in shard.parameters.items() if name.endswith(".gate.weight")]
+    assert_same_gradient(backend, model)
+    gates = [p.grad for name, p in backend.parameters.items() if name.endswith(".gate.weight")]
     assert len(gates) == 2 and all(gate.abs().max() > 1e-3 for gate in gates)
 
     for group in groups:
@@ -100,12 +100,12 @@ async def test_equal_tokens_with_other_experts_share_no_node_and_every_pass_repl
     group.samples[1].reward = -1
     reroute(group.samples[1], first_row=3)
     config = job.load(REPLAY, "algorithm.updates_per_step=2")
-    shard, backend = trainer(tiny.folder("moe"), config)
-    step = Step(backend, config, [group, group])
+    backend, worker_group = trainer(tiny.folder("moe"), config)
+    step = Step(worker_group, config, [group, group])
     step.prepare()
     model = with_forced_routing(tiny.reference("moe"), [group])
     naive_loss(naive_terms(model, [group])).backward()
-    assert_same_gradient(shard, model)
+    assert_same_gradient(backend, model)
     # The weights stand still, so the second update's ratio is 1 if the proximal pass replayed.
     figures = step.finish(0.0)
     norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters()])
@@ -117,7 +117,7 @@ def test_other_families_replay_with_their_own_gate_weights(family):
     torch.manual_seed(0)
     config = tf.AutoConfig.for_model(family, **FAMILIES[family], initializer_range=0.2)
     model = tf.AutoModelForCausalLM.from_config(config).eval()
-    ids, routers = list(range(20)), Routers(model)
+    ids, routers = list(range(20)), RoutingReplay(model)
     layers = (1,) if "first_k_dense_replace" in FAMILIES[family] else (0, 1)
     assert routers.shape == RoutingShape(layers, 8, 2)
 
@@ -138,7 +138,7 @@ def test_other_families_replay_with_their_own_gate_weights(family):
 def test_a_router_without_a_plain_top_k_is_refused():
     config = tf.PhimoeConfig(**DECODER, num_local_experts=4)
     with pytest.raises(Unroutable, match="this phimoe model cannot be replayed"):
-        Routers(tf.AutoModelForCausalLM.from_config(config))
+        RoutingReplay(tf.AutoModelForCausalLM.from_config(config))
 
 
 def test_a_dense_model_refuses_the_switch_before_any_service_starts(job):

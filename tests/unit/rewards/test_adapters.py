@@ -13,8 +13,8 @@ from rollmesh.generation.proto_convert import reward_to_proto
 from rollmesh.rewards.allowlist import ListedRewards
 from rollmesh.rewards.pool import RewardPool
 from rollmesh.v1 import Group, Sample
-from rollmesh_rollout.request import read_order
-from rollmesh_rollout.scoring import Grader
+from rollmesh_rollout.request import parse_request
+from rollmesh_rollout.scoring import GroupScorer
 from tests.support.models import BOS, END, TAG, make_tokenizer
 from tests.support.requests import request
 
@@ -119,7 +119,7 @@ def grade(pool, tiny):
         asked = request(metadata_json=json.dumps(metadata or {}), **row | changes)
         asked.reward.CopyFrom(reward_to_proto(reward))
         run = SimpleNamespace(value=SimpleNamespace(steps=12))
-        grader = Grader(pool, ListedRewards([reward]), tokenizer, run)
+        scorer = GroupScorer(pool, ListedRewards([reward]), tokenizer, run)
         samples = [
             Sample(
                 token_ids=ids,
@@ -130,7 +130,7 @@ def grade(pool, tiny):
             for ids in IDS
         ]
         group = Group(samples=samples, slot=10)
-        await grader.score(asked, read_order(asked, tokenizer, grader.listed), group)
+        await scorer.score(asked, parse_request(asked, tokenizer, scorer.listed), group)
         return group.samples
 
     return grade

@@ -19,8 +19,8 @@ from rollmesh.rewards.builtin.text_match import exact_match, token_f1
 from rollmesh.rewards.pool import RewardPool
 from rollmesh.rewards.types import SampleContext
 from rollmesh.v1 import Group, Sample
-from rollmesh_rollout.request import read_order
-from rollmesh_rollout.scoring import Grader
+from rollmesh_rollout.request import parse_request
+from rollmesh_rollout.scoring import GroupScorer
 from tests.support.models import END, TAG
 from tests.support.requests import request
 
@@ -126,11 +126,11 @@ async def test_a_worker_tells_the_built_ins_what_they_need(tiny, tmp_path):
         asked = request(label_json='"4"', **{f"sampling__{k}": v for k, v in sampling.items()})
         asked.reward.CopyFrom(reward_to_proto(reward))
         run = SimpleNamespace(value=SimpleNamespace(steps=1))
-        grader, group = (
-            Grader(pool, ListedRewards([reward]), tokenizer, run),
+        scorer, group = (
+            GroupScorer(pool, ListedRewards([reward]), tokenizer, run),
             Group(samples=samples),
         )
-        await grader.score(asked, read_order(asked, tokenizer, grader.listed), group)
+        await scorer.score(asked, parse_request(asked, tokenizer, scorer.listed), group)
         return [row.reward if row.HasField("reward") else None for row in group.samples]
 
     def row(ids, mask=(), **more):

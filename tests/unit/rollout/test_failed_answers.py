@@ -16,7 +16,7 @@ from rollmesh.generation.agent import agent_to_proto
 from rollmesh.generation.proto_convert import mask_to_proto, reward_to_proto, sampling_to_proto
 from rollmesh.rewards.allowlist import ListedRewards
 from rollmesh.rewards.pool import RewardPool
-from rollmesh.utils.aio import Watched
+from rollmesh.utils.aio import Observable
 from rollmesh.v1 import (
     GenerateRequest,
     Group,
@@ -32,8 +32,8 @@ from rollmesh_cli.commands.score import score_file
 from rollmesh_rollout.failed_answers import fill_in_lowest
 from rollmesh_rollout.metrics import WorkerMetrics
 from rollmesh_rollout.openai_api.episodes import running_episodes
-from rollmesh_rollout.request import read_order
-from rollmesh_rollout.scoring import Grader, write_score
+from rollmesh_rollout.request import parse_request
+from rollmesh_rollout.scoring import GroupScorer, write_score
 from rollmesh_rollout.worker import Worker
 from rollmesh_trainer.algorithms.advantages import dr_grpo, group_advantages
 from rollmesh_trainer.algorithms.custom import Functions, try_functions
@@ -116,7 +116,7 @@ async def generate(job, tiny, monkeypatch, agent, replies, size, is_training=Tru
     )
     tokenizer = Tokenizer(str(chat_folder(tiny)))
     engine = Script(tokenizer, replies)
-    engine.serving = Watched(WeightsId(digest="any"))
+    engine.serving = Observable(WeightsId(digest="any"))
     request = GenerateRequest(
         purpose=Purpose.PURPOSE_EVAL,
         prompt=Prompt(messages=[Message(role="user", content="go")]),
@@ -130,13 +130,13 @@ async def generate(job, tiny, monkeypatch, agent, replies, size, is_training=Tru
     listed = ListedRewards(config.rewards.values())
 
     async def without_a_ledger(*_):
-        return replace(read_order(request, tokenizer, listed), is_training=is_training), None
+        return replace(parse_request(request, tokenizer, listed), is_training=is_training), None
 
     monkeypatch.setattr(Worker, "_check", without_a_ledger)
     async with RewardPool(job.folder, 1) as pool, running_episodes(config) as episodes:
-        grader = Grader(pool, listed, tokenizer, Watched(RunState()))
+        scorer = GroupScorer(pool, listed, tokenizer, Observable(RunState()))
         metrics = WorkerMetrics(CollectorRegistry())
-        worker = Worker("", "run", engine, tokenizer, grader, episodes, None, None, metrics)
+        worker = Worker("", "run", engine, tokenizer, scorer, episodes, None, None, metrics)
         (last,) = [event async for event in worker.generate(request, stream_tokens=False)]
     return last.result.group.samples
 

@@ -63,7 +63,7 @@ async def test_what_follows_a_reply_is_what_the_template_writes_there(
         results = [{"role": "tool", "tool_call_id": call["id"], "content": "7"} for call in made]
         messages += [choice.message, *(results or [{"role": "user", "content": "Sure?"}])]
 
-    (row,) = session.transcript.to_samples(1.0)
+    (row,) = session.trajectory.to_samples(1.0)
     seen = json.loads(row.messages_json)
     # A wrong call is stored with its text, which Llama's template would get as one more turn.
     seen = [message | {"content": ""} if "tool_calls" in message else message for message in seen]

@@ -180,7 +180,7 @@ async def test_a_turn_that_ends_just_after_its_episode_is_not_added(tokenizer):
     session = Session(setting_for(Late(tokenizer, "a"), tokenizer), 0)
     with pytest.raises(ApiError, match="the episode is over"):
         await session.complete(json.dumps({"messages": QUESTION}).encode())
-    assert session.transcript.to_samples(1) == []
+    assert session.trajectory.to_samples(1) == []
 
 
 async def test_sampled_ids_are_kept_where_their_text_would_tokenize_otherwise(scripted, tokenizer):

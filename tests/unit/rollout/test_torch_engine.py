@@ -16,7 +16,7 @@ from rollmesh.errors import Internal
 from rollmesh.v1 import FinishReason
 from tests.support.engines import (
     greedy_reference,
-    load_policy,
+    load_causal_lm,
     random_prompts,
     running_engine,
     sampling,
@@ -42,7 +42,7 @@ async def test_greedy_output_equals_transformers_generate(tiny, kind):
     lengths = [3 + 4 * index for index in range(len(prompts))]
     # A batch of four, so that requests join while others are decoding.
     async with running_engine(tiny.folder(kind), max_samples=4) as rig:
-        assert rig.policy.packs == (kind in PACKED)
+        assert rig.policy.supports_packing == (kind in PACKED)
         groups = await asyncio.gather(
             *(
                 rig.generate(prompt, sampling(temperature=0, max_new_tokens=length))
@@ -171,7 +171,7 @@ async def test_an_update_reaches_fused_experts(tiny):
 async def test_an_update_in_bfloat16_reaches_a_layer_that_stays_in_float32(tiny):
     new_model = tiny.reference("hunyuan", seed=1).bfloat16()
     async with running_engine(tiny.folder("hunyuan"), dtype=torch.bfloat16) as rig:
-        assert rig.policy.packs
+        assert rig.policy.supports_packing
         await rig.load(new_model, version=1)
         (sample,) = await rig.generate(PROMPT, sampling())
 
@@ -238,4 +238,4 @@ async def test_logits_that_are_not_finite_fail_the_request_and_not_the_engine(ti
 
 @pytest.mark.parametrize("kind", PACKED)
 def test_models_pack_in_bfloat16_too(tiny, kind):
-    assert load_policy(tiny.folder(kind), torch.bfloat16).packs
+    assert load_causal_lm(tiny.folder(kind), torch.bfloat16).supports_packing

@@ -13,12 +13,12 @@ import pytest
 
 from rollmesh.rpc.batching import Batcher
 from rollmesh.rpc.channels import router_stub, staleness_stub
-from rollmesh.utils.aio import Watched
+from rollmesh.utils.aio import Observable
 from rollmesh.v1 import router_pb2, staleness_pb2
 from rollmesh_router import service as router_service
 from rollmesh_staleness.ledger.types import State
 from rollmesh_staleness.storage.sqlite import LedgerStore
-from rollmesh_trainer.staleness_client import LedgerLink
+from rollmesh_trainer.staleness_client import StalenessClient
 from tests.support.fleet import start, start_fleet, start_ledger
 from tests.support.requests import refused, request
 
@@ -102,7 +102,7 @@ async def test_a_refused_request_is_freed_without_the_collector(stack):
 
 
 async def test_what_is_asked_during_a_call_shares_the_next_even_if_its_sender_is_cancelled():
-    sent, may_answer = Watched([]), asyncio.Semaphore(0)
+    sent, may_answer = Observable([]), asyncio.Semaphore(0)
 
     async def send(items):
         sent.set([*sent.value, "".join(items)])
@@ -133,7 +133,13 @@ async def linked(stack, tmp_path, count):
     stub = staleness_stub(channel)
     asked = staleness_pb2.AcquireRequest(run_id="run", request_id="a", count=count)
     ids = [token.id for token in (await stub.Acquire(asked)).tokens]
-    return server, ledger, stub, await LedgerLink.take_over(channel, "run", asyncio.Event()), ids
+    return (
+        server,
+        ledger,
+        stub,
+        await StalenessClient.take_over(channel, "run", asyncio.Event()),
+        ids,
+    )
 
 
 async def test_the_trainers_groups_share_calls_and_an_unknown_one_fails_alone(stack, tmp_path):
@@ -175,14 +181,14 @@ async def test_a_check_passes_a_commit_under_way_but_never_tells_of_it(
 async def test_watchers_are_woken_by_a_new_version_or_a_stop_and_by_nothing_else(
     stack, tmp_path, monkeypatch
 ):
-    announced, announce = [], Watched.set
+    announced, announce = [], Observable.set
 
     def note(watched, value):
         if isinstance(value, staleness_pb2.RunState):
             announced.append(value.weights.digest)
         announce(watched, value)
 
-    monkeypatch.setattr(Watched, "set", note)
+    monkeypatch.setattr(Observable, "set", note)
     server, ledger = await start_ledger(stack, tmp_path)
     stub = staleness_stub(await stack.enter_async_context(server.connect(server.address)))
     watch = stub.WatchVersion(staleness_pb2.WatchVersionRequest())

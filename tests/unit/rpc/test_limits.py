@@ -17,14 +17,14 @@ from rollmesh.rpc.channels import staleness_stub, trainer_stub
 from rollmesh.rpc.message_limits import parse, require_within_limits
 from rollmesh.rpc.retry import is_overload, is_transient
 from rollmesh.rpc.server import Server
-from rollmesh.utils.aio import Watched
+from rollmesh.utils.aio import Observable
 from rollmesh.utils.json import parse_json
 from rollmesh.v1 import router_pb2, staleness_pb2, trainer_pb2
 from rollmesh.v1.trainer_pb2_grpc import (
     TrainerServiceServicer,
     add_TrainerServiceServicer_to_server,
 )
-from rollmesh_driver.dispatcher import TrainingLoop
+from rollmesh_driver.dispatcher import Dispatcher
 from rollmesh_driver.metrics import DriverMetrics
 from rollmesh_trainer.ingest.reassembly import Receiver
 from tests.support.fleet import start_fleet, start_ledger
@@ -135,7 +135,7 @@ async def test_overload_costs_the_drivers_slot_no_attempt(stack, monkeypatch, tm
     )
     async with client:
         metrics = DriverMetrics(CollectorRegistry())
-        await TrainingLoop(client, requests, ledger.limits, metrics).run(stopping)
+        await Dispatcher(client, requests, ledger.limits, metrics).run(stopping)
     assert slots[:3] == [0, 0, 0] and ledger.is_running
 
 
@@ -164,21 +164,21 @@ async def test_watchers_and_long_polls_fill_only_their_own_rpc(stack, monkeypatc
 async def test_a_full_intake_turns_a_group_away_until_a_stalled_one_is_ended(stack, monkeypatch):
     monkeypatch.setattr(limits, "MAX_INTAKE_BYTES", 8 * limits.MIB)
     receiver, received = Receiver("run", "groups"), []
-    arrived = Watched(0)
+    arrived = Observable(0)
 
     async def counted(pieces):
         async for piece in pieces:
             yield piece
             arrived.set(arrived.value + 1)
 
-    class Intake(TrainerServiceServicer):
+    class TrainerServicer(TrainerServiceServicer):
         async def Submit(self, pieces, context):
             async with receiver.receive(counted(pieces)) as (_, data):
                 received.append(v1.Group.FromString(data))
             return trainer_pb2.SubmitResponse()
 
     server = Server("127.0.0.1:0", Credentials())
-    add_TrainerServiceServicer_to_server(Intake(), server.grpc)
+    add_TrainerServiceServicer_to_server(TrainerServicer(), server.grpc)
     await stack.enter_async_context(server.serving(trainer_pb2.DESCRIPTOR))
     stalled = trainer_stub(await stack.enter_async_context(server.connect(server.address))).Submit()
     piece = trainer_pb2.SubmitRequest(run_id="run", chunk=bytes(2 * limits.MIB))

@@ -20,7 +20,7 @@ from rollmesh.runs import bearer_token
 from rollmesh.runs.code_snapshot import KEPT_CODE_VARIABLE
 from rollmesh.runs.dir_handle import by_name, held
 from rollmesh.runs.inputs import Inputs, kept_code
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_dir import RunDir
 from rollmesh.runs.run_metadata import open_run, read_record
 from rollmesh.runs.user_code import own_code
 from rollmesh.telemetry.logs import JsonFormatter, fields
@@ -60,7 +60,7 @@ def project(tmp_path):
 
 
 def claim(project, *sets, rows="rows", has_trained=True, **options):
-    config, folder = load_config(project / "config.toml", sets), RunFolder(project / "run")
+    config, folder = load_config(project / "config.toml", sets), RunDir(project / "run")
     inputs = Inputs.of(config, {"heldout": rows})
     claim_folder(folder, config, None, resume=True, inputs=inputs, **options)
     if has_trained:
@@ -182,15 +182,15 @@ def test_one_changed_number_in_the_weights_is_found(project):
 
 
 def test_keys_are_kept_in_private_and_may_be_rotated(project):
-    def sets(key, version=1, mode="a", grader="a1"):
-        url = f"reward.function=https://h.test/{grader * 12}?code={key}&version={version}"
+    def sets(key, version=1, mode="a", scorer="a1"):
+        url = f"reward.function=https://h.test/{scorer * 12}?code={key}&version={version}"
         return url, f"reward.kwargs.a.api_key={key}", f"reward.kwargs.mode={mode}"
 
     folder = claim(project, *sets("hunter1"))
     claim(project, *sets("hunter2"))
     assert read_record(folder.record).config.reward.kwargs["a"] == {"api_key": "hunter2"}
     assert "hunter" not in folder.record.read_text() + repr(open_run(folder))
-    for changed in (sets("hunter3", 2), sets("hunter3", mode="b"), sets("hunter3", grader="b2")):
+    for changed in (sets("hunter3", 2), sets("hunter3", mode="b"), sets("hunter3", scorer="b2")):
         with pytest.raises(InputError, match="may not change") as refusal:
             claim(project, *changed)
         assert "hunter" not in str(refusal.value)

@@ -10,7 +10,7 @@ from rollmesh.utils.aio import race
 from rollmesh_staleness import service
 from rollmesh_staleness.ledger.types import Limits, State, Token
 from rollmesh_staleness.storage.sqlite import LedgerStore
-from rollmesh_trainer.staleness_client import LedgerLink
+from rollmesh_trainer.staleness_client import StalenessClient
 
 
 async def test_a_large_ledger_is_copied_whole_in_little_memory(job, tmp_path):
@@ -20,7 +20,7 @@ async def test_a_large_ledger_is_copied_whole_in_little_memory(job, tmp_path):
     async def peak_of_a_copy():
         await server.started.wait()
         async with server.connect(server.address) as channel:
-            link = await LedgerLink.take_over(channel, None, asyncio.Event())
+            link = await StalenessClient.take_over(channel, None, asyncio.Event())
             tracemalloc.start()
             try:
                 await link.copy_to(copy)

@@ -47,8 +47,8 @@ def raises(batch):
 """
 
 
-def prepared(backend, config, groups):
-    step = Step(backend, config, groups)
+def prepared(worker_group, config, groups):
+    step = Step(worker_group, config, groups)
     step.prepare()
     return step
 
@@ -57,8 +57,8 @@ def prepared(backend, config, groups):
 async def test_with_the_mask_on_the_kl_is_exactly_zero_at_the_first_step(job, tiny, dtype):
     groups = await sampled_groups(tiny.folder("llama"))
     config = job.load("algorithm.kl_loss_coef=0.5")
-    _, backend = trainer(tiny.folder("llama"), config, dtype)
-    first, second = (prepared(backend, config, groups).finish(1e-2) for _ in range(2))
+    _, worker_group = trainer(tiny.folder("llama"), config, dtype)
+    first, second = (prepared(worker_group, config, groups).finish(1e-2) for _ in range(2))
     assert first.kl == 0 and second.kl > 1e-3 and first.teacher_kl is None
 
 
@@ -77,22 +77,22 @@ async def test_after_a_resume_every_term_is_naive(job, tiny, student, teacher, m
     settings = ["algorithm.kl_loss_coef=0.5", "algorithm.entropy_coef=0.2", "teacher.coef=0.7"]
     settings += [f"teacher.name={tiny.folder(teacher)}", "trainer.micro_batch_tokens=300"]
     config = job.load(*settings, **({} if masked else NO_MASK))
-    _, backend = trainer(tiny.folder(student), config)
-    prepared(backend, config, groups).finish(2e-2)
-    Checkpoints(job.run_dir, backend, config.trainer).save(1)
+    _, worker_group = trainer(tiny.folder(student), config)
+    prepared(worker_group, config, groups).finish(2e-2)
+    Checkpoints(job.run_dir, worker_group, config.trainer).save(1)
 
-    shard, backend = trainer(tiny.folder(student), config)
-    Checkpoints(job.run_dir, backend, config.trainer).load()
+    backend, worker_group = trainer(tiny.folder(student), config)
+    Checkpoints(job.run_dir, worker_group, config.trainer).load()
     model = tiny.reference(student)
     for name, parameter in model.named_parameters():
-        parameter.data.copy_(shard.parameters[name])
-    step = prepared(backend, config, groups)
+        parameter.data.copy_(backend.parameters[name])
+    step = prepared(worker_group, config, groups)
     kl, teacher_kl = (naive_kl(model, tiny.reference(kind), groups) for kind in (student, teacher))
     entropy = naive_entropy(model, groups)
     loss = naive_loss(naive_terms(model, groups)) + 0.5 * kl + 0.7 * teacher_kl - 0.2 * entropy
     loss.backward()
 
-    assert_same_gradient(shard, model)
+    assert_same_gradient(backend, model)
     figures = step.finish(0.0)
     assert figures.kl > 1e-2
     assert [figures.loss, figures.kl, figures.teacher_kl, figures.entropy] == pytest.approx(
@@ -110,9 +110,9 @@ async def test_without_a_reward_every_sample_is_distilled(job, tiny):
         sample.ClearField("reward")
 
     config = job.load("reward.function=none", f"teacher.name={tiny.folder('llama', seed=1)}")
-    shard, backend = trainer(tiny.folder("llama"), config)
-    prepared(backend, config, groups)
-    assert_same_gradient(shard, model)
+    backend, worker_group = trainer(tiny.folder("llama"), config)
+    prepared(worker_group, config, groups)
+    assert_same_gradient(backend, model)
 
 
 async def test_a_sampled_estimator_and_a_remote_teacher_use_the_sampled_token(job, tiny):
@@ -124,10 +124,10 @@ async def test_a_sampled_estimator_and_a_remote_teacher_use_the_sampled_token(jo
         sample.teacher_logprobs[:] = logprobs.tolist()
     settings = ["algorithm.kl_loss_coef=0.5", "algorithm.kl_estimator=k2", "sampling.temperature=1"]
     config = job.load(*settings, "teacher={url='http://127.0.0.1:1', coef=0.3}", **NO_MASK)
-    shard, backend = trainer(tiny.folder("llama"), config)
+    backend, worker_group = trainer(tiny.folder("llama"), config)
     for name, parameter in model.named_parameters():
-        shard.parameters[name].data.copy_(parameter)
-    step = prepared(backend, config, groups)
+        backend.parameters[name].data.copy_(parameter)
+    step = prepared(worker_group, config, groups)
 
     terms = naive_terms(model, groups)
     ours = torch.cat([term[0] for term in terms])
@@ -137,7 +137,7 @@ async def test_a_sampled_estimator_and_a_remote_teacher_use_the_sampled_token(jo
         for (logprobs, behaviour, advantage), its in zip(terms, theirs, strict=True)
     ]
     (naive_loss(shifted) + 0.5 * k2.mean()).backward()
-    assert_same_gradient(shard, model)
+    assert_same_gradient(backend, model)
     figures = step.finish(0.0)
     expected = [k2.mean().item(), (ours - torch.cat(theirs)).mean().item()]
     assert [figures.kl, figures.teacher_kl] == pytest.approx(expected, rel=1e-4)
@@ -150,7 +150,7 @@ async def test_no_tensor_has_the_vocabulary_for_more_than_a_chunk_of_tokens(
     monkeypatch.setattr("rollmesh_trainer.algorithms.logprobs._CHUNK_TOKENS", 40)
     groups = await sampled_groups(tiny.folder(kind), length=100)
     config = job.load("algorithm.kl_loss_coef=0.5", f"teacher.name={tiny.folder(kind, seed=1)}")
-    _, backend = trainer(tiny.folder(kind), config)
+    _, worker_group = trainer(tiny.folder(kind), config)
     rows = []
 
     class Watch(TorchDispatchMode):
@@ -161,7 +161,7 @@ async def test_no_tensor_has_the_vocabulary_for_more_than_a_chunk_of_tokens(
             return result
 
     with Watch():
-        step = prepared(backend, config, groups)
+        step = prepared(worker_group, config, groups)
     assert max(rows) == 40 and step.finish(0.0).trained_tokens > 200
 
 
@@ -169,15 +169,15 @@ async def test_a_job_may_name_its_own_advantage_and_loss(job, tiny):
     (job.folder / "own.py").write_text(OWN)
     groups = await sampled_groups(tiny.folder("llama"))
     config = job.load("algorithm.advantage=own.py:ranks", "algorithm.loss=own.py:reinforce")
-    shard, backend = trainer(tiny.folder("llama"), config)
-    step = prepared(backend, config, groups)
+    backend, worker_group = trainer(tiny.folder("llama"), config)
+    step = prepared(worker_group, config, groups)
 
     assert step.advantages[:2] == [[3, 0, 2, 4, 0], [1, None, 0, 1, None]]
     # Groups with no advantage are computed too, since such a loss need not vanish for them.
     model, ranks = tiny.reference("llama"), [3, 0, 2, 4, 0, 1, 0, 1] + [0] * 6
     terms = zip(naive_terms(model, groups), ranks, strict=True)
     torch.cat([-(rank + 1) * term[0] for term, rank in terms]).mean().backward()
-    assert_same_gradient(shard, model)
+    assert_same_gradient(backend, model)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from rollmesh_trainer.algorithms.advantages import ADVANTAGES, group_advantages,
 from rollmesh_trainer.algorithms.logprobs import Against, Scores
 from rollmesh_trainer.algorithms.losses import LOSSES, sampled_kl
 from rollmesh_trainer.algorithms.objective import share_of_loss
-from rollmesh_trainer.batching.sequence import Row
+from rollmesh_trainer.batching.sequence import TrainSequence
 
 LENGTHS = [8, 1, 5, 3, 7, 6]
 MASK = torch.arange(8) < torch.tensor(LENGTHS)[:, None]
@@ -140,7 +140,7 @@ def test_each_loss_equals_trls_in_value_and_gradient(job, ours, theirs):
 
     def row(index, length):
         unused = np.zeros(length, np.int64)
-        return Row(
+        return TrainSequence(
             *(unused, unused, unused, behaviour[index, :length].numpy(), None, None, 1.0),
             advantage=REWARD_ADVANTAGES[index],
             loss_share=1 / sum(LENGTHS),

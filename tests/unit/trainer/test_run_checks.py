@@ -11,14 +11,14 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from rollmesh.errors import InputError, RunError
-from rollmesh.runs.jsonl import encode_lines, read_lines
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.jsonl import encode_lines, read_jsonl
+from rollmesh.runs.run_dir import RunDir
 from rollmesh_cli.commands.audit import audit
 from rollmesh_cli.launcher.run_dir import claim_folder
 from rollmesh_cli.ui.outcome import outcome_lines
 from rollmesh_trainer.checks.agreement import Agreement, Comparison, probe_rows
 from rollmesh_trainer.checks.collapse import WINDOW_STEPS, CollapseMonitor
-from rollmesh_trainer.distributed.worker_group import Backend
+from rollmesh_trainer.distributed.worker_group import WorkerGroup
 from rollmesh_trainer.step import Step
 from tests.support import one_process
 from tests.support.jobs import Job
@@ -46,15 +46,15 @@ def same_weights(first, second):
 )
 async def test_a_real_sampler_agrees_and_another_models_does_not(job, tiny, kind, dtype):
     config, is_exact = job.load(), dtype is torch.float32
-    _, backend = trainer(tiny.folder(kind), config, dtype)
+    _, worker_group = trainer(tiny.folder(kind), config, dtype)
     faults = []
     for seed in (0, 1):
         groups = await sampled_groups(tiny.folder(kind, seed), dtype=dtype)
         for group in groups:
             group.is_float32 = is_exact
-        step = Step(backend, config, groups)
+        step = Step(worker_group, config, groups)
         step.prepare()
-        probe = Comparison.of(backend.score(probe_rows(groups, 0, config)))
+        probe = Comparison.of(worker_group.compute_logprobs(probe_rows(groups, 0, config)))
         agreement = Agreement(config, trains_in_float32=is_exact)
         assert min(step.comparison.tokens, probe.tokens) > 100
         faults.append([bool(agreement.fault(c, groups, 0)) for c in (step.comparison, probe)])
@@ -63,21 +63,21 @@ async def test_a_real_sampler_agrees_and_another_models_does_not(job, tiny, kind
 
 async def test_float32_is_held_to_a_limit_that_a_slightly_wrong_temperature_breaks(job, tiny):
     config = job.load()
-    _, backend = trainer(tiny.folder("llama"), config)
+    _, worker_group = trainer(tiny.folder("llama"), config)
     groups = await sampled_groups(tiny.folder("llama"))
     for group in groups:
         group.is_float32 = True
         for sample in group.samples:
             sample.temperature *= 1.05
-    found = Comparison.of(backend.score(probe_rows(groups, 0, config)))
+    found = Comparison.of(worker_group.compute_logprobs(probe_rows(groups, 0, config)))
     assert "disagree" in Agreement(config, trains_in_float32=True).fault(found, groups, 0)
     widened = job.load("checks.max_logprob_gap=0.5")
     assert Agreement(widened, trains_in_float32=True).fault(found, groups, 0) is None
 
 
 async def test_samples_of_older_weights_are_not_compared(job, tiny):
-    _, backend = trainer(tiny.folder("llama"), job.load())
-    step = Step(backend, job.load(), await sampled_groups(tiny.folder("llama", 1)), version=1)
+    _, worker_group = trainer(tiny.folder("llama"), job.load())
+    step = Step(worker_group, job.load(), await sampled_groups(tiny.folder("llama", 1)), version=1)
     step.prepare()
     assert step.comparison.tokens == 0
 
@@ -103,12 +103,12 @@ async def test_a_disagreement_stops_the_run_before_step_1_though_every_group_is_
 
 
 async def test_a_wrecking_step_stops_the_run_and_leaves_the_way_back(small, monkeypatch):
-    apply, root = Backend.apply, small.run_dir
+    apply, root = WorkerGroup.apply, small.run_dir
 
-    def apply_with_a_spike(backend, rate):
-        return apply(backend, 100.0 if backend._optimizer_steps == 4 else rate)
+    def apply_with_a_spike(worker_group, rate):
+        return apply(worker_group, 100.0 if worker_group._optimizer_steps == 4 else rate)
 
-    monkeypatch.setattr(Backend, "apply", apply_with_a_spike)
+    monkeypatch.setattr(WorkerGroup, "apply", apply_with_a_spike)
     settings = ("trainer.keep_checkpoints=1", "trainer.export_every=100")
     config = scripted_config(small, 8, 1, *settings)
     for _ in ("the run", "its resumption"):
@@ -117,7 +117,7 @@ async def test_a_wrecking_step_stops_the_run_and_leaves_the_way_back(small, monk
         assert f"model.name={root / 'exports/step-3'}" in str(stop.value)
         assert names(root / "checkpoints") == {"step-3", "step-4"}
         assert len(small.metrics()) == 5 and not (root / "final").exists()
-    assert not audit(RunFolder(root)).findings
+    assert not audit(RunDir(root)).findings
 
     await train(scripted_config(small, 8, 1, *settings, "checks.collapse=false"), root)
     assert len(small.metrics()) == 8
@@ -222,7 +222,7 @@ async def test_the_best_model_and_two_checkpoints_are_kept(small, monkeypatch):
     assert names(root / "best") == names(root / "final") | {"rollmesh.json"}
     AutoModelForCausalLM.from_pretrained(root / "best")
     assert names(root / "checkpoints") == {"step-5", "step-6"}
-    assert outcome_lines(config, RunFolder(root)) == [
+    assert outcome_lines(config, RunDir(root)) == [
         "heldout: first 0.200 (step 0), best 0.355 (step 2), last 0.355 (step 6)",
         f"The best model, of step 2, is in {root / 'best'}",
     ]
@@ -239,7 +239,7 @@ async def test_the_best_model_and_two_checkpoints_are_kept(small, monkeypatch):
 
 
 async def test_other_training_rows_are_taken_only_when_accepted(small):
-    config, folder = scripted_config(small, 1, 1), RunFolder(small.run_dir)
+    config, folder = scripted_config(small, 1, 1), RunDir(small.run_dir)
     await train(config, folder.root)
     with pytest.raises(InputError, match="--accept-changes"):
         claim_folder(folder, config, "other rows", resume=True)
@@ -264,7 +264,7 @@ def test_run_best_must_name_an_evaluation(job):
     ],
 )
 def test_the_last_lines_say_when_nothing_was_learnt(job, scores, words):
-    folder = RunFolder(job.folder)
+    folder = RunDir(job.folder)
     evaluations = [{"name": "heldout", "step": n, "reward": r} for n, r in enumerate(scores)]
     folder.evals.write_bytes(encode_lines(evaluations))
     folder.metrics.write_bytes(encode_lines({"step": n, "reward": 0.33} for n in (1, 2)))
@@ -273,13 +273,13 @@ def test_the_last_lines_say_when_nothing_was_learnt(job, scores, words):
 
 
 async def test_older_checkpoints_make_way_on_a_disk_that_fills(small, monkeypatch):
-    save, found = Backend.save_checkpoint, []
+    save, found = WorkerGroup.save_checkpoint, []
 
-    def look_and_save(backend, folder):
+    def look_and_save(worker_group, folder):
         found.append({name for name in names(folder.parent) if name.startswith("step")})
-        save(backend, folder)
+        save(worker_group, folder)
 
-    monkeypatch.setattr(Backend, "save_checkpoint", look_and_save)
+    monkeypatch.setattr(WorkerGroup, "save_checkpoint", look_and_save)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
     await train(scripted_config(small, 6, 2, "checks.disk_space=false"), small.run_dir)
     assert found == [set(), {"step-2"}, {"step-4"}]
@@ -294,7 +294,7 @@ async def test_too_small_a_disk_is_refused_before_step_1(small, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: room)
     with pytest.raises(InputError, match=r"not enough disk space.*3 checkpoints"):
         await train(config, root)
-    assert not read_lines(root / "metrics.jsonl")
+    assert not read_jsonl(root / "metrics.jsonl")
     room.free += 1
     await train(config, root)
     assert len(small.metrics()) == 4

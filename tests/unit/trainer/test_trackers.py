@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from rollmesh.runs.jsonl import encode_lines
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_dir import RunDir
 from rollmesh_cli.ui.failures import TrackerWarnings
 from rollmesh_trainer.monitoring import trackers
 from rollmesh_trainer.monitoring.trackers import open_trackers
@@ -103,7 +103,7 @@ def test_wandb_that_is_down_holds_nothing_and_gets_every_step_once_it_is_back(
     job, server, monkeypatch, caplog
 ):
     secrets = ["reward.function=http://127.0.0.1:9/s?code=hunter2", "reward.kwargs.odd=hunter3"]
-    config, folder = job.load("run.report_to=wandb", *secrets), RunFolder(job.run_dir)
+    config, folder = job.load("run.report_to=wandb", *secrets), RunDir(job.run_dir)
     folder.root.mkdir()
     before = descendants()
     with open_trackers(config, folder, "run", 0) as reporting:
@@ -140,7 +140,7 @@ def has_ended(process):
 def test_trackers_that_cannot_start_cost_one_warning_each(job, server, monkeypatch, capfd, caplog):
     monkeypatch.delenv("WANDB_API_KEY")
     monkeypatch.setenv("NETRC", str(job.folder / "absent"))
-    config, folder = job.load("run.report_to=['wandb','tensorboard']"), RunFolder(job.run_dir)
+    config, folder = job.load("run.report_to=['wandb','tensorboard']"), RunDir(job.run_dir)
     folder.logs.mkdir(parents=True)
     folder.tensorboard.write_text("a file in the folder's place")
     warnings, before = TrackerWarnings(folder.log("trainer")), descendants()

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from rollmesh.config.sections.optimizer import OptimizerSection
-from rollmesh_trainer.batching.sequence import Row
+from rollmesh_trainer.batching.sequence import TrainSequence
 from rollmesh_trainer.checkpoint.manager import Checkpoints
 from rollmesh_trainer.monitoring.run_logger import sample_ages
 from rollmesh_trainer.optim.lr_scheduler import learning_rate
@@ -27,13 +27,13 @@ pytestmark = pytest.mark.gpu
 
 
 def assert_step_is_naive(folder, model, config, groups, **options):
-    shard, backend = trainer(folder, config)
-    step = Step(backend, config, groups)
+    backend, worker_group = trainer(folder, config)
+    step = Step(worker_group, config, groups)
     step.prepare()
     model.zero_grad()
     expected = naive_loss(naive_terms(model, groups), **options)
     expected.backward()
-    assert_same_gradient(shard, model)
+    assert_same_gradient(backend, model)
 
     figures = step.finish(0.0)
     norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()])
@@ -83,10 +83,10 @@ async def test_an_episode_weighs_the_same_however_it_is_split_into_rows(job, tin
     second.loss_mask[0] = False
 
     config = job.load(f"algorithm.loss_normalization={normalization}", **NO_MASK)
-    (shard, backend), model = trainer(tiny.folder("llama"), config), tiny.reference("llama")
-    Step(backend, config, [split]).prepare()
+    (backend, worker_group), model = trainer(tiny.folder("llama"), config), tiny.reference("llama")
+    Step(worker_group, config, [split]).prepare()
     naive_loss(naive_terms(model, [whole]), normalization=normalization).backward()
-    assert_same_gradient(shard, model)
+    assert_same_gradient(backend, model)
     assert sample_ages(3, [split]) == sample_ages(3, [whole])
 
 
@@ -117,8 +117,8 @@ async def test_a_later_update_clips_against_the_weights_before_the_step(job, tin
         "algorithm.clip_high=0.1",
         "optimizer.max_grad_norm=1e6",
     )
-    shard, backend = trainer(tiny.folder("llama"), config)
-    step = Step(backend, config, [first, second])
+    backend, worker_group = trainer(tiny.folder("llama"), config)
+    step = Step(worker_group, config, [first, second])
     step.prepare()
     step.finish(3e-3)
 
@@ -130,40 +130,40 @@ async def test_a_later_update_clips_against_the_weights_before_the_step(job, tin
     terms = naive_terms(model, [second])
     clipped = naive_loss(terms, proximal, low=0.05, high=0.1)
     clipped.backward()
-    assert_same_gradient(shard, model, tolerance=2e-3)
+    assert_same_gradient(backend, model, tolerance=2e-3)
     assert clipped.item() != pytest.approx(naive_loss(terms, proximal).item(), abs=1e-3)
 
 
 async def test_the_optimizer_is_adamw_with_clipping_and_a_flat_batch_is_a_step(job, tiny):
     groups = await sampled_groups(tiny.folder("llama"))
     config = job.load("optimizer.weight_decay=0.5", "optimizer.max_grad_norm=0.01")
-    shard, backend = trainer(tiny.folder("llama"), config)
+    backend, worker_group = trainer(tiny.folder("llama"), config)
     model = tiny.reference("llama")
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, weight_decay=0.5)
 
     for batch in (groups, groups[3:], groups):
-        step = Step(backend, config, batch)
+        step = Step(worker_group, config, batch)
         step.prepare()
         # The same gradient on both sides: Adam magnifies rounding in the smallest entries.
         for name, parameter in model.named_parameters():
-            parameter.grad = shard.parameters[name].grad.to("cpu", copy=True)
+            parameter.grad = backend.parameters[name].grad.to("cpu", copy=True)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
         optimizer.step()
         figures = step.finish(1e-2)
         assert (figures.grad_norm == 0) == (len(batch) == 1)
         for name, parameter in model.named_parameters():
-            torch.testing.assert_close(shard.parameters[name].cpu(), parameter)
+            torch.testing.assert_close(backend.parameters[name].cpu(), parameter)
 
 
 @pytest.mark.parametrize("masked", [True, False])
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2"])
 async def test_the_importance_ratio_is_one_on_the_samplers_own_weights(job, tiny, kind, masked):
     groups = await sampled_groups(tiny.folder(kind), masked)
-    _, backend = trainer(tiny.folder(kind), job.load())
-    rows = [Row.of(g, sample, replay_mask=masked) for g in groups for sample in g.samples]
+    _, worker_group = trainer(tiny.folder(kind), job.load())
+    rows = [TrainSequence.of(g, sample, replay_mask=masked) for g in groups for sample in g.samples]
 
     def largest_gap(rows):
-        scores = backend.score(rows).items()
+        scores = worker_group.compute_logprobs(rows).items()
         return max(abs(logprobs - row.behaviour_logprobs).max() for row, logprobs in scores)
 
     assert largest_gap(rows) < 1e-4
@@ -172,38 +172,40 @@ async def test_the_importance_ratio_is_one_on_the_samplers_own_weights(job, tiny
 
 async def test_bfloat16_computes_close_to_the_sampler_and_keeps_float32_masters(job, tiny):
     groups = await sampled_groups(tiny.folder("llama"), dtype=torch.bfloat16)
-    shard, backend = trainer(tiny.folder("llama"), job.load(), torch.bfloat16)
-    step = Step(backend, job.load(), groups)
+    backend, worker_group = trainer(tiny.folder("llama"), job.load(), torch.bfloat16)
+    step = Step(worker_group, job.load(), groups)
     step.prepare()
 
     assert 1e-4 < step.finish(1e-3).logprob_gap < 0.1
-    assert {parameter.dtype for parameter in shard.parameters.values()} == {torch.float32}
-    assert {tensor.dtype for tensor in backend.manifest().tensors} == {"bfloat16"}
+    assert {parameter.dtype for parameter in backend.parameters.values()} == {torch.float32}
+    assert {tensor.dtype for tensor in worker_group.manifest().tensors} == {"bfloat16"}
 
 
 async def test_a_checkpoint_continues_exactly_and_a_non_finite_gradient_leaves_no_trace(job, tiny):
     groups = await sampled_groups(tiny.folder("llama"))
     config = job.load()
 
-    def take_step(backend, spoil=lambda: None):
-        step = Step(backend, config, groups)
+    def take_step(worker_group, spoil=lambda: None):
+        step = Step(worker_group, config, groups)
         step.prepare()
         spoil()
         return step.finish(1e-2)
 
-    shard, backend = trainer(tiny.folder("llama"), config)
-    take_step(backend)
-    checkpoints = Checkpoints(job.run_dir, backend, config.trainer)
+    backend, worker_group = trainer(tiny.folder("llama"), config)
+    take_step(worker_group)
+    checkpoints = Checkpoints(job.run_dir, worker_group, config.trainer)
     checkpoints.save(1)
-    spoiled = take_step(backend, lambda: shard.parameters["model.norm.weight"].grad.fill_(math.nan))
-    take_step(backend)
+    spoiled = take_step(
+        worker_group, lambda: backend.parameters["model.norm.weight"].grad.fill_(math.nan)
+    )
+    take_step(worker_group)
 
     restored_shard, restored = trainer(tiny.folder("llama"), config)
     Checkpoints(job.run_dir, restored, config.trainer).load()
     take_step(restored)
 
     assert (spoiled.skipped_updates, spoiled.grad_norm) == (1, None)
-    for name, parameter in shard.parameters.items():
+    for name, parameter in backend.parameters.items():
         assert torch.equal(restored_shard.parameters[name], parameter)
     checkpoints.save(2)
     checkpoints.save(3)

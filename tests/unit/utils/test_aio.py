@@ -6,7 +6,7 @@ import gc
 import pytest
 
 from rollmesh.errors import FailedPrecondition
-from rollmesh.utils.aio import cancel, to_its_end
+from rollmesh.utils.aio import cancel, shield
 
 
 @pytest.mark.parametrize(("kind", "is_logged"), [(FailedPrecondition, False), (KeyError, True)])
@@ -19,7 +19,7 @@ async def test_work_ends_without_its_caller_and_only_a_crash_is_logged(kind, is_
         ended.set()
         raise kind("it came too late")
 
-    caller = asyncio.create_task(to_its_end(work()))
+    caller = asyncio.create_task(shield(work()))
     await begun.wait()
     await cancel(caller)
     allowed.set()
@@ -29,4 +29,4 @@ async def test_work_ends_without_its_caller_and_only_a_crash_is_logged(kind, is_
     gc.collect()
     assert ("it came too late" in caplog.text) == is_logged
     with pytest.raises(kind):
-        await to_its_end(work())
+        await shield(work())

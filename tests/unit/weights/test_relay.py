@@ -10,16 +10,16 @@ import torch
 from rollmesh import Credentials
 from rollmesh.rpc.channels import weights_stub
 from rollmesh.rpc.server import Server
-from rollmesh.utils.aio import Watched, cancel
+from rollmesh.utils.aio import Observable, cancel
 from rollmesh.v1 import RunState, weights_pb2
 from rollmesh.v1.weights_pb2_grpc import add_WeightsServiceServicer_to_server
 from rollmesh.weights.manifest import verify
 from rollmesh.weights.stream import Sender
 from rollmesh_rollout.metrics import WorkerMetrics
-from rollmesh_rollout.weight_sync.staging import RelayServicer, Stage
+from rollmesh_rollout.weight_sync.staging import RelayServicer, StagingBuffer
 from rollmesh_rollout.weight_sync.transports import GrpcTransport, SharedMemoryTransport
-from rollmesh_rollout.weight_sync.updater import WeightFollower
-from rollmesh_trainer.weight_sync.publisher import Shelf
+from rollmesh_rollout.weight_sync.updater import WeightUpdater
+from rollmesh_trainer.weight_sync.publisher import WeightPublisher
 from rollmesh_trainer.weight_sync.servicer import WeightsServicer
 from tests.support.engines import running_engine
 from tests.support.training import trainer
@@ -30,10 +30,10 @@ class Fleet:
         self._stack, self._folder = stack, tiny.folder("llama")
         # Every block is then on the disk.
         self._config = job.load("weights.bucket_mb=0.01")
-        self.shard, backend = trainer(self._folder, self._config)
-        self.shelf = Shelf(backend, self._config.weights)
-        self.size = self.shelf.blocks[0].size
-        self.run = Watched(RunState(run_id="run"))
+        self.backend, worker_group = trainer(self._folder, self._config)
+        self.publisher = WeightPublisher(worker_group, self._config.weights)
+        self.size = self.publisher.blocks[0].size
+        self.run = Observable(RunState(run_id="run"))
         self.workers = []
 
     async def serve(self, make_servicer):
@@ -45,7 +45,12 @@ class Fleet:
     async def start(self, workers=8):
         self.trainer = await self.serve(
             lambda registry: WeightsServicer(
-                self.shelf, "run", self._config.weights, registry, device=None, model_type="llama"
+                self.publisher,
+                "run",
+                self._config.weights,
+                registry,
+                device=None,
+                model_type="llama",
             )
         )
         for _ in range(workers):
@@ -53,7 +58,7 @@ class Fleet:
 
     async def add_worker(self, *first_transports):
         rig = await self._stack.enter_async_context(running_engine(self._folder))
-        stage = Stage(rig.engine, self._config.weights)
+        stage = StagingBuffer(rig.engine, self._config.weights)
         rig.server = await self.serve(lambda registry: RelayServicer(stage, self.run, registry))
         channel = await self._stack.enter_async_context(rig.server.connect(self.trainer.address))
         stub = weights_stub(channel)
@@ -62,7 +67,7 @@ class Fleet:
             GrpcTransport(stage, stub, rig.server.connect, lambda w: w == self.run.value.weights),
         ]
         metrics = WorkerMetrics(rig.server.registry)
-        follower = WeightFollower(
+        follower = WeightUpdater(
             rig.engine, self.run, stub, transports, metrics, relay_address=rig.server.address
         )
         self._stack.push_async_callback(cancel, asyncio.create_task(follower.follow()))
@@ -71,13 +76,13 @@ class Fleet:
 
     @torch.no_grad()
     def change(self, share):
-        for parameter in self.shard.parameters.values():
+        for parameter in self.backend.parameters.values():
             parameter.add_(torch.rand_like(parameter) < share, alpha=0.01)
 
     async def publish(self):
         """Returns the copies that the trainer sent, once every engine has the exact weights."""
         before = self.sent(self.trainer)
-        weights = await self.shelf.export(self.run.value.weights.version + 1, asyncio.to_thread)
+        weights = await self.publisher.export(self.run.value.weights.version + 1, asyncio.to_thread)
         self.run.set(RunState(run_id="run", weights=weights))
         await self.caught_up()
         return (self.sent(self.trainer) - before) / self.size
@@ -85,7 +90,7 @@ class Fleet:
     async def caught_up(self):
         for rig in self.workers:
             await asyncio.wait_for(rig.engine.serving.until(self.run.value.weights.__eq__), 20)
-            for name, parameter in self.shard.parameters.items():
+            for name, parameter in self.backend.parameters.items():
                 assert torch.equal(rig.parameter(name), parameter)
 
     def sent(self, server):
@@ -122,19 +127,19 @@ async def test_a_borrowed_version_stays_whole_however_far_the_trainer_goes(fleet
     stage = await fleet.add_worker(SharedMemoryTransport)
     stage.is_relay = True
     await fleet.caught_up()
-    held = stage.holding.value
-    assert held.block.is_borrowed
+    held = stage.snapshot.value
+    assert held.buffer.is_borrowed
     for version in (2, 3, 4):
         fleet.change(1)
-        await fleet.shelf.export(version, asyncio.to_thread)
-    verify(held.manifest, held.block)
+        await fleet.publisher.export(version, asyncio.to_thread)
+    verify(held.manifest, held.buffer)
 
     # Out of the trainer's reach, it has no bytes of its own for a delta to change.
     await fleet.publish()
     monkeypatch.setattr(os, "readlink", lambda path: "elsewhere")
     fleet.change(0.01)
     await fleet.publish()
-    assert not stage.holding.value.block.is_borrowed
+    assert not stage.snapshot.value.buffer.is_borrowed
 
 
 async def test_one_block_does_until_a_worker_needs_it_for_longer(job, tiny):
@@ -146,8 +151,8 @@ async def test_one_block_does_until_a_worker_needs_it_for_longer(job, tiny):
             fleet.change(1)
             assert await fleet.publish() == 0
             for stage in stages:
-                await asyncio.wait_for(stage.holding.until(lambda held: held is None), 20)
-        assert len(fleet.shelf.blocks) == 1
+                await asyncio.wait_for(stage.snapshot.until(lambda held: held is None), 20)
+        assert len(fleet.publisher.blocks) == 1
 
         # A worker of another host is sent to one that has given the block back.
         await fleet.add_worker()
@@ -155,8 +160,8 @@ async def test_one_block_does_until_a_worker_needs_it_for_longer(job, tiny):
         assert fleet.sent(fleet.trainer) == pytest.approx(fleet.size, rel=0.01)
         fleet.change(0.01)
         await fleet.publish()
-        assert len(fleet.shelf.blocks) == 2
-        assert any(stage.is_relay and stage.holding.value for stage in stages)
+        assert len(fleet.publisher.blocks) == 2
+        assert any(stage.is_relay and stage.snapshot.value for stage in stages)
 
 
 async def test_workers_whose_relay_is_dead_fall_back_on_the_trainer(fleet):
@@ -170,8 +175,8 @@ async def test_workers_whose_relay_is_dead_fall_back_on_the_trainer(fleet):
 async def test_a_corrupt_piece_reaches_no_engine(fleet, monkeypatch, share):
     stream, spoiled = Sender.stream, []
 
-    async def spoil_the_first_streams(self, holding, request):
-        async for piece in stream(self, holding, request):
+    async def spoil_the_first_streams(self, snapshot, request):
+        async for piece in stream(self, snapshot, request):
             if len(spoiled) < 4:
                 spoiled.append(field := "delta" if piece.delta else "chunk")
                 data = bytearray(getattr(piece, field))

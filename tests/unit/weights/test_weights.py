@@ -12,7 +12,7 @@ from rollmesh.config.resolve import ResolvedWeights
 from rollmesh.errors import RunError
 from rollmesh.limits import CHUNK_BYTES
 from rollmesh.v1.weights_pb2 import FetchWeightsResponse, Manifest, SharedMemory, TensorInfo
-from rollmesh.weights.buffer import Block
+from rollmesh.weights.buffer import WeightBuffer
 from rollmesh.weights.delta import apply_span, encode_span, make_delta
 from rollmesh.weights.manifest import CorruptWeights, parts, tensor_digest, total_bytes, verify
 
@@ -22,65 +22,65 @@ seeded = settings(derandomize=True, deadline=None, max_examples=200)
 
 
 def block_of(data, where=IN_MEMORY):
-    block = Block(len(data), where)
-    with block.part(slice(0, len(data))) as view:
+    buffer = WeightBuffer(len(data), where)
+    with buffer.part(slice(0, len(data))) as view:
         view[:] = data
-    return block
+    return buffer
 
 
-def bytes_of(block):
-    with block.part(slice(0, block.size)) as view:
+def bytes_of(buffer):
+    with buffer.part(slice(0, buffer.size)) as view:
         return bytes(view)
 
 
 def test_one_wrong_bit_in_a_version_is_found():
     manifest = Manifest(tensors=[TensorInfo(name=n, dtype="bfloat16", shape=[3, 5]) for n in "ab"])
-    block = block_of(os.urandom(total_bytes(manifest)))
-    for info, data in parts(manifest, block):
+    buffer = block_of(os.urandom(total_bytes(manifest)))
+    for info, data in parts(manifest, buffer):
         info.digest = tensor_digest(data)
-    verify(manifest, block)
+    verify(manifest, buffer)
     data[29] ^= 1
     with pytest.raises(CorruptWeights, match="bytes of b"):
-        verify(manifest, block)
+        verify(manifest, buffer)
 
 
 @pytest.mark.parametrize("where", [IN_MEMORY, ON_DISK])
 def test_a_handle_opens_its_own_block_and_no_other_file(tmp_path, where):
-    block = block_of(b"1234", where)
-    assert bytes_of(Block(4, where, borrowing=block.handle)) == b"1234"
+    buffer = block_of(b"1234", where)
+    assert bytes_of(WeightBuffer(4, where, borrowing=buffer.handle)) == b"1234"
     with (tmp_path / "secret").open("w") as file, pytest.raises(FileNotFoundError):
-        other = SharedMemory(pid=os.getpid(), fd=file.fileno(), nonce=block.handle.nonce)
-        Block(4, where, borrowing=other)
+        other = SharedMemory(pid=os.getpid(), fd=file.fileno(), nonce=buffer.handle.nonce)
+        WeightBuffer(4, where, borrowing=other)
     with pytest.raises(OSError, match="not the size"):
-        Block(8, where, borrowing=block.handle)
+        WeightBuffer(8, where, borrowing=buffer.handle)
 
 
 @pytest.mark.parametrize("where", [IN_MEMORY, ON_DISK])
 def test_a_block_is_never_written_and_borrowed_at_once(where):
-    block = block_of(b"1234", where)
-    borrowed = Block(4, where, borrowing=block.handle)
-    assert not block.try_to_lock()
+    buffer = block_of(b"1234", where)
+    borrowed = WeightBuffer(4, where, borrowing=buffer.handle)
+    assert not buffer.try_to_lock()
     borrowed.unlock()
-    assert block.try_to_lock()
+    assert buffer.try_to_lock()
     with pytest.raises(BlockingIOError):
-        Block(4, where, borrowing=block.handle)
+        WeightBuffer(4, where, borrowing=buffer.handle)
 
 
 def test_a_block_beyond_a_bucket_keeps_no_part_mapped_and_leaves_no_file(tmp_path):
     def resident_kb():
         with open("/proc/self/smaps") as maps:
-            mine = maps.read().split(block.handle.nonce)[1]
+            mine = maps.read().split(buffer.handle.nonce)[1]
         return int(mine.split("Rss:")[1].split()[0])
 
-    block = Block(8 * CHUNK_BYTES, ResolvedWeights(bucket_bytes=1, scratch_path=tmp_path))
-    for number, span in enumerate(block.spans(CHUNK_BYTES)):
-        with block.part(span) as view:
+    buffer = WeightBuffer(8 * CHUNK_BYTES, ResolvedWeights(bucket_bytes=1, scratch_path=tmp_path))
+    for number, span in enumerate(buffer.spans(CHUNK_BYTES)):
+        with buffer.part(span) as view:
             view[:] = bytes([number]) * CHUNK_BYTES
             assert 1024 <= resident_kb() <= 2048
     assert resident_kb() <= 1024 and not os.listdir(tmp_path)
-    assert list(bytes_of(block)[::CHUNK_BYTES]) == list(range(8))
+    assert list(bytes_of(buffer)[::CHUNK_BYTES]) == list(range(8))
     with pytest.raises(RunError, match=r"set weights\.scratch_dir"):
-        Block(2, ResolvedWeights(bucket_bytes=1, scratch_path=tmp_path / "absent"))
+        WeightBuffer(2, ResolvedWeights(bucket_bytes=1, scratch_path=tmp_path / "absent"))
 
 
 @seeded
@@ -121,9 +121,9 @@ def test_a_version_has_a_delta_only_if_most_of_it_stayed():
     assert make_delta(block_of((old + 1).tobytes()), base, "base", IN_MEMORY) is None
 
     delta = make_delta(target, base, "base", IN_MEMORY)
-    pieces = [delta.read(index) for index in range(len(delta))]
-    for piece, span in zip(pieces, base.spans(CHUNK_BYTES), strict=True):
+    shards = [delta.read(index) for index in range(len(delta))]
+    for piece, span in zip(shards, base.spans(CHUNK_BYTES), strict=True):
         with base.part(span) as view:
             apply_span(piece, view)
     assert bytes_of(base) == new.tobytes()
-    assert sum(piece.ByteSize() for piece in pieces) < 0.02 * base.size
+    assert sum(piece.ByteSize() for piece in shards) < 0.02 * base.size

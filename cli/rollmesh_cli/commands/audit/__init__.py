@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict
 
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_dir import RunDir
 from rollmesh.runs.run_metadata import open_run
 from rollmesh_cli.commands.audit.findings import Audit, Finding, Kind
 from rollmesh_cli.commands.audit.history import History, check_slots, check_steps
@@ -15,7 +15,7 @@ from rollmesh_staleness.storage.sqlite import DamagedLedger
 _FINDINGS_SHOWN = 20
 
 
-def audit(folder: RunFolder) -> Audit:
+def audit(folder: RunDir) -> Audit:
     """The run may be live. So the ledger is read twice: what it held before the files were read
     must be in them, and what is in them must not be ahead of what it holds afterwards.
     """
@@ -45,7 +45,7 @@ def audit(folder: RunFolder) -> Audit:
     )
 
 
-def show_audit(folder: RunFolder, *, as_json: bool) -> int:
+def show_audit(folder: RunDir, *, as_json: bool) -> int:
     """Returns the exit status."""
     result = audit(folder)
     if as_json:

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_dir import RunDir
 from rollmesh_cli.commands.audit.findings import Finding, Kind
 from rollmesh_staleness.ledger.types import Evaluation, Reason, Run, State, Token
 from rollmesh_staleness.storage.snapshot import snapshot
@@ -28,7 +28,7 @@ class History:
     evaluations: list[Evaluation] = field(default_factory=list)
 
     @classmethod
-    def read(cls, folder: RunFolder) -> Self:
+    def read(cls, folder: RunDir) -> Self:
         """In containers the ledger has a volume of its own, and the folder only its copy."""
         for path in filter(Path.exists, (folder.ledger, folder.ledger_copy)):
             with snapshot(path) as store:

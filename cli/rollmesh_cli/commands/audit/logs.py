@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rollmesh.errors import InputError
-from rollmesh.runs.jsonl import Columns, Line, iter_lines, read_lines
+from rollmesh.runs.jsonl import Columns, Record, iter_lines, read_jsonl
 from rollmesh.runs.large_values import read_stored, stored
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_dir import RunDir
 from rollmesh.runs.samples import METRICS_COLUMNS, numbered_files
 from rollmesh_cli.commands.audit.findings import Finding, Kind
 from rollmesh_cli.commands.audit.history import TRAINED, History
@@ -21,7 +21,7 @@ _SAMPLE = {"step": int, "slot": int, "min_version": int, "max_version": int}
 class Logs:
     """Reads the files as it is made, after `history` was read."""
 
-    def __init__(self, folder: RunFolder, history: History) -> None:
+    def __init__(self, folder: RunDir, history: History) -> None:
         self._folder = folder
         self._history = history
         self._damage: list[Finding] = []
@@ -116,14 +116,14 @@ class Logs:
             self._damage.append(Finding(Kind.DAMAGED, str(error)))
         return set()
 
-    def _read(self, path: Path, columns: Columns) -> list[Line] | None:
+    def _read(self, path: Path, columns: Columns) -> list[Record] | None:
         try:
-            return read_lines(path, columns=columns)
+            return read_jsonl(path, columns=columns)
         except InputError as error:
             self._damage.append(Finding(Kind.DAMAGED, str(error)))
             return None
 
-    def _read_samples(self, path: Path, columns: Columns) -> list[Line] | None:
+    def _read_samples(self, path: Path, columns: Columns) -> list[Record] | None:
         """Only `columns` of each, since the file may not fit in memory."""
         lines = []
         try:
@@ -136,7 +136,9 @@ class Logs:
         return lines
 
 
-def _check_batch(path: Path, step: int, batch: list[Token], lines: list[Line]) -> Iterator[Finding]:
+def _check_batch(
+    path: Path, step: int, batch: list[Token], lines: list[Record]
+) -> Iterator[Finding]:
     groups = defaultdict(list)
     for line in lines:
         groups[line["slot"]].append(line)

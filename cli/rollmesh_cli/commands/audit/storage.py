@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rollmesh.errors import RunError
 from rollmesh.runs.checkpoint_metadata import verify, whole_checkpoints
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_dir import RunDir
 from rollmesh_cli.commands.audit.findings import Finding, Kind
 from rollmesh_cli.commands.audit.history import History
 from rollmesh_staleness.ledger.types import State, Token
@@ -14,7 +14,7 @@ from rollmesh_trainer.ingest.journal import entry_path, read_entry
 class Storage:
     """Reads the files as it is made, after `history` was read."""
 
-    def __init__(self, folder: RunFolder, history: History) -> None:
+    def __init__(self, folder: RunDir, history: History) -> None:
         self._folder = folder
         self._damage: list[Finding] = []
         checkpoints = whole_checkpoints(folder.checkpoints)

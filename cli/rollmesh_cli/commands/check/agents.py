@@ -21,8 +21,8 @@ from rollmesh_driver.requests import Requests
 from rollmesh_rollout.engines.base import Chunk, Engine
 from rollmesh_rollout.openai_api import episodes
 from rollmesh_rollout.openai_api.episodes import Episode, Episodes, running_episodes, why_silent
-from rollmesh_rollout.openai_api.session import Setting
-from rollmesh_rollout.request import Order, read_order
+from rollmesh_rollout.openai_api.session import EpisodeContext
+from rollmesh_rollout.request import ParsedRequest, parse_request
 
 _MAX_TURNS = 16
 # Slips in the code, and calls that the session refuses. Any other exception may be how the agent
@@ -71,7 +71,7 @@ async def try_agents(config: RunConfig, data: RunData, findings: Findings) -> No
         for key, place, request in _requests(config, data):
             about = f"{key}.function = {request.agent.function!r}, tried on {place}"
             try:
-                order = read_order(request, tokenizer, listed)
+                order = parse_request(request, tokenizer, listed)
             except InvalidArgument as error:
                 raise InputError(f"{about}: {error}") from None
             episode = await _try_agent(running, tokenizer, order, about)
@@ -94,7 +94,9 @@ def _requests(config: RunConfig, data: RunData) -> Iterator[tuple[str, str, pb.G
             yield f"eval.{section.name}.agent", requests.evaluation_rows(section)[0].place, request
 
 
-async def _try_agent(running: Episodes, tokenizer: Tokenizer, order: Order, about: str) -> Episode:
+async def _try_agent(
+    running: Episodes, tokenizer: Tokenizer, order: ParsedRequest, about: str
+) -> Episode:
     """The first episode that does not fail. One failure with every reply is the agent's own."""
     assert order.agent is not None
     bounds = {
@@ -106,7 +108,7 @@ async def _try_agent(running: Episodes, tokenizer: Tokenizer, order: Order, abou
     for reply in trial_answers(order.label).values():
         engine = cast(Engine, _Script(tokenizer, reply))
         episode = await running.run_one(
-            Setting(engine, tokenizer, order, agent, False, lambda _: None), seed=0
+            EpisodeContext(engine, tokenizer, order, agent, False, lambda _: None), seed=0
         )
         if not episode.failure or episode.failure.is_outage:
             return episode

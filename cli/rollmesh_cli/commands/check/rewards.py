@@ -5,7 +5,7 @@ from functools import partial
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.dataset import RunData
-from rollmesh.data.example import Row
+from rollmesh.data.example import Example
 from rollmesh.generation.proto_convert import message_from_proto
 from rollmesh.generation.settings import Sampling
 from rollmesh.rewards.dry_run import Findings, TrialRow, try_reward
@@ -43,7 +43,7 @@ async def _try_rewards(config: RunConfig, data: RunData, findings: Findings) -> 
 
 
 def _group(
-    config: RunConfig, data: RunData, sampling: Sampling, row: Row, texts: Sequence[str]
+    config: RunConfig, data: RunData, sampling: Sampling, row: Example, texts: Sequence[str]
 ) -> tuple[list[RewardSample], list[SampleContext]]:
     """What a worker would hand over, had the model written these texts and stopped."""
     tokenizer, rendered = data.prompts.tokenizer, data.prompts.render(row)

@@ -6,9 +6,9 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rollmesh.runs.jsonl import Line, iter_lines, read_lines
+from rollmesh.runs.jsonl import Record, iter_lines, read_jsonl
 from rollmesh.runs.large_values import LargeValues
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_dir import RunDir
 from rollmesh.runs.run_metadata import open_run
 from rollmesh.runs.samples import (
     cut_off_note,
@@ -45,7 +45,7 @@ _CHARACTERS_PER_SET = 4_000_000
 _SAMPLE_OVERHEAD = 150
 
 
-def gather(folder: RunFolder) -> dict[str, Any]:
+def gather(folder: RunDir) -> dict[str, Any]:
     record = open_run(folder)
     sets = {"trained": folder.samples, "dropped": folder.dropped_samples(0).parent}
     for name in evaluation_names(folder):
@@ -54,16 +54,16 @@ def gather(folder: RunFolder) -> dict[str, Any]:
         "run_id": record.run_id,
         "model": record.config.model.name,
         "steps": record.config.run.steps,
-        "metrics": [{key: line.get(key) for key in _CURVES} for line in read_lines(folder.metrics)],
+        "metrics": [{key: line.get(key) for key in _CURVES} for line in read_jsonl(folder.metrics)],
         "evaluations": [
-            line | {"counts": evaluation_counts(line)} for line in read_lines(folder.evals)
+            line | {"counts": evaluation_counts(line)} for line in read_jsonl(folder.evals)
         ],
-        "timeline": _last_steps(read_lines(folder.timeline)),
+        "timeline": _last_steps(read_jsonl(folder.timeline)),
         "samples": {name: _sample_set(path) for name, path in sets.items()},
     }
 
 
-def _last_steps(timeline: list[Line]) -> list[Line]:
+def _last_steps(timeline: list[Record]) -> list[Record]:
     groups = 0
     for count, line in enumerate(reversed(timeline), start=1):
         groups += len(line["groups"]) + 1
@@ -89,7 +89,7 @@ def _sample_set(folder: Path) -> dict[str, Any]:
     return {"groups": groups, "is_whole": is_whole}
 
 
-def _group(lines: list[Line], path: Path, room: int) -> dict[str, Any]:
+def _group(lines: list[Record], path: Path, room: int) -> dict[str, Any]:
     first, samples = LargeValues().whole(lines[0], path), []
     for line in lines:
         if room <= 0:

@@ -7,14 +7,14 @@ from importlib.resources import files
 from string import Template
 
 from rollmesh.errors import InputError
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_dir import RunDir
 from rollmesh.utils.atomic_io import write_atomically
 from rollmesh_cli.commands.report.content import gather
 
 _SCRIPTS = ("dom.js", "curves.js", "timeline.js", "samples.js", "main.js")
 
 
-def write_report(folder: RunFolder) -> None:
+def write_report(folder: RunDir) -> None:
     """A run's text is only ever data, and the page's policy lets nothing else run or load."""
     script, style = "\n".join(map(_asset, _SCRIPTS)), _asset("page.css")
     page = Template(_asset("page.html")).substitute(

@@ -7,9 +7,9 @@ from typing import NoReturn, Protocol
 from rollmesh.generation.routed_experts import Experts, RoutingShape
 from rollmesh.generation.sampling_mask import Ids
 from rollmesh.generation.settings import Sampling
-from rollmesh.utils.aio import Watched
+from rollmesh.utils.aio import Observable
 from rollmesh.v1 import generation_pb2, weights_pb2
-from rollmesh.weights.buffer import Block
+from rollmesh.weights.buffer import WeightBuffer
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +29,7 @@ class Chunk:
 
 class Engine(Protocol):
     # The weights that it samples with. The digest is empty while it serves nothing.
-    serving: Watched[generation_pb2.WeightsId]
+    serving: Observable[generation_pb2.WeightsId]
 
     async def run(self) -> NoReturn:
         """Requests and updates make progress while this runs."""
@@ -64,7 +64,10 @@ class Engine(Protocol):
         """
 
     async def load_weights(
-        self, weights: generation_pb2.WeightsId, manifest: weights_pb2.Manifest, block: Block
+        self,
+        weights: generation_pb2.WeightsId,
+        manifest: weights_pb2.Manifest,
+        buffer: WeightBuffer,
     ) -> None:
         """Swap between two decode steps: the whole version, or nothing.
 

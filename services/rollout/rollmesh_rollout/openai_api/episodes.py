@@ -19,7 +19,7 @@ from rollmesh.telemetry.logs import fields
 from rollmesh.utils.aio import all_of, race
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh_rollout.openai_api.server import SessionServer
-from rollmesh_rollout.openai_api.session import Session, Setting
+from rollmesh_rollout.openai_api.session import EpisodeContext, Session
 from rollmesh_rollout.scoring import write_score
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ class Episodes:
             self._ended.labels(outcome)
 
     async def run(
-        self, setting: Setting, seeds: list[int]
+        self, setting: EpisodeContext, seeds: list[int]
     ) -> tuple[list[pb.Sample], dict[int, str]]:
         """The rows of all episodes, in order. Each has the score that its agent gave, if any.
 
@@ -66,7 +66,7 @@ class Episodes:
         samples = await asyncio.to_thread(_samples, episodes, setting.order.is_training)
         return samples, {index: episode.early_stop for index, episode in enumerate(episodes)}
 
-    async def run_one(self, setting: Setting, seed: int) -> Episode:
+    async def run_one(self, setting: EpisodeContext, seed: int) -> Episode:
         agent, order, session = setting.agent, setting.order, Session(setting, seed)
         failure, score = None, None
         async with self.pool.process(agent) as process:
@@ -93,7 +93,7 @@ class Episodes:
             log.warning("%s", cause, extra=fields(exception=failure.traceback))
         self._ended.labels(outcome).inc()
         self._turns.inc(session.turns)
-        rows = await asyncio.to_thread(session.transcript.to_samples, order.sampling.temperature)
+        rows = await asyncio.to_thread(session.trajectory.to_samples, order.sampling.temperature)
         early_stop = ""
         if cause:
             if agent.on_error == "fail":

@@ -12,7 +12,7 @@ from rollmesh.errors import InvalidArgument
 from rollmesh.generation.settings import Sampling
 from rollmesh.limits import LONG_LISTS
 from rollmesh.utils.json import parse_json
-from rollmesh_rollout.request import Order
+from rollmesh_rollout.request import ParsedRequest
 
 _MAX_CHOICES = 128
 # They change nothing that is sampled.
@@ -107,7 +107,7 @@ class ChatRequest:
 
 
 def read_chat_request(
-    data: bytes, order: Order, vocabulary_size: int, between_parts: str = ""
+    data: bytes, order: ParsedRequest, vocabulary_size: int, between_parts: str = ""
 ) -> ChatRequest:
     """What the call leaves out comes from the order."""
     try:
@@ -154,7 +154,7 @@ def read_chat_request(
     )
 
 
-def _read_sampling(given: dict[str, Any], body: _Body, order: Order) -> Sampling:
+def _read_sampling(given: dict[str, Any], body: _Body, order: ParsedRequest) -> Sampling:
     values = order.sampling.model_dump() | {name: given[name] for name in _SAMPLING & given.keys()}
     for name in {"stop", "stop_token_ids"} & given.keys():
         own = given[name] if isinstance(given[name], list) else [given[name]]
@@ -166,7 +166,7 @@ def _read_sampling(given: dict[str, Any], body: _Body, order: Order) -> Sampling
     return Sampling.model_validate_json(json.dumps(values))
 
 
-def _check_sampling(sampling: Sampling, order: Order, vocabulary_size: int) -> None:
+def _check_sampling(sampling: Sampling, order: ParsedRequest, vocabulary_size: int) -> None:
     if order.is_training and sampling.temperature != order.sampling.temperature:
         raise ApiError(
             f"temperature is {sampling.temperature:g}, but training samples and scores at "

@@ -10,20 +10,20 @@ from dataclasses import dataclass
 import xxhash
 
 from rollmesh.data.tokenizer import Tokenizer
-from rollmesh.errors import Internal, InvalidArgument, Refusal, first_line
+from rollmesh.errors import Internal, InvalidArgument, StatusError, first_line
 from rollmesh.generation.agent import Agent
 from rollmesh.generation.groups import context_of
 from rollmesh.generation.settings import Sampling
 from rollmesh.limits import MAX_GROUP_BYTES, MAX_GROUP_SIZE
-from rollmesh.utils.aio import Watched, all_of, race
+from rollmesh.utils.aio import Observable, all_of, race
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh_rollout.engines.base import Chunk, Engine
 from rollmesh_rollout.openai_api.chat_template import Template
 from rollmesh_rollout.openai_api.request import ApiError, ChatRequest, read_chat_request
 from rollmesh_rollout.openai_api.response import Choice, read_reply
 from rollmesh_rollout.openai_api.tool_parsers import tool_format
-from rollmesh_rollout.openai_api.trajectory import Context, Row, Transcript
-from rollmesh_rollout.request import Order
+from rollmesh_rollout.openai_api.trajectory import Context, Row, Trajectory
+from rollmesh_rollout.request import ParsedRequest
 
 log = logging.getLogger(__name__)
 
@@ -35,15 +35,15 @@ _SUPPORT_ID_BYTES = 4
 
 
 @dataclass(frozen=True)
-class Setting:
+class EpisodeContext:
     """What the episodes of a group share."""
 
     engine: Engine
     tokenizer: Tokenizer
-    order: Order
+    order: ParsedRequest
     agent: Agent
     record_experts: bool
-    # It sees all that is sampled, and may raise a `Refusal`, which fails the group.
+    # It sees all that is sampled, and may raise a `StatusError`, which fails the group.
     on_chunks: Callable[[list[Chunk]], None]
 
 
@@ -52,18 +52,18 @@ class _LimitReached(Exception):
 
 
 class Session:
-    def __init__(self, setting: Setting, seed: int) -> None:
+    def __init__(self, setting: EpisodeContext, seed: int) -> None:
         self._setting = setting
         self._seed = seed
         self._format = tool_format(setting.agent.tool_parser, setting.tokenizer.template_source)
-        self.transcript = Transcript(setting.tokenizer)
+        self.trajectory = Trajectory(setting.tokenizer)
         self.turns = 0
         # The limit that has ended the episode, if one has.
         self.limit = ""
-        self._calls = Watched(0)
-        self._refusals = Watched(0)
-        self._failure = Watched[Refusal | None](None)
-        self._is_closed = Watched(False)
+        self._calls = Observable(0)
+        self._refusals = Observable(0)
+        self._failure = Observable[StatusError | None](None)
+        self._is_closed = Observable(False)
 
         context = context_of(setting.tokenizer.context_length)
         self._max_tokens = min(context, setting.agent.max_total_tokens or context)
@@ -135,7 +135,7 @@ class Session:
         tokenizer, is_required = self._setting.tokenizer, request.tool_choice == "required"
         template = Template(tokenizer, self._format, request.tools, request.variables)
         opening = self._format.opening(request.required_tool) if is_required else ""
-        continued, added = self.transcript.find(request.messages, template)
+        continued, added = self.trajectory.find(request.messages, template)
         parent, new, sampled = continued, added, 0
         try:
             while True:
@@ -146,7 +146,7 @@ class Session:
                     context = await asyncio.to_thread(Context.of, parent, template, new, opening)
                 except InvalidArgument as error:
                     raise ApiError(str(error), "messages") from None
-                row = self.transcript.row_for(context)
+                row = self.trajectory.row_for(context)
                 chunks = await self._sample(request, index, context, row)
                 # The rows may already be on their way out.
                 self._require_open()
@@ -162,14 +162,14 @@ class Session:
                     is_thinking=is_thinking,
                     is_cut=is_cut,
                 )
-                parent = self.transcript.add(row, context, chunks, reply, opening + text)
+                parent = self.trajectory.add(row, context, chunks, reply, opening + text)
                 if not new:
                     break
         except _LimitReached as limit:
             self.limit = self.limit or str(limit)
             # An ordinary loop ends at a reply without a tool call, and can still give its score.
             return Choice({"role": "assistant", "content": ""}, "length", 0, sampled)
-        self.transcript.remember(parent, continued, added)
+        self.trajectory.remember(parent, continued, added)
         reason = "tool_calls" if "tool_calls" in reply else "length" if is_cut else "stop"
         drawn = [
             (tokenizer.decode([token]), float(logprob))
@@ -203,9 +203,11 @@ class Session:
                     setting.on_chunks(fresh)
                     chunks += fresh
         except Exception as error:
-            if not isinstance(error, Refusal):
+            if not isinstance(error, StatusError):
                 log.exception("a turn failed")
-            self._failure.set(error if isinstance(error, Refusal) else Internal(first_line(error)))
+            self._failure.set(
+                error if isinstance(error, StatusError) else Internal(first_line(error))
+            )
             raise ApiError(str(error), status=503) from None
         finally:
             row.is_taken = False

@@ -10,7 +10,7 @@ from rollmesh.utils.json import to_json
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh_rollout.engines.base import Chunk
 from rollmesh_rollout.openai_api.chat_template import Template
-from rollmesh_rollout.sample_builder import Draft
+from rollmesh_rollout.sample_builder import SampleBuilder
 
 
 @dataclass(eq=False)
@@ -18,7 +18,7 @@ class Row:
     """One sequence to train on. Only whole turns are added, so its arrays always line up."""
 
     prompt_length: int
-    draft: Draft
+    draft: SampleBuilder
     ids: list[int] = field(default_factory=list)
     # While a turn is being sampled onto its end.
     is_taken: bool = False
@@ -64,7 +64,7 @@ class Context:
         return cls(parent, template, messages, kept + encode(text + opening), is_thinking)
 
 
-class Transcript:
+class Trajectory:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         # Each row's last turn, with the newest last.
@@ -97,7 +97,7 @@ class Transcript:
         parent = context.parent
         if parent and parent.end == len(parent.row.ids) and not parent.row.is_taken:
             return parent.row
-        return Row(len(context.ids), Draft(self._tokenizer))
+        return Row(len(context.ids), SampleBuilder(self._tokenizer))
 
     def add(
         self, row: Row, context: Context, chunks: list[Chunk], reply: dict[str, Any], text: str

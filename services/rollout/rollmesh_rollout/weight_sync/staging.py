@@ -9,79 +9,84 @@ from prometheus_client import CollectorRegistry
 from rollmesh.config.resolve import ResolvedWeights
 from rollmesh.errors import FailedPrecondition, NotFound, require_run
 from rollmesh.rpc.server import Context
-from rollmesh.utils.aio import Watched, race
+from rollmesh.utils.aio import Observable, race
 from rollmesh.v1 import generation_pb2, staleness_pb2
 from rollmesh.v1 import weights_pb2 as pb
 from rollmesh.v1.weights_pb2_grpc import WeightsServiceServicer
-from rollmesh.weights.buffer import Block
+from rollmesh.weights.buffer import WeightBuffer
 from rollmesh.weights.delta import Delta
 from rollmesh.weights.manifest import manifest_digest, total_bytes, verify
-from rollmesh.weights.stream import Holding, Sender
+from rollmesh.weights.stream import Sender, WeightSnapshot
 from rollmesh_rollout.engines.base import Engine
 
 _WAIT_FOR_READERS_S = 30
 _WAIT_FOR_VERSION_S = 300
 
 
-class Stage:
+class StagingBuffer:
     def __init__(self, engine: Engine, settings: ResolvedWeights) -> None:
         self.settings = settings
         # None while the block is empty or being written.
-        self.holding = Watched[Holding | None](None)
+        self.snapshot = Observable[WeightSnapshot | None](None)
         self.is_relay = False
         self.engine = engine
-        self._block: Block | None = None
+        self._buffer: WeightBuffer | None = None
 
     @property
     def digest(self) -> str:
-        return self.holding.value.digest if self.holding.value else ""
+        return self.snapshot.value.digest if self.snapshot.value else ""
 
     @property
     def base_digest(self) -> str:
         """What a delta can be applied to."""
-        is_own = self._block is not None and not self._block.is_borrowed
+        is_own = self._buffer is not None and not self._buffer.is_borrowed
         return self.digest if is_own and self.settings.delta else ""
 
-    async def begin(self, manifest: pb.Manifest) -> Block:
+    async def begin(self, manifest: pb.Manifest) -> WeightBuffer:
         """The block to write in. It still has the bytes of `base_digest`."""
         await self._retire()
-        if self._block is None or self._block.size != total_bytes(manifest):
-            self._block = await asyncio.to_thread(Block, total_bytes(manifest), self.settings)
-        return self._block
+        if self._buffer is None or self._buffer.size != total_bytes(manifest):
+            self._buffer = await asyncio.to_thread(
+                WeightBuffer, total_bytes(manifest), self.settings
+            )
+        return self._buffer
 
-    async def borrow(self, block: Block) -> None:
+    async def borrow(self, buffer: WeightBuffer) -> None:
         await self._retire()
-        self._block = block
+        self._buffer = buffer
 
     async def give_back(self) -> None:
         """The trainer can then reuse its block. A worker from which others fetch keeps it."""
-        if self._block is not None and self._block.is_borrowed and not self.is_relay:
+        if self._buffer is not None and self._buffer.is_borrowed and not self.is_relay:
             await self._retire()
 
     async def _retire(self) -> None:
-        if old := self.holding.value:
+        if old := self.snapshot.value:
             with suppress(TimeoutError):
                 await asyncio.wait_for(old.readers.until(lambda n: not n), _WAIT_FOR_READERS_S)
             old.is_revoked = True
-            self.holding.set(None)
-        if self._block is not None and self._block.is_borrowed:
-            self._block.unlock()
-            self._block = None
+            self.snapshot.set(None)
+        if self._buffer is not None and self._buffer.is_borrowed:
+            self._buffer.unlock()
+            self._buffer = None
 
     async def complete(self, manifest: pb.Manifest, delta: Delta | None = None) -> None:
-        assert self._block is not None
-        await asyncio.to_thread(verify, manifest, self._block)
-        self.holding.set(Holding(self._block, manifest, manifest_digest(manifest), delta))
+        assert self._buffer is not None
+        await asyncio.to_thread(verify, manifest, self._buffer)
+        self.snapshot.set(WeightSnapshot(self._buffer, manifest, manifest_digest(manifest), delta))
 
     async def hand_to_engine(self, weights: generation_pb2.WeightsId) -> None:
-        holding = self.holding.value
-        assert holding is not None and holding.digest == weights.digest
-        await self.engine.load_weights(weights, holding.manifest, holding.block)
+        snapshot = self.snapshot.value
+        assert snapshot is not None and snapshot.digest == weights.digest
+        await self.engine.load_weights(weights, snapshot.manifest, snapshot.buffer)
 
 
 class RelayServicer(WeightsServiceServicer):
     def __init__(
-        self, stage: Stage, run: Watched[staleness_pb2.RunState], registry: CollectorRegistry
+        self,
+        stage: StagingBuffer,
+        run: Observable[staleness_pb2.RunState],
+        registry: CollectorRegistry,
     ) -> None:
         self._stage = stage
         self._run = run
@@ -91,7 +96,7 @@ class RelayServicer(WeightsServiceServicer):
         self, request: pb.FetchWeightsRequest, context: Context
     ) -> AsyncIterator[pb.FetchWeightsResponse]:
         require_run(request.run_id, self._run.value.run_id)
-        wanted, holding = request.weights, self._stage.holding
+        wanted, snapshot = request.weights, self._stage.snapshot
         self._stage.is_relay = True
 
         def is_replaced(run: staleness_pb2.RunState) -> bool:
@@ -101,13 +106,13 @@ class RelayServicer(WeightsServiceServicer):
         with suppress(TimeoutError):
             async with asyncio.timeout(_WAIT_FOR_VERSION_S):
                 await race(
-                    holding.until(lambda _: self._stage.digest == wanted.digest),
+                    snapshot.until(lambda _: self._stage.digest == wanted.digest),
                     self._stage.engine.serving.until(lambda its: its.digest == wanted.digest),
                     self._run.until(is_replaced),
                 )
-        if holding.value is None or holding.value.digest != wanted.digest:
+        if snapshot.value is None or snapshot.value.digest != wanted.digest:
             raise NotFound(f"this worker does not hold version {wanted.version} with that digest")
-        async with aclosing(self._sender.stream(holding.value, request)) as pieces:
+        async with aclosing(self._sender.stream(snapshot.value, request)) as pieces:
             async for piece in pieces:
                 yield piece
 

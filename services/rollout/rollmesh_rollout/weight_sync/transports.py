@@ -16,10 +16,10 @@ from rollmesh.rpc.channels import Channel, weights_stub
 from rollmesh.rpc.retry import BULK_TIMEOUT_S, describe
 from rollmesh.v1 import generation_pb2, weights_pb2_grpc
 from rollmesh.v1 import weights_pb2 as pb
-from rollmesh.weights.buffer import Block
+from rollmesh.weights.buffer import WeightBuffer
 from rollmesh.weights.delta import Delta, apply_span
 from rollmesh.weights.manifest import CorruptWeights, total_bytes
-from rollmesh_rollout.weight_sync.staging import Stage
+from rollmesh_rollout.weight_sync.staging import StagingBuffer
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class Transport(Protocol):
 class AlreadyStaged:
     """For an engine that has been restarted."""
 
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: StagingBuffer) -> None:
         self._stage = stage
 
     async def deliver(self, offer: Offer) -> Delivery | None:
@@ -59,23 +59,23 @@ class AlreadyStaged:
 
 
 class SharedMemoryTransport:
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: StagingBuffer) -> None:
         self._stage = stage
 
     async def deliver(self, offer: Offer) -> Delivery | None:
         manifest, handle = offer.description.manifest, offer.description.shared_memory
         try:
-            block = Block(total_bytes(manifest), self._stage.settings, borrowing=handle)
+            buffer = WeightBuffer(total_bytes(manifest), self._stage.settings, borrowing=handle)
         except BlockingIOError:
             raise Unavailable("the trainer is writing a later version in its place") from None
         except OSError as error:
             log.debug("the trainer's memory is out of reach: %s", error)
             return None
-        await self._stage.borrow(block)
+        await self._stage.borrow(buffer)
         await self._stage.complete(manifest)
         await self._stage.hand_to_engine(offer.weights)
         await self._stage.give_back()
-        return Delivery("shared_memory", block.size)
+        return Delivery("shared_memory", buffer.size)
 
 
 class GrpcTransport:
@@ -83,7 +83,7 @@ class GrpcTransport:
 
     def __init__(
         self,
-        stage: Stage,
+        stage: StagingBuffer,
         trainer: weights_pb2_grpc.WeightsServiceAsyncStub,
         connect: Callable[[str], Channel],
         is_newest: Callable[[generation_pb2.WeightsId], bool],
@@ -118,28 +118,30 @@ class GrpcTransport:
             run_id=offer.run_id, weights=offer.weights, base_digest=base
         )
         replies = holder.FetchWeights(request, timeout=BULK_TIMEOUT_S)
-        block, delta, size = None, None, 0
+        buffer, delta, size = None, None, 0
         try:
             async for piece in replies:
                 # Only now, so that a call which fails at once leaves the base for the next.
-                if block is None:
-                    block = await self._stage.begin(manifest)
-                    spans = iter(block.spans(CHUNK_BYTES))
+                if buffer is None:
+                    buffer = await self._stage.begin(manifest)
+                    spans = iter(buffer.spans(CHUNK_BYTES))
                     delta = Delta(base, settings) if piece.is_of_delta else None
                 if (span := next(spans, None)) is None:
                     raise CorruptWeights("the stream is longer than its manifest")
-                await asyncio.to_thread(_apply, piece, block, span, delta)
+                await asyncio.to_thread(_apply, piece, buffer, span, delta)
                 size += piece.ByteSize()
         finally:
             replies.cancel()
-        if block is None:
+        if buffer is None:
             raise CorruptWeights("the stream is empty")
         await self._stage.complete(manifest, delta)
         return Delivery("grpc" if delta is None else "grpc_delta", size)
 
 
-def _apply(piece: pb.FetchWeightsResponse, block: Block, span: slice, kept: Delta | None) -> None:
-    with block.part(span) as data:
+def _apply(
+    piece: pb.FetchWeightsResponse, buffer: WeightBuffer, span: slice, kept: Delta | None
+) -> None:
+    with buffer.part(span) as data:
         apply_span(piece, data)
     if kept is not None:
         kept.append(piece)

@@ -13,7 +13,7 @@ import grpc
 from rollmesh.errors import InputError, Unavailable
 from rollmesh.rpc.retry import CALL_TIMEOUT_S, RETRY_PAUSE_S, describe, is_transient
 from rollmesh.telemetry.logs import fields
-from rollmesh.utils.aio import Watched, race
+from rollmesh.utils.aio import Observable, race
 from rollmesh.v1 import generation_pb2, staleness_pb2, weights_pb2, weights_pb2_grpc
 from rollmesh.weights.manifest import CorruptWeights, WrongModel, manifest_digest
 from rollmesh_rollout.engines.base import Engine
@@ -25,11 +25,11 @@ log = logging.getLogger(__name__)
 _WORTH_A_RETRY = (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.ABORTED)
 
 
-class WeightFollower:
+class WeightUpdater:
     def __init__(
         self,
         engine: Engine,
-        run: Watched[staleness_pb2.RunState],
+        run: Observable[staleness_pb2.RunState],
         trainer: weights_pb2_grpc.WeightsServiceAsyncStub,
         transports: Sequence[Transport],
         metrics: WorkerMetrics,

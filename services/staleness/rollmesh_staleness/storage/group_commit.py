@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn, TypeVar
 
-from rollmesh.errors import Refusal
-from rollmesh.utils.aio import Watched
+from rollmesh.errors import StatusError
+from rollmesh.utils.aio import Observable
 from rollmesh_staleness.ledger.ledger import Ledger
 from rollmesh_staleness.ledger.types import State, Token
 from rollmesh_staleness.proto_convert import run_message
@@ -24,8 +24,8 @@ class LedgerRunner:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._queue: asyncio.Queue[tuple[Operation, asyncio.Future[Any]]] = asyncio.Queue()
-        self._revision = Watched(ledger.store.revision)
-        self.run = Watched(run_message(ledger))
+        self._revision = Observable(ledger.store.revision)
+        self.run = Observable(run_message(ledger))
 
     async def apply(self, operation: Callable[[Ledger], T]) -> T:
         result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
@@ -75,7 +75,7 @@ class LedgerRunner:
                 for (_, result), outcome in zip(batch, outcomes, strict=True):
                     if result.cancelled():
                         continue
-                    if isinstance(outcome, Refusal):
+                    if isinstance(outcome, StatusError):
                         result.set_exception(outcome)
                     else:
                         result.set_result(outcome)
@@ -90,5 +90,5 @@ class LedgerRunner:
     def _outcome(self, operation: Operation) -> Any:
         try:
             return operation(self._ledger)
-        except Refusal as refusal:
+        except StatusError as refusal:
             return refusal

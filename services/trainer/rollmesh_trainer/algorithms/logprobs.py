@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from rollmesh.models.lm_head import Head
-from rollmesh_trainer.backends.frozen_model import View
+from rollmesh.models.lm_head import LMHead
+from rollmesh_trainer.backends.frozen_model import HiddenStates
 from rollmesh_trainer.batching.micro_batch import MicroBatch
-from rollmesh_trainer.batching.sequence import Row
+from rollmesh_trainer.batching.sequence import TrainSequence
 
 _CHUNK_TOKENS = 256
 
@@ -38,39 +38,45 @@ class Scores:
     against: dict[str, Against]
 
 
-def score_tokens(
-    batch: MicroBatch, policy: View, anchors: Mapping[str, View], *, trains_entropy: bool = False
+def compute_logprobs(
+    batch: MicroBatch,
+    policy: HiddenStates,
+    frozen_models: Mapping[str, HiddenStates],
+    *,
+    trains_entropy: bool = False,
 ) -> Scores:
-    rows, device = batch.rows, policy.features.device
-    nodes = torch.from_numpy(batch.predictors).to(device)
-    targets = torch.from_numpy(np.concatenate([row.targets for row in rows])).to(device)
+    rows, device = batch.rows, policy.hidden_states.device
+    nodes = torch.from_numpy(batch.logit_positions).to(device)
+    labels = torch.from_numpy(np.concatenate([row.labels for row in rows])).to(device)
     temperatures = per_token([row.temperature for row in rows], rows, device)[:, None]
     chunks = [slice(start, start + _CHUNK_TOKENS) for start in range(0, len(nodes), _CHUNK_TOKENS)]
 
     supports: Iterable[_OnSupports | None] = [None] * len(chunks)
     if rows[0].support_ids is not None:
-        supports = _on_supports(policy.head, rows, targets, chunks)
-    parts = policy.features[nodes].split(_CHUNK_TOKENS)
+        supports = _on_supports(policy.head, rows, labels, chunks)
+    parts = policy.hidden_states[nodes].split(_CHUNK_TOKENS)
     pieces = []
     for chunk, part, on_supports in zip(chunks, parts, supports, strict=True):
         scorer = _ChunkScorer(
             policy.head,
             on_supports,
-            list(anchors.values()),
+            list(frozen_models.values()),
             nodes[chunk],
-            targets[chunk],
+            labels[chunk],
             temperatures[chunk],
             trains_entropy,
         )
         pieces.append(checkpoint(scorer, part, use_reentrant=False))
     logprobs, entropies, *rest = (torch.cat(parts) for parts in zip(*pieces, strict=True))
-    against = dict(zip(anchors, map(Against, rest[::2], rest[1::2]), strict=True))
+    against = dict(zip(frozen_models, map(Against, rest[::2], rest[1::2]), strict=True))
     return Scores(logprobs, entropies, against)
 
 
-def per_token(values: Sequence[float], rows: Sequence[Row], device: torch.device) -> Tensor:
+def per_token(
+    values: Sequence[float], rows: Sequence[TrainSequence], device: torch.device
+) -> Tensor:
     """Repeat each row's value for each of its sampled tokens."""
-    repeated = np.repeat(np.array(values, np.float32), [len(row.targets) for row in rows])
+    repeated = np.repeat(np.array(values, np.float32), [len(row.labels) for row in rows])
     return torch.from_numpy(repeated).to(device)
 
 
@@ -78,55 +84,55 @@ def per_token(values: Sequence[float], rows: Sequence[Row], device: torch.device
 class _OnSupports:
     """Makes the logits of a chunk's supports alone."""
 
-    head: Head
+    head: LMHead
     wanted: Tensor
     padded: Tensor
     in_support: Tensor
     target_columns: Tensor
 
-    def logits(self, features: Tensor) -> Tensor:
-        logits = self.head.restricted(self.wanted)(features).gather(1, self.padded)
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        logits = self.head.restricted(self.wanted)(hidden_states).gather(1, self.padded)
         return logits.masked_fill(~self.in_support, -torch.inf)
 
 
 @dataclass(frozen=True)
 class _ChunkScorer:
-    head: Head
+    head: LMHead
     on_supports: _OnSupports | None
-    anchors: list[View]
+    frozen_models: list[HiddenStates]
     nodes: Tensor
-    targets: Tensor
+    labels: Tensor
     temperatures: Tensor
     trains_entropy: bool
 
-    def __call__(self, features: Tensor) -> list[Tensor]:
+    def __call__(self, hidden_states: Tensor) -> list[Tensor]:
         """The log-probabilities, the entropies, and the fields of `Against` for each anchor."""
         if self.on_supports is None:
-            logprobs = whole = self._normalised(self.head(features))
-            columns = self.targets
+            logprobs = whole = self._normalised(self.head(hidden_states))
+            columns = self.labels
         else:
-            logprobs = self._normalised(self.on_supports.logits(features))
+            logprobs = self._normalised(self.on_supports.logits(hidden_states))
             columns = self.on_supports.target_columns
-            if self.anchors:
-                whole = self._normalised(self.head(features))
+            if self.frozen_models:
+                whole = self._normalised(self.head(hidden_states))
         with torch.set_grad_enabled(self.trains_entropy and torch.is_grad_enabled()):
             # Outside a support, 0 times -inf would be NaN.
             entropies = -(logprobs.exp() * logprobs.nan_to_num(torch.nan, neginf=0.0)).sum(-1)
         scores = [_at(logprobs, columns), entropies]
-        for anchor in self.anchors:
-            scores += self._against(whole, anchor)
+        for frozen_model in self.frozen_models:
+            scores += self._against(whole, frozen_model)
         return scores
 
-    def _against(self, policy: Tensor, anchor: View) -> Against:
+    def _against(self, policy: Tensor, frozen_model: HiddenStates) -> Against:
         with torch.no_grad():
             # The ids that only one of two output layers has are padding, and are left out.
             theirs = self._normalised(
-                anchor.head(anchor.features[self.nodes])[:, : policy.shape[1]]
+                frozen_model.head(frozen_model.hidden_states[self.nodes])[:, : policy.shape[1]]
             )
         if (width := theirs.shape[1]) < policy.shape[1]:
             policy = policy[:, :width].log_softmax(-1)
         kl = (policy.exp() * (policy - theirs)).sum(-1)
-        return Against(kl, _at(theirs, self.targets.clamp(max=width - 1)))
+        return Against(kl, _at(theirs, self.labels.clamp(max=width - 1)))
 
     def _normalised(self, logits: Tensor) -> Tensor:
         return (logits / self.temperatures).log_softmax(-1)
@@ -137,9 +143,9 @@ def _at(logprobs: Tensor, columns: Tensor) -> Tensor:
 
 
 def _on_supports(
-    head: Head, rows: Sequence[Row], targets: Tensor, chunks: Sequence[slice]
+    head: LMHead, rows: Sequence[TrainSequence], labels: Tensor, chunks: Sequence[slice]
 ) -> Iterator[_OnSupports]:
-    device = targets.device
+    device = labels.device
     all_ids = np.concatenate([row.support_ids for row in rows if row.support_ids is not None])
     all_sizes = np.concatenate([row.support_sizes for row in rows if row.support_sizes is not None])
     offsets = np.concatenate([[0], all_sizes.cumsum()])
@@ -154,6 +160,6 @@ def _on_supports(
         chunk_union, columns = ids.unique(return_inverse=True)
         in_support = torch.arange(int(sizes.max()), device=device) < sizes[:, None]
         padded = torch.zeros_like(in_support, dtype=torch.long).masked_scatter_(in_support, columns)
-        is_target = (chunk_union[padded] == targets[chunk, None]) & in_support
+        is_target = (chunk_union[padded] == labels[chunk, None]) & in_support
         wanted = torch.searchsorted(union, chunk_union)
         yield _OnSupports(union_head, wanted, padded, in_support, is_target.int().argmax(-1))

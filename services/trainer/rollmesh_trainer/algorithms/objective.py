@@ -12,12 +12,12 @@ from rollmesh.algorithms.types import LossInput
 from rollmesh.config.resolve import RunConfig
 from rollmesh_trainer.algorithms.logprobs import Scores, per_token
 from rollmesh_trainer.algorithms.losses import Loss, sampled_kl
-from rollmesh_trainer.batching.sequence import Row
+from rollmesh_trainer.batching.sequence import TrainSequence
 from rollmesh_trainer.checks.agreement import TOKEN_CAP
 
 
 @dataclass(frozen=True)
-class Tally:
+class LossStats:
     """Sums over tokens, which add up over micro-batches and ranks; and the largest gap."""
 
     loss: float = 0.0
@@ -32,15 +32,15 @@ class Tally:
     fresh_gap: float = 0.0
     largest_gap: float = 0.0
 
-    def __add__(self, other: "Tally") -> "Tally":
+    def __add__(self, other: "LossStats") -> "LossStats":
         *sums, _ = (a + b for a, b in zip(astuple(self), astuple(other), strict=True))
         # Unlike `max`, this keeps a NaN.
-        return Tally(*sums, float(np.maximum(self.largest_gap, other.largest_gap)))  # type: ignore[call-arg]
+        return LossStats(*sums, float(np.maximum(self.largest_gap, other.largest_gap)))  # type: ignore[call-arg]
 
 
 def share_of_loss(
-    rows: Sequence[Row], scores: Scores, policy_loss: Loss, config: RunConfig
-) -> tuple[Tensor, Tally]:
+    rows: Sequence[TrainSequence], scores: Scores, policy_loss: Loss, config: RunConfig
+) -> tuple[Tensor, LossStats]:
     """The share of an update's loss that falls to these rows."""
     algorithm, teacher_coef = config.algorithm, config.teacher.coef if config.teacher else 0.0
     logprobs, device = scores.logprobs, scores.logprobs.device
@@ -80,7 +80,7 @@ def share_of_loss(
     log_ratios = (proximal - behaviour).double()
     fresh = per_token([row.is_fresh for row in rows], rows, device).bool()
     capped_gaps = log_ratios.abs().nan_to_num(TOKEN_CAP).clamp(max=TOKEN_CAP)
-    return loss, Tally(
+    return loss, LossStats(
         loss=float(loss.detach()),
         tokens=len(logprobs),
         entropy=float(scores.entropies.detach().sum()),
@@ -89,7 +89,7 @@ def share_of_loss(
         behaviour_kl=float((log_ratios.expm1() - log_ratios).sum()),
         reference_kl=float(reference_kl.detach().sum()),
         teacher_kl=float(teacher_kl.detach().sum()),
-        fresh_tokens=sum(len(row.targets) for row in rows if row.is_fresh),
+        fresh_tokens=sum(len(row.labels) for row in rows if row.is_fresh),
         fresh_gap=float((capped_gaps * fresh).sum()),
         largest_gap=float(log_ratios.abs().max()),
     )

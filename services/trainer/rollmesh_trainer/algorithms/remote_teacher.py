@@ -65,8 +65,8 @@ class RemoteTeacher:
     async def require_same_tokenizer(self, student: Tokenizer) -> None:
         """The server spells out ids from all over the vocabulary, and its last, special ones."""
         known = sorted(student.pieces())
-        spread = known[:: max(1, len(known) // _PROBED_IDS)]
-        ids = [*spread, *known[-32:], *sorted(student.end_token_ids)]
+        broadcast_json = known[:: max(1, len(known) // _PROBED_IDS)]
+        ids = [*broadcast_json, *known[-32:], *sorted(student.end_token_ids)]
         try:
             entries = await self._ask(ids, 0, return_text_in_logprobs=True)
         except Internal as error:

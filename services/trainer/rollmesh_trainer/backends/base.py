@@ -7,10 +7,10 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor
 
-from rollmesh.models.lm_head import Head
-from rollmesh_trainer.backends.frozen_model import Anchor, Role
+from rollmesh.models.lm_head import LMHead
+from rollmesh_trainer.backends.frozen_model import FrozenModel, Role
 from rollmesh_trainer.batching.micro_batch import MicroBatch
-from rollmesh_trainer.checkpoint.shards import Piece
+from rollmesh_trainer.checkpoint.shards import TensorShard
 from rollmesh_trainer.distributed.comm import Ranks
 
 # The float32 master weights, and AdamW's two moments.
@@ -18,10 +18,10 @@ Kind = Literal["weights", "exp_avg", "exp_avg_sq"]
 KINDS: tuple[Kind, ...] = ("weights", "exp_avg", "exp_avg_sq")
 
 # From the features of a micro-batch's nodes and the output layer, to its share of the loss.
-Objective = Callable[[MicroBatch, Tensor, Head], Tensor]
+Objective = Callable[[MicroBatch, Tensor, LMHead], Tensor]
 
 
-class Shard(Protocol):
+class TrainBackend(Protocol):
     """One rank's part of the model and its optimizer. All ranks call each method together."""
 
     # Of the whole model's parameters, under their Hugging Face names.
@@ -31,12 +31,12 @@ class Shard(Protocol):
     # The transformers model, where one rank holds all of it, and otherwise None.
     whole_model: Any
     # Whether a micro-batch may have several rows.
-    packs: bool
+    supports_packing: bool
     # Ranks with the same data rank get the same micro-batches, and one of them reports the scores.
     data_rank: int
     reports_scores: bool
 
-    def load_anchor(self, source: str, role: Role) -> Anchor: ...
+    def load_frozen_model(self, source: str, role: Role) -> FrozenModel: ...
 
     def run(self, batches: Sequence[MicroBatch], objective: Objective, *, backward: bool) -> None:
         """With `backward`, add the gradient of the sum over all data ranks.
@@ -52,7 +52,7 @@ class Shard(Protocol):
         If that is not finite, neither the weights nor the optimizer's state change.
         """
 
-    def pieces(self, kind: Kind) -> list[Piece]: ...
+    def shards(self, kind: Kind) -> list[TensorShard]: ...
 
     def resume(self, optimizer_steps: int) -> None:
         """Called once the pieces have been filled from a checkpoint."""

@@ -6,25 +6,25 @@ from typing import Literal, Protocol
 
 from torch import Tensor
 
-from rollmesh.models.lm_head import Head
+from rollmesh.models.lm_head import LMHead
 from rollmesh.models.prefix_tree import PrefixTree
 
 Role = Literal["policy", "reference", "teacher"]
 
 
 @dataclass(frozen=True)
-class View:
-    """What an anchor makes of one micro-batch. `features` has a row for each node of its tree."""
+class HiddenStates:
+    """A model's last hidden states, one row for each node of a micro-batch's tree."""
 
-    features: Tensor
-    head: Head
+    hidden_states: Tensor
+    head: LMHead
 
 
-class Anchor(Protocol):
+class FrozenModel(Protocol):
     """One rank's part of a frozen model, laid out as the policy is."""
 
     # Whether a micro-batch may have several rows.
-    packs: bool
+    supports_packing: bool
 
-    def views(self, trees: Sequence[PrefixTree]) -> Iterator[View]:
+    def views(self, trees: Sequence[PrefixTree]) -> Iterator[HiddenStates]:
         """All ranks call it together. Those that compute the loss then take one for each tree."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from rollmesh.generation.routed_experts import Experts
 from rollmesh.models.prefix_tree import Ints, PrefixTree, split_into_trees
-from rollmesh_trainer.batching.sequence import Row
+from rollmesh_trainer.batching.sequence import TrainSequence
 
 
 class MicroBatch:
@@ -16,16 +16,16 @@ class MicroBatch:
     the same collective calls as the others.
     """
 
-    def __init__(self, rows: Sequence[Row]) -> None:
+    def __init__(self, rows: Sequence[TrainSequence]) -> None:
         self.is_filler = not rows
         self.rows = rows or [_filler()]
         self.tree = PrefixTree.of([row.inputs for row in self.rows], [r.keys for r in self.rows])
 
     @property
-    def predictors(self) -> Ints:
+    def logit_positions(self) -> Ints:
         """For each sampled token, the node whose output predicts it."""
         pairs = zip(self.rows, self.tree.paths, strict=True)
-        return np.concatenate([path[row.predictors] for row, path in pairs])
+        return np.concatenate([path[row.logit_positions] for row, path in pairs])
 
     @property
     def experts(self) -> Experts | None:
@@ -39,7 +39,9 @@ class MicroBatch:
         return by_node
 
 
-def deal(rows: Sequence[Row], max_nodes: int, data_ranks: int) -> list[list[list[Row]]]:
+def balance_across_dp(
+    rows: Sequence[TrainSequence], max_nodes: int, data_ranks: int
+) -> list[list[list[TrainSequence]]]:
     """For each data rank, the same number of micro-batches, of about the same work."""
     keys = [row.keys for row in rows]
     if data_ranks > 1 and rows:
@@ -55,6 +57,6 @@ def deal(rows: Sequence[Row], max_nodes: int, data_ranks: int) -> list[list[list
     return [batches[rank::data_ranks] for rank in range(data_ranks)]
 
 
-def _filler() -> Row:
+def _filler() -> TrainSequence:
     token = np.zeros(1, np.int64)
-    return Row(token, token, token, np.zeros(1, np.float32), None, None, temperature=1.0)
+    return TrainSequence(token, token, token, np.zeros(1, np.float32), None, None, temperature=1.0)

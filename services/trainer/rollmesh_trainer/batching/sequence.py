@@ -17,13 +17,13 @@ from rollmesh.v1 import generation_pb2 as pb
 
 
 @dataclass(frozen=True, eq=False)
-class Row:
+class TrainSequence:
     # The model's input. It ends before the last sampled token, which predicts nothing.
     inputs: Ints
     # All the rest has one entry for each sampled token.
     # The place in `inputs` whose output predicts it.
-    predictors: Ints
-    targets: Ints
+    logit_positions: Ints
+    labels: Ints
     behaviour_logprobs: NDArray[np.float32]
     # Both None when the sampling mask is off.
     support_ids: Ids | None
@@ -52,8 +52,8 @@ class Row:
         is_routed = group.record_experts
         return cls(
             inputs=tokens[: places[-1]],
-            predictors=places - 1,
-            targets=tokens[places],
+            logit_positions=places - 1,
+            labels=tokens[places],
             behaviour_logprobs=np.array(sample.logprobs, np.float32)[sampled],
             support_ids=supports.ids if supports else None,
             support_sizes=supports.sizes[sampled] if supports else None,
@@ -73,11 +73,11 @@ class Row:
         return keys
 
 
-def encode_batches(batches: Sequence[Sequence[Row]]) -> bytes:
+def encode_batches(batches: Sequence[Sequence[TrainSequence]]) -> bytes:
     """For another rank. A field is None in all of the rows or in none."""
     rows = [row for batch in batches for row in batch]
     arrays = {"batch_sizes": np.array([len(batch) for batch in batches], np.int64)}
-    for field in fields(Row) if rows else ():
+    for field in fields(TrainSequence) if rows else ():
         values = [vars(row)[field.name] for row in rows]
         if isinstance(values[0], np.ndarray):
             arrays[field.name] = np.concatenate(values)
@@ -87,7 +87,7 @@ def encode_batches(batches: Sequence[Sequence[Row]]) -> bytes:
     return safetensors.numpy.save(arrays)
 
 
-def decode_batches(data: bytes) -> list[list[Row]]:
+def decode_batches(data: bytes) -> list[list[TrainSequence]]:
     arrays = safetensors.numpy.load(data)
     count = int(arrays["batch_sizes"].sum())
 
@@ -96,5 +96,5 @@ def decode_batches(data: bytes) -> list[list[Row]]:
             return np.split(arrays[name], ends[:-1])
         return arrays[name].tolist() if name in arrays else [None] * count
 
-    rows = map(Row, *(column(field.name) for field in fields(Row)))
+    rows = map(TrainSequence, *(column(field.name) for field in fields(TrainSequence)))
     return [list(islice(rows, size)) for size in arrays["batch_sizes"].tolist()]

@@ -20,33 +20,33 @@ from rollmesh.models.hub import model_folder
 from rollmesh.models.loading import compute_dtype
 from rollmesh.models.state_dict import stored_parts
 from rollmesh.weights.buckets import in_buckets
-from rollmesh_trainer.backends.base import Shard
+from rollmesh_trainer.backends.base import TrainBackend
 from rollmesh_trainer.distributed.comm import Ranks
 from rollmesh_trainer.distributed.gather import Gatherer
 
 _DTYPE = torch.float32
 
 
-def export_model(shard: Shard, ranks: Ranks, config: RunConfig, folder: Path) -> None:
+def export_model(backend: TrainBackend, ranks: Ranks, config: RunConfig, folder: Path) -> None:
     """All ranks call it. Rank 0 writes, and holds one bucket at a time."""
     doing = f"write the model in {folder.parent}"
     served = compute_dtype(config.model.dtype, ranks.device)
-    if shard.whole_model is not None:
+    if backend.whole_model is not None:
         with ranks.sharing_file_errors(doing):
-            shard.whole_model.save_pretrained(folder, max_shard_size=config.weights.bucket_bytes)
-            _declaring(served, copy.deepcopy(shard.whole_model.config)).save_pretrained(folder)
+            backend.whole_model.save_pretrained(folder, max_shard_size=config.weights.bucket_bytes)
+            _declaring(served, copy.deepcopy(backend.whole_model.config)).save_pretrained(folder)
         return
 
     start = model_folder(config.model.source)
     description = AutoConfig.from_pretrained(start, trust_remote_code=False)
-    gatherer = Gatherer(ranks, shard.pieces("weights"))
-    sizes = {name: math.prod(shape) * _DTYPE.itemsize for name, shape in shard.shapes.items()}
+    gatherer = Gatherer(ranks, backend.shards("weights"))
+    sizes = {name: math.prod(shape) * _DTYPE.itemsize for name, shape in backend.shapes.items()}
     buckets = list(in_buckets(sorted(sizes.items()), config.weights.bucket_bytes))
     files: dict[str, str] = {}
 
     def write_bucket(names: list[str], file: str, tensors: dict[str, torch.Tensor]) -> None:
         for name in names:
-            whole = None if ranks.rank else torch.empty(shard.shapes[name], dtype=_DTYPE)
+            whole = None if ranks.rank else torch.empty(backend.shapes[name], dtype=_DTYPE)
             gatherer.gather(name, _DTYPE, whole)
             if whole is not None:
                 parts = stored_parts(description.model_type, name, whole.shape)
@@ -58,7 +58,7 @@ def export_model(shard: Shard, ranks: Ranks, config: RunConfig, folder: Path) ->
 
     for number, names in enumerate(buckets, start=1):
         file = f"model-{number:05d}-of-{len(buckets):05d}.safetensors"
-        write_bucket(names, file, dict(shard.constants) if number == 1 else {})
+        write_bucket(names, file, dict(backend.constants) if number == 1 else {})
 
     with ranks.sharing_file_errors(doing):
         if not ranks.rank:

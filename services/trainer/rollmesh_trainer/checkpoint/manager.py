@@ -9,15 +9,15 @@ from rollmesh.config.sections.trainer import TrainerSection
 from rollmesh.errors import RunError
 from rollmesh.runs.checkpoint_metadata import seal, verify, whole_checkpoints
 from rollmesh.utils.atomic_io import folder_written_atomically, remove_folder, sync
-from rollmesh_trainer.distributed.worker_group import Backend
+from rollmesh_trainer.distributed.worker_group import WorkerGroup
 
 log = logging.getLogger(__name__)
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, backend: Backend, settings: TrainerSection) -> None:
+    def __init__(self, folder: Path, worker_group: WorkerGroup, settings: TrainerSection) -> None:
         self._folder = folder
-        self._backend = backend
+        self._worker_group = worker_group
         self._settings = settings
         self._saved_at = time.monotonic()
         # Version 0 is the model itself.
@@ -45,7 +45,7 @@ class Checkpoints:
             # Its writer may have died before this, and the journal is about to rely on it.
             sync(self._folder)
             verify(self.path(self.version), self.version)
-            self._backend.load_checkpoint(self.path(self.version))
+            self._worker_group.load_checkpoint(self.path(self.version))
 
     def is_due(self, version: int, journal_bytes: int) -> bool:
         return (
@@ -56,7 +56,7 @@ class Checkpoints:
 
     def save(self, version: int) -> None:
         with folder_written_atomically(self.path(version)) as folder:
-            self._backend.save_checkpoint(folder)
+            self._worker_group.save_checkpoint(folder)
             seal(folder, version)
         self.version, self._saved_at = version, time.monotonic()
 

@@ -5,8 +5,8 @@ import logging
 from pathlib import Path
 
 from rollmesh.errors import InputError, RunError
-from rollmesh.runs.jsonl import Columns, Line, encode_lines, read_lines
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.jsonl import Columns, Record, encode_lines, read_jsonl
+from rollmesh.runs.run_dir import RunDir
 from rollmesh.runs.samples import METRICS_COLUMNS, numbered_files
 from rollmesh.utils.atomic_io import remove_folder, remove_unfinished, write_atomically
 from rollmesh.v1.staleness_pb2 import RunState
@@ -14,14 +14,14 @@ from rollmesh.v1.staleness_pb2 import RunState
 log = logging.getLogger(__name__)
 
 
-def remove_leftovers(folder: RunFolder) -> None:
+def remove_leftovers(folder: RunDir) -> None:
     """Those of an earlier trainer's writes. Half a checkpoint may be what has filled the disk."""
     for path in (folder.record, *folder.outputs()):
         if path != folder.ledger:
             remove_unfinished(path)
 
 
-def rewind(folder: RunFolder, run: RunState, checkpoint: int) -> int:
+def rewind(folder: RunDir, run: RunState, checkpoint: int) -> int:
     """Forget what was logged but not published, and return the last step that stays logged.
 
     That is earlier than the published one if a step that will be replayed has lost a line.
@@ -53,7 +53,7 @@ def steps_lost(logged: int, published: int) -> str | None:
     return f"the ledger has lost the steps from {published + 1} to {logged}; they are taken again"
 
 
-def _remove_later(folder: RunFolder, published: int) -> None:
+def _remove_later(folder: RunDir, published: int) -> None:
     for place in (folder.samples, *folder.samples.glob("eval/*/")):
         for step, path in numbered_files(place).items():
             if step > published:
@@ -63,9 +63,9 @@ def _remove_later(folder: RunFolder, published: int) -> None:
             remove_folder(path)
 
 
-def _by_step(path: Path, columns: Columns) -> dict[int, Line]:
+def _by_step(path: Path, columns: Columns) -> dict[int, Record]:
     try:
-        lines = read_lines(path, columns=columns)
+        lines = read_jsonl(path, columns=columns)
         for number, (line, following) in enumerate(itertools.pairwise(lines), start=1):
             if following["step"] <= line["step"]:
                 raise InputError(f"{path}, line {number} or the next: damaged: out of order")
@@ -76,7 +76,7 @@ def _by_step(path: Path, columns: Columns) -> dict[int, Line]:
 
 def _count(path: Path) -> int | None:
     try:
-        return len(read_lines(path))
+        return len(read_jsonl(path))
     except InputError as error:
         log.warning("%s; the step is logged again", error)
         return None

@@ -7,10 +7,10 @@ from pathlib import Path
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.runs.best import Best, first_comparable_step, read_best, retire_best
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_dir import RunDir
 from rollmesh.utils.atomic_io import folder_written_atomically
 from rollmesh.v1.staleness_pb2 import Evaluation
-from rollmesh_trainer.distributed.worker_group import Backend
+from rollmesh_trainer.distributed.worker_group import WorkerGroup
 
 log = logging.getLogger(__name__)
 
@@ -19,10 +19,10 @@ class SavedModels:
     """Writes the backend's present weights. Its methods block."""
 
     def __init__(
-        self, config: RunConfig, backend: Backend, tokenizer: Tokenizer, folder: RunFolder
+        self, config: RunConfig, worker_group: WorkerGroup, tokenizer: Tokenizer, folder: RunDir
     ) -> None:
         self._config = config
-        self._backend = backend
+        self._worker_group = worker_group
         self._tokenizer = tokenizer
         self._folder = folder
         self._best = read_best(folder)
@@ -30,7 +30,7 @@ class SavedModels:
 
     def write(self, path: Path, best: Best | None = None) -> None:
         with folder_written_atomically(path) as folder:
-            self._backend.export(folder)
+            self._worker_group.export(folder)
             self._tokenizer.save(folder)
             if best:
                 best.write(folder)

@@ -13,7 +13,7 @@ _SLICE_ELEMENTS = 2**22
 
 
 @dataclass(frozen=True)
-class Piece:
+class TensorShard:
     """`values` is a view of the rank's memory, and lies at (row, column) of `name` as a matrix."""
 
     name: str
@@ -25,7 +25,7 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Band:
+class RowSlice:
     """Some consecutive rows of a rank's parameter, and where they lie in a whole tensor."""
 
     name: str
@@ -39,12 +39,12 @@ def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
     return (math.prod(shape[:-1]), shape[-1]) if len(shape) > 1 else (math.prod(shape), 1)
 
 
-def in_slices(pieces: Iterable[Piece]) -> Iterator[Piece]:
+def in_slices(shards: Iterable[TensorShard]) -> Iterator[TensorShard]:
     """The same values in small pieces, so that a copy on the way never holds a large tensor."""
-    for piece in pieces:
-        rows = max(1, _SLICE_ELEMENTS // piece.values.shape[1])
-        for start in range(0, len(piece.values), rows):
-            yield replace(piece, row=piece.row + start, values=piece.values[start : start + rows])
+    for shard in shards:
+        rows = max(1, _SLICE_ELEMENTS // shard.values.shape[1])
+        for start in range(0, len(shard.values), rows):
+            yield replace(shard, row=shard.row + start, values=shard.values[start : start + rows])
 
 
 def as_matrix(tensor: Tensor) -> Tensor:
@@ -52,8 +52,8 @@ def as_matrix(tensor: Tensor) -> Tensor:
 
 
 def cut(
-    bands: Sequence[Band], width: int, flat: Tensor, start: int, *, is_replica: bool
-) -> Iterator[Piece]:
+    bands: Sequence[RowSlice], width: int, flat: Tensor, start: int, *, is_replica: bool
+) -> Iterator[TensorShard]:
     """The pieces in `flat`, which has a parameter's elements from `start` on.
 
     A distributed optimizer cuts a parameter anywhere, so the first and last row may be partial.
@@ -66,6 +66,6 @@ def cut(
             rows = 1 if column else max(1, (stop - at) // width)
             columns = min(width - column, stop - at)
             values = flat[at - start :][: rows * columns].view(rows, columns)
-            yield Piece(band.name, band.row + row, band.column + column, values, is_replica)
+            yield TensorShard(band.name, band.row + row, band.column + column, values, is_replica)
             at += rows * columns
         band_start += band.rows * width

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from rollmesh.errors import InputError
 from rollmesh.models.state_dict import stored_parts, weight_files
 from rollmesh.weights.buckets import in_buckets
-from rollmesh_trainer.checkpoint.shards import Piece, in_slices, matrix_shape
+from rollmesh_trainer.checkpoint.shards import TensorShard, in_slices, matrix_shape
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class _Stored:
     column: int = 0
 
 
-class PieceFiles:
+class ShardFiles:
     """Fills any piece from whichever stored ones it overlaps, and reads no more than that."""
 
     def __init__(self, stored: Mapping[str, list[_Stored]]) -> None:
@@ -60,15 +60,17 @@ class PieceFiles:
         return cls(stored)
 
     @torch.no_grad()
-    def fill(self, pieces: Iterable[Piece]) -> None:
-        for piece in in_slices(pieces):
-            filled = sum(_copy_overlap(entry, piece) for entry in self._stored.get(piece.name, ()))
-            if filled != piece.values.numel():
-                raise ValueError(f"a part of {piece.name} is missing, or is there twice")
+    def fill(self, shards: Iterable[TensorShard]) -> None:
+        for shard in in_slices(shards):
+            filled = sum(_copy_overlap(entry, shard) for entry in self._stored.get(shard.name, ()))
+            if filled != shard.values.numel():
+                raise ValueError(f"a part of {shard.name} is missing, or is there twice")
 
 
-def write_pieces(folder: Path, kind: str, rank: int, pieces: Iterable[Piece], bucket: int) -> None:
-    own = ((piece, piece.values.nbytes) for piece in pieces if not piece.is_replica)
+def write_shards(
+    folder: Path, kind: str, rank: int, shards: Iterable[TensorShard], bucket: int
+) -> None:
+    own = ((shard, shard.values.nbytes) for shard in shards if not shard.is_replica)
     for index, some in enumerate(in_buckets(own, bucket)):
         tensors = {f"{p.name}/{p.row}/{p.column}": p.values.cpu() for p in some}
         save_file(tensors, folder / f"{kind}-{rank:05d}-{index:04d}.safetensors")
@@ -81,12 +83,12 @@ def _entries(files: Iterable[Path]) -> Iterator[_Stored]:
                 yield _Stored(path, key, tuple(file.get_slice(key).get_shape()))
 
 
-def _copy_overlap(entry: _Stored, piece: Piece) -> int:
+def _copy_overlap(entry: _Stored, shard: TensorShard) -> int:
     """Returns the number of elements that the two share."""
     rows, columns = matrix_shape(entry.shape)
-    top, left = max(entry.row, piece.row), max(entry.column, piece.column)
-    bottom = min(entry.row + rows, piece.row + piece.values.shape[0])
-    right = min(entry.column + columns, piece.column + piece.values.shape[1])
+    top, left = max(entry.row, shard.row), max(entry.column, shard.column)
+    bottom = min(entry.row + rows, shard.row + shard.values.shape[0])
+    right = min(entry.column + columns, shard.column + shard.values.shape[1])
     if top >= bottom or left >= right:
         return 0
     # The file is opened anew each time, which gives back the pages that were mapped.
@@ -95,7 +97,7 @@ def _copy_overlap(entry: _Stored, piece: Piece) -> int:
         first, end = (top - entry.row) // rows_per_index, -((entry.row - bottom) // rows_per_index)
         read = file.get_slice(entry.key)[first:end] if entry.shape else file.get_tensor(entry.key)
         source = read.reshape(-1, columns)[top - entry.row - first * rows_per_index :]
-        target = piece.values[top - piece.row :, left - piece.column :]
+        target = shard.values[top - shard.row :, left - shard.column :]
         height, width = bottom - top, right - left
         target[:height, :width].copy_(source[:height, left - entry.column :][:, :width])
     return height * width

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollmesh.config.resolve import RunConfig
-from rollmesh.utils.aio import Watched
+from rollmesh.utils.aio import Observable
 from rollmesh.v1 import generation_pb2 as pb
-from rollmesh_trainer.batching.sequence import Row
+from rollmesh_trainer.batching.sequence import TrainSequence
 
 # The mean gap, in nats, that rounding may explain.
 FLOAT32_LIMIT, ROUNDED_LIMIT = 0.002, 0.15
@@ -35,7 +35,7 @@ class Comparison:
     gap: float
 
     @classmethod
-    def of(cls, logprobs: dict[Row, NDArray[np.float32]]) -> "Comparison":
+    def of(cls, logprobs: dict[TrainSequence, NDArray[np.float32]]) -> "Comparison":
         gaps = np.concatenate(
             [abs(ours - row.behaviour_logprobs) for row, ours in logprobs.items()]
         )
@@ -59,7 +59,7 @@ class Agreement:
         self._next_probe = 0
         self._has_agreed = False
         # The newest group that is fit for a probe, and its version.
-        self._offered: Watched[tuple[int, pb.Group] | None] = Watched(None)
+        self._offered: Observable[tuple[int, pb.Group] | None] = Observable(None)
 
     def offer(self, group: pb.Group) -> None:
         version = max(span.version for sample in group.samples for span in sample.version_spans)
@@ -74,7 +74,7 @@ class Agreement:
     async def until_probe(self, version: int) -> None:
         await self._offered.until(lambda _: self.has_probe(version))
 
-    def take_probe(self, version: int) -> tuple[pb.Group, list[Row]]:
+    def take_probe(self, version: int) -> tuple[pb.Group, list[TrainSequence]]:
         assert self._offered.value
         _, group = self._offered.value
         self._offered.set(None)
@@ -118,16 +118,16 @@ def probe_rows(
     version: int | None,
     config: RunConfig,
     most_tokens: int = _PROBE_TOKENS,
-) -> list[Row]:
+) -> list[TrainSequence]:
     """The first samples, of that version alone or of any, until the budget of tokens is full."""
     replay_mask = config.sampling.use_rollout_sampling_mask
 
-    def rows() -> Iterator[Row]:
+    def rows() -> Iterator[TrainSequence]:
         left = most_tokens
         for group in groups:
             for sample in group.samples:
                 if left > 0 and (version is None or is_fresh(sample, version)):
-                    yield (row := Row.of(group, sample, replay_mask=replay_mask))
-                    left -= len(row.targets)
+                    yield (row := TrainSequence.of(group, sample, replay_mask=replay_mask))
+                    left -= len(row.labels)
 
     return list(rows())

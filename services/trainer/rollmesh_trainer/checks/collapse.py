@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from rollmesh.runs.jsonl import Line
+from rollmesh.runs.jsonl import Record
 
 WINDOW_STEPS = 8
 _LOW_STEPS = 6
@@ -41,7 +41,7 @@ class _Window:
     truncated: float
 
     @classmethod
-    def of(cls, lines: Sequence[Line], groups_per_step: int) -> Self:
+    def of(cls, lines: Sequence[Record], groups_per_step: int) -> Self:
         def mean(key: str) -> float:
             return statistics.fmean(line[key] for line in lines)
 
@@ -70,7 +70,7 @@ class CollapseMonitor:
         """Prompts that are not shuffled may change in kind, and the answers with them."""
         self._groups_per_step = groups_per_step
         self._is_shuffled = is_shuffled
-        self._recent: deque[Line] = deque(maxlen=WINDOW_STEPS)
+        self._recent: deque[Record] = deque(maxlen=WINDOW_STEPS)
         self._first: _Window | None = None
         self._best: _Window | None = None
         self._last_large_gap = 0
@@ -80,7 +80,7 @@ class CollapseMonitor:
         # The newest version whose own samples looked sound.
         self.sound_version = 0
 
-    def observe(self, line: Line) -> None:
+    def observe(self, line: Record) -> None:
         gap = max(line.get("logprob_gap") or 0, line.get("update_gap") or 0)
         if gap >= _LARGE_GAP:
             self._last_large_gap = line["step"]
@@ -95,7 +95,7 @@ class CollapseMonitor:
         if not (self.cause or self.is_in_doubt):
             self.sound_version = max(self.sound_version, line["step"] - 1 - line["staleness_max"])
 
-    def _observe_reward(self, line: Line) -> None:
+    def _observe_reward(self, line: Record) -> None:
         self._recent.append(line)
         now, last_few, alone = (
             _Window.of(list(self._recent)[-steps:], self._groups_per_step)

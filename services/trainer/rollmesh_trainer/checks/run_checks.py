@@ -5,17 +5,17 @@ from typing import Any, NoReturn
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import RunError
-from rollmesh.runs.jsonl import Line
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.jsonl import Record
+from rollmesh.runs.run_dir import RunDir
 from rollmesh.v1.generation_pb2 import Group
 from rollmesh_trainer.checkpoint.manager import Checkpoints
 from rollmesh_trainer.checkpoint.saved_models import SavedModels
 from rollmesh_trainer.checks.agreement import Agreement, Comparison
 from rollmesh_trainer.checks.collapse import CollapseMonitor
-from rollmesh_trainer.distributed.worker_group import Backend
+from rollmesh_trainer.distributed.worker_group import WorkerGroup
 from rollmesh_trainer.ingest.validation import version_range
 from rollmesh_trainer.monitoring.reporter import Reporter
-from rollmesh_trainer.staleness_client import LedgerLink
+from rollmesh_trainer.staleness_client import StalenessClient
 
 MAX_NON_FINITE_STEPS = 3
 
@@ -24,18 +24,18 @@ class RunChecks:
     def __init__(
         self,
         config: RunConfig,
-        backend: Backend,
+        worker_group: WorkerGroup,
         agreement: Agreement,
         checkpoints: Checkpoints,
         models: SavedModels,
-        folder: RunFolder,
-        ledger: LedgerLink,
+        folder: RunDir,
+        ledger: StalenessClient,
         reporter: Reporter,
         compute: Callable[[Callable[[], Any]], Awaitable[Any]],
     ) -> None:
         """`compute` runs its work on the backend's thread."""
         self._config = config
-        self._backend = backend
+        self._worker_group = worker_group
         self._agreement = agreement
         self._checkpoints = checkpoints
         self._models = models
@@ -52,7 +52,7 @@ class RunChecks:
         is_needed = self._config.checks.collapse and (self._monitor.is_in_doubt or not is_finished)
         return self._monitor.sound_version if is_needed else None
 
-    def observe(self, line: Line) -> None:
+    def observe(self, line: Record) -> None:
         """Takes every step's metrics in order, those from before a resume too."""
         self._monitor.observe(line)
 
@@ -71,7 +71,7 @@ class RunChecks:
         """Compares a group of the backend's version, if one is on offer."""
         if self._agreement.has_probe(version):
             group, rows = self._agreement.take_probe(version)
-            logprobs = await self._compute(lambda: self._backend.score(rows))
+            logprobs = await self._compute(lambda: self._worker_group.compute_logprobs(rows))
             await self.require_agreement(Comparison.of(logprobs), [group], version)
 
     async def require_agreement(
@@ -80,7 +80,7 @@ class RunChecks:
         if cause := self._agreement.fault(found, groups, version):
             await self._fail(cause)
 
-    async def require_finite(self, line: Line) -> None:
+    async def require_finite(self, line: Record) -> None:
         self._non_finite_steps = self._non_finite_steps + 1 if line["skipped_updates"] else 0
         if self._non_finite_steps >= MAX_NON_FINITE_STEPS:
             await self._fail(

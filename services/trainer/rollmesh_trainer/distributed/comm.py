@@ -17,7 +17,7 @@ from safetensors import SafetensorError
 from rollmesh.config.resolve import ResolvedTrainer
 from rollmesh.errors import InputError, RunError, first_line
 from rollmesh.models.loading import pick_device
-from rollmesh_trainer.distributed.rank_info import Placement
+from rollmesh_trainer.distributed.rank_info import RankInfo
 
 log = logging.getLogger(__name__)
 
@@ -30,21 +30,19 @@ _PULSE_TIMEOUT = timedelta(seconds=120)
 
 
 class Ranks:
-    def __init__(self, placement: Placement, settings: ResolvedTrainer) -> None:
-        self.rank, self.size = placement.rank, placement.size
+    def __init__(self, rank_info: RankInfo, settings: ResolvedTrainer) -> None:
+        self.rank, self.size = rank_info.rank, rank_info.size
         gpus = settings.gpus
         if gpus is None and torch.cuda.device_count():
-            gpus = tuple(range(placement.local_size))
-        self.device = pick_device(gpus, placement.local_rank)
+            gpus = tuple(range(rank_info.local_size))
+        self.device = pick_device(gpus, rank_info.local_rank)
         # Set by a signal on any rank, and then seen by all.
         self.wants_to_stop = threading.Event()
         self._is_done = False
         self._pulse: threading.Thread | None = None
         backend = "nccl" if self.device.type == "cuda" else "gloo"
         if self.size > 1:
-            dist.init_process_group(
-                backend, placement.meeting_point, _MEETING, self.size, self.rank
-            )
+            dist.init_process_group(backend, rank_info.rendezvous, _MEETING, self.size, self.rank)
             self._control = dist.new_group(backend="gloo", timeout=_FOREVER)
             pulse = dist.new_group(backend="gloo", timeout=_PULSE_TIMEOUT)
             self._pulse = threading.Thread(target=self._beat, args=[pulse], daemon=True)
@@ -66,14 +64,14 @@ class Ranks:
             dist.recv(data, rank, self._control)
         return data.numpy().tobytes()
 
-    def collect(self, value: Any) -> list[Any]:
+    def gather_json(self, value: Any) -> list[Any]:
         """On rank 0, every rank's JSON value. Elsewhere, nothing."""
         if self.rank:
             self.send(json.dumps(value).encode(), 0)
             return []
         return [value, *(json.loads(self.receive(rank)) for rank in range(1, self.size))]
 
-    def spread(self, value: Any) -> Any:
+    def broadcast_json(self, value: Any) -> Any:
         """Rank 0's JSON value."""
         if self.rank:
             return json.loads(self.receive(0))
@@ -89,10 +87,10 @@ class Ranks:
             yield
         except (OSError, ValueError, KeyError, SafetensorError, InputError) as error:
             cause = first_line(error) + (f" (on rank {self.rank})" if self.rank else "")
-        if cause := self.spread(next(filter(None, self.collect(cause)), None)):
+        if cause := self.broadcast_json(next(filter(None, self.gather_json(cause)), None)):
             raise RunError(f"cannot {doing}: {cause}")
 
-    def part(self) -> None:
+    def shutdown(self) -> None:
         """All ranks call it when their work is over."""
         self._is_done = True
         if self._pulse:

@@ -6,32 +6,32 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rollmesh_trainer.checkpoint.shards import Piece, as_matrix, in_slices
+from rollmesh_trainer.checkpoint.shards import TensorShard, as_matrix, in_slices
 from rollmesh_trainer.distributed.comm import Ranks
 
 
 class Gatherer:
     """All ranks make one, and then call `gather` for the same names in the same order."""
 
-    def __init__(self, ranks: Ranks, pieces: list[Piece]) -> None:
+    def __init__(self, ranks: Ranks, shards: list[TensorShard]) -> None:
         self._ranks = ranks
         self._own = defaultdict(list)
-        for piece in in_slices(pieces):
-            if not piece.is_replica:
-                self._own[piece.name].append(piece)
+        for shard in in_slices(shards):
+            if not shard.is_replica:
+                self._own[shard.name].append(shard)
         places = [
             [name, p.row, p.column, *p.values.shape] for name, own in self._own.items() for p in own
         ]
         self._elsewhere = defaultdict(list)
-        for rank, theirs in enumerate(ranks.collect(places)[1:], start=1):
+        for rank, theirs in enumerate(ranks.gather_json(places)[1:], start=1):
             for name, *place in theirs:
                 self._elsewhere[name].append((rank, *place))
 
     def gather(self, name: str, dtype: torch.dtype, into: Tensor | None) -> None:
         """`into` is None on all ranks but 0."""
         if into is None:
-            for piece in self._own[name]:
-                dist.send(piece.values.to(dtype), 0)
+            for shard in self._own[name]:
+                dist.send(shard.values.to(dtype), 0)
             return
 
         def put(row: int, column: int, values: Tensor) -> int:
@@ -39,7 +39,7 @@ class Gatherer:
             as_matrix(into)[row : row + rows, column : column + columns].copy_(values)
             return values.numel()
 
-        filled = sum(put(piece.row, piece.column, piece.values) for piece in self._own[name])
+        filled = sum(put(shard.row, shard.column, shard.values) for shard in self._own[name])
         for rank, row, column, *shape in self._elsewhere[name]:
             values = torch.empty(shape, dtype=dtype, device=self._ranks.device)
             dist.recv(values, rank)

@@ -7,16 +7,16 @@ from typing import Self
 from rollmesh.config.resolve import ResolvedTrainer
 from rollmesh.errors import InputError
 
-MEETING_POINT_VARIABLE = "ROLLMESH_MEETING_POINT"
+RENDEZVOUS_VARIABLE = "ROLLMESH_MEETING_POINT"
 
 
 @dataclass(frozen=True)
-class Placement:
+class RankInfo:
     rank: int = 0
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
-    meeting_point: str = "env://"
+    rendezvous: str = "env://"
 
     @classmethod
     def of(cls, environ: Mapping[str, str], settings: ResolvedTrainer) -> Self | None:
@@ -29,8 +29,8 @@ class Placement:
             raise InputError(f"{size} ranks were started, but trainer.ranks is {settings.ranks}")
         if settings.gpus and local_size > len(settings.gpus):
             raise InputError(f"this node has {local_size} ranks, but trainer.gpus lists fewer GPUs")
-        meeting_point = environ.get(MEETING_POINT_VARIABLE, "env://")
-        return cls(rank, size, local_rank, local_size, meeting_point)
+        rendezvous = environ.get(RENDEZVOUS_VARIABLE, "env://")
+        return cls(rank, size, local_rank, local_size, rendezvous)
 
     def as_variables(self) -> dict[str, str]:
         return {
@@ -38,7 +38,7 @@ class Placement:
             "WORLD_SIZE": str(self.size),
             "LOCAL_RANK": str(self.local_rank),
             "LOCAL_WORLD_SIZE": str(self.local_size),
-            MEETING_POINT_VARIABLE: self.meeting_point,
+            RENDEZVOUS_VARIABLE: self.rendezvous,
         }
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from rollmesh import limits
 from rollmesh.errors import InvalidArgument, require_run
 from rollmesh.rpc.quotas import Quota
-from rollmesh.runs.jsonl import SAME_ROW, Line, encode_lines
+from rollmesh.runs.jsonl import SAME_ROW, Record, encode_lines
 from rollmesh.runs.large_values import set_aside, with_values
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_dir import RunDir
 from rollmesh.utils.atomic_io import naming, partial_file, put_in_place
 from rollmesh.utils.json import parse_json
 from rollmesh.v1.staleness_pb2 import RunState
@@ -21,7 +21,7 @@ from rollmesh_trainer.ingest.reassembly import UNIT_BYTES
 
 class EvaluationRecorder:
     def __init__(
-        self, folder: RunFolder, run_id: str, current_state: Callable[[], Awaitable[RunState]]
+        self, folder: RunDir, run_id: str, current_state: Callable[[], Awaitable[RunState]]
     ) -> None:
         self._folder = folder
         self._run_id = run_id
@@ -75,11 +75,11 @@ class EvaluationRecorder:
 
 
 class _Writer:
-    def __init__(self, folder: RunFolder, path: Path, partial: Path) -> None:
+    def __init__(self, folder: RunDir, path: Path, partial: Path) -> None:
         self._folder = folder
         self._path = path
         self._partial = partial
-        self._values: Line = {}
+        self._values: Record = {}
         partial.touch()
 
     def add(self, data: bytearray) -> None:
@@ -96,7 +96,7 @@ class _Writer:
             file.writelines(encode_lines([line]) for line in lines)
 
 
-def _parse_lines(data: bytearray) -> list[Line]:
+def _parse_lines(data: bytearray) -> list[Record]:
     try:
         # A label lies one level deeper in its line than it does alone.
         lines = [parse_json(text.decode(), limits.MAX_JSON_DEPTH + 1) for text in data.split(b"\n")]

@@ -13,9 +13,9 @@ from rollmesh.generation.routed_experts import RoutingShape
 from rollmesh.rewards.registry import is_url
 from rollmesh.rpc.message_limits import parse
 from rollmesh.rpc.server import Context
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_dir import RunDir
 from rollmesh.telemetry.logs import fields, follow_group
-from rollmesh.utils.aio import to_its_end
+from rollmesh.utils.aio import shield
 from rollmesh.v1 import generation_pb2, staleness_pb2
 from rollmesh.v1 import trainer_pb2 as pb
 from rollmesh.v1.trainer_pb2_grpc import TrainerServiceServicer
@@ -25,9 +25,9 @@ from rollmesh_trainer.ingest import validation
 from rollmesh_trainer.ingest.evaluation_samples import EvaluationRecorder
 from rollmesh_trainer.ingest.journal import Journal
 from rollmesh_trainer.ingest.reassembly import Receiver
-from rollmesh_trainer.monitoring.run_logger import Logbook
+from rollmesh_trainer.monitoring.run_logger import RunLogger
 from rollmesh_trainer.preflight.teacher import check_local_teacher
-from rollmesh_trainer.staleness_client import LedgerLink
+from rollmesh_trainer.staleness_client import StalenessClient
 
 log = logging.getLogger(__name__)
 
@@ -36,14 +36,14 @@ Outcome: TypeAlias = generation_pb2.SubmitOutcome.ValueType
 _ENDED = (staleness_pb2.TOKEN_STATE_RELEASED, staleness_pb2.TOKEN_STATE_EXPIRED)
 
 
-class Intake(TrainerServiceServicer):
+class TrainerServicer(TrainerServiceServicer):
     def __init__(
         self,
         config: RunConfig,
         tokenizer: Tokenizer,
-        ledger: LedgerLink,
+        ledger: StalenessClient,
         journal: Journal,
-        folder: RunFolder,
+        folder: RunDir,
         teacher: RemoteTeacher | None = None,
         routing: RoutingShape | None = None,
         on_group: Callable[[generation_pb2.Group], None] | None = None,
@@ -57,7 +57,7 @@ class Intake(TrainerServiceServicer):
         self._ledger = ledger
         self._journal = journal
         self._filter = GroupFilter(config)
-        self._logbook = Logbook(folder)
+        self._run_logger = RunLogger(folder)
         self._groups = Receiver(ledger.run_id, "groups")
         self._evaluations = EvaluationRecorder(folder, ledger.run_id, ledger.current_state)
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
@@ -73,7 +73,7 @@ class Intake(TrainerServiceServicer):
             follow_group(first.capacity_token)
             group = await asyncio.to_thread(self._read_group, data)
             # A caller that goes away must not leave a journal entry and its commit half done.
-            outcome = await to_its_end(self._admit(first.capacity_token, group, data))
+            outcome = await shield(self._admit(first.capacity_token, group, data))
         return pb.SubmitResponse(outcome=outcome)
 
     async def RecordEvaluation(
@@ -103,7 +103,7 @@ class Intake(TrainerServiceServicer):
             try:
                 if cause := self._filter.cause_to_drop(group):
                     step = checked.version + 1
-                    await asyncio.to_thread(self._logbook.log_dropped, group, step, cause)
+                    await asyncio.to_thread(self._run_logger.log_dropped, group, step, cause)
                     log.info("dropped", extra=fields(slot=group.slot, cause=cause))
                     token = await self._ledger.filter(token_id, cause)
                 else:

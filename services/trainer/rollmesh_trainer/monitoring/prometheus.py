@@ -6,7 +6,7 @@ from enum import StrEnum
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import GaugeMetricFamily, Metric
 
-from rollmesh.runs.jsonl import Line
+from rollmesh.runs.jsonl import Record
 from rollmesh.telemetry.metrics import Computed, PhaseClock
 from rollmesh_trainer.monitoring.source_metrics import SourceGauges
 
@@ -54,13 +54,13 @@ class TrainerMetrics:
         self._tokens = Counter(
             "rollmesh_trained_tokens", "Sampled tokens that the trainer computed", registry=registry
         )
-        self._last_step: Line = {}
+        self._last_step: Record = {}
         self._components: list[str] = []
         self._sources = SourceGauges()
         Computed(registry, self._figures)
         Computed(registry, self._sources.collect)
 
-    def record_step(self, line: Line, ages: Iterable[int]) -> None:
+    def record_step(self, line: Record, ages: Iterable[int]) -> None:
         for age in ages:
             self._ages.observe(age)
         self._tokens.inc(line["trained_tokens"])

@@ -6,15 +6,15 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn
 
-from rollmesh.runs.jsonl import Line
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.jsonl import Record
+from rollmesh.runs.run_dir import RunDir
 from rollmesh.runs.training_warnings import Advisor
 from rollmesh.telemetry.logs import fields, group_id
 from rollmesh.v1 import staleness_pb2
 from rollmesh_trainer.monitoring.prometheus import Phase, TrainerMetrics
-from rollmesh_trainer.monitoring.run_logger import Logbook, sample_ages
+from rollmesh_trainer.monitoring.run_logger import RunLogger, sample_ages
 from rollmesh_trainer.monitoring.trackers import Trackers
-from rollmesh_trainer.staleness_client import LedgerLink
+from rollmesh_trainer.staleness_client import StalenessClient
 from rollmesh_trainer.step import Step
 
 log = logging.getLogger(__name__)
@@ -23,13 +23,13 @@ log = logging.getLogger(__name__)
 class Reporter:
     def __init__(
         self,
-        folder: RunFolder,
-        ledger: LedgerLink,
+        folder: RunDir,
+        ledger: StalenessClient,
         metrics: TrainerMetrics,
         trackers: Trackers,
         advisor: Advisor,
     ) -> None:
-        self.logbook = Logbook(folder)
+        self.run_logger = RunLogger(folder)
         self._ledger = ledger
         self._metrics = metrics
         self._trackers = trackers
@@ -52,7 +52,7 @@ class Reporter:
         return spans
 
     async def published(
-        self, line: Line, step: Step, batch: staleness_pb2.ClaimBatchResponse
+        self, line: Record, step: Step, batch: staleness_pb2.ClaimBatchResponse
     ) -> None:
         for token in batch.tokens:
             about = fields(group=group_id(token.id), slot=token.slot, step=line["step"])
@@ -76,7 +76,7 @@ class Reporter:
             evaluations = await self._ledger.evaluations()
 
             def write() -> None:
-                self._trackers.report_evaluations(self.logbook.log_evaluations(evaluations))
+                self._trackers.report_evaluations(self.run_logger.log_evaluations(evaluations))
 
             if len(evaluations) != self._evaluations_logged:
                 await asyncio.wrap_future(self._thread.submit(write))

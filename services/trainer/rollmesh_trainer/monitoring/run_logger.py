@@ -9,22 +9,22 @@ from pathlib import Path
 from typing import Any
 
 from rollmesh.generation.groups import episode_rows
-from rollmesh.runs.jsonl import Line, encode_lines, read_lines, sample_lines
+from rollmesh.runs.jsonl import Record, encode_lines, read_jsonl, sample_lines
 from rollmesh.runs.large_values import set_aside, with_values
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_dir import RunDir
 from rollmesh.utils.atomic_io import append, sync, write_atomically
 from rollmesh.v1 import generation_pb2, staleness_pb2
 from rollmesh_trainer.algorithms.advantages import is_flat
-from rollmesh_trainer.monitoring.source_metrics import figures_by_source
-from rollmesh_trainer.step import StepFigures
+from rollmesh_trainer.monitoring.source_metrics import metrics_by_source
+from rollmesh_trainer.step import StepMetrics
 
 _ID_BYTES = 4
 _CAUSE_CHARACTERS = 500
 _EVALUATION_DETAILS = ("reward_scored", "reward_floor", "dropped_rows")
 
 
-class Logbook:
-    def __init__(self, folder: RunFolder) -> None:
+class RunLogger:
+    def __init__(self, folder: RunDir) -> None:
         self._folder = folder
 
     def log_dropped(self, group: generation_pb2.Group, step: int, cause: str) -> None:
@@ -37,12 +37,12 @@ class Logbook:
         groups: Sequence[generation_pb2.Group],
         advantages: Sequence[Sequence[float | None]],
         dropped_slots: Iterable[int],
-        figures: StepFigures,
+        figures: StepMetrics,
         *,
         learning_rate: float,
         seconds: float,
         training: Sequence[tuple[float, float]],
-    ) -> Line:
+    ) -> Record:
         """`training` has the spans of Unix time in which the step was computed."""
         path, trained = self._folder.trained_samples(step), []
         for group, group_advantages in zip(groups, advantages, strict=True):
@@ -57,7 +57,7 @@ class Logbook:
         samples = [line for lines in trained for line in lines]
         write_atomically(path, encode_lines(samples))
 
-        dropped = [read_lines(self._folder.dropped_samples(slot)) for slot in dropped_slots]
+        dropped = [read_jsonl(self._folder.dropped_samples(slot)) for slot in dropped_slots]
         unfiltered = trained + [lines for lines in dropped if lines]
         lengths = [
             sum(sum(group.samples[row].loss_mask) for row in rows)
@@ -69,7 +69,7 @@ class Logbook:
         metrics = {
             "step": step,
             **_before_filtering(unfiltered),
-            **figures_by_source(unfiltered),
+            **metrics_by_source(unfiltered),
             "reward_trained": _mean(_rewards(samples)),
             **asdict(figures),
             "lr": learning_rate,
@@ -92,7 +92,7 @@ class Logbook:
         append(self._folder.metrics, encode_lines([metrics]))
         return metrics
 
-    def log_evaluations(self, evaluations: Iterable[staleness_pb2.Evaluation]) -> list[Line]:
+    def log_evaluations(self, evaluations: Iterable[staleness_pb2.Evaluation]) -> list[Record]:
         lines = [
             {
                 "name": evaluation.name,
@@ -114,7 +114,9 @@ class Logbook:
             write_atomically(self._folder.evals, encode_lines(lines))
         return lines
 
-    def _lines(self, group: generation_pb2.Group, path: Path, step: int, **more: Any) -> list[Line]:
+    def _lines(
+        self, group: generation_pb2.Group, path: Path, step: int, **more: Any
+    ) -> list[Record]:
         lines = sample_lines(group, step=step, slot=group.slot, **more)
         values = set_aside(lines[0], self._folder, path)
         return [with_values(line, values) for line in lines]
@@ -129,14 +131,14 @@ def sample_ages(step: int, groups: Sequence[generation_pb2.Group]) -> list[int]:
     ]
 
 
-def _timing(group: generation_pb2.Group) -> Line:
+def _timing(group: generation_pb2.Group) -> Record:
     timing = group.timing
     times = {"started": timing.started, "sampled": timing.sampled, "scored": timing.scored}
     rounded = {name: round(time, 3) for name, time in times.items()}
     return {"slot": group.slot, "worker": timing.worker, **rounded}
 
 
-def _before_filtering(groups: Sequence[Sequence[Line]]) -> Line:
+def _before_filtering(groups: Sequence[Sequence[Record]]) -> Record:
     samples = [line for lines in groups for line in lines]
     rewards = _rewards(samples)
     errors = Counter(line["reward_error"] for line in samples if line["reward_error"])
@@ -156,7 +158,7 @@ def _before_filtering(groups: Sequence[Sequence[Line]]) -> Line:
     }
 
 
-def _rewards(samples: Iterable[Line]) -> list[float]:
+def _rewards(samples: Iterable[Record]) -> list[float]:
     return [line["reward"] for line in samples if line["reward"] is not None]
 
 

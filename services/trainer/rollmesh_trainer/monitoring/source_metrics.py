@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 
-from rollmesh.runs.jsonl import Line
+from rollmesh.runs.jsonl import Record
 from rollmesh_trainer.algorithms.advantages import is_flat
 
 _PREFIX = "source/"
@@ -20,7 +20,7 @@ _METRICS = {
 _MAX_SOURCES = 256
 
 
-def figures_by_source(groups: Sequence[Sequence[Line]]) -> Line:
+def metrics_by_source(groups: Sequence[Sequence[Record]]) -> Record:
     """From each group's sample lines. A source with no group in the step has no keys."""
     by_source = defaultdict(list)
     for lines in groups:
@@ -37,9 +37,9 @@ class SourceGauges:
     """Each source's figures from the last step that it was in."""
 
     def __init__(self) -> None:
-        self._figures: Line = {}
+        self._figures: Record = {}
 
-    def record_step(self, line: Line) -> None:
+    def record_step(self, line: Record) -> None:
         absent = {key: 0 for key in self._figures if key.endswith("/groups")}
         figures = self._figures | absent | {k: v for k, v in line.items() if k.startswith(_PREFIX)}
         # Replaced whole, since another thread reads it.
@@ -57,7 +57,7 @@ class SourceGauges:
         yield from gauges.values()
 
 
-def _figures(groups: Sequence[Sequence[Line]]) -> Line:
+def _figures(groups: Sequence[Sequence[Record]]) -> Record:
     scored = [[line["reward"] for line in lines if line["reward"] is not None] for lines in groups]
     rewards = [reward for group in scored for reward in group]
     cut_off = [line["finish_reason"] == "length" for lines in groups for line in lines]

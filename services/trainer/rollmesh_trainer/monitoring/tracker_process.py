@@ -12,8 +12,8 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple, Protocol, TextIO
 
 from rollmesh.errors import first_line
-from rollmesh.runs.jsonl import Line, read_lines, read_lines_from_step
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.jsonl import Record, read_jsonl, read_lines_from_step
+from rollmesh.runs.run_dir import RunDir
 from rollmesh.telemetry.logs import JsonFormatter
 from rollmesh.utils.atomic_io import write_atomically
 from rollmesh.utils.redaction import redact_text
@@ -33,7 +33,7 @@ class Point(NamedTuple):
 class History:
     """The points of a run, each once. A step comes before the evaluations of its weights."""
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunDir) -> None:
         self._folder = folder
         self._step = 0
         self._evaluations: set[tuple[str, int]] = set()
@@ -45,7 +45,7 @@ class History:
             if line["step"] <= version:
                 self._step = line["step"]
                 points.append(Point(line["step"], _numbers(line), line["time"]))
-        for line in read_lines(self._folder.evals)[:evaluation_count]:
+        for line in read_jsonl(self._folder.evals)[:evaluation_count]:
             key = line["name"], line["step"]
             if key not in self._evaluations and key[1] <= version and line["reward"] is not None:
                 self._evaluations.add(key)
@@ -55,7 +55,7 @@ class History:
         return sorted(points, key=lambda point: point.step)
 
 
-def _numbers(line: Line) -> dict[str, float]:
+def _numbers(line: Record) -> dict[str, float]:
     """Never text, such as a reward's error."""
     return {
         key: value
@@ -74,7 +74,7 @@ class Tracker(Protocol):
 class TensorBoard:
     """Its events are written anew at each start, so that after a crash each step appears once."""
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunDir) -> None:
         # torch's writer would cost this process all of torch.
         from tensorboard.summary.writer.event_file_writer import EventFileWriter  # type: ignore[import-untyped]
 
@@ -100,7 +100,7 @@ class TensorBoard:
 class WeightsAndBiases:
     """The W&B run has the id of ours, and W&B's own step counts our points, across restarts."""
 
-    def __init__(self, folder: RunFolder, run_id: str, config: Any, earlier_points: int) -> None:
+    def __init__(self, folder: RunDir, run_id: str, config: Any, earlier_points: int) -> None:
         self._saved = folder.root / "wandb" / f"points-{run_id}.json"
         if not self._saved.exists():
             # The first release kept no count.
@@ -130,7 +130,7 @@ class WeightsAndBiases:
         write_atomically(self._saved, b"%d\n" % count)
 
 
-def _start_wandb(folder: RunFolder, run_id: str) -> Any:
+def _start_wandb(folder: RunDir, run_id: str) -> Any:
     import wandb
 
     has_warned = False
@@ -166,7 +166,7 @@ def _listen(pipe: TextIO, versions: SimpleQueue[int | None]) -> None:
 
 
 def _follow(name: str, settings: dict[str, Any], versions: SimpleQueue[int | None]) -> None:
-    folder, version = RunFolder(Path(settings["root"])), settings["version"]
+    folder, version = RunDir(Path(settings["root"])), settings["version"]
     tracker: Tracker
     if name == "wandb":
         earlier = History(folder).take(version, settings["evaluations"])

@@ -17,8 +17,8 @@ from typing import Any
 import psutil
 
 from rollmesh.config.resolve import RunConfig
-from rollmesh.runs.jsonl import Line, read_lines
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.jsonl import Record, read_jsonl
+from rollmesh.runs.run_dir import RunDir
 from rollmesh.utils.redaction import redact
 
 log = logging.getLogger(__name__)
@@ -72,12 +72,12 @@ class Trackers:
         self._processes = processes
         self._version = version
 
-    def report_step(self, line: Line) -> None:
+    def report_step(self, line: Record) -> None:
         """Once the step is logged and published."""
         self._version = line["step"]
         self._tell()
 
-    def report_evaluations(self, lines: list[Line]) -> None:
+    def report_evaluations(self, lines: list[Record]) -> None:
         """Once they are logged."""
         if lines:
             self._tell()
@@ -99,7 +99,7 @@ class Trackers:
 
 @contextmanager
 def open_trackers(
-    config: RunConfig, folder: RunFolder, run_id: str, version: int
+    config: RunConfig, folder: RunDir, run_id: str, version: int
 ) -> Iterator[Trackers]:
     """`version` is the published one: a step that was logged beyond it does not count."""
     processes = []
@@ -108,7 +108,7 @@ def open_trackers(
             "root": str(folder.root),
             "run_id": run_id,
             "version": version,
-            "evaluations": len(read_lines(folder.evals)),
+            "evaluations": len(read_jsonl(folder.evals)),
             "config": _shown(config),
         }
         try:

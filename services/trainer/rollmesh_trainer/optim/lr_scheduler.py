@@ -3,7 +3,7 @@
 import math
 
 from rollmesh.config.sections.optimizer import OptimizerSection
-from rollmesh.runs.jsonl import Line
+from rollmesh.runs.jsonl import Record
 
 
 class Schedule:
@@ -11,10 +11,10 @@ class Schedule:
 
     def __init__(self, optimizer: OptimizerSection) -> None:
         self._optimizer = optimizer
-        self._latest: Line | None = None
+        self._latest: Record | None = None
         self._to_replay: dict[int, float] = {}
 
-    def observe(self, line: Line, *, is_to_replay: bool) -> None:
+    def observe(self, line: Record, *, is_to_replay: bool) -> None:
         self._latest = line
         if is_to_replay:
             self._to_replay[line["step"]] = line["lr"]

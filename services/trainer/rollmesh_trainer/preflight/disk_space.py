@@ -6,13 +6,13 @@ from collections import defaultdict
 from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import InputError
 from rollmesh.runs.checkpoint_metadata import whole_checkpoints
-from rollmesh.runs.run_dir import RunFolder
+from rollmesh.runs.run_dir import RunDir
 
 # For each parameter: float32 weights, and in a checkpoint AdamW's two moments too.
 _MODEL_BYTES, _CHECKPOINT_BYTES = 4, 12
 
 
-def require_disk_space(config: RunConfig, folder: RunFolder, parameters: int, version: int) -> None:
+def require_disk_space(config: RunConfig, folder: RunDir, parameters: int, version: int) -> None:
     """`version` is the published one. What grows with the samples is not counted."""
     trainer, steps = config.trainer, config.run.steps
     if not config.checks.disk_space or version >= steps:

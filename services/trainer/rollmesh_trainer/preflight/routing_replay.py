@@ -6,14 +6,14 @@ from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import InputError, InvalidArgument
 from rollmesh.generation.routed_experts import RoutingShape
 from rollmesh.models.loading import empty_model
-from rollmesh.models.routing_replay import Routers
+from rollmesh.models.routing_replay import RoutingReplay
 
 
 def replayed_shape(config: RunConfig) -> RoutingShape | None:
     """None in a run without routing replay."""
     if not config.algorithm.routing_replay:
         return None
-    shape, sampling = Routers(empty_model(config.model.source)).shape, config.sampling
+    shape, sampling = RoutingReplay(empty_model(config.model.source)).shape, config.sampling
     try:
         sampling.require_bounded(
             records_supports=sampling.use_rollout_sampling_mask,

@@ -10,11 +10,11 @@ from rollmesh.errors import NotFound, RunError
 from rollmesh.limits import MAX_WORKERS
 from rollmesh.v1 import weights_pb2 as pb
 from rollmesh.v1.generation_pb2 import WeightsId
-from rollmesh.weights.buffer import Block
+from rollmesh.weights.buffer import WeightBuffer
 from rollmesh.weights.delta import make_delta
 from rollmesh.weights.manifest import manifest_digest, total_bytes
-from rollmesh.weights.stream import Holding
-from rollmesh_trainer.distributed.worker_group import Backend
+from rollmesh.weights.stream import WeightSnapshot
+from rollmesh_trainer.distributed.worker_group import WorkerGroup
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ _FAN_OUT = 2
 
 
 @dataclass(eq=False)
-class Export(Holding):
+class PublishedWeights(WeightSnapshot):
     # The workers that relay this version, each with its place in the tree.
     relays: dict[str, int] = field(default_factory=dict)
     making_delta: asyncio.Task[None] | None = None
@@ -36,56 +36,60 @@ class Export(Holding):
         return list(self.relays)[parent] if parent >= 0 else ""
 
 
-class Shelf:
+class WeightPublisher:
     """One block does while every worker borrows it for a moment. Once one needs it for longer
     there are two, so that version v is still served while v + 1 is written.
     """
 
-    def __init__(self, backend: Backend, settings: ResolvedWeights) -> None:
-        self._backend = backend
+    def __init__(self, worker_group: WorkerGroup, settings: ResolvedWeights) -> None:
+        self._worker_group = worker_group
         self._settings = settings
-        self.layout = backend.manifest()
+        self.layout = worker_group.manifest()
         count = 1 if settings.transport == "auto" else 2
-        self.blocks = [Block(total_bytes(self.layout), settings) for _ in range(count)]
+        self.blocks = [WeightBuffer(total_bytes(self.layout), settings) for _ in range(count)]
         self.is_streamed = False
-        self._exports: list[Export] = []
+        self._exports: list[PublishedWeights] = []
 
     async def export(
         self, version: int, compute: Callable[[Callable[[], pb.Manifest]], Awaitable[pb.Manifest]]
     ) -> WeightsId:
         """Replace the oldest with the backend's weights."""
         if len(self.blocks) == 1 and (self.is_streamed or not self.blocks[0].try_to_lock()):
-            self.blocks.append(await asyncio.to_thread(Block, self.blocks[0].size, self._settings))
+            self.blocks.append(
+                await asyncio.to_thread(WeightBuffer, self.blocks[0].size, self._settings)
+            )
         self.blocks.reverse()
         if len(self._exports) == len(self.blocks):
             self._exports.pop().is_revoked = True
         manifest = await compute(self._write)
-        self._exports.insert(0, Export(self.blocks[0], manifest, manifest_digest(manifest)))
+        self._exports.insert(
+            0, PublishedWeights(self.blocks[0], manifest, manifest_digest(manifest))
+        )
         return WeightsId(version=version, digest=self._exports[0].digest)
 
     def _write(self) -> pb.Manifest:
         while not self.blocks[0].try_to_lock():
             # A worker that lags still reads it. The kernel frees it once that one has moved on.
-            self.blocks[0] = Block(self.blocks[0].size, self._settings)
+            self.blocks[0] = WeightBuffer(self.blocks[0].size, self._settings)
         try:
-            return self._backend.write_weights(self.blocks[0])
+            return self._worker_group.write_weights(self.blocks[0])
         finally:
             self.blocks[0].unlock()
 
-    def find(self, weights: WeightsId) -> Export:
+    def find(self, weights: WeightsId) -> PublishedWeights:
         if export := self.with_digest(weights.digest):
             return export
         raise NotFound(f"the trainer does not hold version {weights.version} with that digest")
 
-    def with_digest(self, digest: str) -> Export | None:
+    def with_digest(self, digest: str) -> PublishedWeights | None:
         return next((export for export in self._exports if export.digest == digest), None)
 
-    async def prepare_delta(self, export: Export, base_digest: str) -> None:
+    async def prepare_delta(self, export: PublishedWeights, base_digest: str) -> None:
         """It is made once, and only if a worker asks, since those on this host never do."""
         base = self.with_digest(base_digest)
 
-        async def make(base: Export) -> None:
-            blocks = export.block, base.block
+        async def make(base: PublishedWeights) -> None:
+            blocks = export.buffer, base.buffer
             try:
                 delta = await asyncio.to_thread(make_delta, *blocks, base_digest, self._settings)
             except (OSError, RunError) as error:

@@ -24,7 +24,7 @@ from rollmesh.v1 import weights_pb2 as pb
 from rollmesh.v1.weights_pb2_grpc import WeightsServiceServicer
 from rollmesh.weights.broadcast import Broadcaster
 from rollmesh.weights.stream import Sender, log_sent
-from rollmesh_trainer.weight_sync.publisher import Shelf
+from rollmesh_trainer.weight_sync.publisher import WeightPublisher
 
 _MAX_RECEIVERS = 1024
 
@@ -32,7 +32,7 @@ _MAX_RECEIVERS = 1024
 class WeightsServicer(WeightsServiceServicer):
     def __init__(
         self,
-        shelf: Shelf,
+        publisher: WeightPublisher,
         run_id: str,
         settings: ResolvedWeights,
         registry: CollectorRegistry,
@@ -41,7 +41,7 @@ class WeightsServicer(WeightsServiceServicer):
         model_type: str,
         model_source: str = "",
     ) -> None:
-        self._shelf = shelf
+        self._publisher = publisher
         self._run_id = run_id
         self._settings = settings
         self._sender = Sender(registry)
@@ -55,10 +55,10 @@ class WeightsServicer(WeightsServiceServicer):
         self, request: pb.GetManifestRequest, context: Context
     ) -> pb.GetManifestResponse:
         require_run(request.run_id, self._run_id)
-        export = self._shelf.find(request.weights)
+        export = self._publisher.find(request.weights)
         return pb.GetManifestResponse(
             manifest=export.manifest,
-            shared_memory=export.block.handle,
+            shared_memory=export.buffer.handle,
             source=export.source_for(request.relay) if is_address(request.relay) else "",
             model_source=self._model_source,
         )
@@ -67,9 +67,9 @@ class WeightsServicer(WeightsServiceServicer):
         self, request: pb.FetchWeightsRequest, context: Context
     ) -> AsyncIterator[pb.FetchWeightsResponse]:
         require_run(request.run_id, self._run_id)
-        export = self._shelf.find(request.weights)
-        self._shelf.is_streamed = True
-        await self._shelf.prepare_delta(export, request.base_digest)
+        export = self._publisher.find(request.weights)
+        self._publisher.is_streamed = True
+        await self._publisher.prepare_delta(export, request.base_digest)
         async with aclosing(self._sender.stream(export, request)) as pieces:
             async for piece in pieces:
                 yield piece
@@ -105,19 +105,19 @@ class WeightsServicer(WeightsServiceServicer):
         self, request: pb.BroadcastRequest, context: Context
     ) -> pb.BroadcastResponse:
         require_run(request.run_id, self._run_id)
-        layout = self._shelf.layout
+        layout = self._publisher.layout
         if not 0 <= request.start < request.end <= len(layout.tensors):
             raise InvalidArgument(f"start and end must lie within {len(layout.tensors)} tensors")
         if (group := self._groups.get(request.group)) is None:
             raise NotFound("that group is not open")
         # The engine is waiting already, so it gets bytes even if the version has gone.
-        export = self._shelf.with_digest(request.weights.digest)
-        block = export.block if export else self._shelf.blocks[0]
+        export = self._publisher.with_digest(request.weights.digest)
+        buffer = export.buffer if export else self._publisher.blocks[0]
         indices = range(request.start, request.end)
         try:
             # NCCL can deadlock when several communicators use one GPU at once.
             async with self._sending:
-                size = await on_own_thread(lambda: group.send(layout, block, indices))
+                size = await on_own_thread(lambda: group.send(layout, buffer, indices))
         except RuntimeError as error:
             raise Unavailable(f"the broadcast failed: {first_line(error)}") from error
         self._sender.sent_bytes.inc(size)

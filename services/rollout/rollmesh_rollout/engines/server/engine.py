@@ -17,15 +17,15 @@ from rollmesh.generation.routed_experts import RoutingShape
 from rollmesh.generation.settings import Sampling
 from rollmesh.models.rope import rope_limit
 from rollmesh.models.routing_replay import Unroutable
-from rollmesh.utils.aio import Watched, all_of, cancel, race
+from rollmesh.utils.aio import Observable, all_of, cancel, race
 from rollmesh.v1 import weights_pb2
 from rollmesh.v1.generation_pb2 import WeightsId
-from rollmesh.weights.buffer import Block
+from rollmesh.weights.buffer import WeightBuffer
 from rollmesh.weights.manifest import require_shapes
 from rollmesh_rollout.engines.base import Chunk
 from rollmesh_rollout.engines.server.process import Server
 from rollmesh_rollout.engines.sglang.client import Api, ServerFailed
-from rollmesh_rollout.engines.sglang.request import Answer
+from rollmesh_rollout.engines.sglang.request import RequestState
 from rollmesh_rollout.engines.sglang.routed_experts import RECORDING_FLAG, ExpertLog
 from rollmesh_rollout.engines.sglang.weight_senders import Sender, StageSender
 from rollmesh_rollout.engines.sglang.weight_update import Superseded, Updater
@@ -49,9 +49,9 @@ class _Life:
     updater: Updater
     sends_only_new_tokens: bool
     records_experts: bool
-    failure: Watched[str] = field(default_factory=lambda: Watched(""))
+    failure: Observable[str] = field(default_factory=lambda: Observable(""))
     # A new object for each spell of sampling between two updates, and None during one.
-    spell: Watched[object] = field(default_factory=lambda: Watched(None))
+    spell: Observable[object] = field(default_factory=lambda: Observable(None))
     streams: int = 0
     last_progress: float = 0.0
 
@@ -70,7 +70,7 @@ class SglangEngine:
         shapes: Mapping[str, tuple[int, ...]],
         routing: RoutingShape | Unroutable,
     ) -> None:
-        self.serving = Watched(WeightsId())
+        self.serving = Observable(WeightsId())
         self._server = server
         self._config = config
         self._tokenizer = tokenizer
@@ -79,7 +79,7 @@ class SglangEngine:
         self._rope_limit = rope_limit(config, tokenizer.model_config)
         self._model_type: str = tokenizer.model_config.model_type
         self._own_sender = StageSender(self._model_type)
-        self._life = Watched[_Life | None](None)
+        self._life = Observable[_Life | None](None)
         self._turns = asyncio.Semaphore(config.rollout.max_batch_samples)
         self._failures = 0
         self._deaths_seen: Counter[int] = Counter()
@@ -143,7 +143,7 @@ class SglangEngine:
         life = await self._current_life()
         new_log = partial(self._expert_log, life, experts_from)
         first, *others = (
-            Answer(index, prompt, seed, sampling, record_supports, self._tokenizer, new_log())
+            RequestState(index, prompt, seed, sampling, record_supports, self._tokenizer, new_log())
             for index, seed in enumerate(seeds)
         )
         chunks: list[Chunk] = []
@@ -154,7 +154,7 @@ class SglangEngine:
             has_news.set()
             is_prefilled.set()
 
-        async def after_the_first(answer: Answer) -> None:
+        async def after_the_first(answer: RequestState) -> None:
             """The others then find the prompt in the server's cache."""
             await is_prefilled.wait()
             await self._answer(life, answer, deliver)
@@ -176,9 +176,9 @@ class SglangEngine:
             await cancel(work)
 
     async def load_weights(
-        self, weights: WeightsId, manifest: weights_pb2.Manifest, block: Block
+        self, weights: WeightsId, manifest: weights_pb2.Manifest, buffer: WeightBuffer
     ) -> None:
-        self._own_sender.block = block
+        self._own_sender.buffer = buffer
         await self.receive_weights(weights, manifest, self._own_sender)
 
     async def receive_weights(
@@ -243,7 +243,9 @@ class SglangEngine:
         layers = self._tokenizer.model_config.get_text_config().num_hidden_layers
         return ExpertLog(shape, layers, first_row)
 
-    async def _answer(self, life: _Life, answer: Answer, deliver: Callable[[Chunk], None]) -> None:
+    async def _answer(
+        self, life: _Life, answer: RequestState, deliver: Callable[[Chunk], None]
+    ) -> None:
         empty_replies = 0
         async with self._turns:
             while not answer.is_finished:
@@ -261,7 +263,7 @@ class SglangEngine:
                     raise Internal(f"SGLang ends the request without {lack}")
 
     async def _stream(
-        self, life: _Life, spell: object, answer: Answer, deliver: Callable[[Chunk], None]
+        self, life: _Life, spell: object, answer: RequestState, deliver: Callable[[Chunk], None]
     ) -> None:
         request, seen, has_ended = answer.request(), 0, False
         is_aborted = False
@@ -316,7 +318,7 @@ class SglangEngine:
         return Unavailable(f"SGLang failed: {cause}")
 
 
-async def _end_of(life: _Life, spell: object, answer: Answer) -> None:
+async def _end_of(life: _Life, spell: object, answer: RequestState) -> None:
     await life.spell.other_than(spell)
     if answer.experts:
         await asyncio.sleep(_LAST_EVENT_S)

@@ -45,13 +45,13 @@ def murmur_hash32(
     """MurmurHash3 of (64-bit seed, position, column): a row per seed, an entry per column."""
     seeds = seed.numpy().astype(np.uint64)[:, None]
     state = np.zeros((1, 1), dtype=np.uint32)
-    for block in (
+    for buffer in (
         seeds,
         seeds >> np.uint64(32),
         positions.numpy()[:, None],
         columns.numpy()[None, :],
     ):
-        word = rotate_left(block.astype(np.uint32) * np.uint32(0xCC9E2D51), 15) * np.uint32(
+        word = rotate_left(buffer.astype(np.uint32) * np.uint32(0xCC9E2D51), 15) * np.uint32(
             0x1B873593
         )
         state = rotate_left(state ^ word, 13) * np.uint32(5) + np.uint32(0xE6546B64)

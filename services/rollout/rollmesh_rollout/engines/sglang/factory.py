@@ -11,7 +11,7 @@ from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
 from rollmesh.generation.routed_experts import RoutingShape
 from rollmesh.models.loading import compute_dtype, empty_model
-from rollmesh.models.routing_replay import Routers, Unroutable
+from rollmesh.models.routing_replay import RoutingReplay, Unroutable
 from rollmesh.models.tensors import shapes_of
 from rollmesh.weights.manifest import total_bytes
 from rollmesh_rollout.engines.server.engine import SglangEngine
@@ -40,7 +40,7 @@ def make_engine(config: RunConfig, tokenizer: Tokenizer, index: int) -> SglangEn
         server = OwnServer(config, gpus, name, tokenizer.context_length)
     routing: RoutingShape | Unroutable
     try:
-        routing = Routers(outline).shape
+        routing = RoutingReplay(outline).shape
     except Unroutable as error:
         routing = error
     return SglangEngine(server, config, tokenizer, shapes, routing)

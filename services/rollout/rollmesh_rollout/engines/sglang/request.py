@@ -19,7 +19,7 @@ from rollmesh_rollout.engines.stop_conditions import finish_reason
 
 
 @dataclass
-class Answer:
+class RequestState:
     """It can take several requests: one that a weight update ends is continued by the next."""
 
     index: int

@@ -16,7 +16,7 @@ from rollmesh.utils.aio import on_own_thread
 from rollmesh.v1 import generation_pb2, weights_pb2_grpc
 from rollmesh.v1 import weights_pb2 as pb
 from rollmesh.weights.broadcast import Broadcaster
-from rollmesh.weights.buffer import Block
+from rollmesh.weights.buffer import WeightBuffer
 from rollmesh_rollout.engines.sglang.client import ServerFailed
 
 
@@ -39,7 +39,7 @@ class StageSender:
     """Over gloo, which unlike NCCL needs no GPU of its own, and can still fill one."""
 
     def __init__(self, model_type: str) -> None:
-        self.block: Block | None = None
+        self.buffer: WeightBuffer | None = None
         self.is_connected = False
         self._model_type = model_type
         self._group: Broadcaster
@@ -59,10 +59,10 @@ class StageSender:
     async def send(
         self, weights: generation_pb2.WeightsId, manifest: pb.Manifest, indices: range
     ) -> None:
-        group, block = self._group, self.block
-        assert block is not None
+        group, buffer = self._group, self.buffer
+        assert buffer is not None
         try:
-            await on_own_thread(lambda: group.send(manifest, block, indices))
+            await on_own_thread(lambda: group.send(manifest, buffer, indices))
         except RuntimeError as error:
             raise ServerFailed(f"the broadcast failed: {first_line(error)}") from error
 

@@ -13,20 +13,20 @@ import torch
 from rollmesh.errors import InputError, Internal, InvalidArgument, Stuck, first_line
 from rollmesh.generation.routed_experts import RoutingShape
 from rollmesh.generation.settings import Sampling
-from rollmesh.models.causal_lm import Policy
-from rollmesh.models.cpu.openmp import dismiss_helper_threads
+from rollmesh.models.causal_lm import CausalLM
+from rollmesh.models.cpu.openmp import release_openmp_threads
 from rollmesh.models.loading import use_device
-from rollmesh.models.routing_replay import Routers, Unroutable
+from rollmesh.models.routing_replay import RoutingReplay, Unroutable
 from rollmesh.models.tensors import as_tensor, digest_of
-from rollmesh.utils.aio import Watched
+from rollmesh.utils.aio import Observable
 from rollmesh.v1 import generation_pb2, weights_pb2
-from rollmesh.weights.buffer import Block
+from rollmesh.weights.buffer import WeightBuffer
 from rollmesh.weights.manifest import parts, require_shapes
 from rollmesh_rollout.engines.base import Chunk
 from rollmesh_rollout.engines.stop_conditions import Vocabulary
-from rollmesh_rollout.engines.torch.model_runner import Decoder, NewPrompt, PlainDecoder
-from rollmesh_rollout.engines.torch.packed_runner import PackedDecoder
-from rollmesh_rollout.engines.torch.scheduler import Batch, Job
+from rollmesh_rollout.engines.torch.model_runner import ModelRunner, NewPrompt, PlainRunner
+from rollmesh_rollout.engines.torch.packed_runner import PackedRunner
+from rollmesh_rollout.engines.torch.scheduler import Request, Scheduler
 from rollmesh_rollout.engines.torch.weights import EngineWeights
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class TorchEngine:
 
     def __init__(
         self,
-        policy: Policy,
+        policy: CausalLM,
         vocabulary: Vocabulary,
         max_samples: int,
         *,
@@ -53,21 +53,21 @@ class TorchEngine:
     ) -> None:
         self._timeout_s = timeout_s
         capacity = _cache_capacity(policy) // engines_on_device
-        self._routers: Routers | None = None
+        self._routers: RoutingReplay | None = None
         try:
-            self._routers = Routers(policy.model)
+            self._routers = RoutingReplay(policy.model)
         except Unroutable as error:
             self._routing_obstacle = error.obstacle
         digest = digest_of(policy.parameters, policy.model.dtype)
         self._parameters = EngineWeights(policy)
         decoder = _make_decoder(policy, int(capacity * _PREFIX_SHARE))
-        self._batch = Batch(decoder, self._routers, vocabulary, max_samples, capacity)
+        self._batch = Scheduler(decoder, self._routers, vocabulary, max_samples, capacity)
         self._weights = generation_pb2.WeightsId(version=0, digest=digest)
-        self.serving = Watched(generation_pb2.WeightsId())
-        dismiss_helper_threads()
+        self.serving = Observable(generation_pb2.WeightsId())
+        release_openmp_threads()
         self._thread = ThreadPoolExecutor(1, "engine", use_device, (policy.device,))
         self._has_work = asyncio.Event()
-        self._outputs: dict[Job, asyncio.Queue[list[Chunk] | Internal]] = {}
+        self._outputs: dict[Request, asyncio.Queue[list[Chunk] | Internal]] = {}
 
     @property
     def digest(self) -> str:
@@ -106,7 +106,7 @@ class TorchEngine:
         if experts_from is not None:
             self.require_routing()
         streams = [np.random.default_rng(seed) for seed in seeds]
-        job = Job(prompt, streams, sampling, record_supports, experts_from, shares_prefix)
+        job = Request(prompt, streams, sampling, record_supports, experts_from, shares_prefix)
         outputs = self._outputs[job] = asyncio.Queue()
         self._batch.add(job)
         self._has_work.set()
@@ -123,13 +123,16 @@ class TorchEngine:
             del self._outputs[job]
 
     async def load_weights(
-        self, weights: generation_pb2.WeightsId, manifest: weights_pb2.Manifest, block: Block
+        self,
+        weights: generation_pb2.WeightsId,
+        manifest: weights_pb2.Manifest,
+        buffer: WeightBuffer,
     ) -> None:
         require_shapes(manifest, self._parameters.shapes)
 
         def swap() -> None:
             self._batch.forget_prefixes()
-            for info, data in parts(manifest, block):
+            for info, data in parts(manifest, buffer):
                 self._parameters.load(info.name, as_tensor(info, data))
             self._weights = weights
 
@@ -144,7 +147,7 @@ class TorchEngine:
         self.serving.set(weights)
 
     @torch.inference_mode()
-    def _step(self) -> dict[Job, list[Chunk] | Internal]:
+    def _step(self) -> dict[Request, list[Chunk] | Internal]:
         try:
             return dict(self._batch.step(self._weights))
         except (RuntimeError, FloatingPointError, MemoryError) as error:
@@ -158,10 +161,10 @@ class TorchEngine:
 
 
 @torch.inference_mode()
-def _make_decoder(policy: Policy, prefix_tokens: int) -> Decoder:
-    if policy.packs:
-        return PackedDecoder(policy, prefix_tokens)
-    decoder = PlainDecoder(policy)
+def _make_decoder(policy: CausalLM, prefix_tokens: int) -> ModelRunner:
+    if policy.supports_packing:
+        return PackedRunner(policy, prefix_tokens)
+    decoder = PlainRunner(policy)
     try:
         decoder.advance([], [], [NewPrompt([1, 2])])
         decoder.advance([0, 0], [3, 4], [])
@@ -173,7 +176,7 @@ def _make_decoder(policy: Policy, prefix_tokens: int) -> Decoder:
     return decoder
 
 
-def _cache_capacity(policy: Policy) -> int:
+def _cache_capacity(policy: CausalLM) -> int:
     if policy.device.type == "cuda":
         free_bytes, _ = torch.cuda.mem_get_info(policy.device)
     else:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from rollmesh.models.causal_lm import Policy
+from rollmesh.models.causal_lm import CausalLM
 from rollmesh.models.prefix_tree import Ints
 
 
@@ -22,7 +22,7 @@ class NewPrompt(NamedTuple):
     is_shared: bool = False
 
 
-class Decoder(Protocol):
+class ModelRunner(Protocol):
     # Whether the samples of a group keep one copy of their prompt's cache.
     shares_prompts: bool
     # For each row of the last step, where its new tokens lay among those of the step's passes.
@@ -50,12 +50,12 @@ class Decoder(Protocol):
         """End all rows, and free their memory."""
 
 
-class PlainDecoder:
+class PlainRunner:
     """One forward pass for each row, with the model's own cache."""
 
     shares_prompts = False
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: CausalLM) -> None:
         self._policy = policy
         # For each row, the ids that it was fed and their cache.
         self._rows: list[tuple[list[int], Any]] = []

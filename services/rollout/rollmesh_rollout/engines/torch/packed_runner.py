@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rollmesh.models.attention.tree import TreeAttention, widened
-from rollmesh.models.causal_lm import Policy
+from rollmesh.models.causal_lm import CausalLM
 from rollmesh.models.prefix_tree import Ints, PrefixTree
 from rollmesh_rollout.engines.torch.decode_attention import DecodeAttention
 from rollmesh_rollout.engines.torch.kv_cache import PaddedCache
@@ -42,10 +42,10 @@ class _Row:
     cache_row: int | None
 
 
-class PackedDecoder:
+class PackedRunner:
     shares_prompts = True
 
-    def __init__(self, policy: Policy, prefix_tokens: int) -> None:
+    def __init__(self, policy: CausalLM, prefix_tokens: int) -> None:
         self._policy = policy
         self._kept = PrefixStore(prefix_tokens)
         self.clear()
@@ -108,8 +108,8 @@ class PackedDecoder:
                 results.append(prefill.attend(rest, caches, kept, scale, window))
             return (results[0] if len(results) == 1 else torch.cat(results, dim=2)).to(dtype)
 
-        features = self._policy.forward(np.concatenate(ids), np.concatenate(positions), attend)
-        last = features[[int(places[-1]) for places in self.places]]
+        hidden_states = self._policy.forward(np.concatenate(ids), np.concatenate(positions), attend)
+        last = hidden_states[[int(places[-1]) for places in self.places]]
         logits: Tensor = self._policy.model.get_output_embeddings()(last)
         return logits.float()
 

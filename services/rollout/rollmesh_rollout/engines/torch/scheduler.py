@@ -10,11 +10,11 @@ from torch import Tensor
 
 from rollmesh.generation.routed_experts import Experts
 from rollmesh.generation.settings import Sampling
-from rollmesh.models.routing_replay import Routers
+from rollmesh.models.routing_replay import RoutingReplay
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh_rollout.engines.base import Chunk
 from rollmesh_rollout.engines.stop_conditions import Vocabulary, finish_reason
-from rollmesh_rollout.engines.torch.model_runner import Decoder, NewPrompt
+from rollmesh_rollout.engines.torch.model_runner import ModelRunner, NewPrompt
 from rollmesh_rollout.engines.torch.sampler import RowToSample, sample
 
 # More would delay the rows that are decoding, for little gain in speed.
@@ -22,7 +22,7 @@ _PREFILL_TOKENS = 2048
 
 
 @dataclass(eq=False)
-class Job:
+class Request:
     prompt: Sequence[int]
     streams: list[np.random.Generator]
     sampling: Sampling
@@ -39,17 +39,17 @@ class Job:
 class _Branch:
     """The samples of a job that have drawn the same tokens so far. They share one row."""
 
-    job: Job
+    job: Request
     samples: list[int]
     answer: list[int] = field(default_factory=list)
     parent_row: int = -1
 
 
-class Batch:
+class Scheduler:
     def __init__(
         self,
-        decoder: Decoder,
-        routers: Routers | None,
+        decoder: ModelRunner,
+        routers: RoutingReplay | None,
         vocabulary: Vocabulary,
         max_samples: int,
         max_cached_tokens: int,
@@ -59,17 +59,17 @@ class Batch:
         self._vocabulary = vocabulary
         self._max_samples = max_samples
         self._max_cached_tokens = max_cached_tokens
-        self._waiting: deque[Job] = deque()
+        self._waiting: deque[Request] = deque()
         self._branches: list[_Branch] = []
 
     @property
     def is_idle(self) -> bool:
         return not (self._waiting or self._branches)
 
-    def add(self, job: Job) -> None:
+    def add(self, job: Request) -> None:
         self._waiting.append(job)
 
-    def drop_running(self) -> set[Job]:
+    def drop_running(self) -> set[Request]:
         """After a step that raised: give up the jobs that were in it."""
         jobs = {branch.job for branch in self._branches}
         self._branches = []
@@ -83,13 +83,13 @@ class Batch:
         for branch in self._branches:
             branch.job.shares_prefix = False
 
-    def step(self, weights: pb.WeightsId) -> dict[Job, list[Chunk]]:
+    def step(self, weights: pb.WeightsId) -> dict[Request, list[Chunk]]:
         """Give every running sample one more token."""
         self._branches = [branch for branch in self._branches if not branch.job.is_abandoned]
         parents = [branch.parent_row for branch in self._branches]
         tokens = [branch.answer[-1] for branch in self._branches]
         prompts = self._admit()
-        chunks: dict[Job, list[Chunk]] = {}
+        chunks: dict[Request, list[Chunk]] = {}
         if self._branches:
             logits, experts = self._advance(
                 partial(self._decoder.advance, parents, tokens, prompts)
@@ -156,7 +156,7 @@ class Batch:
         return samples <= self._max_samples and has_room
 
 
-def _reusable(job: Job) -> int:
+def _reusable(job: Request) -> int:
     """The last token gives the logits, and experts are seen only when a token is computed."""
     if not job.shares_prefix:
         return 0

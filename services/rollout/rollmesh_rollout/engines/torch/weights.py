@@ -14,7 +14,7 @@ from torch.nn import Linear, Parameter
 from torch.nn.functional import linear
 
 from rollmesh.limits import MIB
-from rollmesh.models.causal_lm import Policy
+from rollmesh.models.causal_lm import CausalLM
 from rollmesh.models.prefix_tree import PrefixTree
 from rollmesh.models.tensors import shapes_of
 
@@ -32,7 +32,7 @@ class EngineWeights:
     about as long as the product. So linear layers keep theirs in oneDNN's layout instead.
     """
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: CausalLM) -> None:
         model = policy.model
         self.shapes = shapes_of(policy.parameters)
         self._plain = policy.parameters
@@ -40,7 +40,7 @@ class EngineWeights:
         self._names = {id(parameter): name for name, parameter in self._plain.items()}
         self._uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
         self._prepacks = _can_prepack(policy)
-        policy.use_lean_stack(model.dtype, self._take_over)
+        policy.use_fused_llama(model.dtype, self._take_over)
         layers: list[Any] = [m for m in model.modules() if type(m) is Linear]
         if policy.lean:
             layers = [model.get_output_embeddings()]
@@ -141,9 +141,9 @@ def _joined(parts: list[Tensor], dim: int = 0) -> Tensor:
     return torch.cat(parts, dim) if len(parts) > 1 else parts[0]
 
 
-def _can_prepack(policy: Policy) -> bool:
+def _can_prepack(policy: CausalLM) -> bool:
     is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    if not (policy.packs and policy.device.type == "cpu" and is_x86):
+    if not (policy.supports_packing and policy.device.type == "cpu" and is_x86):
         return False
     return bool(
         torch.backends.mkldnn.is_available()
@@ -152,11 +152,11 @@ def _can_prepack(policy: Policy) -> bool:
 
 
 @torch.no_grad()
-def _are_only_called(layers: list[Linear], policy: Policy) -> bool:
+def _are_only_called(layers: list[Linear], policy: CausalLM) -> bool:
     """Whether the model does without reading these layers' weights itself."""
-    expected = policy.features(_PROBE)
+    expected = policy.hidden_states(_PROBE)
     with _weights_hidden(layers):
-        return torch.equal(policy.features(_PROBE), expected)
+        return torch.equal(policy.hidden_states(_PROBE), expected)
 
 
 @contextmanager

@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from rollmesh.config.resolve import RunConfig
-from rollmesh.models.routing_replay import Routers
+from rollmesh.models.routing_replay import RoutingReplay
 from rollmesh.weights.buckets import in_buckets
 from rollmesh_trainer.backends.base import Kind, Objective, clip
-from rollmesh_trainer.backends.frozen_model import Anchor, Role
-from rollmesh_trainer.backends.fsdp.model import FsdpAnchor, FsdpModel, local
+from rollmesh_trainer.backends.frozen_model import FrozenModel, Role
+from rollmesh_trainer.backends.fsdp.model import FsdpFrozenModel, FsdpModel, local
 from rollmesh_trainer.batching.micro_batch import MicroBatch
-from rollmesh_trainer.checkpoint.shards import Piece
+from rollmesh_trainer.checkpoint.shards import TensorShard
 from rollmesh_trainer.distributed.comm import Ranks
 
 # The parts of the parameters that two threads can share out.
@@ -28,7 +28,7 @@ _ADAMW: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8}
 _ADAMW |= {"amsgrad": False, "maximize": False, "fused": True}
 
 
-class FsdpShard:
+class FsdpBackend:
     reports_scores = True
 
     def __init__(self, ranks: Ranks, config: RunConfig, dtype: torch.dtype) -> None:
@@ -41,8 +41,10 @@ class FsdpShard:
         self.constants = model.constants
         self.shapes = model.shapes
         self.parameters = model.parameters
-        self.packs = model.policy.packs
-        self._routers = Routers(model.policy.model) if config.algorithm.routing_replay else None
+        self.supports_packing = model.policy.supports_packing
+        self._routers = (
+            RoutingReplay(model.policy.model) if config.algorithm.routing_replay else None
+        )
         if config.trainer.recompute:
             model.recompute_layers()
 
@@ -54,17 +56,17 @@ class FsdpShard:
         sizes = [(p, local(p).nbytes) for p in self.parameters.values() if local(p).numel()]
         self._portions = list(in_buckets(sizes, sum(size for _, size in sizes) // _PORTIONS))
 
-    def load_anchor(self, source: str, role: Role) -> Anchor:
-        return FsdpAnchor(source, self._ranks, self._dtype, role)
+    def load_frozen_model(self, source: str, role: Role) -> FrozenModel:
+        return FsdpFrozenModel(source, self._ranks, self._dtype, role)
 
     def run(self, batches: Sequence[MicroBatch], objective: Objective, *, backward: bool) -> None:
         policy = self._model.policy
 
         def loss_of(batch: MicroBatch) -> Tensor:
-            return objective(batch, policy.features(batch.tree), policy.head)
+            return objective(batch, policy.hidden_states(batch.tree), policy.head)
 
         self._gradient_is_zero &= not backward
-        self._model.follow_masters()
+        self._model.refresh_compute_weights()
         if backward and policy.lean:
             self._run_lean(batches, objective)
             return
@@ -73,23 +75,23 @@ class FsdpShard:
                 loss = self._model.compute(partial(loss_of, batch))
                 if backward:
                     loss.backward()
-            self._model.put_away()
+            self._model.reshard_parameters()
 
     def _run_lean(self, batches: Sequence[MicroBatch], objective: Objective) -> None:
         """A micro-batch's forward pass runs beside the backward pass of the one before."""
-        policy, sideline = self._model.policy, self._model.sideline
-        upcoming = sideline.ahead(partial(policy.features, batches[0].tree))
+        policy, overlap = self._model.policy, self._model.overlap
+        upcoming = overlap.ahead(partial(policy.hidden_states, batches[0].tree))
         for batch, following in zip_longest(batches, batches[1:]):
-            features = upcoming()
+            hidden_states = upcoming()
             # Two graphs, since autograd's order within one would depend on the threads' history.
-            cut = features.detach().requires_grad_()
+            cut = hidden_states.detach().requires_grad_()
             self._model.compute(partial(objective, batch, cut, policy.head)).backward()
             if following:
-                upcoming = sideline.ahead(partial(policy.features, following.tree))
+                upcoming = overlap.ahead(partial(policy.hidden_states, following.tree))
             try:
-                features.backward(cut.grad)
+                hidden_states.backward(cut.grad)
             finally:
-                sideline.finish()
+                overlap.finish()
 
     def zero_gradient(self) -> None:
         # Every parameter has one, since even a zero gradient moves it by its momentum. So
@@ -111,8 +113,8 @@ class FsdpShard:
         self._in_portions(partial(self._update, learning_rate))
         return norm
 
-    def pieces(self, kind: Kind) -> list[Piece]:
-        return self._model.pieces(lambda p: p if kind == "weights" else self._state(p)[kind])
+    def shards(self, kind: Kind) -> list[TensorShard]:
+        return self._model.shards(lambda p: p if kind == "weights" else self._state(p)[kind])
 
     def resume(self, optimizer_steps: int) -> None:
         for parameter in self.parameters.values():
@@ -120,8 +122,8 @@ class FsdpShard:
 
     def _in_portions(self, work: Callable[[list[Tensor]], None]) -> None:
         for portion in self._portions:
-            self._model.sideline.do(partial(work, portion))
-        self._model.sideline.finish()
+            self._model.overlap.do(partial(work, portion))
+        self._model.overlap.finish()
 
     def _update(self, learning_rate: float, portion: list[Tensor]) -> None:
         states = [self._state(parameter) for parameter in portion]

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from rollmesh.models.causal_lm import Policy
+from rollmesh.models.causal_lm import CausalLM
 from rollmesh.models.loading import empty_model, load_model
 from rollmesh.models.prefix_tree import PrefixTree
 from rollmesh.models.tensors import shapes_of
-from rollmesh_trainer.backends.frozen_model import Role, View
-from rollmesh_trainer.backends.fsdp.cpu.fused_linear import TrainedProjection
-from rollmesh_trainer.backends.fsdp.cpu.overlap import Sideline
-from rollmesh_trainer.checkpoint.shards import Piece, as_matrix, matrix_shape
-from rollmesh_trainer.checkpoint.storage import PieceFiles
+from rollmesh_trainer.backends.frozen_model import HiddenStates, Role
+from rollmesh_trainer.backends.fsdp.cpu.fused_linear import TrainedFusedLinear
+from rollmesh_trainer.backends.fsdp.cpu.overlap import OverlapThreads
+from rollmesh_trainer.checkpoint.shards import TensorShard, as_matrix, matrix_shape
+from rollmesh_trainer.checkpoint.storage import ShardFiles
 from rollmesh_trainer.distributed.comm import Ranks
 
 T = TypeVar("T")
@@ -56,22 +56,22 @@ class FsdpModel:
         if is_sharded:
             self._load_shards(source)
         with torch.no_grad():
-            self.policy: Policy = self._root(lambda: Policy(model, is_sharded=is_sharded))
-        self.put_away()
-        self.sideline = Sideline(ranks.device)
-        self._projections: list[TrainedProjection] = []
+            self.policy: CausalLM = self._root(lambda: CausalLM(model, is_sharded=is_sharded))
+        self.reshard_parameters()
+        self.overlap = OverlapThreads(ranks.device)
+        self._projections: list[TrainedFusedLinear] = []
         if not is_sharded:
-            self.policy.use_lean_stack(dtype, self._make_projection)
+            self.policy.use_fused_llama(dtype, self._make_projection)
         if role == "reference" and not is_sharded:
             # Only what autocast would cast, so that it computes exactly as the policy does.
             linears = (m for layer in self.layers for m in layer.modules())
             _cast((m.weight for m in linears if type(m) is torch.nn.Linear), dtype)
 
-    def follow_masters(self) -> None:
+    def refresh_compute_weights(self) -> None:
         """Before the first pass after the parameters may have changed."""
         for projection in self._projections:
-            self.sideline.do(projection.refresh)
-        self.sideline.finish()
+            self.overlap.do(projection.refresh)
+        self.overlap.finish()
 
     def recompute_layers(self) -> None:
         if lean := self.policy.lean:
@@ -86,14 +86,14 @@ class FsdpModel:
             result: T = self._root(work)
         return result
 
-    def put_away(self) -> None:
+    def reshard_parameters(self) -> None:
         """The root stays gathered after a pass with no backward, and would miss the next step."""
         if self._ranks.size > 1:
             self._root.reshard()
 
-    def pieces(self, like_parameter: Callable[[Tensor], Tensor]) -> list[Piece]:
+    def shards(self, like_parameter: Callable[[Tensor], Tensor]) -> list[TensorShard]:
         """This rank's share of a tensor that is laid out like each parameter."""
-        pieces = []
+        shards = []
         for name, parameter in self.parameters.items():
             own = local(like_parameter(parameter))
             if own.numel():
@@ -101,11 +101,11 @@ class FsdpModel:
                 shape = self.shapes[name]
                 first = self._ranks.rank * math.ceil(shape[0] / self._ranks.size) if shape else 0
                 row = matrix_shape((first, *shape[1:]))[0]
-                pieces.append(Piece(name, row, 0, as_matrix(own)))
-        return pieces
+                shards.append(TensorShard(name, row, 0, as_matrix(own)))
+        return shards
 
-    def _make_projection(self, layers: list[torch.nn.Linear]) -> TrainedProjection:
-        self._projections.append(TrainedProjection(layers, self._dtype, self.sideline))
+    def _make_projection(self, layers: list[torch.nn.Linear]) -> TrainedFusedLinear:
+        self._projections.append(TrainedFusedLinear(layers, self._dtype, self.overlap))
         return self._projections[-1]
 
     def _shard(self) -> None:
@@ -130,29 +130,29 @@ class FsdpModel:
         saved = model.state_dict().keys()
         buffers = {name: buffer for name, buffer in model.named_buffers() if name in saved}
         shapes = {**self.shapes, **shapes_of(buffers)}
-        files = PieceFiles.of_model(
+        files = ShardFiles.of_model(
             source, model.config.model_type, model.base_model_prefix, shapes
         )
-        files.fill(self.pieces(lambda parameter: parameter))
-        files.fill(Piece(name, 0, 0, as_matrix(buffer)) for name, buffer in buffers.items())
+        files.fill(self.shards(lambda parameter: parameter))
+        files.fill(TensorShard(name, 0, 0, as_matrix(buffer)) for name, buffer in buffers.items())
         self.constants = {name: buffer.cpu() for name, buffer in buffers.items()}
 
 
-class FsdpAnchor:
+class FsdpFrozenModel:
     def __init__(self, source: str, ranks: Ranks, dtype: torch.dtype, role: Role) -> None:
         self._model = FsdpModel(source, ranks, dtype, role)
         self._policy = self._model.policy
         self._vocabulary = self._policy.model.config.get_text_config().vocab_size
-        self.packs = self._policy.packs
+        self.supports_packing = self._policy.supports_packing
 
-    def views(self, trees: Sequence[PrefixTree]) -> Iterator[View]:
+    def views(self, trees: Sequence[PrefixTree]) -> Iterator[HiddenStates]:
         """The output layer is never put away, since the policy's backward pass reads it."""
         for tree in trees:
             with torch.no_grad():
-                features = self._model.compute(
-                    partial(self._policy.features, tree.within(self._vocabulary))
+                hidden_states = self._model.compute(
+                    partial(self._policy.hidden_states, tree.within(self._vocabulary))
                 )
-            yield View(features, self._policy.head)
+            yield HiddenStates(hidden_states, self._policy.head)
 
 
 def local(tensor: Any) -> Tensor:

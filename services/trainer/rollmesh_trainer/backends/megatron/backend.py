@@ -16,17 +16,17 @@ from torch import Tensor
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh_trainer.backends.base import Kind, Objective, clip
-from rollmesh_trainer.backends.frozen_model import Anchor, Role
-from rollmesh_trainer.backends.megatron.frozen_model import MegatronAnchor
+from rollmesh_trainer.backends.frozen_model import FrozenModel, Role
+from rollmesh_trainer.backends.megatron.frozen_model import MegatronFrozenModel
 from rollmesh_trainer.backends.megatron.hf_bridge import place
-from rollmesh_trainer.backends.megatron.loading import Outline
+from rollmesh_trainer.backends.megatron.loading import MetaModel
 from rollmesh_trainer.batching.micro_batch import MicroBatch
-from rollmesh_trainer.checkpoint.shards import Piece, cut, matrix_shape
+from rollmesh_trainer.checkpoint.shards import TensorShard, cut, matrix_shape
 from rollmesh_trainer.distributed.comm import Ranks
 
 
-class MegatronShard:
-    packs = True
+class MegatronBackend:
+    supports_packing = True
     whole_model = None
 
     def __init__(self, ranks: Ranks, config: RunConfig, dtype: torch.dtype) -> None:
@@ -55,7 +55,7 @@ class MegatronShard:
         self._dtype = dtype
         self._max_grad_norm = config.optimizer.max_grad_norm
 
-        outline = Outline.of(config.model.source)
+        outline = MetaModel.of(config.model.source)
         self.shapes = outline.shapes
         self.constants: dict[str, Tensor] = {}
         self._model = outline.build(settings, dtype, ranks.device)
@@ -77,11 +77,11 @@ class MegatronShard:
         self._replica = DistributedDataParallel(self._model.config, buffers, self._model)
         self._optimizer = _make_optimizer(self._replica, config, dtype, ranks)
         self._parts = [p for p in self._optimizer.chained_optimizers if not p.is_stub_optimizer]
-        outline.files.fill(self.pieces("weights"))
+        outline.files.fill(self.shards("weights"))
         self._spread_weights()
 
-    def load_anchor(self, source: str, role: Role) -> Anchor:
-        return MegatronAnchor(source, self._settings, self._dtype, self._ranks.device)
+    def load_frozen_model(self, source: str, role: Role) -> FrozenModel:
+        return MegatronFrozenModel(source, self._settings, self._dtype, self._ranks.device)
 
     def run(self, batches: Sequence[MicroBatch], objective: Objective, *, backward: bool) -> None:
         def loss_of(batch: MicroBatch, output: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
@@ -124,16 +124,16 @@ class MegatronShard:
         self._optimizer.step_with_ready_grads()
         return norm
 
-    def pieces(self, kind: Kind) -> list[Piece]:
-        pieces: list[Piece] = []
+    def shards(self, kind: Kind) -> list[TensorShard]:
+        shards: list[TensorShard] = []
         for part, parameter, master in self._masters():
             flat = master if kind == "weights" else _state(part.optimizer, master)[kind]
             bands, is_replica = self._places[parameter]
             start = part._get_model_param_range_map(parameter)["param"].start
-            pieces += cut(
+            shards += cut(
                 bands, matrix_shape(parameter.shape)[1], flat.detach(), start, is_replica=is_replica
             )
-        return pieces
+        return shards
 
     def resume(self, optimizer_steps: int) -> None:
         for part, _, master in self._masters():
@@ -192,7 +192,7 @@ def _gathering_as_json(ranks: Ranks) -> Iterator[None]:
     """The ranks compare the keys of their parameter groups, which Megatron would pickle."""
 
     def all_gather(gathered: list[Any], own: Any) -> None:
-        everyones = ranks.spread(ranks.collect(own))
+        everyones = ranks.broadcast_json(ranks.gather_json(own))
         gathered[:] = [[tuple(key) for key in keys] for keys in everyones]
 
     original = dist.all_gather_object

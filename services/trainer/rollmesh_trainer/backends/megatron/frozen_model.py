@@ -9,19 +9,19 @@ from torch import Tensor
 
 from rollmesh.config.resolve import ResolvedTrainer
 from rollmesh.models.prefix_tree import PrefixTree
-from rollmesh_trainer.backends.frozen_model import View
+from rollmesh_trainer.backends.frozen_model import HiddenStates
 from rollmesh_trainer.backends.megatron.hf_bridge import place
-from rollmesh_trainer.backends.megatron.loading import Outline
+from rollmesh_trainer.backends.megatron.loading import MetaModel
 from rollmesh_trainer.checkpoint.shards import cut, matrix_shape
 
 
-class MegatronAnchor:
-    packs = True
+class MegatronFrozenModel:
+    supports_packing = True
 
     def __init__(
         self, source: str, settings: ResolvedTrainer, dtype: torch.dtype, device: torch.device
     ) -> None:
-        outline = Outline.of(source)
+        outline = MetaModel.of(source)
         self._device = device
         self._vocabulary = outline.architecture.vocabulary
         self._model = outline.build(settings, dtype, device).requires_grad_(False).eval()
@@ -31,7 +31,7 @@ class MegatronAnchor:
             width = matrix_shape(parameter.shape)[1]
             outline.files.fill(cut(bands, width, parameter.data.view(-1), 0, is_replica=False))
 
-    def views(self, trees: Sequence[PrefixTree]) -> Iterator[View]:
+    def views(self, trees: Sequence[PrefixTree]) -> Iterator[HiddenStates]:
         """A pipeline has to run all micro-batches at once, so their features wait on the CPU."""
 
         def keep(output: Tensor, non_loss_data: bool) -> Tensor:
@@ -53,4 +53,7 @@ class MegatronAnchor:
                 forward_only=True,
                 collect_non_loss_data=True,
             )
-        return (View(features.to(self._device), self._model.head()) for features in kept)
+        return (
+            HiddenStates(hidden_states.to(self._device), self._model.head())
+            for hidden_states in kept
+        )

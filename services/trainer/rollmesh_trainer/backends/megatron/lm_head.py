@@ -10,7 +10,7 @@ from torch.nn.functional import linear
 
 
 @dataclass(frozen=True)
-class SplitHead:
+class VocabParallelHead:
     """Each rank fills the columns that it owns, and their sum gives all ranks all logits."""
 
     weight: Tensor
@@ -25,13 +25,15 @@ class SplitHead:
         owned = torch.arange(vocabulary, device=weight.device)[first : first + len(weight)]
         return cls(weight[: len(owned)], owned, vocabulary)
 
-    def __call__(self, features: Tensor) -> Tensor:
-        own = linear(tensor_parallel.copy_to_tensor_model_parallel_region(features), self.weight)
-        spread = own.new_zeros(len(own), self.width).index_copy(1, self.owned, own)
-        logits: Tensor = tensor_parallel.reduce_from_tensor_model_parallel_region(spread)
+    def __call__(self, hidden_states: Tensor) -> Tensor:
+        own = linear(
+            tensor_parallel.copy_to_tensor_model_parallel_region(hidden_states), self.weight
+        )
+        broadcast_json = own.new_zeros(len(own), self.width).index_copy(1, self.owned, own)
+        logits: Tensor = tensor_parallel.reduce_from_tensor_model_parallel_region(broadcast_json)
         return logits.float()
 
-    def restricted(self, columns: Tensor) -> "SplitHead":
+    def restricted(self, columns: Tensor) -> "VocabParallelHead":
         places = torch.isin(columns, self.owned).nonzero()[:, 0]
         rows = torch.searchsorted(self.owned, columns[places])
-        return SplitHead(self.weight.index_select(0, rows), places, len(columns))
+        return VocabParallelHead(self.weight.index_select(0, rows), places, len(columns))

@@ -10,23 +10,23 @@ from rollmesh.config.resolve import ResolvedTrainer
 from rollmesh.models.loading import empty_model
 from rollmesh.models.tensors import shapes_of
 from rollmesh_trainer.backends.megatron.model import TreeModel
-from rollmesh_trainer.checkpoint.storage import PieceFiles
+from rollmesh_trainer.checkpoint.storage import ShardFiles
 from rollmesh_trainer.preflight.parallelism import Architecture
 
 
 @dataclass(frozen=True)
-class Outline:
+class MetaModel:
     shapes: dict[str, tuple[int, ...]]
     architecture: Architecture
     frequencies: Tensor
-    files: PieceFiles
+    files: ShardFiles
 
     @classmethod
     def of(cls, source: str) -> Self:
         model = empty_model(source)
         shapes = shapes_of(dict(model.named_parameters()))
         architecture = Architecture.of(model.config)
-        files = PieceFiles.of_model(source, model.config.model_type, "model", shapes)
+        files = ShardFiles.of_model(source, model.config.model_type, "model", shapes)
         return cls(shapes, architecture, model.model.rotary_emb.inv_freq, files)
 
     def build(

@@ -16,9 +16,9 @@ from torch import Tensor
 from rollmesh.config.resolve import ResolvedTrainer
 from rollmesh.generation.routed_experts import Experts
 from rollmesh.models.attention.tree import TreeAttention
-from rollmesh.models.lm_head import Head, LinearHead
+from rollmesh.models.lm_head import LinearHead, LMHead
 from rollmesh.models.prefix_tree import PrefixTree
-from rollmesh_trainer.backends.megatron.lm_head import SplitHead
+from rollmesh_trainer.backends.megatron.lm_head import VocabParallelHead
 from rollmesh_trainer.backends.megatron.routing_replay import Pass, own_slice, replay_in
 from rollmesh_trainer.preflight.parallelism import Architecture
 
@@ -55,11 +55,11 @@ class TreeModel(GPTModel):  # type: ignore[misc]
         self._padding = architecture.padding
         self._frequencies = frequencies.to(device, torch.float32)
 
-    def head(self) -> Head:
+    def head(self) -> LMHead:
         own = self.output_layer.weight
         weight = self.embedding.word_embeddings.weight if own is None else own
         if self.config.tensor_model_parallel_size > 1:
-            return SplitHead.of(weight, self._vocabulary)
+            return VocabParallelHead.of(weight, self._vocabulary)
         return LinearHead(weight, None)
 
     def forward(self, tree: PrefixTree, experts: Experts | None = None) -> Tensor:

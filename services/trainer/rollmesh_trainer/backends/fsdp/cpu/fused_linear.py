@@ -9,18 +9,18 @@ from torch import Tensor
 from torch.nn import Linear
 from torch.nn.functional import linear
 
-from rollmesh_trainer.backends.fsdp.cpu.overlap import Sideline
+from rollmesh_trainer.backends.fsdp.cpu.overlap import OverlapThreads
 
 
-class TrainedProjection:
+class TrainedFusedLinear:
     """Its backward pass adds straight into the layers' gradients, which must exist.
 
     They are complete once the sideline has finished.
     """
 
-    def __init__(self, layers: list[Linear], dtype: torch.dtype, sideline: Sideline) -> None:
+    def __init__(self, layers: list[Linear], dtype: torch.dtype, overlap: OverlapThreads) -> None:
         self._layers = layers
-        self._sideline = sideline
+        self._overlap = overlap
         self._dtype = dtype
         # A copy only where the compute type is not the layer's own.
         self._weights = [layer.weight.detach().to(dtype) for layer in layers]
@@ -39,31 +39,33 @@ class TrainedProjection:
             if layer.weight.dtype != self._dtype:
                 weight.copy_(layer.weight.detach())
 
-    def forward(self, features: Tensor) -> tuple[Tensor, ...]:
-        features = features.to(self._dtype)
+    def forward(self, hidden_states: Tensor) -> tuple[Tensor, ...]:
+        hidden_states = hidden_states.to(self._dtype)
         return tuple(
-            linear(features, weight, None if layer.bias is None else layer.bias.to(self._dtype))
+            linear(
+                hidden_states, weight, None if layer.bias is None else layer.bias.to(self._dtype)
+            )
             for layer, weight in zip(self._layers, self._weights, strict=True)
         )
 
-    def backward(self, features: Tensor, gradients: Sequence[Tensor]) -> Tensor:
+    def backward(self, hidden_states: Tensor, gradients: Sequence[Tensor]) -> Tensor:
         """Returns the gradient of the features."""
-        narrow = features.to(self._dtype)
+        narrow = hidden_states.to(self._dtype)
         # Views, since autograd may add to a gradient in place if nothing else shares its memory.
-        self._sideline.do(partial(self._add_gradients, narrow, [each.T for each in gradients]))
+        self._overlap.do(partial(self._add_gradients, narrow, [each.T for each in gradients]))
         result = gradients[0] @ self._weights[0]
         for gradient, weight in zip(gradients[1:], self._weights[1:], strict=True):
             result.addmm_(gradient, weight)
-        return result.to(features.dtype)
+        return result.to(hidden_states.dtype)
 
-    def _add_gradients(self, features: Tensor, by_output: list[Tensor]) -> None:
+    def _add_gradients(self, hidden_states: Tensor, by_output: list[Tensor]) -> None:
         for layer, gradient in zip(self._layers, by_output, strict=True):
             total = layer.weight.grad
             assert total is not None
             if total.dtype == self._dtype:
-                total.addmm_(gradient, features)
+                total.addmm_(gradient, hidden_states)
             else:
-                total.add_(gradient @ features)
+                total.add_(gradient @ hidden_states)
             if layer.bias is not None:
                 assert layer.bias.grad is not None
                 layer.bias.grad += gradient.sum(1, dtype=total.dtype)
@@ -72,7 +74,10 @@ class TrainedProjection:
 class _Project(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, projection: TrainedProjection, prelude: Callable[..., Tensor], *inputs: Tensor
+        context: Any,
+        projection: TrainedFusedLinear,
+        prelude: Callable[..., Tensor],
+        *inputs: Tensor,
     ) -> tuple[Tensor, ...]:
         context.projection, context.prelude = projection, prelude
         context.save_for_backward(*inputs)
@@ -82,6 +87,6 @@ class _Project(torch.autograd.Function):
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         inputs = [saved.detach().requires_grad_() for saved in context.saved_tensors]
         with torch.enable_grad():
-            features = context.prelude(*inputs)
-        gradient = context.projection.backward(features.detach(), gradients)
-        return None, None, *torch.autograd.grad(features, inputs, gradient)
+            hidden_states = context.prelude(*inputs)
+        gradient = context.projection.backward(hidden_states.detach(), gradients)
+        return None, None, *torch.autograd.grad(hidden_states, inputs, gradient)

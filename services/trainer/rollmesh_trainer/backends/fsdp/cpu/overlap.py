@@ -13,7 +13,7 @@ T = TypeVar("T")
 _MAX_WAITING = 8
 
 
-class Sideline:
+class OverlapThreads:
     """Jobs may run in any order, and each gives the same bits on either thread.
 
     So a replay is exact, as it would not be if the number of torch's own threads changed. Those
