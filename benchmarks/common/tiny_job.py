@@ -67,7 +67,7 @@ def workplace(args: argparse.Namespace) -> Iterator[tuple[Path, Path]]:
     root = Path(tempfile.mkdtemp(prefix="rollmesh-", dir=args.keep)).absolute()
     print(f"Working in {root}", flush=True)
     if not args.model:
-        from benchmarks.common.tiny_model import llama, save_random_model
+        from tests.support.models import llama, save_random_model
 
         save_random_model(llama(), root / "model")
     yield root, (args.model or root / "model").absolute()

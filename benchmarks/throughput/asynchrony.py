@@ -20,9 +20,9 @@ from pathlib import Path
 from aiohttp import web
 
 from benchmarks.common.harness import ROLLMESH, add_set_flag, run_measured, set_flags
-from benchmarks.common.tiny_model import llama, save_random_model
 from rollmesh.config.load import load_config
 from rollmesh.runs.jsonl import read_jsonl
+from tests.support.models import llama, save_random_model
 
 SYNCHRONOUS = "synchronous"
 # Each has its max_staleness and its lookahead.
