@@ -23,9 +23,9 @@ GROUP = "reward.mode=group"
 WITH_AN_ENDLESS_STEP = """
 import threading
 from rollmesh_cli.main import main
-from rollmesh_rollout.engines.torch.scheduler import Batch
+from rollmesh_rollout.engines.torch.scheduler import Scheduler
 
-Batch.step = lambda *_: threading.Event().wait()
+Scheduler.step = lambda *_: threading.Event().wait()
 main()
 """
 
