@@ -3,17 +3,31 @@ BIN := .venv/bin
 PROTO_BIN := .venv-protos/bin
 PROTO_SNAPSHOT := tools/protos.binpb
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check $(PIP_FLAGS)
+PYTEST := $(BIN)/pytest --numprocesses=2 --durations=15
+# These need no root and no other program, and only the first starts a mesh.
+QUICK_TESTS := tests/integration/test_end_to_end.py tests/unit \
+  $(filter-out %/test_tutorial.py,$(wildcard tests/docs/test_*.py))
 
-.PHONY: demo test test-gpu lint protos protos-compatible protos-check sglang dashboards bench
+.PHONY: demo test test-slow test-all test-gpu test-tools lint protos protos-compatible protos-check \
+  sglang dashboards bench
 
 demo: .venv/.train
 	$(BIN)/rollmesh demo
 
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses=2 --durations=15
+	$(PYTEST) $(QUICK_TESTS)
+
+test-slow: .venv/.dev
+	$(PYTEST) $(addprefix --ignore=,$(QUICK_TESTS))
+
+test-all: .venv/.dev
+	$(PYTEST)
 
 test-gpu: .venv/.dev
 	$(BIN)/pytest --gpu --numprocesses=4
+
+test-tools:
+	tools/install-test-tools
 
 lint: .venv/.dev protos-check
 	$(BIN)/ruff check .
@@ -54,21 +68,26 @@ generate_stubs = PATH="$(CURDIR)/$(PROTO_BIN):$$PATH" python -m grpc_tools.proto
   --python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
   protos/rollmesh/v1/*.proto
 
-.venv/.train: pyproject.toml constraints.txt
+.venv/.created:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
 	  "rollmesh needs Python 3.11 or newer. Name one, as in: make demo PYTHON=python3.11")'
 	@echo "Installing rollmesh into .venv. The first time takes a few minutes."
 	$(PYTHON) -m venv .venv
-	$(BIN)/python $(PIP_INSTALL) -c constraints.txt -e '.[train]'
 	@touch $@
 
-.venv/.dev: .venv/.bench
-	$(BIN)/python $(PIP_INSTALL) -c constraints.txt -e '.[megatron,tensorboard,wandb,dev]'
+.venv/.train: pyproject.toml constraints.txt | .venv/.created
+	$(BIN)/python $(PIP_INSTALL) -c constraints.txt -e '.[train]'
 	@touch $@
 
 .venv/.bench: .venv/.train benchmarks/requirements.txt
 	$(BIN)/python $(PIP_INSTALL) -c constraints.txt -r benchmarks/requirements.txt
 	@touch $@
+
+# One call of pip, which takes in the two above.
+.venv/.dev: pyproject.toml constraints.txt benchmarks/requirements.txt | .venv/.created
+	$(BIN)/python $(PIP_INSTALL) -c constraints.txt -r benchmarks/requirements.txt \
+	  -e '.[megatron,tensorboard,wandb,dev]'
+	@touch .venv/.train .venv/.bench $@
 
 .venv-protos/.ready: tools/proto-requirements.txt
 	$(PYTHON) -m venv .venv-protos

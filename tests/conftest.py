@@ -1,19 +1,21 @@
+"""The fixtures that all tests share, the --gpu flag, and the order in which files run."""
+
 import gc
 import os
 from collections import Counter
 
 import pytest
-import torch
 
 from tests.support.jobs import Job
-from tests.support.models import TinyModels
 
 # Tiny models gain nothing from more threads, which would spin while other tests need the cores.
-torch.set_num_threads(1)
+# torch reads this as it is imported.
 os.environ["OMP_NUM_THREADS"] = "1"
-gc.freeze()
 # The tests start hundreds of processes, and each would compile its imports again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+# The folders with the longest files come first, so that the workers end together, on short ones.
+FOLDERS = ["backends", "faults", "benchmarks", "integration", "docs", "deploy", "unit"]
 
 
 def pytest_addoption(parser):
@@ -25,20 +27,35 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: it runs on a CPU, and with --gpu on a GPU")
     if not config.getoption("gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    elif torch.cuda.device_count():
-        config.option.markexpr = config.option.markexpr or "gpu"
-    else:
+        return
+    import torch
+
+    if not torch.cuda.device_count():
         raise pytest.UsageError("--gpu: torch finds no GPU")
+    config.option.markexpr = config.option.markexpr or "gpu"
 
 
-def pytest_collection_modifyitems(items):
-    """Large files go first, and before them the one long test that would else end the run alone."""
+def pytest_collection_modifyitems(config, items):
+    """A worker takes a file at a time. Within a folder, the files with the most tests go first."""
     sizes = Counter(item.path for item in items)
-    items.sort(key=lambda item: (item.path.name != "test_install.py", -sizes[item.path]))
+
+    def place(item):
+        folder = item.path.relative_to(config.rootpath / "tests").parts[0]
+        return FOLDERS.index(folder) if folder in FOLDERS else 0, -sizes[item.path]
+
+    items.sort(key=place)
+
+
+def pytest_collection_finish():
+    """Spares every later garbage collection a walk through all that the tests have imported."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
+    # Imported here, so that a test without a model does not wait for torch.
+    from tests.support.models import TinyModels
+
     return TinyModels(tmp_path_factory.mktemp("models"))
 
 
