@@ -1,4 +1,4 @@
-"""Looks up dotted keys in the schema, and words what is wrong with them."""
+"""Error messages for the config, and the look-up of dotted keys in its schema."""
 
 import difflib
 from collections.abc import Iterator, Sequence
@@ -60,7 +60,7 @@ def unknown_key(path: Sequence[str], table: type[BaseModel]) -> str:
 
 
 def explain(error: ValidationError, raw: dict[str, Any]) -> str:
-    """One message. A misspelt key comes first, as it is often why another is missing."""
+    """One message for a failed validation. A misspelt key goes first, as it may cause the rest."""
     problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
     path, table = _locate(problem, raw)
     key = ".".join(path)

@@ -21,6 +21,7 @@ _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def load_config(path: Path, sets: Sequence[str] = (), unsets: Sequence[str] = ()) -> RunConfig:
+    """Reads a TOML file, applies `--unset` and `--set`, validates it and derives its values."""
     try:
         raw = tomllib.loads(read_text(path))
     except (ValueError, RecursionError) as error:

@@ -12,9 +12,9 @@ from rollmesh.config.schema import Config
 
 
 def read_stored_config(stored: Any) -> RunConfig:
-    """A key that is newer than `stored` gets its default, and a newer derived value is derived.
+    """The config in a run.json, of this release or an earlier one.
 
-    What is there stays as it is.
+    What is stored stays. A newer key gets its default, and a newer derived value is derived.
     """
     try:
         return RunConfig.model_validate_json(json.dumps(stored))

@@ -10,6 +10,7 @@ from rollmesh.errors import InputError
 
 
 def apply_set(raw: dict[str, Any], assignment: str) -> None:
+    """Applies `section.key=value` to a parsed config file."""
     key, equals, text = assignment.partition("=")
     try:
         if not equals:
@@ -25,6 +26,7 @@ def apply_set(raw: dict[str, Any], assignment: str) -> None:
 
 
 def apply_unset(raw: dict[str, Any], key: str) -> None:
+    """Removes a key, a table or a named entry from a parsed config file."""
     path = key.strip().split(".")
     try:
         holder: Any = None

@@ -38,7 +38,7 @@ MAY_CHANGE = (
     "run.best",
     "eval",
 )
-# These say where things lie, and a project's folder may move. The rows' digest guards them.
+# These say where things lie, and a project's folder may move. The examples' digest guards them.
 _LOCATIONS = ("base_dir", "model.source", "data.path", "data.folder", "teacher.source")
 # These follow from other keys, which are the ones to name.
 _DERIVED = ("algorithm.skips_flat_groups", "algorithm.trains_unscored")
@@ -47,7 +47,7 @@ _SHORT_QUERY_VALUE = re.compile(r"[?&]([\w.-]+)=([^&#'\"]{0,15})(?=[&#'\"])")
 
 
 def require_resumable(before: RunConfig, now: RunConfig) -> None:
-    """A reward's key may have been rotated."""
+    """Refuses a change to a key that is not in `MAY_CHANGE`. A reward's secret may be rotated."""
     old, new = _flatten(before.model_dump()), _flatten(now.model_dump())
     old_shown, new_shown = (_flatten(redact(config.model_dump())) for config in (before, now))
     for table, keys in before:

@@ -18,6 +18,8 @@ from rollmesh.generation.settings import Frozen
 
 
 class Config(Frozen):
+    """A config file as the user wrote it. `resolve` makes a `RunConfig` of it."""
+
     run: RunSection
     model: ModelSection
     data: DataSection | None = None

@@ -1,9 +1,10 @@
 """Types that keys of several tables have."""
 
+from collections.abc import Collection
 from typing import Annotated
 from urllib.parse import urlsplit
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from rollmesh.errors import InputError
 
@@ -14,7 +15,20 @@ Text = Annotated[str, Field(min_length=1)]
 Paths = Text | Annotated[tuple[Text, ...], Field(min_length=1)]
 
 
+def one_of(registry: Collection[str]) -> AfterValidator:
+    """For `Annotated[str, one_of(REGISTRY)]`: a name that the registry has at validation."""
+
+    def check(name: str) -> str:
+        if name not in registry:
+            *others, last = map(repr, registry)
+            raise ValueError(f"must be {', '.join(others)}{' or ' if others else ''}{last}")
+        return name
+
+    return AfterValidator(check)
+
+
 def check_url(key: str, url: str, key_variable: str) -> None:
+    """Refuses a server's URL that is not HTTP, or that has credentials in it."""
     try:
         parts = urlsplit(url)
         is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0

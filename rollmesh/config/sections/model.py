@@ -2,11 +2,30 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from rollmesh.config.types import Text
 from rollmesh.generation.settings import Frozen
 
 
 class ModelSection(Frozen):
-    name: Text
-    revision: Text | None = None
-    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """The model to train.
+
+    All services take a hub model's files from one commit, and `check` fetches no weights. A warm
+    cache needs no hub. If a file is not in the cache and cannot be fetched, the job is refused.
+    """
+
+    name: Text = Field(
+        description="A folder, or a Hugging Face hub id, of a transformers causal model. The "
+        "model's own code is never run."
+    )
+    revision: Text | None = Field(
+        default=None,
+        description="A hub model's branch, tag or commit; by default `main`. A run keeps the "
+        "commit that this names at its start, also when it resumes.",
+    )
+    dtype: Literal["auto", "bfloat16", "float32"] = Field(
+        default="auto",
+        description="The dtype to compute in. `auto` is bfloat16 only on a GPU that has it, or a "
+        "CPU with AVX512-bf16 or AMX. Master weights are always float32.",
+    )

@@ -18,15 +18,46 @@ def _listed(value: object) -> object:
 
 
 class RunSection(Frozen):
-    steps: Count
-    groups_per_step: Count = 32
-    seed: int = Field(default=0, ge=0, lt=2**63)
-    report_to: Annotated[tuple[Tracker, ...], BeforeValidator(_listed)] = ()
-    best: Text | None = None
+    """The length of the run, and the size of its steps."""
+
+    steps: Count = Field(description="The number of training steps.")
+    groups_per_step: Count = Field(
+        default=32, description="The prompts in each step. Each gives one group of samples."
+    )
+    seed: int = Field(
+        default=0,
+        ge=0,
+        lt=2**63,
+        description="It fixes the order of the examples, and every sample's random stream.",
+    )
+    report_to: Annotated[tuple[Tracker, ...], BeforeValidator(_listed)] = Field(
+        default=(),
+        description="The [experiment trackers](../operations/monitoring.md#tensorboard-and-wb) "
+        "that get the metrics: one name, or a list.",
+    )
+    best: Text | None = Field(
+        default=None,
+        description="The evaluation whose highest score chooses the model in "
+        "[`best/`](../guides/checks.md#the-best-model). By default, the first `[[eval]]`.",
+    )
 
 
 class ChecksSection(Frozen):
-    agreement: bool = True
-    max_logprob_gap: Annotated[float, Field(gt=0)] | None = None
-    collapse: bool = True
-    disk_space: bool = True
+    """What a run checks of itself.
+
+    [Checks](../guides/checks.md) has the rules, and the measurements behind them.
+    """
+
+    agreement: bool = Field(
+        default=True,
+        description="Stops the run if sampler and trainer disagree under the same weights.",
+    )
+    max_logprob_gap: Annotated[float, Field(gt=0)] | None = Field(
+        default=None,
+        description="The mean gap, in nats, at which they disagree. By default, it follows from "
+        "their precision.",
+    )
+    collapse: bool = Field(default=True, description="Stops the run if the policy has collapsed.")
+    disk_space: bool = Field(
+        default=True, description="Refuses a run whose checkpoints and models would not fit."
+    )
