@@ -26,7 +26,7 @@ class Wandb(ThreadingHTTPServer):
         self.history = {}
         self.received = ""
 
-    def answer(self, request):
+    def respond(self, request):
         if stream := request.get("files", {}).get("wandb-history.jsonl"):
             self.history |= dict(enumerate(map(json.loads, stream["content"]), stream["offset"]))
         project = {"name": "rollmesh", "entity": {"name": "me"}}
@@ -61,7 +61,7 @@ class Handler(BaseHTTPRequestHandler):
             return
         text = (gzip.decompress(body) if self.headers["Content-Encoding"] else body).decode()
         self.server.received += text
-        reply = json.dumps(self.server.answer(json.loads(text))).encode()
+        reply = json.dumps(self.server.respond(json.loads(text))).encode()
         self.send_response(200)
         self.send_header("Content-Length", str(len(reply)))
         self.end_headers()

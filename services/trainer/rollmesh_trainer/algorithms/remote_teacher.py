@@ -1,4 +1,4 @@
-"""A teacher behind SGLang's HTTP API, which scores the tokens that the student sampled."""
+"""A teacher behind SGLang's HTTP API, which gives its log-probabilities of the sampled tokens."""
 
 import asyncio
 import json
@@ -30,7 +30,10 @@ _BUSY = (429, 502, 503, 504)
 
 
 class RemoteTeacher:
-    """Raises `Unavailable` where a later try may work, and `Internal` for any other failure."""
+    """The client of a teacher's server.
+
+    It raises `Unavailable` where a later try may work, and `Internal` for any other failure.
+    """
 
     def __init__(self, url: str) -> None:
         self._url = url.rstrip("/").removesuffix("/generate") + "/generate"
@@ -50,7 +53,7 @@ class RemoteTeacher:
         await self._http.close()
 
     async def meet(self, student: Tokenizer) -> None:
-        """Wait for a server that is still starting."""
+        """Waits for a server that is still starting, and checks its tokenizer."""
         while True:
             try:
                 return await self.require_same_tokenizer(student)
@@ -58,17 +61,17 @@ class RemoteTeacher:
                 await self._pause_or_give_up()
 
     async def stop_the_run_if_lost(self) -> NoReturn:
-        """Workers would otherwise submit their groups again and again, in silence."""
+        """Raises after a long outage, in which workers would resubmit their groups in silence."""
         while True:
             await self._pause_or_give_up()
 
     async def require_same_tokenizer(self, student: Tokenizer) -> None:
-        """The server spells out ids from all over the vocabulary, and its last, special ones."""
+        """Compares how the server spells ids from all over the vocabulary, and the special ones."""
         known = sorted(student.pieces())
-        broadcast_json = known[:: max(1, len(known) // _PROBED_IDS)]
-        ids = [*broadcast_json, *known[-32:], *sorted(student.end_token_ids)]
+        spaced = known[:: max(1, len(known) // _PROBED_IDS)]
+        ids = [*spaced, *known[-32:], *sorted(student.end_token_ids)]
         try:
-            entries = await self._ask(ids, 0, return_text_in_logprobs=True)
+            entries = await self._request_logprobs(ids, 0, return_text_in_logprobs=True)
         except Internal as error:
             raise InputError(f"teacher.url: {error}") from None
         for token, (*_, text) in zip(ids, entries, strict=True):
@@ -82,23 +85,27 @@ class RemoteTeacher:
     async def score(self, group: pb.Group) -> None:
         """Fill in each sample's `teacher_logprobs`."""
 
-        async def score_one(sample: pb.Sample) -> None:
+        async def fill_in(sample: pb.Sample) -> None:
             prompt = sample.prompt_token_ids or group.prompt_token_ids
-            # The first entry has no score, since nothing before it is counted.
-            _, *entries = await self._ask([*prompt, *sample.token_ids], len(prompt) - 1)
+            # The first entry has no log-probability, since nothing before it is counted.
+            _, *entries = await self._request_logprobs(
+                [*prompt, *sample.token_ids], len(prompt) - 1
+            )
             logprobs = [entry[0] for entry in entries]
             if not all(isinstance(x, int | float) and -math.inf < x < 1e-3 for x in logprobs):
                 raise Internal(f"the teacher at {self._url} gave a token no finite score")
             sample.teacher_logprobs[:] = np.maximum(logprobs, -1e4).tolist()
 
-        await all_of(*map(score_one, group.samples))
+        await all_of(*map(fill_in, group.samples))
 
     async def _pause_or_give_up(self) -> None:
         if self._outage and time.monotonic() - self._outage[0] > PATIENCE_S:
             raise RunError(f"for {PATIENCE_S:g} s, {self._outage[1]}")
         await asyncio.sleep(_PAUSE_S)
 
-    async def _ask(self, ids: Sequence[int], start: int, **options: Any) -> list[list[Any]]:
+    async def _request_logprobs(
+        self, ids: Sequence[int], start: int, **options: Any
+    ) -> list[list[Any]]:
         """[log-probability, id, text] for each id from `start` on."""
         try:
             entries = await self._post(ids, start, options)

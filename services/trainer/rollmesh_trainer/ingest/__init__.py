@@ -1,1 +1,1 @@
-"""How groups reach the journal."""
+"""Ingest: receives groups from workers, validates them and writes them to the journal."""

@@ -20,6 +20,8 @@ from rollmesh_trainer.ingest.reassembly import UNIT_BYTES
 
 
 class EvaluationRecorder:
+    """Writes the stream of a RecordEvaluation call to the run's folder."""
+
     def __init__(
         self, folder: RunDir, run_id: str, current_state: Callable[[], Awaitable[RunState]]
     ) -> None:
@@ -28,22 +30,22 @@ class EvaluationRecorder:
         self._current_state = current_state
         self._bytes = Quota(limits.MAX_INTAKE_BYTES, "bytes of evaluations in the trainer's intake")
 
-    async def record(self, pieces: AsyncIterator[RecordEvaluationRequest]) -> None:
-        """Raises OSError if the disk fails."""
-        pieces = aiter(pieces)
-        if (first := await anext(pieces, None)) is None:
+    async def record(self, requests: AsyncIterator[RecordEvaluationRequest]) -> None:
+        """Keeps the samples if their evaluation holds the run. Raises OSError if the disk fails."""
+        requests = aiter(requests)
+        if (first := await anext(requests, None)) is None:
             raise InvalidArgument("the stream is empty")
         require_run(first.run_id, self._run_id)
-        async with aclosing(self._whole_lines(first, pieces)) as batches:
+        async with aclosing(self._whole_lines(first, requests)) as blocks:
             # Only a name from the ledger, and so from the config, ever becomes a path.
             if not await self._is_held(first):
-                async for data in batches:
+                async for data in blocks:
                     await asyncio.to_thread(_parse_lines, data)
                 return
             path = self._folder.evaluation_samples(first.name, first.version)
             with partial_file(path) as partial:
                 writer = _Writer(self._folder, path, partial)
-                async for data in batches:
+                async for data in blocks:
                     await asyncio.to_thread(writer.add, data)
                 if await self._is_held(first):
                     await asyncio.to_thread(put_in_place, partial, path)
@@ -55,11 +57,11 @@ class EvaluationRecorder:
     async def _whole_lines(
         self, first: RecordEvaluationRequest, rest: AsyncIterator[RecordEvaluationRequest]
     ) -> AsyncGenerator[bytearray, None]:
-        piece: RecordEvaluationRequest | None = first
+        request: RecordEvaluationRequest | None = first
         pending, counted = bytearray(), 0
         with ExitStack() as held:
-            while piece is not None:
-                chunk = piece.chunk
+            while request is not None:
+                chunk = request.chunk
                 pending += chunk
                 if len(chunk) > limits.MAX_CHUNK_BYTES or len(pending) > limits.MAX_GROUP_BYTES:
                     raise InvalidArgument("a chunk has at most 2 MiB, and a line at most 1 GiB")
@@ -69,12 +71,14 @@ class EvaluationRecorder:
                 if b"\n" in chunk:
                     lines, _, pending = pending.rpartition(b"\n")
                     yield lines
-                piece = await anext(rest, None)
+                request = await anext(rest, None)
             if pending:
                 yield pending
 
 
 class _Writer:
+    """Appends lines of samples to a file that is not yet in its place."""
+
     def __init__(self, folder: RunDir, path: Path, partial: Path) -> None:
         self._folder = folder
         self._path = path

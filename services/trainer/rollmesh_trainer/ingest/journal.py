@@ -17,6 +17,8 @@ _SUFFIX = ".group"
 
 
 class Journal:
+    """The groups that are committed and not yet covered by a checkpoint, by capacity token."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         make_folder(folder)
@@ -35,14 +37,17 @@ class Journal:
         return sum(list(self._sizes.values()))
 
     def write(self, token_id: str, serialized_group: bytes) -> None:
+        """Stores a group, which is on disk when this returns."""
         header = _HEADER.pack(_MAGIC, formats.JOURNAL, xxhash.xxh3_64_intdigest(serialized_group))
         write_atomically(entry_path(self._folder, token_id), header, serialized_group)
         self._sizes[token_id] = len(header) + len(serialized_group)
 
     def read(self, token_id: str) -> pb.Group:
+        """Reads a group back, and checks it."""
         return read_entry(entry_path(self._folder, token_id))
 
     def remove(self, token_id: str) -> None:
+        """Deletes a group's entry."""
         entry_path(self._folder, token_id).unlink(missing_ok=True)
         del self._sizes[token_id]
 
@@ -56,12 +61,14 @@ def is_spent(step: int | None, checkpoint: int) -> bool:
 
 
 def entry_path(folder: Path, token_id: str) -> Path:
+    """The file of a capacity token's group."""
     if not token_id.isalnum():
         raise ValueError(f"{token_id!r} is not the id of a capacity token")
     return folder / f"{token_id}{_SUFFIX}"
 
 
 def read_entry(path: Path) -> pb.Group:
+    """The group in a journal file. Raises `RunError` if that is missing or damaged."""
     try:
         with path.open("rb") as file:
             header, serialized_group = file.read(_HEADER.size), file.read()

@@ -13,22 +13,24 @@ UNIT_BYTES = limits.MIB // 4
 
 
 class Receiver:
+    """Reassembles the streams of Submit calls, which share one quota of bytes."""
+
     def __init__(self, run_id: str, what: str) -> None:
         self._run_id = run_id
         self._bytes = Quota(limits.MAX_INTAKE_BYTES, f"bytes of {what} in the trainer's intake")
 
     @asynccontextmanager
     async def receive(
-        self, pieces: AsyncIterator[pb.SubmitRequest]
+        self, requests: AsyncIterator[pb.SubmitRequest]
     ) -> AsyncIterator[tuple[pb.SubmitRequest, bytes]]:
-        """The first message and all the bytes, which count until the block ends."""
+        """The first message and all the bytes, which take from the quota until the block ends."""
         first, data, counted = None, io.BytesIO(), 0
         with ExitStack() as held:
-            async for piece in pieces:
+            async for request in requests:
                 if first is None:
-                    first = piece
+                    first = request
                     require_run(first.run_id, self._run_id)
-                size = data.write(piece.chunk)
+                size = data.write(request.chunk)
                 if size > limits.MAX_CHUNK_BYTES or data.tell() > limits.MAX_GROUP_BYTES:
                     raise InvalidArgument("a chunk has at most 2 MiB, and a stream at most 1 GiB")
                 # In whole units, so that a stream of tiny chunks does not pile up holds.

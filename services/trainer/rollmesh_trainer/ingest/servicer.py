@@ -37,6 +37,8 @@ _ENDED = (staleness_pb2.TOKEN_STATE_RELEASED, staleness_pb2.TOKEN_STATE_EXPIRED)
 
 
 class TrainerServicer(TrainerServiceServicer):
+    """The trainer's gRPC service. A group is validated, filtered, journaled, then committed."""
+
     def __init__(
         self,
         config: RunConfig,
@@ -73,7 +75,7 @@ class TrainerServicer(TrainerServiceServicer):
             follow_group(first.capacity_token)
             group = await asyncio.to_thread(self._read_group, data)
             # A caller that goes away must not leave a journal entry and its commit half done.
-            outcome = await shield(self._admit(first.capacity_token, group, data))
+            outcome = await shield(self._ingest(first.capacity_token, group, data))
         return pb.SubmitResponse(outcome=outcome)
 
     async def RecordEvaluation(
@@ -92,7 +94,7 @@ class TrainerServicer(TrainerServiceServicer):
         validation.check_experts(group, self._routing)
         return group
 
-    async def _admit(self, token_id: str, group: generation_pb2.Group, data: bytes) -> Outcome:
+    async def _ingest(self, token_id: str, group: generation_pb2.Group, data: bytes) -> Outcome:
         async with self._locks.setdefault(token_id, asyncio.Lock()):
             checked = await self._ledger.check(token_id)
             if checked.token.state != staleness_pb2.TOKEN_STATE_LEASED:
@@ -109,7 +111,7 @@ class TrainerServicer(TrainerServiceServicer):
                 else:
                     if self._teacher:
                         await self._teacher.score(group)
-                    if self._teacher or _may_hold_a_key(group.reward):
+                    if self._teacher or _may_hold_a_secret(group.reward):
                         # No step needs it, and others may read the journal.
                         group.ClearField("reward")
                         data = await asyncio.to_thread(group.SerializeToString)
@@ -126,7 +128,7 @@ class TrainerServicer(TrainerServiceServicer):
         return Unavailable(f"the trainer cannot write: {error}")
 
 
-def _may_hold_a_key(reward: generation_pb2.RewardSettings) -> bool:
+def _may_hold_a_secret(reward: generation_pb2.RewardSettings) -> bool:
     calls = reward.parts or [reward]
     return any(call.kwargs_json not in ("", "{}") or is_url(call.function) for call in calls)
 

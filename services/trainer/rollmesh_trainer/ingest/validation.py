@@ -23,7 +23,6 @@ from rollmesh.rewards.results import is_usable
 from rollmesh.utils.json import json_field, json_object_field
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh.v1.staleness_pb2 import CapacityToken
-from rollmesh_trainer.algorithms.advantages import episodes
 
 # Rounding can push the log-probability of a certain token just past 0.
 _MAX_LOGPROB = 1e-3
@@ -33,18 +32,19 @@ _BLOCK_IDS = 2**17
 
 
 def check_settings(group: pb.Group, config: RunConfig) -> None:
+    """Refuses a group that was sampled or scored with other settings than the run's."""
     if group.purpose != pb.PURPOSE_TRAIN:
         raise InvalidArgument("the group was not generated for training")
-    its, ours = map(reward_identity, (group.reward, reward_to_proto(config.training_reward)))
-    if its != ours:
+    given, ours = map(reward_identity, (group.reward, reward_to_proto(config.training_reward)))
+    if given != ours:
         hint = '; to score groups yourself, set reward.function = "none" in the config'
         raise InvalidArgument(
-            f"the group's reward is {its[:1000]}, but the run's is {ours}"
+            f"the group's reward is {given[:1000]}, but the run's is {ours}"
             + (hint if group.reward.mode == pb.REWARD_MODE_NONE else "")
         )
-    its, ours = group.agent.function or "none", config.agent.function if config.agent else "none"
-    if its != ours:
-        raise InvalidArgument(f"the group's agent is {its[:1000]}, but the run's is {ours}")
+    given, ours = group.agent.function or "none", config.agent.function if config.agent else "none"
+    if given != ours:
+        raise InvalidArgument(f"the group's agent is {given[:1000]}, but the run's is {ours}")
     use_mask = config.sampling.use_rollout_sampling_mask
     if group.mask.mode != (mode := mask_to_proto(use_mask).mode):
         raise InvalidArgument(f"the group's mask.mode is not the run's, {pb.MaskMode.Name(mode)}")
@@ -60,6 +60,7 @@ def check_settings(group: pb.Group, config: RunConfig) -> None:
 
 
 def check_content(group: pb.Group, vocabulary_size: int, context_length: int | None) -> None:
+    """Refuses a group whose tokens, log-probabilities, rewards or texts are malformed."""
     texts = group.prompt_json, group.label_json, group.metadata_json
     require_repeatable(len(group.samples), len(group.prompt_token_ids), *texts)
     if len({name for sample in group.samples for name in sample.components}) > MAX_ENTRIES:
@@ -72,19 +73,19 @@ def check_content(group: pb.Group, vocabulary_size: int, context_length: int | N
         0 <= time < _END_OF_TIME for time in (timing.started, timing.sampled, timing.scored)
     ):
         raise InvalidArgument("timing must hold Unix seconds")
-    rewards: dict[object, float | None] = {}
-    for index, (episode, sample) in enumerate(zip(episodes(group), group.samples, strict=True)):
+    rewards: dict[int, float | None] = {}
+    for index, sample in enumerate(group.samples):
         try:
             _check_sample(group, sample, vocabulary_size, context_of(context_length))
             reward = sample.reward if sample.HasField("reward") else None
-            if rewards.setdefault(episode, reward) != reward:
+            if sample.HasField("episode") and rewards.setdefault(sample.episode, reward) != reward:
                 raise InvalidArgument("the rows of one episode must have one reward")
         except InvalidArgument as error:
             raise InvalidArgument(f"sample {index}: {error}") from None
 
 
 def check_experts(group: pb.Group, shape: RoutingShape | None) -> None:
-    """`shape` is None in a run without routing replay."""
+    """Refuses routed experts that do not fit the model. `shape` is None without routing replay."""
     for index, sample in enumerate(group.samples):
         tokens = len(sample.prompt_token_ids or group.prompt_token_ids) + len(sample.token_ids)
         try:
@@ -97,6 +98,7 @@ def check_experts(group: pb.Group, shape: RoutingShape | None) -> None:
 
 
 def check_provenance(group: pb.Group, token: CapacityToken, published_version: int) -> None:
+    """Refuses a group whose slot or weight versions its capacity token does not allow."""
     if not group.HasField("slot") or group.slot != token.slot:
         raise InvalidArgument(f"the group's slot is not that of its capacity token, {token.slot}")
     oldest, newest = version_range(group)
@@ -108,6 +110,7 @@ def check_provenance(group: pb.Group, token: CapacityToken, published_version: i
 
 
 def version_range(group: pb.Group) -> tuple[int, int]:
+    """The oldest and the newest version of the weights that sampled the group."""
     versions = [span.version for sample in group.samples for span in sample.version_spans]
     return min(versions), max(versions)
 

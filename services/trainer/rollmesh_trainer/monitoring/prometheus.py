@@ -1,4 +1,4 @@
-"""The trainer's metrics."""
+"""The trainer's Prometheus metrics."""
 
 from collections.abc import Iterable, Iterator
 from enum import StrEnum
@@ -11,13 +11,13 @@ from rollmesh.telemetry.metrics import Computed, PhaseClock
 from rollmesh_trainer.monitoring.source_metrics import SourceGauges
 
 # For each of these keys of metrics.jsonl, the metric that shows its last value.
-_FIGURES = {
+_GAUGES = {
     "reward": ("rollmesh_reward_mean", "The mean reward, before filtering"),
     "reward_std": ("rollmesh_reward_deviation", "The rewards' standard deviation"),
     "flat_fraction": ("rollmesh_flat_groups_ratio", "The share of groups with equal rewards"),
-    "truncated_fraction": ("rollmesh_truncated_samples_ratio", "The share of cut-off answers"),
+    "truncated_fraction": ("rollmesh_truncated_samples_ratio", "The share of truncated responses"),
     "unscored_fraction": ("rollmesh_unscored_samples_ratio", "The share of unscored samples"),
-    "response_length": ("rollmesh_response_length_tokens", "The mean length of an answer"),
+    "response_length": ("rollmesh_response_length_tokens", "The mean length of a response"),
     "support_size": ("rollmesh_support_size_tokens", "The mean size of a token's support"),
     "logprob_gap": ("rollmesh_logprob_gap", "The mean distance of trainer from sampler"),
     "entropy": ("rollmesh_entropy", "The policy's mean entropy, in nats"),
@@ -34,6 +34,8 @@ _AGE_BUCKETS = (*range(17), 24, 32, 64)
 
 
 class Phase(StrEnum):
+    """What the trainer is spending its time on."""
+
     RECOVERING = "recovering"
     IDLE = "idle"
     TRAINING = "training"
@@ -43,6 +45,8 @@ class Phase(StrEnum):
 
 
 class TrainerMetrics:
+    """The trainer's counters, and gauges of the last step's metrics."""
+
     def __init__(self, registry: CollectorRegistry) -> None:
         self.clock = PhaseClock(registry, "rollmesh_trainer_seconds", "The trainer's time", Phase)
         self._ages = Histogram(
@@ -57,36 +61,37 @@ class TrainerMetrics:
         self._last_step: Record = {}
         self._components: list[str] = []
         self._sources = SourceGauges()
-        Computed(registry, self._figures)
+        Computed(registry, self._collect)
         Computed(registry, self._sources.collect)
 
-    def record_step(self, line: Record, ages: Iterable[int]) -> None:
+    def record_step(self, record: Record, ages: Iterable[int]) -> None:
+        """Takes a step's record of metrics, and the staleness of each of its samples."""
         for age in ages:
             self._ages.observe(age)
-        self._tokens.inc(line["trained_tokens"])
-        for key in line:
+        self._tokens.inc(record["trained_tokens"])
+        for key in record:
             name = key.removeprefix("reward/")
             has_room = len(self._components) < _MAX_COMPONENTS
             is_new = name != key and name not in self._components
             if is_new and has_room and len(name) <= _MAX_COMPONENT_CHARACTERS:
                 self._components.append(name)
-        self._last_step = line
-        self._sources.record_step(line)
+        self._last_step = record
+        self._sources.record_step(record)
 
-    def _figures(self) -> Iterator[Metric]:
-        """A figure that the last step did not compute is absent, and not 0."""
-        line = self._last_step
-        for key, (name, meaning) in _FIGURES.items():
-            if line.get(key) is not None:
-                yield GaugeMetricFamily(name, meaning, line[key])
+    def _collect(self) -> Iterator[Metric]:
+        """A metric that the last step did not compute is absent, and not 0."""
+        record = self._last_step
+        for key, (name, meaning) in _GAUGES.items():
+            if record.get(key) is not None:
+                yield GaugeMetricFamily(name, meaning, record[key])
         kl = GaugeMetricFamily("rollmesh_kl", "The policy's KL, in nats", labels=["against"])
         for key, against in _KL_AGAINST.items():
-            if line.get(key) is not None:
-                kl.add_metric([against], line[key])
+            if record.get(key) is not None:
+                kl.add_metric([against], record[key])
         components = GaugeMetricFamily(
             "rollmesh_reward_component_mean", "The mean of each component", labels=["component"]
         )
         for name in list(self._components):
-            if (mean := line.get(f"reward/{name}")) is not None:
+            if (mean := record.get(f"reward/{name}")) is not None:
                 components.add_metric([name], mean)
         yield from (kl, components)

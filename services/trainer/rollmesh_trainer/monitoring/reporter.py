@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 
 class Reporter:
+    """Reports the training loop's phases, steps and evaluations."""
+
     def __init__(
         self,
         folder: RunDir,
@@ -42,28 +44,32 @@ class Reporter:
         self._training: list[tuple[float, float]] = []
 
     def enter(self, phase: Phase) -> None:
+        """Notes that the trainer's phase has changed."""
         self._metrics.clock.enter(phase)
         if self._training_since is not None:
             self._training.append((self._training_since, time.time()))
         self._training_since = time.time() if phase is Phase.TRAINING else None
 
     def take_training_spans(self) -> list[tuple[float, float]]:
+        """The spans of Unix time spent training since the last call."""
         spans, self._training = self._training, []
         return spans
 
     async def published(
-        self, line: Record, step: Step, batch: staleness_pb2.ClaimBatchResponse
+        self, record: Record, step: Step, batch: staleness_pb2.ClaimBatchResponse
     ) -> None:
+        """Reports a step whose weights have been published."""
         for token in batch.tokens:
-            about = fields(group=group_id(token.id), slot=token.slot, step=line["step"])
+            about = fields(group=group_id(token.id), slot=token.slot, step=record["step"])
             log.info("trained", extra=about)
-        log.info("published", extra=fields(step=line["step"], reward=line["reward"]))
-        for warning in self._advisor.on_step(line):
-            log.warning("%s", warning, extra=fields(step=line["step"]))
-        self._metrics.record_step(line, sample_ages(line["step"], step.groups))
-        await asyncio.wrap_future(self._thread.submit(self._trackers.report_step, line))
+        log.info("published", extra=fields(step=record["step"], reward=record["reward"]))
+        for warning in self._advisor.on_step(record):
+            log.warning("%s", warning, extra=fields(step=record["step"]))
+        self._metrics.record_step(record, sample_ages(record["step"], step.groups))
+        await asyncio.wrap_future(self._thread.submit(self._trackers.report_step, record))
 
     async def keep_evaluations_logged(self) -> NoReturn:
+        """Logs each evaluation as it finishes, for as long as the run lasts."""
         while True:
             run = self._ledger.run.value
             await self.log_evaluations()
@@ -72,6 +78,7 @@ class Reporter:
             await self._ledger.run.other_than(run)
 
     async def log_evaluations(self) -> None:
+        """Brings evals.jsonl and the trackers up to date with the ledger."""
         async with self._listing:
             evaluations = await self._ledger.evaluations()
 

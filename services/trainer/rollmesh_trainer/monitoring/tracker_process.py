@@ -24,9 +24,11 @@ _RETRY_S = 10.0
 
 
 class Point(NamedTuple):
+    """The metrics of one step or one evaluation."""
+
     step: int
-    figures: dict[str, float]
-    # An evaluation's line has none.
+    metrics: dict[str, float]
+    # An evaluation's record has none.
     time: float | None
 
 
@@ -39,32 +41,34 @@ class History:
         self._evaluations: set[tuple[str, int]] = set()
 
     def take(self, version: int, evaluation_count: int | None = None) -> list[Point]:
-        """Those up to `version` that were not taken before."""
+        """The points up to `version` that were not taken before."""
         points = []
-        for line in read_lines_from_step(self._folder.metrics, self._step + 1):
-            if line["step"] <= version:
-                self._step = line["step"]
-                points.append(Point(line["step"], _numbers(line), line["time"]))
-        for line in read_jsonl(self._folder.evals)[:evaluation_count]:
-            key = line["name"], line["step"]
-            if key not in self._evaluations and key[1] <= version and line["reward"] is not None:
+        for record in read_lines_from_step(self._folder.metrics, self._step + 1):
+            if record["step"] <= version:
+                self._step = record["step"]
+                points.append(Point(record["step"], _numbers(record), record["time"]))
+        for record in read_jsonl(self._folder.evals)[:evaluation_count]:
+            key = record["name"], record["step"]
+            if key not in self._evaluations and key[1] <= version and record["reward"] is not None:
                 self._evaluations.add(key)
-                name = f"eval/{line['name']}"
-                figures = {f"{name}/{k}": v for k, v in _numbers(line).items() if k != "reward"}
-                points.append(Point(line["step"], {name: line["reward"]} | figures, None))
+                name = f"eval/{record['name']}"
+                metrics = {f"{name}/{k}": v for k, v in _numbers(record).items() if k != "reward"}
+                points.append(Point(record["step"], {name: record["reward"]} | metrics, None))
         return sorted(points, key=lambda point: point.step)
 
 
-def _numbers(line: Record) -> dict[str, float]:
+def _numbers(record: Record) -> dict[str, float]:
     """Never text, such as a reward's error."""
     return {
         key: value
-        for key, value in line.items()
+        for key, value in record.items()
         if isinstance(value, int | float) and key not in ("step", "time")
     }
 
 
 class Tracker(Protocol):
+    """An experiment tracker."""
+
     def write(self, points: list[Point]) -> None:
         """It is given the run's points from the first on, also after a restart."""
 
@@ -72,7 +76,7 @@ class Tracker(Protocol):
 
 
 class TensorBoard:
-    """Its events are written anew at each start, so that after a crash each step appears once."""
+    """The TensorBoard tracker. Each start rewrites its events, so that a step appears once."""
 
     def __init__(self, folder: RunDir) -> None:
         # torch's writer would cost this process all of torch.
@@ -86,7 +90,7 @@ class TensorBoard:
         from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-untyped]
 
         for point in points:
-            values = [{"tag": name, "simple_value": value} for name, value in point.figures.items()]
+            values = [{"tag": name, "simple_value": value} for name, value in point.metrics.items()]
             when = point.time or time.time()
             self._writer.add_event(
                 Event(step=point.step, wall_time=when, summary={"value": values})
@@ -98,7 +102,7 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
-    """The W&B run has the id of ours, and W&B's own step counts our points, across restarts."""
+    """The W&B tracker. Its run has the id of ours, and its own step counts our points."""
 
     def __init__(self, folder: RunDir, run_id: str, config: Any, earlier_points: int) -> None:
         self._saved = folder.root / "wandb" / f"points-{run_id}.json"
@@ -108,7 +112,7 @@ class WeightsAndBiases:
             self._save(earlier_points if has_run else 0)
         self._run = _start_wandb(folder, run_id)
         self._run.config.update(config, allow_val_change=True)
-        # An evaluation shares its step with a line of metrics, and may land after the next.
+        # An evaluation shares its step with a step's metrics, and may land after the next.
         self._run.define_metric("*", step_metric="step")
         # What follows the last clean finish may have been lost in a buffer, so it is sent again.
         # W&B ignores a position that it has.
@@ -118,8 +122,8 @@ class WeightsAndBiases:
     def write(self, points: list[Point]) -> None:
         for point in points:
             if self._position >= self._known:
-                figures = {"step": point.step, **point.figures}
-                self._run.log(figures, step=self._position, commit=True)
+                metrics = {"step": point.step, **point.metrics}
+                self._run.log(metrics, step=self._position, commit=True)
             self._position += 1
 
     def close(self) -> None:
@@ -181,7 +185,8 @@ def _follow(name: str, settings: dict[str, Any], versions: SimpleQueue[int | Non
 
 
 def main(name: str) -> None:
-    # A signal to the whole group asks the trainer to stop, which then has last figures to send.
+    """Runs the tracker of that name, until the trainer closes stdin."""
+    # A signal to the whole group asks the trainer to stop, which then has last metrics to send.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     handler = logging.StreamHandler(sys.stdout)

@@ -1,4 +1,4 @@
-"""Copies a run's figures to TensorBoard and to Weights & Biases: `run.report_to`.
+"""Copies a run's metrics to TensorBoard and to Weights & Biases: `run.report_to`.
 
 Each tracker has a process of its own, which reads the run's folder. The trainer only tells it when
 to look, so whatever befalls a tracker can neither stop nor hold the run.
@@ -23,31 +23,31 @@ from rollmesh.utils.redaction import redact
 
 log = logging.getLogger(__name__)
 
-# The time that the trackers have for their last figures.
+# The time that the trackers have for their last metrics.
 FINISH_S = 20.0
 NAMES = {"tensorboard": "TensorBoard", "wandb": "W&B"}
 
 
-class _Process:
-    """It reads its settings, and then a published version each time that there is more to send."""
+class _TrackerProcess:
+    """A tracker's process. It reads its settings, then a version whenever there is more to send."""
 
     def __init__(self, name: str, settings: dict[str, Any]) -> None:
         self._name = NAMES[name]
-        theirs, self._pipe = os.pipe()
+        read_end, self._pipe = os.pipe()
         command = [sys.executable, "-P", "-m", "rollmesh_trainer.monitoring.tracker_process", name]
         # Its stdout is its log. What the library prints is neither JSON nor redacted.
-        self._child = subprocess.Popen(command, stdin=theirs, stdout=2, stderr=subprocess.DEVNULL)
-        os.close(theirs)
+        self._child = subprocess.Popen(command, stdin=read_end, stdout=2, stderr=subprocess.DEVNULL)
+        os.close(read_end)
         with suppress(BrokenPipeError), open(self._pipe, "w", closefd=False) as pipe:
             print(json.dumps(settings), file=pipe)
         os.set_blocking(self._pipe, False)
 
-    def tell(self, version: int) -> None:
-        # One that lags catches up at the next word. `finish` reports one that has died.
+    def notify(self, version: int) -> None:
+        # One that lags catches up at the next version. `finish` reports one that has died.
         with suppress(BlockingIOError, BrokenPipeError):
             os.write(self._pipe, b"%d\n" % version)
 
-    def hang_up(self) -> None:
+    def close_pipe(self) -> None:
         os.close(self._pipe)
 
     def finish(self, deadline: float) -> None:
@@ -63,45 +63,48 @@ class _Process:
             self._child.wait()
         if problem:
             log.warning(
-                "%s %s, and may lack figures; the run's folder has them all", self._name, problem
+                "%s %s, and may lack metrics; the run's folder has them all", self._name, problem
             )
 
 
 class Trackers:
-    def __init__(self, processes: list[_Process], version: int) -> None:
+    """The processes of a run's trackers."""
+
+    def __init__(self, processes: list[_TrackerProcess], version: int) -> None:
         self._processes = processes
         self._version = version
 
-    def report_step(self, line: Record) -> None:
-        """Once the step is logged and published."""
-        self._version = line["step"]
-        self._tell()
+    def report_step(self, record: Record) -> None:
+        """Has them send a step, once it is logged and published."""
+        self._version = record["step"]
+        self._notify()
 
-    def report_evaluations(self, lines: list[Record]) -> None:
-        """Once they are logged."""
-        if lines:
-            self._tell()
+    def report_evaluations(self, records: list[Record]) -> None:
+        """Has them send evaluations, once those are logged."""
+        if records:
+            self._notify()
 
     def close(self) -> None:
+        """Waits up to `FINISH_S` for them to send the rest, and then ends them."""
         # A step that was replayed may have been logged again.
-        self._tell()
+        self._notify()
         processes, self._processes = self._processes, []
         deadline = time.monotonic() + FINISH_S
         for process in processes:
-            process.hang_up()
+            process.close_pipe()
         for process in processes:
             process.finish(deadline)
 
-    def _tell(self) -> None:
+    def _notify(self) -> None:
         for process in self._processes:
-            process.tell(self._version)
+            process.notify(self._version)
 
 
 @contextmanager
 def open_trackers(
     config: RunConfig, folder: RunDir, run_id: str, version: int
 ) -> Iterator[Trackers]:
-    """`version` is the published one: a step that was logged beyond it does not count."""
+    """Starts the run's trackers. A step logged beyond `version`, the published one, is not sent."""
     processes = []
     for name in dict.fromkeys(config.run.report_to):
         settings = {
@@ -112,7 +115,7 @@ def open_trackers(
             "config": _shown(config),
         }
         try:
-            processes.append(_Process(name, settings))
+            processes.append(_TrackerProcess(name, settings))
         except OSError as error:
             log.warning("%s cannot start, and the run goes on without it: %s", NAMES[name], error)
     trackers = Trackers(processes, version)
@@ -123,7 +126,7 @@ def open_trackers(
 
 
 def _shown(config: RunConfig) -> Any:
-    """It leaves the machine, so all `kwargs` stay behind: a key there can have any name."""
+    """The config as trackers get it: without any `kwargs`, where a secret can have any name."""
 
     def without_kwargs(value: Any) -> Any:
         if isinstance(value, dict):
