@@ -6,7 +6,7 @@ The public API is what `__all__` names here and in `rollmesh.v1`.
 from typing import TYPE_CHECKING
 
 from rollmesh.agents.task import AgentTask
-from rollmesh.algorithms.types import LossInput
+from rollmesh.algorithms.types import AdvantageInput, LossInput, LossOutput
 from rollmesh.rewards.types import RewardSample
 
 if TYPE_CHECKING:
@@ -17,10 +17,12 @@ if TYPE_CHECKING:
     __version__: str
 
 __all__ = [
+    "AdvantageInput",
     "AgentTask",
     "Client",
     "Credentials",
     "LossInput",
+    "LossOutput",
     "RewardSample",
     "__version__",
     "run_tools",

@@ -1,7 +1,7 @@
 """The gap between a healthy sampler and the trainer, beside the limit at which a run would stop.
 
 The engine and the trainer of the config hold the same weights. `--set` chooses the model, the
-compute type, the engine and the sampling.
+dtype, the engine and the sampling.
 """
 
 import argparse
@@ -26,7 +26,7 @@ from rollmesh_rollout.engines.base import Engine
 from rollmesh_rollout.engines.sglang.factory import make_engine
 from rollmesh_rollout.engines.torch.engine import TorchEngine
 from rollmesh_rollout.sample_builder import SampleBuilder
-from rollmesh_trainer.checks.agreement import Agreement, Comparison, probe_rows
+from rollmesh_trainer.checks.agreement import Agreement, Comparison, probe_sequences
 from rollmesh_trainer.distributed.comm import Ranks
 from rollmesh_trainer.distributed.rank_info import RankInfo
 from rollmesh_trainer.service import load_worker_group
@@ -53,14 +53,14 @@ async def sample(config: RunConfig) -> list[Group]:
 
     async def group(index: int, prompt: str) -> Group:
         ids = tokenizer.encode(tokenizer.render([{"role": "user", "content": prompt}], {}))
-        drafts = [SampleBuilder(tokenizer) for _ in range(sampling.group_size)]
-        seeds = [index * len(drafts) + n for n in range(len(drafts))]
+        builders = [SampleBuilder(tokenizer) for _ in range(sampling.group_size)]
+        seeds = [index * len(builders) + n for n in range(len(builders))]
         stream = engine.generate(ids, seeds, sampling, sampling.use_rollout_sampling_mask)
         async with aclosing(stream):
             async for chunks in stream:
                 for chunk in chunks:
-                    drafts[chunk.sample].extend(chunk)
-        samples = [draft.to_sample(sampling.temperature) for draft in drafts]
+                    builders[chunk.sample].extend(chunk)
+        samples = [builder.to_sample(sampling.temperature) for builder in builders]
         is_float32 = is_torch and dtype is torch.float32
         return Group(prompt_token_ids=ids, samples=samples, is_float32=is_float32)
 
@@ -79,21 +79,21 @@ def main() -> None:
     config = load_config(ROOT / "examples/lookup/config.toml", sets)
     groups = asyncio.run(sample(config))
     worker_group = load_worker_group(config, Ranks(RankInfo(), config.trainer))
-    rows = probe_rows(groups, 0, config, sys.maxsize)
-    logprobs = worker_group.compute_logprobs(rows)
-    found = Comparison.of(logprobs)
-    gaps = [abs(logprobs[row] - row.behaviour_logprobs) for row in rows]
+    sequences = probe_sequences(groups, 0, config, sys.maxsize)
+    logprobs = worker_group.compute_logprobs(sequences)
+    right = Comparison.of(logprobs)
+    gaps = [abs(logprobs[s] - s.behaviour_logprobs) for s in sequences]
     agreement = Agreement(config, trains_in_float32=worker_group.dtype is torch.float32)
     # For scale: a sampler that applies a temperature of its own.
-    hotter = [replace(row, temperature=row.temperature / 0.7) for row in rows[:: len(groups)]]
+    hotter = [replace(s, temperature=s.temperature / 0.7) for s in sequences[:: len(groups)]]
     wrong = Comparison.of(worker_group.compute_logprobs(hotter))
     print("| Tokens | Mean gap | Worst sample | Worst token | Limit | At 0.7 of the temperature |")
     print(
-        f"| {found.tokens} | {found.gap / found.tokens:.2g} | {max(map(np.mean, gaps)):.2g} "
+        f"| {right.tokens} | {right.gap / right.tokens:.2g} | {max(map(np.mean, gaps)):.2g} "
         f"| {max(map(np.max, gaps)):.2g} | {agreement.limit(groups):.2g} "
         f"| {wrong.gap / wrong.tokens:.2g} |"
     )
-    sys.exit(agreement.fault(found, groups, 0))
+    sys.exit(agreement.failure_cause(right, groups, 0))
 
 
 if __name__ == "__main__":

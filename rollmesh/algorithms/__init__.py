@@ -1,1 +1,1 @@
-"""What a user's advantage and loss functions are given."""
+"""Advantage estimators and policy losses: the built-in ones, and the types that all of them use."""

@@ -1,12 +1,15 @@
-"""Checks across keys, and the one place where derived values are derived."""
+"""Checks across keys, and the one place where derived values are derived.
+
+Each `Resolved` class is a section of the config with its derived values.
+"""
 
 import os
 from pathlib import Path
 
+from rollmesh.algorithms.registry import LOSSES
 from rollmesh.config.schema import Config
 from rollmesh.config.sections.agent import NO_AGENT, agent_of_evaluation
 from rollmesh.config.sections.algorithm import (
-    LOSSES,
     TEACHER_KEY_VARIABLE,
     AlgorithmSection,
     TeacherSection,
@@ -109,11 +112,13 @@ class RunConfig(Config):
         return bool(self.training_reward or (self.agent and not self.algorithm.trains_unscored))
 
     def locate(self, paths: Paths) -> list[Path]:
+        """The paths that a key names, relative to the config's folder."""
         names = [paths] if isinstance(paths, str) else paths
         return [self.base_dir / os.path.expanduser(name) for name in names]
 
 
 def resolve(config: Config, base_dir: Path) -> RunConfig:
+    """Checks a config across its tables, and derives its values. Paths start at `base_dir`."""
     evaluations = _resolve_evaluations(config)
     algorithm = _resolve_algorithm(config)
     check_rollout(config.rollout, config.weights)
@@ -167,13 +172,14 @@ def _resolve_algorithm(config: Config) -> ResolvedAlgorithm:
     section = config.algorithm
     check_algorithm(section, config.sampling, config.run.groups_per_step)
     has_other_terms = section.kl_loss_coef or section.entropy_coef or config.teacher
-    is_known_to_vanish = section.loss in LOSSES and not has_other_terms
+    # Nothing is known of a user's loss.
+    vanishes = section.loss in LOSSES and LOSSES[section.loss].vanishes_at_zero
     trains_unscored = config.teacher is not None and config.reward.function == NO_REWARD
     if trains_unscored and section.drop_flat_groups:
         raise InputError("algorithm.drop_flat_groups would drop every group, as there is no reward")
     return ResolvedAlgorithm(
         **dict(section),
-        skips_flat_groups=config.trainer.skip_flat_groups and is_known_to_vanish,
+        skips_flat_groups=config.trainer.skip_flat_groups and vanishes and not has_other_terms,
         trains_unscored=trains_unscored,
     )
 

@@ -1,41 +1,105 @@
 """The keys of `[algorithm]` and `[teacher]`, and which of them go together."""
 
 import difflib
-from typing import Literal
+from collections.abc import Collection
+from typing import Any, Literal
 
 from pydantic import Field
 
+from rollmesh.algorithms.registry import ADVANTAGES, LOSSES
 from rollmesh.config.types import Count, Text
 from rollmesh.errors import InputError
 from rollmesh.generation.settings import Frozen, Sampling
 
-ADVANTAGES = ("grpo", "dr_grpo", "rloo", "reinforce_pp")
-LOSSES = ("decoupled_ppo", "ppo", "gspo", "cispo")
 TEACHER_KEY_VARIABLE = "ROLLMESH_TEACHER_KEY"
+_OWN = "[your own](../guides/algorithms.md#your-own-functions)"
 
 
 class AlgorithmSection(Frozen):
-    advantage: Text = ADVANTAGES[0]
-    loss: Text = LOSSES[0]
-    clip_low: float = Field(default=0.2, ge=0, le=1)
-    clip_high: float = Field(default=0.2, ge=0)
-    behaviour_weight_cap: float = Field(default=2.0, gt=0)
-    updates_per_step: Count = 1
-    loss_normalization: Literal["token", "sequence", "constant"] = "token"
-    kl_loss_coef: float = Field(default=0.0, ge=0)
-    kl_estimator: Literal["exact", "k1", "k2", "k3"] = "exact"
-    entropy_coef: float = Field(default=0.0, ge=0)
-    drop_flat_groups: bool = False
-    routing_replay: bool = False
+    """How rewards become a gradient. [Algorithms](../guides/algorithms.md) has the formulas."""
+
+    advantage: Text = Field(
+        default="grpo",
+        description=f"The advantage estimator: `{'`, `'.join(ADVANTAGES)}`, or {_OWN}.",
+    )
+    loss: Text = Field(
+        default="decoupled_ppo",
+        description=f"The policy loss: `{'`, `'.join(LOSSES)}`, or {_OWN}.",
+    )
+    kwargs: dict[str, Any] = Field(
+        default_factory=dict,
+        description="Keyword arguments for the estimator and the loss. Each gets those that its "
+        "signature names, and one that neither takes is refused.",
+    )
+    clip_low: float = Field(
+        default=0.2, ge=0, le=1, description="The ratio is clipped from below at 1 - `clip_low`."
+    )
+    clip_high: float = Field(
+        default=0.2, ge=0, description="The ratio is clipped from above at 1 + `clip_high`."
+    )
+    behaviour_weight_cap: float = Field(
+        default=2.0,
+        gt=0,
+        description="For `decoupled_ppo`, the cap on a token's importance weight: the threshold of "
+        "truncated importance sampling.",
+    )
+    updates_per_step: Count = Field(
+        default=1, description="A step's groups are split into this many optimizer updates."
+    )
+    loss_normalization: Literal["token", "sequence", "constant"] = Field(
+        default="token",
+        description="`token` takes the mean over all tokens, and `sequence` the mean of each "
+        "sample's mean. `constant` divides the sum by the number of samples times "
+        "`max_new_tokens`.",
+    )
+    kl_loss_coef: float = Field(
+        default=0.0,
+        ge=0,
+        description="The weight of the KL to the starting model. Above 0, the trainer holds a "
+        "frozen copy of that model.",
+    )
+    kl_estimator: Literal["exact", "k1", "k2", "k3"] = Field(
+        default="exact",
+        description="How that KL is computed. All but `exact` need sampling without truncation.",
+    )
+    entropy_coef: float = Field(default=0.0, ge=0, description="The weight of the entropy bonus.")
+    drop_flat_groups: bool = Field(
+        default=False,
+        description="Dynamic sampling: a group whose rewards are all equal, [without the overlong "
+        "penalty](../guides/rewards.md#weighted-parts), is replaced with a new prompt.",
+    )
+    routing_replay: bool = Field(
+        default=False,
+        description="For a mixture of experts, the trainer [takes the experts that the engine "
+        "chose](../guides/algorithms.md#routing-replay).",
+    )
+
+    @property
+    def needs_dry_run(self) -> bool:
+        """Whether only loading its functions, and so torch, can show that the table is valid."""
+        return bool(self.kwargs) or self.advantage not in ADVANTAGES or self.loss not in LOSSES
 
 
 class TeacherSection(Frozen):
-    name: Text | None = None
-    url: Text | None = None
-    coef: float = Field(default=1.0, gt=0)
+    """This table turns [distillation](../guides/algorithms.md#distillation) on.
+
+    It has either a `name` or a `url`.
+    """
+
+    name: Text | None = Field(
+        default=None,
+        description="A folder or a hub id, which the trainer loads. A hub model is pinned to one "
+        "commit as the policy is, and `ID@REVISION` chooses its revision.",
+    )
+    url: Text | None = Field(
+        default=None,
+        description=f"An SGLang server. Its key, if it has one, goes in `{TEACHER_KEY_VARIABLE}`.",
+    )
+    coef: float = Field(default=1.0, gt=0, description="The weight of the KL to the teacher.")
 
 
 def check_algorithm(algorithm: AlgorithmSection, sampling: Sampling, groups_per_step: int) -> None:
+    """Refuses an unknown function, and keys that do not go with the rest of the config."""
     _require_function("advantage", algorithm.advantage, ADVANTAGES)
     _require_function("loss", algorithm.loss, LOSSES)
     if algorithm.updates_per_step > groups_per_step:
@@ -49,6 +113,7 @@ def check_algorithm(algorithm: AlgorithmSection, sampling: Sampling, groups_per_
 
 
 def check_teacher(teacher: TeacherSection, sampling: Sampling) -> None:
+    """Refuses a teacher that is named twice or not at all, or that the sampling would bias."""
     if (teacher.name is None) == (teacher.url is None):
         raise InputError("[teacher] needs exactly one of teacher.name and teacher.url")
     if teacher.url:
@@ -61,14 +126,14 @@ def check_teacher(teacher: TeacherSection, sampling: Sampling) -> None:
 
 
 def _refuse_truncation(sampling: Sampling, estimator: str, exact: str) -> None:
-    for name in sampling.truncations:
+    if sampling.truncations:
         raise InputError(
-            f"{estimator} sees only the sampled token, so the truncation by sampling.{name} "
-            f"would bias it; use {exact}, or do not truncate"
+            f"{estimator} sees only the sampled token, so the truncation by "
+            f"sampling.{sampling.truncations[0]} would bias it; use {exact}, or do not truncate"
         )
 
 
-def _require_function(key: str, name: str, built_ins: tuple[str, ...]) -> None:
+def _require_function(key: str, name: str, built_ins: Collection[str]) -> None:
     if name not in built_ins and ":" not in name:
         nearby = difflib.get_close_matches(name.lower(), built_ins, n=1)
         raise InputError(

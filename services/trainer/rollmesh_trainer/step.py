@@ -1,21 +1,30 @@
-"""One training step, from a batch of groups to new weights."""
+"""One training step, from a batch of groups to new weights.
+
+The way of a group through the trainer:
+
+1. `ingest/servicer.py` validates it and writes it to the journal, and `loop.py` claims it.
+2. `algorithms/advantages.py` gives each sample its advantage.
+3. `batching/sequence.py` makes each sample a `TrainSequence`.
+4. `distributed/worker_group.py` packs sequences into each rank's `MicroBatch`es, by
+   `batching/micro_batch.py`, and has the backend run them.
+5. `algorithms/objective.py` computes a micro-batch's loss, and the backend its gradient.
+"""
 
 import math
 import statistics
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from rollmesh.config.resolve import RunConfig
-from rollmesh.generation.groups import episode_rows
 from rollmesh.limits import MIN_LOGPROB
 from rollmesh.v1 import generation_pb2 as pb
-from rollmesh_trainer.algorithms.advantages import BatchAdvantages, group_advantages, whiten
+from rollmesh_trainer.algorithms.advantages import BatchAdvantages, compute_advantages
 from rollmesh_trainer.algorithms.objective import LossStats
-from rollmesh_trainer.batching.sequence import TrainSequence
-from rollmesh_trainer.checks.agreement import Comparison, is_fresh, probe_rows
+from rollmesh_trainer.batching.sequence import TrainSequence, build_sequences, is_fresh
+from rollmesh_trainer.checks.agreement import Comparison, probe_sequences
 from rollmesh_trainer.distributed.worker_group import WorkerGroup
 
 # Enough to show that an update has wrecked the policy, at next to no cost.
@@ -24,7 +33,7 @@ _UPDATE_PROBE_TOKENS = 16
 
 @dataclass(frozen=True)
 class StepMetrics:
-    """None stands for a figure that was not computed, or is not finite."""
+    """What a step measured, under its keys in metrics.jsonl. None: not computed, or not finite."""
 
     loss: float | None
     grad_norm: float | None
@@ -39,10 +48,15 @@ class StepMetrics:
     # The sampled tokens that went through the model: those of skipped groups did not.
     trained_tokens: int
     skipped_updates: int
+    # The policy loss's own metrics. Each is logged as `loss/NAME`.
+    loss_metrics: dict[str, float | None] = field(default_factory=dict)
 
 
 class Step:
-    """`prepare` leaves the weights as they are, so a step can be given up until `finish`."""
+    """A training step, of `algorithm.updates_per_step` optimizer updates.
+
+    `prepare` leaves the weights as they are, so a step can be given up until `finish`.
+    """
 
     def __init__(
         self,
@@ -58,49 +72,70 @@ class Step:
         self.groups = groups
         self.abandon = threading.Event()
         self.advantages: BatchAdvantages = []
-        # Those after the first.
-        self._updates: list[list[TrainSequence]] = []
-        self._tally = LossStats()
+        self._later_updates: list[list[TrainSequence]] = []
+        self._stats = LossStats()
 
     def prepare(self) -> None:
-        self.advantages = self._find_advantages()
-        count = self._config.algorithm.updates_per_step
-        shares = np.array_split(np.arange(len(self.groups)), count)
-        first, *later = (self._plan_update(share.tolist()) for share in shares)
+        """Computes the advantages, and the gradient of the first update."""
+        members = vars(self._worker_group)  # FORMER
+        algorithm = members.get("algorithm") or members["functions"].loss
+        self.advantages = compute_advantages(self.groups, algorithm.advantages)
+        if self._config.algorithm.trains_unscored:
+            self.advantages = [[0.0 if a is None else a for a in each] for each in self.advantages]
+        first, *later = self._split_into_updates()
         # The first update starts from the proximal policy, so it needs no pass of its own.
-        proximal = self._worker_group.compute_logprobs([row for rows in later for row in rows])
-        self._updates = [
-            [replace(row, proximal_logprobs=proximal[row]) for row in rows] for rows in later
+        proximal = self._worker_group.compute_logprobs([s for update in later for s in update])
+        self._later_updates = [
+            [replace(s, proximal_logprobs=proximal[s]) for s in update] for update in later
         ]
-        self._tally = self._worker_group.accumulate(first, self.abandon)
+        self._stats = self._worker_group.accumulate(first, self.abandon)
 
     @property
     def comparison(self) -> Comparison:
-        """Of the fresh samples that `prepare` has computed."""
-        return Comparison(self._tally.fresh_tokens, self._tally.fresh_gap)
+        """The gap between sampler and trainer on the fresh samples that `prepare` computed."""
+        return Comparison(self._stats.fresh_tokens, self._stats.fresh_gap)
 
     def finish(self, learning_rate: float) -> StepMetrics:
-        norms, tally = [self._worker_group.apply(learning_rate)], self._tally
-        for rows in self._updates:
-            tally += self._worker_group.accumulate(rows)
+        """Applies the first update, and then computes and applies each later one."""
+        norms, stats = [self._worker_group.apply(learning_rate)], self._stats
+        for sequences in self._later_updates:
+            stats += self._worker_group.accumulate(sequences)
             norms.append(self._worker_group.apply(learning_rate))
+        return self._metrics(stats, norms)
 
-        def per_token(total: float) -> float | None:
-            return _finite(total / tally.tokens) if tally.tokens else None
+    def _split_into_updates(self) -> list[list[TrainSequence]]:
+        count = self._config.algorithm.updates_per_step
+        return [
+            build_sequences(
+                [self.groups[i] for i in indices],
+                [self.advantages[i] for i in indices],
+                self._config,
+                self._version,
+            )
+            for indices in np.array_split(np.arange(len(self.groups)), count)
+        ]
+
+    def _metrics(self, stats: LossStats, norms: list[float]) -> StepMetrics:
+        def mean(total: float, tokens: int = stats.tokens) -> float | None:
+            return _finite(total / tokens) if tokens else None
 
         return StepMetrics(
-            loss=_finite(tally.loss / len(norms)),
+            loss=_finite(stats.loss / len(norms)),
             grad_norm=_finite(statistics.fmean(norms)),
-            entropy=per_token(tally.entropy),
+            entropy=mean(stats.entropy),
             sampler_entropy=_sampler_entropy(self.groups),
-            logprob_gap=per_token(tally.gap),
-            logprob_gap_max=_finite(tally.largest_gap) if tally.tokens else None,
-            update_gap=self._update_gap() if tally.tokens else None,
-            behaviour_kl=per_token(tally.behaviour_kl),
-            kl=per_token(tally.reference_kl) if self._config.algorithm.kl_loss_coef else None,
-            teacher_kl=per_token(tally.teacher_kl) if self._config.teacher else None,
-            trained_tokens=tally.tokens,
+            logprob_gap=mean(stats.logprob_gap),
+            logprob_gap_max=_finite(stats.logprob_gap_max) if stats.tokens else None,
+            update_gap=self._update_gap() if stats.tokens else None,
+            behaviour_kl=mean(stats.behaviour_kl),
+            kl=mean(stats.reference_kl) if self._config.algorithm.kl_loss_coef else None,
+            teacher_kl=mean(stats.teacher_kl) if self._config.teacher else None,
+            trained_tokens=stats.tokens,
             skipped_updates=sum(not math.isfinite(norm) for norm in norms),
+            loss_metrics={
+                name: mean(total, stats.metric_tokens[name])
+                for name, total in sorted(stats.metric_sums.items())
+            },
         )
 
     def _update_gap(self) -> float | None:
@@ -109,55 +144,11 @@ class Step:
         samples = (sample for group in self.groups for sample in group.samples)
         if not (is_last or all(is_fresh(sample, self._version) for sample in samples)):
             return None
-        rows = probe_rows(self.groups, None, self._config, _UPDATE_PROBE_TOKENS)
-        after = self._worker_group.compute_logprobs(rows)
-        gaps = np.concatenate([abs(after[row] - row.behaviour_logprobs) for row in rows])
-        # Weights that give no finite figure are as far off as can be.
+        sequences = probe_sequences(self.groups, None, self._config, _UPDATE_PROBE_TOKENS)
+        after = self._worker_group.compute_logprobs(sequences)
+        gaps = np.concatenate([abs(after[s] - s.behaviour_logprobs) for s in sequences])
+        # Weights that give no finite log-probability are as far off as can be.
         return float(np.nan_to_num(gaps, nan=-MIN_LOGPROB, posinf=-MIN_LOGPROB).mean())
-
-    def _find_advantages(self) -> BatchAdvantages:
-        algorithm, function = self._config.algorithm, self._worker_group.functions.advantage
-        advantages = [group_advantages(group, function) for group in self.groups]
-        if algorithm.advantage == "reinforce_pp":
-            advantages = whiten(self.groups, advantages)
-        if algorithm.trains_unscored:
-            return [[advantage or 0.0 for advantage in of_group] for of_group in advantages]
-        return advantages
-
-    def _plan_update(self, group_indices: list[int]) -> list[TrainSequence]:
-        """The rows to compute. Those of skipped groups still count in the denominator."""
-        # The rows of each episode, which is one sample however its history forked.
-        counted: list[list[TrainSequence]] = []
-        computed: list[list[TrainSequence]] = []
-        for index in group_indices:
-            group, advantages = self.groups[index], self.advantages[index]
-            episodes = [
-                [self._row(group, group.samples[place], its) for place in places]
-                for places in episode_rows(group)
-                if (its := advantages[places[0]]) is not None
-            ]
-            counted += episodes
-            if any(advantages) or not self._config.algorithm.skips_flat_groups:
-                computed += episodes
-
-        token_count = sum(map(_token_count, counted))
-
-        def with_shares(episode: list[TrainSequence]) -> list[TrainSequence]:
-            denominators = {
-                "token": token_count,
-                "sequence": len(counted) * _token_count(episode),
-                "constant": len(counted) * self._config.sampling.max_new_tokens,
-            }
-            share = 1 / denominators[self._config.algorithm.loss_normalization]
-            return [replace(row, loss_share=share) for row in episode]
-
-        return [row for episode in computed for row in with_shares(episode)]
-
-    def _row(self, group: pb.Group, sample: pb.Sample, advantage: float) -> TrainSequence:
-        row = TrainSequence.of(
-            group, sample, replay_mask=self._config.sampling.use_rollout_sampling_mask
-        )
-        return replace(row, advantage=advantage, is_fresh=is_fresh(sample, self._version))
 
 
 def _sampler_entropy(groups: Sequence[pb.Group]) -> float:
@@ -166,10 +157,6 @@ def _sampler_entropy(groups: Sequence[pb.Group]) -> float:
         np.array(s.logprobs)[np.array(s.loss_mask, bool)] for g in groups for s in g.samples
     ]
     return max(0.0, -float(np.concatenate(logprobs).mean()))
-
-
-def _token_count(rows: Sequence[TrainSequence]) -> int:
-    return sum(len(row.labels) for row in rows)
 
 
 def _finite(number: float) -> float | None:

@@ -1,9 +1,8 @@
-"""Each advantage against hand-worked cases, and each loss against TRL's."""
+"""Each built-in loss against TRL's, and the KL estimators against the exact KL."""
 
-import itertools
-import math
-import statistics
+import pkgutil
 from collections import defaultdict
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,76 +10,19 @@ import pytest
 import torch
 from trl import GRPOTrainer
 
-from rollmesh import LossInput
-from rollmesh.v1 import Group, Sample
-from rollmesh_driver.pass_at_k import pass_at_k
-from rollmesh_trainer.algorithms.advantages import ADVANTAGES, group_advantages, whiten
-from rollmesh_trainer.algorithms.logprobs import Against, Scores
-from rollmesh_trainer.algorithms.losses import LOSSES, sampled_kl
-from rollmesh_trainer.algorithms.objective import share_of_loss
+from rollmesh import LossInput, LossOutput
+from rollmesh.algorithms.losses.cispo import cispo
+from rollmesh.algorithms.registry import LOSSES
+from rollmesh_trainer.algorithms.algorithm import Algorithm
+from rollmesh_trainer.algorithms.kl import sampled_kl
+from rollmesh_trainer.algorithms.logprobs import FrozenOutput, PolicyOutput
+from rollmesh_trainer.algorithms.objective import Objective
 from rollmesh_trainer.batching.sequence import TrainSequence
 
 LENGTHS = [8, 1, 5, 3, 7, 6]
 MASK = torch.arange(8) < torch.tensor(LENGTHS)[:, None]
 REWARD_ADVANTAGES = [1.0, -0.5, 2.0, -1.5, 0.0, -0.7]
 NO_MASK = ["sampling.top_k", "sampling.top_p"]
-
-
-def group_of(*samples):
-    return Group(samples=[Sample(**fields) for fields in samples])
-
-
-def advantages(name, *samples):
-    return group_advantages(group_of(*samples), ADVANTAGES[name])
-
-
-@pytest.mark.parametrize(
-    ("name", "high"), [("grpo", 1 / math.sqrt(3)), ("dr_grpo", 1 / 3), ("rloo", 1 - (0 + 1) / 2)]
-)
-def test_advantages_follow_hand_worked_cases(name, high):
-    assert advantages(name, {"reward": 1}, {}, {"reward": 0}, {"reward": 1}) == pytest.approx(
-        [high, None, -2 * high, high], abs=1e-5
-    )
-    assert advantages(name, {}, {}) == [None, None]
-    assert advantages(name, {"reward": 3}) == [0]
-    assert advantages(name, *[{"reward": 0.1}] * 3) == [0, 0, 0]
-
-
-def test_an_episode_counts_once_however_many_rows_it_has():
-    forked = [{"reward": 1, "episode": 0}] * 3 + [{"reward": 0, "episode": 1}]
-    half = 0.5 / statistics.stdev([0, 1])
-    assert advantages("grpo", *forked) == pytest.approx([half, half, half, -half], abs=1e-5)
-
-
-def test_reinforce_pp_whitens_over_the_batchs_tokens_so_a_flat_group_is_not_zero():
-    def sample(reward, length):
-        return {"reward": reward, "loss_mask": [True] * length + [False]}
-
-    groups = [
-        group_of(sample(1, 3), sample(0, 1), {"loss_mask": [True] * 9}),
-        group_of(sample(2, 2), sample(2, 1)),
-    ]
-    centred = [group_advantages(group, ADVANTAGES["reinforce_pp"]) for group in groups]
-    tokens = torch.tensor([0.5, 0.5, 0.5, -0.5, 0, 0, 0])
-    expected = ((tokens - tokens.mean()) / (tokens.var() + 1e-8).sqrt()).tolist()
-    first, second = whiten(groups, centred)
-    assert first == pytest.approx([expected[0], expected[3], None])
-    assert second == pytest.approx([expected[4], expected[6]]) and second[0] < 0
-    assert whiten(groups[1:], centred[1:]) == [[0, 0]]
-
-
-def test_pass_at_k_is_the_share_of_all_choices_that_have_a_pass():
-    groups = [[1, 0, 0.5, None, 2, 0], [0] * 6, [1] * 6]
-    expected = {
-        k: statistics.fmean(
-            any((reward or 0) >= 1 for reward in chosen)
-            for rewards in groups
-            for chosen in itertools.combinations(rewards, k)
-        )
-        for k in (1, 2, 4, 6)
-    }
-    assert pass_at_k(groups, 1.0) == pytest.approx(expected)
-    assert pass_at_k([[0.5], [0.4]], 0.5) == {1: 0.5}
 
 
 def trl_loss(logprobs, entropies, inputs, **settings):
@@ -138,19 +80,19 @@ def test_each_loss_equals_trls_in_value_and_gradient(job, ours, theirs):
     entropies = torch.rand(MASK.shape, requires_grad=True)
     proximal, behaviour, reference = logprobs.detach() + 0.5 * torch.randn(3, *MASK.shape)
 
-    def row(index, length):
+    def sequence(index, length):
         unused = np.zeros(length, np.int64)
         return TrainSequence(
             *(unused, unused, unused, behaviour[index, :length].numpy(), None, None, 1.0),
-            advantage=REWARD_ADVANTAGES[index],
-            loss_share=1 / sum(LENGTHS),
+            advantages=np.full(length, REWARD_ADVANTAGES[index], np.float32),
+            loss_weight=1 / sum(LENGTHS),
             proximal_logprobs=proximal[index, :length].numpy(),
         )
 
-    against = {"reference": Against(None, reference[MASK])} if "beta" in theirs else {}
-    scores = Scores(logprobs[MASK], entropies[MASK], against)
-    rows = [row(*pair) for pair in enumerate(LENGTHS)]
-    loss, _ = share_of_loss(rows, scores, LOSSES[config.algorithm.loss], config)
+    frozen = {"reference": FrozenOutput(None, reference[MASK])} if "beta" in theirs else {}
+    output = PolicyOutput(logprobs[MASK], entropies[MASK], frozen)
+    sequences = [sequence(*pair) for pair in enumerate(LENGTHS)]
+    loss, _ = Objective(Algorithm(config), config).compute_loss(sequences, output)
     inputs = {
         "old_per_token_logps": proximal if theirs.get("use_vllm") else behaviour,
         "sampling_per_token_logps": behaviour,
@@ -173,9 +115,14 @@ def loss_input(logprobs, proximal, behaviour):
     )
 
 
+def losses_of(name, batch):
+    result = pkgutil.resolve_name(LOSSES[name].function)(batch)
+    return result.losses if isinstance(result, LossOutput) else result
+
+
 def test_cispo_clips_its_weight_from_below_too():
     logprobs = torch.tensor([-2.0, -1.0, -0.1], requires_grad=True)
-    LOSSES["cispo"](loss_input(logprobs, logprobs.detach(), -torch.ones(3))).sum().backward()
+    cispo(loss_input(logprobs, logprobs.detach(), -torch.ones(3))).sum().backward()
     assert logprobs.grad.tolist() == pytest.approx([0.8, 1.0, 1.2])
 
 
@@ -183,7 +130,7 @@ def test_cispo_clips_its_weight_from_below_too():
 def test_a_log_ratio_of_100_gives_a_finite_gradient(name):
     logprobs = torch.tensor([0.0, 0.0, -100.0], requires_grad=True)
     proximal, behaviour = torch.tensor([-100.0, 0.0, 0.0]), torch.tensor([0.0, -100.0, 0.0])
-    losses = LOSSES[name](loss_input(logprobs, proximal, behaviour))
+    losses = losses_of(name, loss_input(logprobs, proximal, behaviour))
     losses = losses + sampled_kl("k3", logprobs, proximal, behaviour)
     losses.sum().backward()
     assert losses.isfinite().all() and logprobs.grad.isfinite().all() and logprobs.grad.any()
@@ -204,3 +151,12 @@ def test_each_sampled_estimator_has_on_average_the_gradient_of_the_exact_kl(esti
         torch.testing.assert_close(estimates, (policy - reference) ** 2 / 2)
     else:
         torch.testing.assert_close(mean, exact)
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_the_registry_is_right_about_which_losses_vanish_at_an_advantage_of_zero(name):
+    logprobs = torch.tensor([-2.0, -1.0, -0.1], requires_grad=True)
+    batch = loss_input(logprobs, logprobs.detach() - 0.1, -torch.ones(3))
+    losses = losses_of(name, replace(batch, advantages=torch.zeros(3)))
+    losses.sum().backward()
+    assert LOSSES[name].vanishes_at_zero == (not losses.any() and not logprobs.grad.any())

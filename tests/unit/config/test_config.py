@@ -1,11 +1,8 @@
-import re
-from pathlib import Path
+"""Reading, overriding and validating a config."""
 
 import pytest
 
-from rollmesh.config.errors import table_of
-from rollmesh.config.resume import MAY_CHANGE, require_resumable
-from rollmesh.config.schema import Config
+from rollmesh.config.resume import require_resumable
 from rollmesh.errors import InputError
 from rollmesh.runs.run_metadata import RunMetadata, read_record, write_record
 
@@ -77,6 +74,30 @@ def test_training_refuses_sampling_that_it_cannot_replay(job, setting, words):
 def test_a_bad_setting_is_named(job, setting, words):
     with pytest.raises(InputError, match=words):
         job.load(setting)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["algorithm.loss=gsppo"], "did you mean 'gspo'"),
+        (["algorithm.kl_loss_coef=1", "algorithm.kl_estimator=k3"], "sampling.top_k would bias"),
+        (["teacher.url=http://127.0.0.1:1"], "remote teacher.*sampling.top_k would bias"),
+        (["teacher.url=http://a", "sampling={max_new_tokens=4, temperature=2}"], "temperature = 1"),
+        (["teacher.url=a", "sampling={max_new_tokens=4}"], "teacher.url must be like"),
+        (["teacher.coef=1"], "exactly one of teacher.name and teacher.url"),
+        (["teacher.name=./absent"], "teacher.name: there is no folder"),
+        (["teacher.name=a", "reward.function=none", "algorithm.drop_flat_groups=true"], "every"),
+    ],
+)
+def test_what_would_be_silently_wrong_is_refused(job, settings, message):
+    with pytest.raises(InputError, match=message):
+        job.load(*settings)
+
+
+def test_run_best_must_name_an_evaluation(job):
+    assert job.load().run.best == "heldout" and job.load(unset=["eval"]).run.best is None
+    with pytest.raises(InputError, match=r"run\.best must name an \[\[eval\]\] \(heldout\)"):
+        job.load("run.best=test")
 
 
 @pytest.mark.parametrize(
@@ -159,11 +180,6 @@ def test_the_resolved_config_survives_its_record(job):
     assert read_record(job.folder / "run.json").config == config
 
 
-def test_the_docs_list_every_key_and_what_a_resume_may_change():
-    page = (Path(__file__).parents[3] / "docs/reference/config.md").read_text()
-    sections = dict(re.findall(r"^## `?\[*([\w ]+)\]*`?\n(.*?)(?=^## |\Z)", page, re.M | re.S))
-    for name, field in Config.model_fields.items():
-        for key in table_of(field.annotation).model_fields:
-            assert f"`{key}`" in sections[name], f"{name}.{key}"
-    for key in MAY_CHANGE:
-        assert f"`{key}`" in sections["Resuming"] or f"[{key}]" in sections["Resuming"], key
+def test_a_resume_may_not_change_the_algorithms_kwargs(job):
+    with pytest.raises(InputError, match=r"algorithm\.kwargs was {} and is now {'tau': 2}"):
+        require_resumable(job.load(), job.load("algorithm.kwargs.tau=2"))

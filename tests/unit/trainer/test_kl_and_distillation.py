@@ -1,4 +1,4 @@
-"""The KL, distillation and entropy terms, and a job's own functions, against plain transformers."""
+"""The KL, distillation and entropy terms, against plain transformers."""
 
 import pytest
 import torch
@@ -6,7 +6,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
-from rollmesh_trainer.algorithms.custom import try_functions
 from rollmesh_trainer.checkpoint.manager import Checkpoints
 from rollmesh_trainer.preflight.teacher import check_local_teacher
 from rollmesh_trainer.step import Step
@@ -23,28 +22,6 @@ from tests.support.training import (
 )
 
 pytestmark = pytest.mark.gpu
-
-OWN = """
-import torch
-
-def ranks(rewards):
-    return [sum(other < reward for other in rewards) for reward in rewards]
-
-def reinforce(batch):
-    return -(batch.advantages + 1) * batch.logprobs
-
-def too_few(rewards):
-    return rewards[1:]
-
-def mean(batch):
-    return batch.logprobs.mean()
-
-def detached(batch):
-    return batch.advantages
-
-def raises(batch):
-    return batch.ratio
-"""
 
 
 def prepared(worker_group, config, groups):
@@ -65,7 +42,7 @@ async def test_with_the_mask_on_the_kl_is_exactly_zero_at_the_first_step(job, ti
 @pytest.mark.parametrize(
     ("student", "teacher", "masked"),
     [
-        # A wider output layer, a narrower one, and models that cannot be packed.
+        # A wider LM head, a narrower one, and models that cannot be packed.
         ("llama", "qwen2", True),
         ("qwen2", "llama", False),
         ("llama", "granite", True),
@@ -93,9 +70,9 @@ async def test_after_a_resume_every_term_is_naive(job, tiny, student, teacher, m
     loss.backward()
 
     assert_same_gradient(backend, model)
-    figures = step.finish(0.0)
-    assert figures.kl > 1e-2
-    assert [figures.loss, figures.kl, figures.teacher_kl, figures.entropy] == pytest.approx(
+    metrics = step.finish(0.0)
+    assert metrics.kl > 1e-2
+    assert [metrics.loss, metrics.kl, metrics.teacher_kl, metrics.entropy] == pytest.approx(
         [term.item() for term in (loss, kl, teacher_kl, entropy)], abs=1e-4
     )
 
@@ -138,9 +115,9 @@ async def test_a_sampled_estimator_and_a_remote_teacher_use_the_sampled_token(jo
     ]
     (naive_loss(shifted) + 0.5 * k2.mean()).backward()
     assert_same_gradient(backend, model)
-    figures = step.finish(0.0)
+    metrics = step.finish(0.0)
     expected = [k2.mean().item(), (ours - torch.cat(theirs)).mean().item()]
-    assert [figures.kl, figures.teacher_kl] == pytest.approx(expected, rel=1e-4)
+    assert [metrics.kl, metrics.teacher_kl] == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["llama", "granite"])
@@ -163,55 +140,6 @@ async def test_no_tensor_has_the_vocabulary_for_more_than_a_chunk_of_tokens(
     with Watch():
         step = prepared(worker_group, config, groups)
     assert max(rows) == 40 and step.finish(0.0).trained_tokens > 200
-
-
-async def test_a_job_may_name_its_own_advantage_and_loss(job, tiny):
-    (job.folder / "own.py").write_text(OWN)
-    groups = await sampled_groups(tiny.folder("llama"))
-    config = job.load("algorithm.advantage=own.py:ranks", "algorithm.loss=own.py:reinforce")
-    backend, worker_group = trainer(tiny.folder("llama"), config)
-    step = prepared(worker_group, config, groups)
-
-    assert step.advantages[:2] == [[3, 0, 2, 4, 0], [1, None, 0, 1, None]]
-    # Groups with no advantage are computed too, since such a loss need not vanish for them.
-    model, ranks = tiny.reference("llama"), [3, 0, 2, 4, 0, 1, 0, 1] + [0] * 6
-    terms = zip(naive_terms(model, groups), ranks, strict=True)
-    torch.cat([-(rank + 1) * term[0] for term, rank in terms]).mean().backward()
-    assert_same_gradient(backend, model)
-
-
-@pytest.mark.parametrize(
-    ("setting", "message"),
-    [
-        ("advantage=own.py:too_few", "must return a finite number for each reward"),
-        ("advantage=own.py:absent", "algorithm.advantage = .* has no function 'absent'"),
-        ("loss=own.py:mean", r"a loss for each token.*got the shape \[\]"),
-        ("loss=own.py:detached", "has no gradient"),
-        ("loss=own.py:raises", r"AttributeError.*own.py, line 20"),
-    ],
-)
-def test_a_mistake_in_an_own_function_is_named(job, setting, message):
-    (job.folder / "own.py").write_text(OWN)
-    with pytest.raises(InputError, match=message):
-        try_functions(job.load(f"algorithm.{setting}"))
-
-
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        (["algorithm.loss=gsppo"], "did you mean 'gspo'"),
-        (["algorithm.kl_loss_coef=1", "algorithm.kl_estimator=k3"], "sampling.top_k would bias"),
-        (["teacher.url=http://127.0.0.1:1"], "remote teacher.*sampling.top_k would bias"),
-        (["teacher.url=http://a", "sampling={max_new_tokens=4, temperature=2}"], "temperature = 1"),
-        (["teacher.url=a", "sampling={max_new_tokens=4}"], "teacher.url must be like"),
-        (["teacher.coef=1"], "exactly one of teacher.name and teacher.url"),
-        (["teacher.name=./absent"], "teacher.name: there is no folder"),
-        (["teacher.name=a", "reward.function=none", "algorithm.drop_flat_groups=true"], "every"),
-    ],
-)
-def test_what_would_be_silently_wrong_is_refused(job, settings, message):
-    with pytest.raises(InputError, match=message):
-        job.load(*settings)
 
 
 def test_a_teacher_with_another_tokenizer_or_too_short_a_context_is_refused(job, tiny):

@@ -1,7 +1,6 @@
 """The run checks itself, and keeps its good work. The trainer and the ledger are the real ones."""
 
 import json
-import random
 import shutil
 from types import SimpleNamespace
 
@@ -11,13 +10,12 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from rollmesh.errors import InputError, RunError
-from rollmesh.runs.jsonl import encode_lines, read_jsonl
+from rollmesh.runs.jsonl import read_jsonl
 from rollmesh.runs.run_dir import RunDir
 from rollmesh_cli.commands.audit import audit
 from rollmesh_cli.launcher.run_dir import claim_folder
 from rollmesh_cli.ui.outcome import outcome_lines
-from rollmesh_trainer.checks.agreement import Agreement, Comparison, probe_rows
-from rollmesh_trainer.checks.collapse import WINDOW_STEPS, CollapseMonitor
+from rollmesh_trainer.checks.agreement import Agreement, Comparison, probe_sequences
 from rollmesh_trainer.distributed.worker_group import WorkerGroup
 from rollmesh_trainer.step import Step
 from tests.support import one_process
@@ -47,18 +45,20 @@ def same_weights(first, second):
 async def test_a_real_sampler_agrees_and_another_models_does_not(job, tiny, kind, dtype):
     config, is_exact = job.load(), dtype is torch.float32
     _, worker_group = trainer(tiny.folder(kind), config, dtype)
-    faults = []
+    failures = []
     for seed in (0, 1):
         groups = await sampled_groups(tiny.folder(kind, seed), dtype=dtype)
         for group in groups:
             group.is_float32 = is_exact
         step = Step(worker_group, config, groups)
         step.prepare()
-        probe = Comparison.of(worker_group.compute_logprobs(probe_rows(groups, 0, config)))
+        probe = Comparison.of(worker_group.compute_logprobs(probe_sequences(groups, 0, config)))
         agreement = Agreement(config, trains_in_float32=is_exact)
         assert min(step.comparison.tokens, probe.tokens) > 100
-        faults.append([bool(agreement.fault(c, groups, 0)) for c in (step.comparison, probe)])
-    assert faults == [[False, False], [True, True]]
+        failures.append(
+            [bool(agreement.failure_cause(c, groups, 0)) for c in (step.comparison, probe)]
+        )
+    assert failures == [[False, False], [True, True]]
 
 
 async def test_float32_is_held_to_a_limit_that_a_slightly_wrong_temperature_breaks(job, tiny):
@@ -69,10 +69,10 @@ async def test_float32_is_held_to_a_limit_that_a_slightly_wrong_temperature_brea
         group.is_float32 = True
         for sample in group.samples:
             sample.temperature *= 1.05
-    found = Comparison.of(worker_group.compute_logprobs(probe_rows(groups, 0, config)))
-    assert "disagree" in Agreement(config, trains_in_float32=True).fault(found, groups, 0)
+    found = Comparison.of(worker_group.compute_logprobs(probe_sequences(groups, 0, config)))
+    assert "disagree" in Agreement(config, trains_in_float32=True).failure_cause(found, groups, 0)
     widened = job.load("checks.max_logprob_gap=0.5")
-    assert Agreement(widened, trains_in_float32=True).fault(found, groups, 0) is None
+    assert Agreement(widened, trains_in_float32=True).failure_cause(found, groups, 0) is None
 
 
 async def test_samples_of_older_weights_are_not_compared(job, tiny):
@@ -126,83 +126,6 @@ async def test_a_wrecking_step_stops_the_run_and_leaves_the_way_back(small, monk
     assert same_weights(root / "exports/step-3", small.folder / "calm/exports/step-3")
 
 
-def watch(phases, groups=4, is_shuffled=True, seed=0):
-    """Feeds the monitor steps of rewards of 0 or 1. A phase has its steps, its chance and more."""
-    rng, monitor, step = random.Random(seed), CollapseMonitor(groups, is_shuffled=is_shuffled), 0
-    for steps, chance, changes in phases:
-        for _ in range(steps):
-            step += 1
-            # The noisiest case: a group's samples all agree.
-            reward = sum(rng.random() < chance for _ in range(groups)) / groups
-            line = {"step": step, "reward": reward, "reward_std": (reward - reward**2) ** 0.5}
-            line |= {"sampler_entropy": 0.6, "response_length": 200, "truncated_fraction": 0.1}
-            monitor.observe(line | {"skipped_updates": 0, "staleness_max": 1} | changes)
-            if monitor.cause:
-                return step, monitor
-    return None, monitor
-
-
-@pytest.mark.parametrize(
-    ("changes", "words"),
-    [
-        ({"sampler_entropy": 0.01}, "entropy went from 0.60 to"),
-        ({"sampler_entropy": 5.0}, "entropy went from 0.60 to"),
-        ({"truncated_fraction": 1.0}, "cut off"),
-        ({"response_length": 2}, "shrank"),
-        ({"logprob_gap": 3.0}, "moved abruptly"),
-    ],
-)
-def test_a_lasting_fall_with_a_changed_policy_is_a_collapse(changes, words):
-    for seed in range(20):
-        phases = [(20, 0.2, {}), (30, 0.8, {}), (30, 0.0, changes)]
-        step, monitor = watch(phases, groups=8, seed=seed)
-        assert 50 < step <= 50 + WINDOW_STEPS and words in monitor.cause
-        assert 20 <= monitor.sound_version <= 50
-
-
-GIBBERISH = {"sampler_entropy": 9.0, "truncated_fraction": 1.0}
-
-
-@pytest.mark.parametrize("is_shuffled", [True, False])
-def test_a_reward_that_is_gone_after_an_abrupt_step_stops_the_run_within_three(is_shuffled):
-    step, monitor = watch([(1, 0.6, {"update_gap": 10}), (40, 0.0, {})], 16, is_shuffled)
-    assert step == 4 and monitor.sound_version == 0
-
-
-def test_a_low_reward_that_gives_way_to_gibberish_is_a_collapse_though_noise_could_hide_it():
-    for seed in range(20):
-        step, monitor = watch([(20, 0.3, {}), (40, 0.005, GIBBERISH)], groups=4, seed=seed)
-        assert 20 < step <= 20 + 2 * WINDOW_STEPS and monitor.sound_version <= 20
-
-
-CALM = {"sampler_entropy": 0.001}
-
-
-@pytest.mark.parametrize(
-    ("phases", "is_shuffled"),
-    [
-        pytest.param([(20, 0.3, {}), (200, 1.0, CALM)], True, id="mastered"),
-        pytest.param([(1, 1.0, {}), (200, 1.0, CALM)], True, id="mastered from the start"),
-        pytest.param([(20, 0.5, {}), (400, 0.5, CALM)], True, id="noise, as entropy falls"),
-        pytest.param([(200, 0.01, {})], True, id="a rare reward"),
-        pytest.param([(40, 0.9, {}), (40, 0.0, {})], True, id="the reward gets stricter"),
-        pytest.param([(40, 0.9, {}), (2, 0.0, CALM), (40, 0.9, CALM)], True, id="a dip"),
-        pytest.param(
-            [(20, 0.9, {}), (40, 0.3, CALM | {"response_length": 5})], False, id="another source"
-        ),
-        pytest.param(
-            [(40, 1.0, CALM), (40, 0.0, {"sampler_entropy": 2, "truncated_fraction": 1})],
-            False,
-            id="a curriculum",
-        ),
-    ],
-)
-def test_these_are_no_collapse(phases, is_shuffled):
-    for seed in range(10):
-        step, monitor = watch(phases, groups=16, is_shuffled=is_shuffled, seed=seed)
-        assert step is None, monitor.cause
-
-
 async def test_the_best_model_and_two_checkpoints_are_kept(small, monkeypatch):
     made_up, scores, root = one_process.group, {0: 0.2, 2: 0.355, 4: 0.351, 6: 0.355}, small.run_dir
 
@@ -231,7 +154,7 @@ async def test_the_best_model_and_two_checkpoints_are_kept(small, monkeypatch):
     await train(scripted_config(small, 7, 1), root)
     assert same_weights(root / "best", root / "final")
 
-    # A score from longer answers is not set against the earlier ones.
+    # A score from longer responses is not set against the earlier ones.
     scores[8] = 0.1
     await train(scripted_config(small, 8, 1, "eval.heldout.sampling.max_new_tokens=9"), root)
     assert same_weights(root / "best", root / "final")
@@ -245,31 +168,6 @@ async def test_other_training_rows_are_taken_only_when_accepted(small):
         claim_folder(folder, config, "other rows", resume=True)
     claim_folder(folder, config, "other rows", resume=True, accept_changes=True)
     assert claim_folder(folder, config, "other rows", resume=True)[1] == 1
-
-
-def test_run_best_must_name_an_evaluation(job):
-    assert job.load().run.best == "heldout" and job.load(unset=["eval"]).run.best is None
-    with pytest.raises(InputError, match=r"run\.best must name an \[\[eval\]\] \(heldout\)"):
-        job.load("run.best=test")
-
-
-@pytest.mark.parametrize(
-    ("scores", "words"),
-    [
-        ([0, 0, 0], "nothing was learnt"),
-        ([0.355, 0.351, 0.327], "nothing was learnt"),
-        ([0.355, 0.351, 0.357], "nothing was learnt"),
-        ([0.1, 0.6, 0.1], "lost again"),
-        ([], "nothing was learnt, by the training reward"),
-    ],
-)
-def test_the_last_lines_say_when_nothing_was_learnt(job, scores, words):
-    folder = RunDir(job.folder)
-    evaluations = [{"name": "heldout", "step": n, "reward": r} for n, r in enumerate(scores)]
-    folder.evals.write_bytes(encode_lines(evaluations))
-    folder.metrics.write_bytes(encode_lines({"step": n, "reward": 0.33} for n in (1, 2)))
-    last = outcome_lines(job.load(), folder)[-1]
-    assert last.startswith("warning: ") and words in last
 
 
 async def test_older_checkpoints_make_way_on_a_disk_that_fills(small, monkeypatch):

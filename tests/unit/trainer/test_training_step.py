@@ -35,11 +35,11 @@ def assert_step_is_naive(folder, model, config, groups, **options):
     expected.backward()
     assert_same_gradient(backend, model)
 
-    figures = step.finish(0.0)
+    metrics = step.finish(0.0)
     norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()])
-    assert figures.loss == pytest.approx(expected.item(), abs=1e-5)
-    assert figures.grad_norm == pytest.approx(norm.item(), rel=1e-4)
-    return figures
+    assert metrics.loss == pytest.approx(expected.item(), abs=1e-5)
+    assert metrics.grad_norm == pytest.approx(norm.item(), rel=1e-4)
+    return metrics
 
 
 @pytest.mark.parametrize("masked", [True, False])
@@ -63,14 +63,16 @@ async def test_loss_and_gradient_are_naive_at_any_micro_batch_size(job, tiny, ki
 async def test_each_loss_key_reaches_the_loss(job, tiny, setting, options):
     groups = await sampled_groups(tiny.folder("llama", seed=1))
     model = tiny.reference("llama")
-    figures = assert_step_is_naive(
+    metrics = assert_step_is_naive(
         tiny.folder("llama"), model, job.load(setting), groups, **options
     )
-    assert figures.loss != pytest.approx(naive_loss(naive_terms(model, groups)).item(), abs=1e-4)
+    assert metrics.loss != pytest.approx(naive_loss(naive_terms(model, groups)).item(), abs=1e-4)
 
 
 @pytest.mark.parametrize("normalization", ["token", "sequence", "constant"])
-async def test_an_episode_weighs_the_same_however_it_is_split_into_rows(job, tiny, normalization):
+async def test_an_episode_weighs_the_same_however_it_is_split_into_samples(
+    job, tiny, normalization
+):
     whole, *_ = await sampled_groups(tiny.folder("llama", seed=1), masked=False)
     split = deepcopy(whole)
     first = max(
@@ -98,7 +100,7 @@ async def test_skipping_flat_groups_changes_only_the_work(job, tiny):
     )
     tokens = [sum(len(s.token_ids) for s in g.samples if s.HasField("reward")) for g in groups]
     assert (skipping.trained_tokens, computing.trained_tokens) == (sum(tokens[:2]), sum(tokens))
-    assert computing.trained_tokens > 256, "the scoring should take several chunks"
+    assert computing.trained_tokens > 256, "the log-probabilities should take several chunks"
 
 
 async def test_tokens_outside_the_loss_mask_are_context_only(job, tiny):
@@ -149,8 +151,8 @@ async def test_the_optimizer_is_adamw_with_clipping_and_a_flat_batch_is_a_step(j
             parameter.grad = backend.parameters[name].grad.to("cpu", copy=True)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
         optimizer.step()
-        figures = step.finish(1e-2)
-        assert (figures.grad_norm == 0) == (len(batch) == 1)
+        metrics = step.finish(1e-2)
+        assert (metrics.grad_norm == 0) == (len(batch) == 1)
         for name, parameter in model.named_parameters():
             torch.testing.assert_close(backend.parameters[name].cpu(), parameter)
 
@@ -160,14 +162,16 @@ async def test_the_optimizer_is_adamw_with_clipping_and_a_flat_batch_is_a_step(j
 async def test_the_importance_ratio_is_one_on_the_samplers_own_weights(job, tiny, kind, masked):
     groups = await sampled_groups(tiny.folder(kind), masked)
     _, worker_group = trainer(tiny.folder(kind), job.load())
-    rows = [TrainSequence.of(g, sample, replay_mask=masked) for g in groups for sample in g.samples]
+    sequences = [
+        TrainSequence.of(g, sample, replay_mask=masked) for g in groups for sample in g.samples
+    ]
 
-    def largest_gap(rows):
-        scores = worker_group.compute_logprobs(rows).items()
-        return max(abs(logprobs - row.behaviour_logprobs).max() for row, logprobs in scores)
+    def largest_gap(sequences):
+        computed = worker_group.compute_logprobs(sequences).items()
+        return max(abs(logprobs - s.behaviour_logprobs).max() for s, logprobs in computed)
 
-    assert largest_gap(rows) < 1e-4
-    assert largest_gap([replace(row, temperature=1.0) for row in rows]) > 0.1
+    assert largest_gap(sequences) < 1e-4
+    assert largest_gap([replace(s, temperature=1.0) for s in sequences]) > 0.1
 
 
 async def test_bfloat16_computes_close_to_the_sampler_and_keeps_float32_masters(job, tiny):
@@ -200,13 +204,13 @@ async def test_a_checkpoint_continues_exactly_and_a_non_finite_gradient_leaves_n
     )
     take_step(worker_group)
 
-    restored_shard, restored = trainer(tiny.folder("llama"), config)
+    restored_backend, restored = trainer(tiny.folder("llama"), config)
     Checkpoints(job.run_dir, restored, config.trainer).load()
     take_step(restored)
 
     assert (spoiled.skipped_updates, spoiled.grad_norm) == (1, None)
     for name, parameter in backend.parameters.items():
-        assert torch.equal(restored_shard.parameters[name], parameter)
+        assert torch.equal(restored_backend.parameters[name], parameter)
     checkpoints.save(2)
     checkpoints.save(3)
     checkpoints.remove_surplus(None)

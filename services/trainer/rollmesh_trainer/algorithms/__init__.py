@@ -1,1 +1,1 @@
-"""Advantages, losses and the objective that sums them."""
+"""Runs the algorithms of `rollmesh.algorithms`: from rewards to advantages, and on to the loss."""

@@ -1,23 +1,26 @@
-"""Which groups are dropped as having nothing to teach.
+"""The filter that drops groups with nothing to teach, before they are journaled.
 
 A dropped group counts towards `staleness.max_fruitless_groups`, so a run of them ends the run.
 """
 
+from rollmesh.algorithms.advantages.baseline import is_flat
 from rollmesh.config.resolve import RunConfig
 from rollmesh.rewards.weighted_sum import task_score
 from rollmesh.v1 import generation_pb2 as pb
-from rollmesh_trainer.algorithms.advantages import is_flat
 
 
 class GroupFilter:
+    """Drops groups that were not scored and, with dynamic sampling, flat (zero-variance) ones."""
+
     def __init__(self, config: RunConfig) -> None:
         self._reward = config.training_reward
         self._expects_scores = config.expects_scores
         self._drops_flat = config.algorithm.drop_flat_groups
-        self._patience = config.staleness.max_fruitless_groups
+        self._max_unscored_groups = config.staleness.max_fruitless_groups
         self._groups_without_score = 0
 
     def cause_to_drop(self, group: pb.Group) -> str | None:
+        """Why the group is dropped, or None to keep it."""
         scored = [sample for sample in group.samples if sample.HasField("reward")]
         errors = [sample.reward_error for sample in group.samples if sample.reward_error]
         if errors and not scored:
@@ -28,7 +31,7 @@ class GroupFilter:
             s is not None and not error for s, error in scores
         )
         self._groups_without_score = 0 if is_working else self._groups_without_score + 1
-        if self._groups_without_score > self._patience:
+        if self._groups_without_score > self._max_unscored_groups:
             # A few such groups make a step like any other, but a whole run of them is waste.
             scorer = "reward" if self._reward else "agent"
             cause = errors[0] if errors else f"the {scorer} returned None for every sample"
@@ -44,7 +47,7 @@ class GroupFilter:
         return None
 
     def _task_score(self, sample: pb.Sample) -> float | None:
-        """A length penalty makes a group of wrong answers look uneven, so it is left out."""
+        """The reward without its length penalty, which makes a group of failures look uneven."""
         # A score that was filled in, or that an agent gave, is no sum of the reward's parts.
         if self._reward is None or sample.takes_lowest:
             return sample.reward

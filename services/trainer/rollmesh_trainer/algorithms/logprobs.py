@@ -20,85 +20,91 @@ from rollmesh_trainer.batching.sequence import TrainSequence
 _CHUNK_TOKENS = 256
 
 
-class Against(NamedTuple):
-    """The policy beside an anchor, both over the whole vocabulary."""
+class FrozenOutput(NamedTuple):
+    """What a frozen model gives for each sampled token, over the whole vocabulary."""
 
-    # The exact KL from the policy to the anchor.
+    # The exact KL from the policy to the frozen model.
     kl: Tensor
-    # The anchor's, of the sampled token.
+    # The frozen model's, of the sampled token.
     logprobs: Tensor
 
 
 @dataclass(frozen=True)
-class Scores:
-    """One entry for each sampled token of some rows, in order."""
+class PolicyOutput:
+    """What the policy gives for each sampled token of a micro-batch, in order."""
 
     logprobs: Tensor
     entropies: Tensor
-    against: dict[str, Against]
+    # For the "reference" and the "teacher", if there are any.
+    frozen: dict[str, FrozenOutput]
 
 
 def compute_logprobs(
-    batch: MicroBatch,
+    micro_batch: MicroBatch,
     policy: HiddenStates,
     frozen_models: Mapping[str, HiddenStates],
     *,
     trains_entropy: bool = False,
-) -> Scores:
-    rows, device = batch.rows, policy.hidden_states.device
-    nodes = torch.from_numpy(batch.logit_positions).to(device)
-    labels = torch.from_numpy(np.concatenate([row.labels for row in rows])).to(device)
-    temperatures = per_token([row.temperature for row in rows], rows, device)[:, None]
+) -> PolicyOutput:
+    """Each sampled token's log-probability and entropy, and its KL to each frozen model."""
+    sequences, device = micro_batch.sequences, policy.hidden_states.device
+    nodes = torch.from_numpy(micro_batch.logit_positions).to(device)
+    labels = torch.from_numpy(np.concatenate([s.labels for s in sequences])).to(device)
+    temperatures = per_token([s.temperature for s in sequences], sequences, device)[:, None]
     chunks = [slice(start, start + _CHUNK_TOKENS) for start in range(0, len(nodes), _CHUNK_TOKENS)]
 
-    supports: Iterable[_OnSupports | None] = [None] * len(chunks)
-    if rows[0].support_ids is not None:
-        supports = _on_supports(policy.head, rows, labels, chunks)
+    support_heads: Iterable[_SupportHead | None] = [None] * len(chunks)
+    if sequences[0].support_ids is not None:
+        support_heads = _support_heads(policy.head, sequences, labels, chunks)
     parts = policy.hidden_states[nodes].split(_CHUNK_TOKENS)
-    pieces = []
-    for chunk, part, on_supports in zip(chunks, parts, supports, strict=True):
-        scorer = _ChunkScorer(
+    outputs = []
+    for chunk, part, support_head in zip(chunks, parts, support_heads, strict=True):
+        forward = _ChunkForward(
             policy.head,
-            on_supports,
+            support_head,
             list(frozen_models.values()),
             nodes[chunk],
             labels[chunk],
             temperatures[chunk],
             trains_entropy,
         )
-        pieces.append(checkpoint(scorer, part, use_reentrant=False))
-    logprobs, entropies, *rest = (torch.cat(parts) for parts in zip(*pieces, strict=True))
-    against = dict(zip(frozen_models, map(Against, rest[::2], rest[1::2]), strict=True))
-    return Scores(logprobs, entropies, against)
+        outputs.append(checkpoint(forward, part, use_reentrant=False))
+    logprobs, entropies, *rest = (torch.cat(parts) for parts in zip(*outputs, strict=True))
+    frozen = dict(zip(frozen_models, map(FrozenOutput, rest[::2], rest[1::2]), strict=True))
+    return PolicyOutput(logprobs, entropies, frozen)
 
 
 def per_token(
-    values: Sequence[float], rows: Sequence[TrainSequence], device: torch.device
+    values: Sequence[float], sequences: Sequence[TrainSequence], device: torch.device
 ) -> Tensor:
-    """Repeat each row's value for each of its sampled tokens."""
-    repeated = np.repeat(np.array(values, np.float32), [len(row.labels) for row in rows])
+    """Repeat each sequence's value for each of its sampled tokens."""
+    repeated = np.repeat(np.array(values, np.float32), [len(s.labels) for s in sequences])
     return torch.from_numpy(repeated).to(device)
 
 
 @dataclass(frozen=True)
-class _OnSupports:
-    """Makes the logits of a chunk's supports alone."""
+class _SupportHead:
+    """The LM head of one chunk, cut down to the ids in each token's support."""
 
     head: LMHead
-    wanted: Tensor
+    # The ids in any of the chunk's supports, as rows of `head`.
+    head_rows: Tensor
+    # For each token, its support as indices into `head_rows`, padded to the widest.
     padded: Tensor
     in_support: Tensor
-    target_columns: Tensor
+    label_columns: Tensor
 
     def logits(self, hidden_states: Tensor) -> Tensor:
-        logits = self.head.restricted(self.wanted)(hidden_states).gather(1, self.padded)
+        logits = self.head.restricted(self.head_rows)(hidden_states).gather(1, self.padded)
         return logits.masked_fill(~self.in_support, -torch.inf)
 
 
 @dataclass(frozen=True)
-class _ChunkScorer:
+class _ChunkForward:
+    """The forward pass from hidden states to log-probabilities, for one chunk of tokens."""
+
     head: LMHead
-    on_supports: _OnSupports | None
+    support_head: _SupportHead | None
     frozen_models: list[HiddenStates]
     nodes: Tensor
     labels: Tensor
@@ -106,35 +112,35 @@ class _ChunkScorer:
     trains_entropy: bool
 
     def __call__(self, hidden_states: Tensor) -> list[Tensor]:
-        """The log-probabilities, the entropies, and the fields of `Against` for each anchor."""
-        if self.on_supports is None:
-            logprobs = whole = self._normalised(self.head(hidden_states))
+        """The log-probabilities, the entropies, and the fields of each `FrozenOutput`."""
+        if self.support_head is None:
+            logprobs = full_logprobs = self._log_softmax(self.head(hidden_states))
             columns = self.labels
         else:
-            logprobs = self._normalised(self.on_supports.logits(hidden_states))
-            columns = self.on_supports.target_columns
+            logprobs = self._log_softmax(self.support_head.logits(hidden_states))
+            columns = self.support_head.label_columns
             if self.frozen_models:
-                whole = self._normalised(self.head(hidden_states))
+                full_logprobs = self._log_softmax(self.head(hidden_states))
         with torch.set_grad_enabled(self.trains_entropy and torch.is_grad_enabled()):
             # Outside a support, 0 times -inf would be NaN.
             entropies = -(logprobs.exp() * logprobs.nan_to_num(torch.nan, neginf=0.0)).sum(-1)
-        scores = [_at(logprobs, columns), entropies]
+        outputs = [_at(logprobs, columns), entropies]
         for frozen_model in self.frozen_models:
-            scores += self._against(whole, frozen_model)
-        return scores
+            outputs += self._frozen_output(full_logprobs, frozen_model)
+        return outputs
 
-    def _against(self, policy: Tensor, frozen_model: HiddenStates) -> Against:
+    def _frozen_output(self, policy: Tensor, frozen_model: HiddenStates) -> FrozenOutput:
         with torch.no_grad():
-            # The ids that only one of two output layers has are padding, and are left out.
-            theirs = self._normalised(
+            # The ids that only one of two LM heads has are padding, and are left out.
+            theirs = self._log_softmax(
                 frozen_model.head(frozen_model.hidden_states[self.nodes])[:, : policy.shape[1]]
             )
         if (width := theirs.shape[1]) < policy.shape[1]:
             policy = policy[:, :width].log_softmax(-1)
         kl = (policy.exp() * (policy - theirs)).sum(-1)
-        return Against(kl, _at(theirs, self.labels.clamp(max=width - 1)))
+        return FrozenOutput(kl, _at(theirs, self.labels.clamp(max=width - 1)))
 
-    def _normalised(self, logits: Tensor) -> Tensor:
+    def _log_softmax(self, logits: Tensor) -> Tensor:
         return (logits / self.temperatures).log_softmax(-1)
 
 
@@ -142,14 +148,14 @@ def _at(logprobs: Tensor, columns: Tensor) -> Tensor:
     return logprobs.gather(1, columns[:, None])[:, 0]
 
 
-def _on_supports(
-    head: LMHead, rows: Sequence[TrainSequence], labels: Tensor, chunks: Sequence[slice]
-) -> Iterator[_OnSupports]:
+def _support_heads(
+    head: LMHead, sequences: Sequence[TrainSequence], labels: Tensor, chunks: Sequence[slice]
+) -> Iterator[_SupportHead]:
     device = labels.device
-    all_ids = np.concatenate([row.support_ids for row in rows if row.support_ids is not None])
-    all_sizes = np.concatenate([row.support_sizes for row in rows if row.support_sizes is not None])
+    all_ids = np.concatenate([s.support_ids for s in sequences if s.support_ids is not None])
+    all_sizes = np.concatenate([s.support_sizes for s in sequences if s.support_sizes is not None])
     offsets = np.concatenate([[0], all_sizes.cumsum()])
-    # The output layer is read once for all chunks, since each read costs a dense gradient.
+    # The LM head is read once for all chunks, since each read costs a dense gradient.
     union = torch.from_numpy(np.flatnonzero(np.bincount(all_ids))).to(device)
     union_head = head.restricted(union)
 
@@ -160,6 +166,6 @@ def _on_supports(
         chunk_union, columns = ids.unique(return_inverse=True)
         in_support = torch.arange(int(sizes.max()), device=device) < sizes[:, None]
         padded = torch.zeros_like(in_support, dtype=torch.long).masked_scatter_(in_support, columns)
-        is_target = (chunk_union[padded] == labels[chunk, None]) & in_support
-        wanted = torch.searchsorted(union, chunk_union)
-        yield _OnSupports(union_head, wanted, padded, in_support, is_target.int().argmax(-1))
+        is_label = (chunk_union[padded] == labels[chunk, None]) & in_support
+        head_rows = torch.searchsorted(union, chunk_union)
+        yield _SupportHead(union_head, head_rows, padded, in_support, is_label.int().argmax(-1))

@@ -1,7 +1,8 @@
-"""The sum of the loss's terms. Every back end and every rank computes it here."""
+"""The training objective: the policy loss with its KL, teacher and entropy terms."""
 
-from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,91 +11,139 @@ from torch import Tensor
 
 from rollmesh.algorithms.types import LossInput
 from rollmesh.config.resolve import RunConfig
-from rollmesh_trainer.algorithms.logprobs import Scores, per_token
-from rollmesh_trainer.algorithms.losses import Loss, sampled_kl
+from rollmesh_trainer.algorithms.algorithm import Algorithm
+from rollmesh_trainer.algorithms.kl import sampled_kl
+from rollmesh_trainer.algorithms.logprobs import PolicyOutput, compute_logprobs, per_token
+from rollmesh_trainer.backends.frozen_model import HiddenStates
+from rollmesh_trainer.batching.micro_batch import MicroBatch
 from rollmesh_trainer.batching.sequence import TrainSequence
-from rollmesh_trainer.checks.agreement import TOKEN_CAP
+from rollmesh_trainer.checks.agreement import MAX_TOKEN_GAP
 
 
 @dataclass(frozen=True)
 class LossStats:
-    """Sums over tokens, which add up over micro-batches and ranks; and the largest gap."""
+    """Sums over tokens, which add up over micro-batches and ranks. Ranks send them as JSON."""
 
     loss: float = 0.0
     tokens: int = 0
     entropy: float = 0.0
-    gap: float = 0.0
+    logprob_gap: float = 0.0
     behaviour_kl: float = 0.0
     reference_kl: float = 0.0
     teacher_kl: float = 0.0
-    # The fields of a `Comparison`.
+    # For the agreement check: the tokens that the current weights sampled, and their gap.
     fresh_tokens: int = 0
     fresh_gap: float = 0.0
-    largest_gap: float = 0.0
+    # The largest, not the sum.
+    logprob_gap_max: float = 0.0
+    # The policy loss's own metrics. A micro-batch may lack one, so each counts its tokens.
+    metric_sums: dict[str, float] = field(default_factory=dict)
+    metric_tokens: dict[str, int] = field(default_factory=dict)
 
     def __add__(self, other: "LossStats") -> "LossStats":
-        *sums, _ = (a + b for a, b in zip(astuple(self), astuple(other), strict=True))
+        total: dict[str, Any] = {}
+        for name, ours in vars(self).items():
+            theirs = vars(other)[name]
+            if isinstance(ours, dict):
+                total[name] = {key: ours.get(key, 0) + theirs.get(key, 0) for key in ours | theirs}
+            else:
+                total[name] = ours + theirs
         # Unlike `max`, this keeps a NaN.
-        return LossStats(*sums, float(np.maximum(self.largest_gap, other.largest_gap)))  # type: ignore[call-arg]
+        total["logprob_gap_max"] = float(np.maximum(self.logprob_gap_max, other.logprob_gap_max))
+        return LossStats(**total)
 
 
-def share_of_loss(
-    rows: Sequence[TrainSequence], scores: Scores, policy_loss: Loss, config: RunConfig
-) -> tuple[Tensor, LossStats]:
-    """The share of an update's loss that falls to these rows."""
-    algorithm, teacher_coef = config.algorithm, config.teacher.coef if config.teacher else 0.0
-    logprobs, device = scores.logprobs, scores.logprobs.device
-    behaviour = torch.from_numpy(np.concatenate([r.behaviour_logprobs for r in rows])).to(device)
-    proximal = _joined([row.proximal_logprobs for row in rows], device)
-    proximal = logprobs.detach() if proximal is None else proximal
-    advantages = per_token([row.advantage for row in rows], rows, device)
-    reference_kl = teacher_kl = torch.zeros_like(behaviour)
+class Objective:
+    """Turns a micro-batch's hidden states into its loss, alike on every backend and rank."""
 
-    if (remote := _joined([row.teacher_logprobs for row in rows], device)) is not None:
-        teacher_kl = proximal - remote
-        advantages = advantages - teacher_coef * teacher_kl
-    losses = policy_loss(
-        LossInput(
-            logprobs=logprobs,
-            proximal_logprobs=proximal,
-            behaviour_logprobs=behaviour,
-            advantages=advantages,
-            sample_index=per_token(range(len(rows)), rows, device).long(),
-            clip_low=algorithm.clip_low,
-            clip_high=algorithm.clip_high,
-            behaviour_weight_cap=algorithm.behaviour_weight_cap,
+    def __init__(self, algorithm: Algorithm, config: RunConfig) -> None:
+        self._algorithm = algorithm
+        self._config = config.algorithm
+        self._teacher_coef = config.teacher.coef if config.teacher else 0.0
+
+    def __call__(
+        self, micro_batch: MicroBatch, policy: HiddenStates, frozen: Mapping[str, HiddenStates]
+    ) -> tuple[Tensor, LossStats]:
+        """`frozen` has the hidden states of the "reference" and the "teacher", if there are any."""
+        trains_entropy = bool(self._config.entropy_coef)
+        output = compute_logprobs(micro_batch, policy, frozen, trains_entropy=trains_entropy)
+        with torch.autocast(output.logprobs.device.type, enabled=False):
+            return self.compute_loss(micro_batch.sequences, output)
+
+    def compute_loss(
+        self, sequences: Sequence[TrainSequence], output: PolicyOutput
+    ) -> tuple[Tensor, LossStats]:
+        """These sequences' part of the update's loss. The parts of all micro-batches add up."""
+        config, logprobs, device = self._config, output.logprobs, output.logprobs.device
+        behaviour = _concatenate([s.behaviour_logprobs for s in sequences], device)
+        advantages = _concatenate([s.advantages for s in sequences], device)
+        proximal = _concatenate([s.proximal_logprobs for s in sequences], device)
+        remote_teacher = _concatenate([s.teacher_logprobs for s in sequences], device)
+        assert behaviour is not None and advantages is not None
+        if proximal is None:
+            proximal = logprobs.detach()
+
+        reference_kl = teacher_kl = torch.zeros_like(behaviour)
+        if remote_teacher is not None:
+            teacher_kl = proximal - remote_teacher
+            advantages = advantages - self._teacher_coef * teacher_kl
+        policy_loss = self._algorithm.loss(
+            LossInput(
+                logprobs=logprobs,
+                proximal_logprobs=proximal,
+                behaviour_logprobs=behaviour,
+                advantages=advantages,
+                sample_index=per_token(range(len(sequences)), sequences, device).long(),
+                clip_low=config.clip_low,
+                clip_high=config.clip_high,
+                behaviour_weight_cap=config.behaviour_weight_cap,
+            )
         )
-    )
-    if "teacher" in scores.against:
-        teacher_kl = scores.against["teacher"].kl
-        losses = losses + teacher_coef * teacher_kl
-    if "reference" in scores.against:
-        reference_kl, reference = scores.against["reference"]
-        if algorithm.kl_estimator != "exact":
-            reference_kl = sampled_kl(algorithm.kl_estimator, logprobs, proximal, reference)
-        losses = losses + algorithm.kl_loss_coef * reference_kl
-    if algorithm.entropy_coef:
-        losses = losses - algorithm.entropy_coef * scores.entropies
-    loss = (losses * per_token([row.loss_share for row in rows], rows, device)).sum()
+        losses = policy_loss.losses
+        if "teacher" in output.frozen:
+            teacher_kl = output.frozen["teacher"].kl
+            losses = losses + self._teacher_coef * teacher_kl
+        if "reference" in output.frozen:
+            reference_kl, reference = output.frozen["reference"]
+            if config.kl_estimator != "exact":
+                reference_kl = sampled_kl(config.kl_estimator, logprobs, proximal, reference)
+            losses = losses + config.kl_loss_coef * reference_kl
+        if config.entropy_coef:
+            losses = losses - config.entropy_coef * output.entropies
+        loss = (losses * per_token([s.loss_weight for s in sequences], sequences, device)).sum()
 
-    log_ratios = (proximal - behaviour).double()
-    fresh = per_token([row.is_fresh for row in rows], rows, device).bool()
-    capped_gaps = log_ratios.abs().nan_to_num(TOKEN_CAP).clamp(max=TOKEN_CAP)
-    return loss, LossStats(
-        loss=float(loss.detach()),
-        tokens=len(logprobs),
-        entropy=float(scores.entropies.detach().sum()),
-        gap=float(log_ratios.abs().sum()),
-        # Both policies are normalised on one support, so this estimator (k3) has no bias.
-        behaviour_kl=float((log_ratios.expm1() - log_ratios).sum()),
-        reference_kl=float(reference_kl.detach().sum()),
-        teacher_kl=float(teacher_kl.detach().sum()),
-        fresh_tokens=sum(len(row.labels) for row in rows if row.is_fresh),
-        fresh_gap=float((capped_gaps * fresh).sum()),
-        largest_gap=float(log_ratios.abs().max()),
-    )
+        tokens, log_ratios = len(logprobs), (proximal - behaviour).double()
+        is_fresh = per_token([s.is_fresh for s in sequences], sequences, device).bool()
+        capped_gaps = log_ratios.abs().nan_to_num(MAX_TOKEN_GAP).clamp(max=MAX_TOKEN_GAP)
+        return loss, LossStats(
+            loss=float(loss.detach()),
+            tokens=tokens,
+            entropy=float(output.entropies.detach().sum()),
+            logprob_gap=float(log_ratios.abs().sum()),
+            # Both policies are normalised on one support, so this estimator (k3) has no bias.
+            behaviour_kl=float((log_ratios.expm1() - log_ratios).sum()),
+            reference_kl=float(reference_kl.detach().sum()),
+            teacher_kl=float(teacher_kl.detach().sum()),
+            fresh_tokens=sum(len(s.labels) for s in sequences if s.is_fresh),
+            fresh_gap=float((capped_gaps * is_fresh).sum()),
+            logprob_gap_max=float(log_ratios.abs().max()),
+            metric_sums={
+                name: float(torch.as_tensor(value, dtype=torch.float64).detach().mean()) * tokens
+                for name, value in policy_loss.metrics.items()
+            },
+            metric_tokens=dict.fromkeys(policy_loss.metrics, tokens),
+        )
 
 
-def _joined(arrays: Sequence[NDArray[np.float32] | None], device: torch.device) -> Tensor | None:
+def _concatenate(
+    arrays: Sequence[NDArray[np.float32] | None], device: torch.device
+) -> Tensor | None:
     present = [array for array in arrays if array is not None]
     return torch.from_numpy(np.concatenate(present)).to(device) if present else None
+
+
+# FORMER: until its caller uses `Objective`.
+def share_of_loss(
+    rows: Sequence[TrainSequence], output: PolicyOutput, algorithm: Algorithm, config: RunConfig
+) -> tuple[Tensor, LossStats]:
+    return Objective(algorithm, config).compute_loss(rows, output)

@@ -1,1 +1,1 @@
-"""From samples to the micro-batches of each rank."""
+"""From a step's groups to tensors: samples become sequences, and those fill micro-batches."""

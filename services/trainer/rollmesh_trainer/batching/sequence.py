@@ -1,41 +1,44 @@
-"""Samples as the arrays that a training backend takes. Nothing is tokenized here."""
+"""A sample as the arrays that the trainer computes on. Nothing is tokenized here."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
-import safetensors.numpy
 from numpy.typing import NDArray
 
+from rollmesh.config.resolve import RunConfig
+from rollmesh.generation.groups import episode_rows
 from rollmesh.generation.routed_experts import Experts, experts_from_proto
 from rollmesh.generation.sampling_mask import Ids, Supports
 from rollmesh.models.prefix_tree import Ints
 from rollmesh.v1 import generation_pb2 as pb
+from rollmesh_trainer.algorithms.advantages import Advantage, BatchAdvantages
 
 
 @dataclass(frozen=True, eq=False)
 class TrainSequence:
-    # The model's input. It ends before the last sampled token, which predicts nothing.
+    """One sample with its prompt. Unless noted, an array has an entry for each sampled token."""
+
+    # The model's input ids. They end before the last sampled token, which predicts nothing.
     inputs: Ints
-    # All the rest has one entry for each sampled token.
-    # The place in `inputs` whose output predicts it.
+    # The position in `inputs` whose logits predict the token.
     logit_positions: Ints
     labels: Ints
     behaviour_logprobs: NDArray[np.float32]
-    # Both None when the sampling mask is off.
+    # The ids of all supports, end to end, and the size of each. None if the sampling mask is off.
     support_ids: Ids | None
     support_sizes: Ints | None
     temperature: float
-    # A remote teacher's, and otherwise None.
+    # None without a remote teacher.
     teacher_logprobs: NDArray[np.float32] | None = None
     # With routing replay, the experts of each token of `inputs`.
     experts: Experts | None = None
-    advantage: float = 0.0
-    # What each of its tokens counts in the update's loss.
-    loss_share: float = 0.0
+    # None in a sequence of which only the log-probabilities are wanted.
+    advantages: NDArray[np.float32] | None = None
+    # The weight of each of its tokens in the update's loss: 1 over the normalization's denominator.
+    loss_weight: float = 0.0
     # Whether the weights that this step starts from sampled all of it.
     is_fresh: bool = False
     # The trainer's log-probabilities from before this step. None in the step's first update.
@@ -43,28 +46,30 @@ class TrainSequence:
 
     @classmethod
     def of(cls, group: pb.Group, sample: pb.Sample, *, replay_mask: bool) -> Self:
+        """The sequence of a sample, as yet without advantages."""
         prompt = sample.prompt_token_ids or group.prompt_token_ids
         tokens = np.array([*prompt, *sample.token_ids], np.int64)
         sampled = np.flatnonzero(np.array(sample.loss_mask))
-        places = len(prompt) + sampled
+        positions = len(prompt) + sampled
+        end = positions[-1]
         supports = Supports.from_proto(sample.supports) if replay_mask else None
         teacher = np.array(sample.teacher_logprobs, np.float32)
         is_routed = group.record_experts
         return cls(
-            inputs=tokens[: places[-1]],
-            logit_positions=places - 1,
-            labels=tokens[places],
+            inputs=tokens[:end],
+            logit_positions=positions - 1,
+            labels=tokens[positions],
             behaviour_logprobs=np.array(sample.logprobs, np.float32)[sampled],
             support_ids=supports.ids if supports else None,
             support_sizes=supports.sizes[sampled] if supports else None,
             temperature=sample.temperature,
             teacher_logprobs=teacher[sampled] if len(teacher) else None,
-            experts=experts_from_proto(sample.routed_experts)[: places[-1]] if is_routed else None,
+            experts=experts_from_proto(sample.routed_experts)[:end] if is_routed else None,
         )
 
     @cached_property
     def keys(self) -> Ints:
-        """For each input, a 64-bit hash of all that it adds: other experts give other features."""
+        """For each input, the key by which sequences share a prefix: its id, and its experts."""
         if self.experts is None:
             return self.inputs
         ids = self.experts.reshape(len(self.inputs), -1)
@@ -73,28 +78,62 @@ class TrainSequence:
         return keys
 
 
+def is_fresh(sample: pb.Sample, version: int) -> bool:
+    """Whether that version of the weights sampled all of it."""
+    return all(span.version == version for span in sample.version_spans)
+
+
+def build_sequences(
+    groups: Sequence[pb.Group], advantages: BatchAdvantages, config: RunConfig, version: int
+) -> list[TrainSequence]:
+    """The sequences of one optimizer update, with their advantages and loss weights.
+
+    A flat group that is skipped gives none, but still counts in the loss's denominator.
+    """
+    replay_mask = config.sampling.use_rollout_sampling_mask
+
+    def build(group: pb.Group, sample: pb.Sample, advantage: Advantage) -> TrainSequence:
+        sequence = TrainSequence.of(group, sample, replay_mask=replay_mask)
+        per_token = np.full(len(sequence.labels), advantage, np.float32)
+        return replace(sequence, advantages=per_token, is_fresh=is_fresh(sample, version))
+
+    # An episode whose history forked has several sequences, and counts as one sample.
+    counted: list[list[TrainSequence]] = []
+    trained: list[list[TrainSequence]] = []
+    for group, of_group in zip(groups, advantages, strict=True):
+        scored = {i: advantage for i, advantage in enumerate(of_group) if advantage is not None}
+        episodes = [
+            [build(group, group.samples[i], scored[i]) for i in indices]
+            for indices in episode_rows(group)
+            if indices[0] in scored
+        ]
+        counted += episodes
+        if not config.algorithm.skips_flat_groups or any(map(np.any, scored.values())):
+            trained += episodes
+
+    all_tokens, sequences = sum(map(_count_tokens, counted)), []
+    for episode in trained:
+        denominator = {
+            "token": all_tokens,
+            "sequence": len(counted) * _count_tokens(episode),
+            "constant": len(counted) * config.sampling.max_new_tokens,
+        }[config.algorithm.loss_normalization]
+        sequences += [replace(sequence, loss_weight=1 / denominator) for sequence in episode]
+    return sequences
+
+
+def _count_tokens(sequences: Sequence[TrainSequence]) -> int:
+    return sum(len(sequence.labels) for sequence in sequences)
+
+
+# FORMER: until their caller uses those of micro_batch.py.
 def encode_batches(batches: Sequence[Sequence[TrainSequence]]) -> bytes:
-    """For another rank. A field is None in all of the rows or in none."""
-    rows = [row for batch in batches for row in batch]
-    arrays = {"batch_sizes": np.array([len(batch) for batch in batches], np.int64)}
-    for field in fields(TrainSequence) if rows else ():
-        values = [vars(row)[field.name] for row in rows]
-        if isinstance(values[0], np.ndarray):
-            arrays[field.name] = np.concatenate(values)
-            arrays[f"{field.name}/ends"] = np.cumsum([len(value) for value in values])
-        elif values[0] is not None:
-            arrays[field.name] = np.array(values, np.float64)
-    return safetensors.numpy.save(arrays)
+    from rollmesh_trainer.batching.micro_batch import encode_micro_batches
+
+    return encode_micro_batches(batches)
 
 
 def decode_batches(data: bytes) -> list[list[TrainSequence]]:
-    arrays = safetensors.numpy.load(data)
-    count = int(arrays["batch_sizes"].sum())
+    from rollmesh_trainer.batching.micro_batch import decode_micro_batches
 
-    def column(name: str) -> Any:
-        if (ends := arrays.get(f"{name}/ends")) is not None:
-            return np.split(arrays[name], ends[:-1])
-        return arrays[name].tolist() if name in arrays else [None] * count
-
-    rows = map(TrainSequence, *(column(field.name) for field in fields(TrainSequence)))
-    return [list(islice(rows, size)) for size in arrays["batch_sizes"].tolist()]
+    return decode_micro_batches(data)

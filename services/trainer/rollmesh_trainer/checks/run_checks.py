@@ -1,4 +1,4 @@
-"""Stops a run that fails one of its own checks, and leaves the way back."""
+"""Stops a run that fails one of its checks, and exports the last sound model."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NoReturn
@@ -21,6 +21,8 @@ MAX_NON_FINITE_STEPS = 3
 
 
 class RunChecks:
+    """The checks of a step, as the training loop calls them. A failed one raises `RunError`."""
+
     def __init__(
         self,
         config: RunConfig,
@@ -52,12 +54,12 @@ class RunChecks:
         is_needed = self._config.checks.collapse and (self._monitor.is_in_doubt or not is_finished)
         return self._monitor.sound_version if is_needed else None
 
-    def observe(self, line: Record) -> None:
+    def observe(self, record: Record) -> None:
         """Takes every step's metrics in order, those from before a resume too."""
-        self._monitor.observe(line)
+        self._monitor.observe(record)
 
     async def require_staleness_bound(self, groups: Sequence[Group], version: int) -> None:
-        """The ledger keeps the bound on capacity tokens. This is on what the engines reported."""
+        """Checks the bound on the versions that engines reported, beside the ledger's own check."""
         bound = self._config.staleness.max_staleness
         for group in groups:
             oldest, _ = version_range(group)
@@ -70,34 +72,39 @@ class RunChecks:
     async def probe(self, version: int) -> None:
         """Compares a group of the backend's version, if one is on offer."""
         if self._agreement.has_probe(version):
-            group, rows = self._agreement.take_probe(version)
-            logprobs = await self._compute(lambda: self._worker_group.compute_logprobs(rows))
+            group, sequences = self._agreement.take_probe(version)
+            logprobs = await self._compute(lambda: self._worker_group.compute_logprobs(sequences))
             await self.require_agreement(Comparison.of(logprobs), [group], version)
 
     async def require_agreement(
-        self, found: Comparison, groups: Sequence[Group], version: int
+        self, comparison: Comparison, groups: Sequence[Group], version: int
     ) -> None:
-        if cause := self._agreement.fault(found, groups, version):
+        """Fails the run if sampler and trainer disagree."""
+        if cause := self._agreement.failure_cause(comparison, groups, version):
             await self._fail(cause)
 
-    async def require_finite(self, line: Record) -> None:
-        self._non_finite_steps = self._non_finite_steps + 1 if line["skipped_updates"] else 0
+    async def require_finite(self, record: Record) -> None:
+        """Fails the run after several steps in a row whose gradient was not finite."""
+        self._non_finite_steps = self._non_finite_steps + 1 if record["skipped_updates"] else 0
         if self._non_finite_steps >= MAX_NON_FINITE_STEPS:
+            advice = await self._export_last_sound_model()
             await self._fail(
                 f"the gradient was not finite in {self._non_finite_steps} steps in a row; try a "
-                f'lower optimizer.lr, or model.dtype = "float32". {await self._go_back()}'
+                f'lower optimizer.lr, or model.dtype = "float32". {advice}'
             )
 
     async def require_no_collapse(self) -> None:
+        """Fails the run if the steps observed so far show a collapse."""
         if self._config.checks.collapse and self._monitor.cause:
+            advice = await self._export_last_sound_model()
             await self._fail(
                 f"the policy has collapsed: {self._monitor.cause}. The usual cause is too high an "
-                f"optimizer.lr (it is {self._config.optimizer.lr:g}). {await self._go_back()}. "
+                f"optimizer.lr (it is {self._config.optimizer.lr:g}). {advice}. "
                 "To go on all the same, resume with --set checks.collapse=false"
             )
 
-    async def _go_back(self) -> str:
-        """Leaves the last sound checkpoint as a model that a new run can start from, and says so.
+    async def _export_last_sound_model(self) -> str:
+        """Exports the last sound checkpoint for a new run to start from, and returns that advice.
 
         The backend's weights are then no longer the published ones, so the run must fail next.
         """

@@ -8,13 +8,16 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from rollmesh.algorithms.advantages.baseline import is_flat
 from rollmesh.generation.groups import episode_rows
 from rollmesh.runs.jsonl import Record, encode_lines, read_jsonl, sample_lines
 from rollmesh.runs.large_values import set_aside, with_values
 from rollmesh.runs.run_dir import RunDir
 from rollmesh.utils.atomic_io import append, sync, write_atomically
 from rollmesh.v1 import generation_pb2, staleness_pb2
-from rollmesh_trainer.algorithms.advantages import is_flat
+from rollmesh_trainer.algorithms.advantages import Advantage, BatchAdvantages
 from rollmesh_trainer.monitoring.source_metrics import metrics_by_source
 from rollmesh_trainer.step import StepMetrics
 
@@ -24,54 +27,63 @@ _EVALUATION_DETAILS = ("reward_scored", "reward_floor", "dropped_rows")
 
 
 class RunLogger:
+    """The writer of the JSONL files in the run's folder."""
+
     def __init__(self, folder: RunDir) -> None:
         self._folder = folder
 
     def log_dropped(self, group: generation_pb2.Group, step: int, cause: str) -> None:
+        """Writes the samples of a group that will not be trained on."""
         path = self._folder.dropped_samples(group.slot)
-        write_atomically(path, encode_lines(self._lines(group, path, step, dropped=cause)))
+        write_atomically(path, encode_lines(self._sample_records(group, path, step, dropped=cause)))
 
     def log_step(
         self,
         step: int,
         groups: Sequence[generation_pb2.Group],
-        advantages: Sequence[Sequence[float | None]],
+        advantages: BatchAdvantages,
         dropped_slots: Iterable[int],
-        figures: StepMetrics,
+        step_metrics: StepMetrics,
         *,
         learning_rate: float,
         seconds: float,
         training: Sequence[tuple[float, float]],
     ) -> Record:
-        """`training` has the spans of Unix time in which the step was computed."""
+        """Writes a step's samples, timeline and metrics, and returns its record of metrics.
+
+        `training` has the spans of Unix time in which the step was computed.
+        """
         path, trained = self._folder.trained_samples(step), []
         for group, group_advantages in zip(groups, advantages, strict=True):
-            lines = self._lines(group, path, step)
-            for line, rows in zip(lines, episode_rows(group), strict=True):
-                line["advantage"] = group_advantages[rows[-1]]
-            trained.append(lines)
+            records = self._sample_records(group, path, step)
+            for record, indices in zip(records, episode_rows(group), strict=True):
+                record["advantage"] = _mean_advantage([group_advantages[i] for i in indices])
+            trained.append(records)
             # A crash can fall between dropping a group and releasing its capacity token.
             if (stale := self._folder.dropped_samples(group.slot)).exists():
                 stale.unlink()
                 sync(stale.parent)
-        samples = [line for lines in trained for line in lines]
+        samples = [record for records in trained for record in records]
         write_atomically(path, encode_lines(samples))
 
         dropped = [read_jsonl(self._folder.dropped_samples(slot)) for slot in dropped_slots]
-        unfiltered = trained + [lines for lines in dropped if lines]
+        unfiltered = trained + [records for records in dropped if records]
         lengths = [
-            sum(sum(group.samples[row].loss_mask) for row in rows)
+            sum(sum(group.samples[i].loss_mask) for i in indices)
             for group in groups
-            for rows in episode_rows(group)
+            for indices in episode_rows(group)
         ]
         ids = [len(s.supports.ids) // _ID_BYTES for group in groups for s in group.samples]
         ages = sample_ages(step, groups)
+        measured = asdict(step_metrics)
+        loss_metrics = measured.pop("loss_metrics") or {}  # FORMER
         metrics = {
             "step": step,
             **_before_filtering(unfiltered),
             **metrics_by_source(unfiltered),
             "reward_trained": _mean(_rewards(samples)),
-            **asdict(figures),
+            **measured,
+            **{f"loss/{name}": value for name, value in loss_metrics.items()},
             "lr": learning_rate,
             "staleness_max": max(ages),
             "staleness_mean": _mean(ages),
@@ -93,7 +105,8 @@ class RunLogger:
         return metrics
 
     def log_evaluations(self, evaluations: Iterable[staleness_pb2.Evaluation]) -> list[Record]:
-        lines = [
+        """Writes evals.jsonl anew, and returns its records."""
+        records = [
             {
                 "name": evaluation.name,
                 "step": evaluation.weights.version,
@@ -110,25 +123,32 @@ class RunLogger:
             }
             for evaluation in evaluations
         ]
-        if lines or self._folder.evals.exists():
-            write_atomically(self._folder.evals, encode_lines(lines))
-        return lines
+        if records or self._folder.evals.exists():
+            write_atomically(self._folder.evals, encode_lines(records))
+        return records
 
-    def _lines(
+    def _sample_records(
         self, group: generation_pb2.Group, path: Path, step: int, **more: Any
     ) -> list[Record]:
-        lines = sample_lines(group, step=step, slot=group.slot, **more)
-        values = set_aside(lines[0], self._folder, path)
-        return [with_values(line, values) for line in lines]
+        records = sample_lines(group, step=step, slot=group.slot, **more)
+        values = set_aside(records[0], self._folder, path)
+        return [with_values(record, values) for record in records]
 
 
 def sample_ages(step: int, groups: Sequence[generation_pb2.Group]) -> list[int]:
     """For each sample, the steps between its oldest token and the weights that trained on it."""
     return [
-        step - 1 - min(span.version for row in rows for span in group.samples[row].version_spans)
+        step - 1 - min(span.version for i in indices for span in group.samples[i].version_spans)
         for group in groups
-        for rows in episode_rows(group)
+        for indices in episode_rows(group)
     ]
+
+
+def _mean_advantage(parts: Sequence[Advantage | None]) -> float | None:
+    """An episode's advantage from those of its samples: the mean, if it differs by token."""
+    if isinstance(parts[0], np.ndarray):
+        return float(np.concatenate([np.asarray(part) for part in parts]).mean())
+    return parts[0]
 
 
 def _timing(group: generation_pb2.Group) -> Record:
@@ -139,27 +159,27 @@ def _timing(group: generation_pb2.Group) -> Record:
 
 
 def _before_filtering(groups: Sequence[Sequence[Record]]) -> Record:
-    samples = [line for lines in groups for line in lines]
+    samples = [record for records in groups for record in records]
     rewards = _rewards(samples)
-    errors = Counter(line["reward_error"] for line in samples if line["reward_error"])
+    errors = Counter(record["reward_error"] for record in samples if record["reward_error"])
     components = defaultdict(list)
-    for line in samples:
-        for name, value in line["components"].items():
+    for record in samples:
+        for name, value in record["components"].items():
             components[name].append(value)
     return {
         "reward": _mean(rewards),
         "reward_std": statistics.pstdev(rewards) if rewards else None,
         **{f"reward/{name}": _mean(values) for name, values in sorted(components.items())},
-        "flat_fraction": _mean([is_flat(_rewards(lines)) for lines in groups]),
-        "truncated_fraction": _mean([line["finish_reason"] == "length" for line in samples]),
-        "unscored_fraction": _mean([line["reward"] is None for line in samples]),
+        "flat_fraction": _mean([is_flat(_rewards(records)) for records in groups]),
+        "truncated_fraction": _mean([record["finish_reason"] == "length" for record in samples]),
+        "unscored_fraction": _mean([record["reward"] is None for record in samples]),
         "reward_errors": errors.total(),
         "reward_error": errors.most_common(1)[0][0][:_CAUSE_CHARACTERS] if errors else None,
     }
 
 
 def _rewards(samples: Iterable[Record]) -> list[float]:
-    return [line["reward"] for line in samples if line["reward"] is not None]
+    return [record["reward"] for record in samples if record["reward"] is not None]
 
 
 def _mean(values: Sequence[float]) -> float | None:

@@ -1,0 +1,1 @@
+"""The built-in advantage estimators, one in each file. `../registry.py` names them."""

@@ -1,0 +1,1 @@
+"""The built-in policy losses, one in each file. `../registry.py` names them."""

@@ -1,0 +1,29 @@
+"""Importance ratios and PPO's clip, which the built-in losses share."""
+
+import torch
+from torch import Tensor
+
+from rollmesh.algorithms.types import LossInput
+
+# exp() of a larger difference would make the gradient infinite, even behind a clip.
+_MAX_LOG_RATIO = 20.0
+
+
+def log_ratio(logprobs: Tensor, other_logprobs: Tensor) -> Tensor:
+    """The difference of two log-probabilities, bounded so that its exp() is safe."""
+    return (logprobs - other_logprobs).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
+
+
+def ratio(logprobs: Tensor, other_logprobs: Tensor) -> Tensor:
+    """The importance ratio of one policy to another."""
+    return log_ratio(logprobs, other_logprobs).exp()
+
+
+def clip(ratios: Tensor, batch: LossInput) -> Tensor:
+    """The ratios, bounded to 1 - `clip_low` and 1 + `clip_high`."""
+    return ratios.clamp(1 - batch.clip_low, 1 + batch.clip_high)
+
+
+def clipped_surrogate(ratios: Tensor, batch: LossInput) -> Tensor:
+    """PPO's loss: the worse of the clipped and the unclipped term."""
+    return torch.maximum(-batch.advantages * ratios, -batch.advantages * clip(ratios, batch))

@@ -1,0 +1,157 @@
+"""Loads a job's advantage estimator and policy loss, and checks what they return."""
+
+import difflib
+import inspect
+import math
+import pkgutil
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from rollmesh.algorithms.registry import ADVANTAGES, LOSSES
+from rollmesh.algorithms.types import AdvantageInput, Advantages, LossInput, LossOutput
+from rollmesh.config.resolve import RunConfig
+from rollmesh.errors import InputError
+from rollmesh.plugins.failures import describe_failure
+from rollmesh.plugins.loader import load_function
+from rollmesh.plugins.pinned_sources import PinnedSources
+
+
+class Algorithm:
+    """The functions that `algorithm.advantage` and `algorithm.loss` name, with their kwargs.
+
+    A mistake in one raises `InputError`, which stops the run before it reaches the weights.
+    """
+
+    def __init__(self, config: RunConfig) -> None:
+        advantage, loss = config.algorithm.advantage, config.algorithm.loss
+        self._estimator = _Function("advantage", advantage, ADVANTAGES.get(advantage), config)
+        built_in = LOSSES[loss].function if loss in LOSSES else None
+        self._loss = _Function("loss", loss, built_in, config)
+        _require_known(config.algorithm.kwargs, [self._estimator, self._loss])
+
+    def advantages(self, batch: AdvantageInput) -> Advantages:
+        """Runs the estimator: once if its parameter is an `AdvantageInput`, else for each group."""
+        if self._estimator.takes(AdvantageInput):
+            return self._batch_advantages(batch)
+        return [self._group_advantages(rewards) for rewards in batch.rewards]
+
+    def loss(self, batch: LossInput) -> LossOutput:
+        """Runs the policy loss."""
+        result, setting, shape = self._loss(batch), self._loss.setting, batch.logprobs.shape
+        output = result if isinstance(result, LossOutput) else LossOutput(result)
+        if not isinstance(output.losses, Tensor) or output.losses.shape != shape:
+            raise InputError(
+                f"{setting} must return a tensor with a loss for each token, of the shape "
+                f"of `logprobs`, since rollmesh takes the mean; got {_describe(output.losses)}"
+            )
+        if not output.losses.requires_grad:
+            raise InputError(f"{setting} returns a tensor that has no gradient by `logprobs`")
+        if not isinstance(output.metrics, Mapping):
+            raise InputError(f"{setting} must return its metrics as a dict")
+        for name, value in output.metrics.items():
+            is_tensor = isinstance(value, Tensor) and value.shape in (shape, ())
+            if not (isinstance(name, str) and (is_tensor or isinstance(value, int | float))):
+                raise InputError(
+                    f"{setting} must give each metric a name, and a number or a tensor of the "
+                    f"shape of `logprobs`; for {name!r:.80} it gave {_describe(value)}"
+                )
+        return output
+
+    def _batch_advantages(self, batch: AdvantageInput) -> Advantages:
+        # Copied first, since the estimator may change its input.
+        lengths = [list(of_group) for of_group in batch.lengths]
+        result = self._estimator(batch)
+        try:
+            return [
+                [_as_advantage(*pair) for pair in zip(values, of_group, strict=True)]
+                for values, of_group in zip(result, lengths, strict=True)
+            ]
+        except (TypeError, ValueError):
+            raise InputError(
+                f"{self._estimator.setting} must return a list for each group, which has for each "
+                "sample a finite number, or one for each of its tokens; for samples of the "
+                f"lengths {lengths!r:.200} it returned {result!r:.200}"
+            ) from None
+
+    def _group_advantages(self, rewards: list[float]) -> list[float]:
+        result = self._estimator(list(rewards))
+        try:
+            advantages = [float(value) for value in result]
+        except (TypeError, ValueError):
+            advantages = []
+        if len(advantages) != len(rewards) or not all(map(math.isfinite, advantages)):
+            raise InputError(
+                f"{self._estimator.setting} must return a finite number for each reward; "
+                f"for {rewards!r:.200} it returned {result!r:.200}"
+            )
+        return advantages
+
+
+class _Function:
+    """A built-in or a user's function, with those of `algorithm.kwargs` that it takes."""
+
+    def __init__(self, key: str, name: str, built_in: str | None, config: RunConfig) -> None:
+        self.setting = f"algorithm.{key} = {name!r}"
+        self._is_built_in = built_in is not None
+        try:
+            self._function: Callable[..., Any] = (
+                pkgutil.resolve_name(built_in)
+                if built_in
+                else load_function(name, "native", config.base_dir, PinnedSources())
+            )
+        except InputError as error:
+            raise InputError(f"{self.setting}: {error}") from None
+        try:
+            self._parameters = list(inspect.signature(self._function).parameters.values())
+        except ValueError:
+            # A compiled function may have no signature.
+            self._parameters = []
+        self.keywords = [
+            p.name
+            for p in self._parameters[1:]
+            if p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD)
+        ]
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in self._parameters)
+        given = config.algorithm.kwargs
+        self.kwargs = {key: given[key] for key in given if takes_any or key in self.keywords}
+
+    def takes(self, kind: type) -> bool:
+        """Whether its first parameter is annotated with that class, or with its name as text."""
+        annotation = self._parameters[0].annotation if self._parameters else None
+        return annotation is kind or str(annotation).strip("'\"").split(".")[-1] == kind.__name__
+
+    def __call__(self, argument: Any) -> Any:
+        try:
+            return self._function(argument, **self.kwargs)
+        except (Exception, SystemExit) as error:
+            if self._is_built_in:
+                raise
+            # Without this frame, the first one is in the user's file.
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            raise InputError(f"{self.setting} failed: {describe_failure(error)}") from error
+
+
+def _require_known(kwargs: Mapping[str, Any], functions: list[_Function]) -> None:
+    if unknown := [key for key in kwargs if not any(key in f.kwargs for f in functions)]:
+        keywords = [keyword for function in functions for keyword in function.keywords]
+        nearby = difflib.get_close_matches(unknown[0], keywords, n=1)
+        offers = (f"{f.setting} takes {', '.join(f.keywords) or 'none'}" for f in functions)
+        raise InputError(
+            f"unknown key algorithm.kwargs.{unknown[0]}; "
+            + (f"did you mean algorithm.kwargs.{nearby[0]}?" if nearby else ", and ".join(offers))
+        )
+
+
+def _as_advantage(value: Any, length: int) -> Any:
+    """A float, or an array of one for each token. Anything else is a TypeError or a ValueError."""
+    array = np.asarray(value, np.float64)
+    if array.shape not in ((), (length,)) or not np.isfinite(array).all():
+        raise ValueError
+    return array if array.shape else float(array)
+
+
+def _describe(value: object) -> str:
+    return f"the shape {list(value.shape)}" if isinstance(value, Tensor) else f"{value!s:.80}"
