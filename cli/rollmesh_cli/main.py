@@ -318,8 +318,8 @@ def serve(
     clock_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Run one service in the foreground: staleness, router, rollout, trainer or driver."""
-    from rollmesh_cli.commands.serve import run_service
     from rollmesh_cli.commands.serve_options import ServeOptions
+    from rollmesh_cli.runtime.service import run_service
 
     options = ServeOptions(
         service=service.value,
@@ -452,7 +452,7 @@ def _launch(
     with_driver: bool,
 ) -> None:
     config = _load_job(path, sets, unsets)
-    from rollmesh_cli.commands.train import launch
+    from rollmesh_cli.launcher.job import launch
 
     folder = run_dir or path.parent / "run"
     raise typer.Exit(

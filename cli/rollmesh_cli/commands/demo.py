@@ -7,7 +7,7 @@ from rollmesh.config.load import load_config
 from rollmesh.runs.jsonl import read_jsonl
 from rollmesh.runs.run_dir import RunDir
 from rollmesh_cli.commands.init import demo_files, write_files
-from rollmesh_cli.commands.train import launch
+from rollmesh_cli.launcher.job import launch
 from rollmesh_cli.ui.terminal import printable
 
 _EXAMPLES = 4

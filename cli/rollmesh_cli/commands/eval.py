@@ -10,7 +10,7 @@ from rollmesh.config.sections.algorithm import AlgorithmSection
 from rollmesh.errors import InputError
 from rollmesh.runs.jsonl import Record, encode_lines, read_jsonl
 from rollmesh.runs.run_dir import RunDir
-from rollmesh_cli.commands.train import launch
+from rollmesh_cli.launcher.job import launch
 from rollmesh_cli.ui.failures import evaluation_counts
 
 

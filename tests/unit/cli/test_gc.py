@@ -3,20 +3,20 @@ import sys
 
 WITH_A_CYCLE = """
 import os, weakref
-from rollmesh_cli import garbage, serve
+from rollmesh_cli.runtime import gc, service
 from rollmesh_cli.main import main
 
 class Cycle:
     pass
 
 def leave_a_cycle(**options):
-    garbage.collect_as_usual(**options)
+    gc.collect_as_usual(**options)
     cycle = Cycle()
     cycle.itself = cycle
     weakref.finalize(cycle, os._exit, 7).atexit = False
 
-garbage._SWEEP_EVERY_S = 0.01
-serve.collect_as_usual = leave_a_cycle
+gc._SWEEP_EVERY_S = 0.01
+service.collect_as_usual = leave_a_cycle
 main()
 """
 
