@@ -29,11 +29,11 @@ class Clock:
                 return now - paused_s
 
     def install(self) -> None:
-        """asyncio reads the time there, so this holds every timeout of the process still."""
+        """Replace `time.monotonic`, which asyncio reads, so that no timeout runs in a pause."""
         time.monotonic = self
 
     def pause(self) -> None:
-        """Returns after `fg` or `bg`."""
+        """Stop this process and its descendants, and return after `fg` or `bg`."""
         started, stopped = _monotonic(), _stop_descendants()
         # The terminal's own signal would be dropped in an orphaned process group.
         os.kill(os.getpid(), signal.SIGSTOP)
@@ -45,7 +45,7 @@ class Clock:
 
 @contextmanager
 def pausable() -> Iterator[Clock]:
-    """The services are in sessions of their own, where the terminal's signal does not reach."""
+    """Handle Ctrl-Z for the services too, whose sessions the terminal's signal does not reach."""
     with tempfile.TemporaryFile() as file:
         file.truncate(_CLOCK_BYTES)
         clock = Clock(file.fileno())
@@ -59,7 +59,7 @@ def pausable() -> Iterator[Clock]:
 
 
 def _stop_descendants() -> list[psutil.Process]:
-    """Until no new one turns up, since any of them may be starting another."""
+    """Stop them until no new one turns up, since any of them may be starting another."""
     seen: list[psutil.Process] = []
     while new := [each for each in psutil.Process().children(recursive=True) if each not in seen]:
         for process in new:

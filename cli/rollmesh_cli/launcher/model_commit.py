@@ -19,35 +19,38 @@ from rollmesh.v1 import staleness_pb2, weights_pb2
 
 
 def with_recorded_commit(config: RunConfig, folder: RunDir) -> RunConfig:
-    """For each of the trainer's ranks."""
+    """The config with the commit that the run's folder records, for each trainer rank."""
     return pin_models(config, read_record(folder.record).config if folder.record.exists() else None)
 
 
 async def with_trainers_commit(
     config: RunConfig, server: Server, peers: Mapping[str, str]
 ) -> RunConfig:
-    """For a worker or the driver. In a run that is only just starting, the hub decides."""
+    """The config with the commit that the trainer uses. Before it has one, the hub decides."""
     if os.path.isabs(config.model.source):
         return config
-    async with server.connect(peers["staleness"]) as ledger, server.connect(peers["trainer"]) as to:
+    async with (
+        server.connect(peers["staleness"]) as staleness,
+        server.connect(peers["trainer"]) as trainer,
+    ):
 
         async def ask() -> str:
-            status = await staleness_stub(ledger).GetStatus(
+            status = await staleness_stub(staleness).GetStatus(
                 staleness_pb2.GetStatusRequest(), timeout=CALL_TIMEOUT_S
             )
             run = status.run
             if not run.HasField("weights") or run.phase != staleness_pb2.RUN_PHASE_RUNNING:
                 return ""
             request = weights_pb2.GetManifestRequest(run_id=run.run_id, weights=run.weights)
-            described = await weights_stub(to).GetManifest(request, timeout=CALL_TIMEOUT_S)
-            return described.model_source
+            manifest = await weights_stub(trainer).GetManifest(request, timeout=CALL_TIMEOUT_S)
+            return manifest.model_source
 
-        source = await with_retries(ask, retry_if=_may_pass)
+        source = await with_retries(ask, retry_if=_is_retryable)
     if source.partition("@")[0] != config.model.source.partition("@")[0]:
         return config
     return config.model_copy(update={"model": config.model.model_copy(update={"source": source})})
 
 
-def _may_pass(error: grpc.aio.AioRpcError) -> bool:
+def _is_retryable(error: grpc.aio.AioRpcError) -> bool:
     """A trainer that replays its journal does not hold the published weights yet."""
     return is_transient(error) or error.code() == grpc.StatusCode.NOT_FOUND

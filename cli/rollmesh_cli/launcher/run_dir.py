@@ -19,8 +19,9 @@ from rollmesh_staleness.service import open_ledger
 from rollmesh_staleness.storage.sqlite import read_copy
 
 # The services of a launcher that was killed a moment ago may not have noticed yet.
-_PATIENCE_S = 5.0
-_HOW_IT_IS_CALLED = {"timeout_s", "retries", "env"}
+_LOCK_TIMEOUT_S = 5.0
+# Keys of [reward] that do not change a score.
+_CALL_SETTINGS = {"timeout_s", "retries", "env"}
 
 
 def claim_folder(
@@ -32,19 +33,22 @@ def claim_folder(
     inputs: Inputs | None = None,
     accept_changes: bool = False,
 ) -> tuple[RunMetadata, int]:
-    """Returns the run's record and its published version. A refusal changes nothing.
+    """Prepare the folder, and return the run's metadata and its published version.
 
-    The caller holds the launcher's lock. `data_digest` is None when the driver is the user's.
+    A refusal changes nothing. The caller holds the launcher's lock. `data_digest` is None when the
+    driver is the user's.
     """
     try:
-        with exclusive_lock(folder.trainer_lock, f"a trainer is using {folder.root}", _PATIENCE_S):
+        with exclusive_lock(
+            folder.trainer_lock, f"a trainer is using {folder.root}", _LOCK_TIMEOUT_S
+        ):
             protect_results(folder, config)
             _discard_false_start(folder, config, inputs, resume=resume)
-        record = _record(folder, config, resume=resume)
+        record = _metadata(folder, config, resume=resume)
         if inputs and not accept_changes:
             inputs.require_unchanged(folder)
         version = _prepare_ledger(folder, record, data_digest, accept_changes)
-        if version and _scores_otherwise(folder, config, inputs):
+        if version and _best_evaluation_changed(folder, config, inputs):
             retire_best(folder, version + 1)
         if inputs:
             inputs.keep(folder, version)
@@ -57,20 +61,18 @@ def claim_folder(
     return record, version
 
 
-def _scores_otherwise(folder: RunDir, config: RunConfig, inputs: Inputs | None) -> bool:
+def _best_evaluation_changed(folder: RunDir, config: RunConfig, inputs: Inputs | None) -> bool:
     """Whether the evaluation that chooses the best model may no longer be the one that did."""
 
     def method(of: RunConfig) -> list[object]:
         sections = (section for section in of.eval if section.name == config.run.best)
-        return [
-            (e.sampling, redact(e.reward.model_dump(exclude=_HOW_IT_IS_CALLED))) for e in sections
-        ]
+        return [(e.sampling, redact(e.reward.model_dump(exclude=_CALL_SETTINGS))) for e in sections]
 
     has_new_inputs = bool(inputs and inputs.changes(folder))
     return has_new_inputs or method(open_run(folder).config) != method(config)
 
 
-def _record(folder: RunDir, config: RunConfig, *, resume: bool) -> RunMetadata:
+def _metadata(folder: RunDir, config: RunConfig, *, resume: bool) -> RunMetadata:
     if folder.record.exists() and not resume:
         raise InputError(
             f"{folder.root} already holds a run; add --resume to continue it, "
@@ -86,7 +88,7 @@ def _record(folder: RunDir, config: RunConfig, *, resume: bool) -> RunMetadata:
             # A damaged copy is refused here, before an empty ledger takes the lost one's place.
             read_copy(folder.ledger_copy)
         return RunMetadata(run_id=previous.run_id, config=config)
-    for path in filter(Path.exists, [*folder.outputs(), folder.inputs]):
+    if path := next(filter(Path.exists, [*folder.outputs(), folder.inputs]), None):
         raise InputError(f"{path} is in the way of a new run; choose another --run-dir")
     record = RunMetadata(run_id=uuid.uuid4().hex, config=config)
     # Before the ledger, so that a crash between the two leaves a folder that can be resumed.
@@ -105,7 +107,7 @@ def _prepare_ledger(
         copy=folder.ledger_copy,
         data_digest=data_digest,
         accept_other_data=accept_changes,
-        patience_s=_PATIENCE_S,
+        patience_s=_LOCK_TIMEOUT_S,
     ) as ledger:
         if data_digest is not None:
             ledger.return_leases("the run was stopped")
@@ -116,7 +118,7 @@ def _prepare_ledger(
 def _discard_false_start(
     folder: RunDir, config: RunConfig, inputs: Inputs | None, *, resume: bool
 ) -> None:
-    """A run that never had a group to train has nothing to lose, and must not bar a mended job."""
+    """Remove a run that never had a group to train, so that it does not bar a repaired job."""
     if not folder.record.exists():
         return
     # A damaged record is refused, and never taken for a false start.

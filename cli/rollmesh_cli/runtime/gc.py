@@ -1,4 +1,6 @@
-"""Importing torch and transformers makes millions of objects that last. Searching them for cycles
+"""When a process collects garbage.
+
+Importing torch and transformers makes millions of objects that last. Searching them for cycles
 again and again takes a third of a service's start and exit.
 """
 
@@ -13,12 +15,13 @@ _SWEEP_EVERY_S = 30
 
 
 def collect_rarely() -> None:
+    """Put collections off while the process loads, and skip the one at its exit."""
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
 
 
 def collect_as_usual(*, has_tensors: bool = True) -> None:
-    """Once loading is over, since from then on a cycle may hold a large tensor.
+    """Collect again once loading is over, since from then on a cycle may hold a large tensor.
 
     Without tensors, there are only thousands of open calls to search, whose cycles are small.
     """
@@ -28,8 +31,10 @@ def collect_as_usual(*, has_tensors: bool = True) -> None:
 
 
 async def keep_sweeping() -> None:
-    """grpc.aio leaves a cycle behind for each call that it serves. A quiet service would gather
-    them for thousands of steps before it reached its threshold, and would seem to leak.
+    """Collect now and then in a quiet service.
+
+    grpc.aio leaves a cycle behind for each call that it serves. They would gather for thousands
+    of steps before the threshold is reached, and the service would seem to leak.
     """
     while True:
         collections = gc.get_stats()

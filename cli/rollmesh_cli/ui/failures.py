@@ -11,7 +11,7 @@ _TRACKERS = "rollmesh_trainer.monitoring.trackers"
 
 
 def step_failures(line: Record) -> str:
-    """For the end of a step's line. Empty if the reward never failed."""
+    """The end of a step's line, about its failed rewards. Empty if none failed."""
     if not (count := line["reward_errors"]):
         return ""
     # A step that an earlier release logged has no cause.
@@ -22,7 +22,7 @@ def step_failures(line: Record) -> str:
 
 
 def evaluation_counts(line: Record) -> str:
-    """Its samples, and all that it could not score."""
+    """An evaluation's count of samples, and of all that it could not score."""
     facts = [f"{line['sample_count']} samples"]
     if unscored := line["unscored_count"]:
         is_counted = line["reward"] is not None and "reward_floor" in line
@@ -36,13 +36,14 @@ def evaluation_counts(line: Record) -> str:
 
 
 class TrackerWarnings:
-    """Follows the trainer's log. A tracker's failure ends nothing, so nothing else shows it."""
+    """Reads the trackers' warnings from the trainer's log, since nothing else shows them."""
 
     def __init__(self, log: Path) -> None:
         self._log = log
         self._offset = log.stat().st_size if log.exists() else 0
 
     def fresh(self) -> list[str]:
+        """The warnings that were logged since the last call."""
         with suppress(FileNotFoundError), self._log.open("rb") as file:
             file.seek(self._offset)
             texts = file.read().split(b"\n")[:-1]

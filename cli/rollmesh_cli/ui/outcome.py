@@ -12,6 +12,7 @@ _LEAST_RISE = 0.02
 
 
 def outcome_lines(config: RunConfig, folder: RunDir) -> list[str]:
+    """Each evaluation's first, best and last score, and a warning if nothing was learnt."""
     metrics = read_jsonl(folder.metrics)
     if not metrics:
         return []

@@ -24,6 +24,8 @@ _STEPS_TO_SETTLE = 2
 
 
 class LiveProgress:
+    """The launcher's display. It follows the run's status and its log files."""
+
     def __init__(self, config: RunConfig, folder: RunDir, first_version: int) -> None:
         self._folder = folder
         self._steps = config.run.steps
@@ -57,10 +59,12 @@ class LiveProgress:
         self._bar.stop()
 
     def tell(self, text: str) -> None:
+        """Print a line above the bar."""
         self._console.print(printable(with_names(redact_text(text))))
         self._last_line_at = time.monotonic()
 
     def update(self, status: GetStatusResponse, *, is_ready: bool) -> None:
+        """Show the new steps and warnings, and what the run waits for."""
         self.show_lines(status.run.weights.version)
         self._show_tracker_warnings()
         if status.fruitless > self._fruitless_warning:
@@ -82,7 +86,7 @@ class LiveProgress:
             self.tell(activity)
 
     def show_lines(self, published: int) -> None:
-        """A step is logged before it is published, and counts only after."""
+        """Show new steps and evaluations. A step is logged earlier, but counts once published."""
         steps = []
         if published > self.version:
             logged = read_lines_from_step(self._folder.metrics, self.version + 1)
@@ -103,7 +107,7 @@ class LiveProgress:
         left = statistics.fmean(self._step_seconds or [0]) * (self._steps - line["step"])
         self.tell(
             f"step {line['step']:>{len(str(self._steps))}}/{self._steps}"
-            f"  reward {_figure(line['reward'])}  length {line['response_length']:4.1f}"
+            f"  reward {_format_reward(line['reward'])}  length {line['response_length']:4.1f}"
             f"  staleness {line['staleness_max']}  {line['step_seconds']:4.1f} s"
             + (f"  {duration(left)} left" if left else "")
             + step_failures(line)
@@ -115,7 +119,7 @@ class LiveProgress:
 
     def _show_evaluation(self, line: Record) -> None:
         self.tell(
-            f"eval {line['name']} at step {line['step']}: reward {_figure(line['reward'])} "
+            f"eval {line['name']} at step {line['step']}: reward {_format_reward(line['reward'])} "
             f"({evaluation_counts(line)})"
         )
         if line["reward_errors"]:
@@ -133,5 +137,5 @@ class LiveProgress:
             self.tell(f"warning: {text}")
 
 
-def _figure(value: float | None) -> str:
+def _format_reward(value: float | None) -> str:
     return "  -  " if value is None else f"{value:.3f}"

@@ -12,7 +12,7 @@ def printable(text: str) -> str:
 
 
 def print_facts(facts: Sequence[tuple[str, str]], indent: int = 0) -> None:
-    """Two columns. A fact's further lines stay in its column, so none can pose as a name."""
+    """Print names and values in two columns. No line of a value can pose as a name."""
     width = max(len(name) for name, _ in facts) + 2
     for name, fact in facts:
         lines = printable(fact).replace("\n", "\n" + " " * (indent + width))
@@ -20,6 +20,7 @@ def print_facts(facts: Sequence[tuple[str, str]], indent: int = 0) -> None:
 
 
 def duration(seconds: float) -> str:
+    """Seconds in words, as in "3 min 05 s"."""
     minutes, rest = divmod(round(seconds), 60)
     if minutes >= 60:
         return f"{minutes // 60} h {minutes % 60:02d} min"

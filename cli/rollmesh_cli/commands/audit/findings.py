@@ -5,6 +5,8 @@ from enum import StrEnum
 
 
 class Kind(StrEnum):
+    """The kinds of fault that an audit finds."""
+
     # A published step, a committed group, or the log of a step, sample or evaluation.
     LOST = "lost"
     # Trained or logged more often than the ledger says.
@@ -18,12 +20,16 @@ class Kind(StrEnum):
 
 @dataclass(frozen=True)
 class Finding:
+    """One fault, in words."""
+
     kind: Kind
     text: str
 
 
 @dataclass(frozen=True)
 class Audit:
+    """What an audit has checked, and what it has found."""
+
     # The ledger or its copy. None if there is neither, or it cannot be read.
     ledger: str | None
     steps: int

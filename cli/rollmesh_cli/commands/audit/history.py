@@ -18,6 +18,8 @@ TRAINED, OUTSTANDING, TO_RETRY, FILTERED, DROPPED, ABANDONED = _FATES
 
 @dataclass(frozen=True)
 class History:
+    """The contents of a ledger at one moment."""
+
     path: Path | None = None
     # Then the run may have gone on since.
     is_copy: bool = False
@@ -29,7 +31,7 @@ class History:
 
     @classmethod
     def read(cls, folder: RunDir) -> Self:
-        """In containers the ledger has a volume of its own, and the folder only its copy."""
+        """Read the ledger, or else its copy: in containers the ledger has its own volume."""
         for path in filter(Path.exists, (folder.ledger, folder.ledger_copy)):
             with snapshot(path) as store:
                 if run := store.run():
@@ -65,6 +67,7 @@ class History:
 
 
 def check_steps(history: History, *, may_drop: bool) -> Iterator[Finding]:
+    """Find published steps without a batch, and groups that no step will train."""
     version = history.run.version
     for step in range(1, version + 1):
         if step not in history.batches:
@@ -82,6 +85,7 @@ def check_steps(history: History, *, may_drop: bool) -> Iterator[Finding]:
 
 
 def check_slots(history: History) -> Iterator[Finding]:
+    """Find slots with no fate, or with more than one."""
     for slot in range(history.run.next_slot):
         if slot not in history.fates:
             yield Finding(Kind.SKIPPED, f"slot {slot} is not trained, and no reason is recorded")
@@ -93,7 +97,7 @@ def check_slots(history: History) -> Iterator[Finding]:
 
 
 def _fate(token: Token) -> str | None:
-    """None for an attempt that left its slot open."""
+    """What became of a token's slot. None for an attempt that left it open."""
     if token.state is State.TRAINED:
         return TRAINED
     if token.state in (State.LEASED, State.COMMITTED, State.CLAIMED):

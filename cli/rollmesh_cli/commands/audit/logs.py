@@ -19,7 +19,7 @@ _SAMPLE = {"step": int, "slot": int, "min_version": int, "max_version": int}
 
 
 class Logs:
-    """Reads the files as it is made, after `history` was read."""
+    """A run's metrics, samples and evaluations. Make it after `history` is read."""
 
     def __init__(self, folder: RunDir, history: History) -> None:
         self._folder = folder
@@ -37,6 +37,7 @@ class Logs:
         self.sample_count = 0
 
     def check(self, later: History) -> list[Finding]:
+        """The findings. `later` is the ledger as it was after the files were read."""
         findings = [
             *self._check_steps(),
             *self._check_samples(),

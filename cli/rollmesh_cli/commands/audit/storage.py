@@ -12,7 +12,7 @@ from rollmesh_trainer.ingest.journal import entry_path, read_entry
 
 
 class Storage:
-    """Reads the files as it is made, after `history` was read."""
+    """A run's checkpoint and journal. Make it after `history` is read."""
 
     def __init__(self, folder: RunDir, history: History) -> None:
         self._folder = folder
@@ -31,6 +31,7 @@ class Storage:
         self._saved = max(whole_checkpoints(folder.checkpoints), default=0)
 
     def check(self, later: History) -> Iterator[Finding]:
+        """The findings. `later` is the ledger as it was after the files were read."""
         yield from self._damage
         if self._saved > later.run.version and not later.is_copy:
             text = f"the checkpoint is at step {self._saved}, and the ledger at {later.run.version}"

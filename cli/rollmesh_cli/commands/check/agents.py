@@ -25,9 +25,9 @@ from rollmesh_rollout.openai_api.session import EpisodeContext
 from rollmesh_rollout.request import ParsedRequest, parse_request
 
 _MAX_TURNS = 16
-# Slips in the code, and calls that the session refuses. Any other exception may be how the agent
+# Bugs in the code, and calls that the session refuses. Any other exception may be how the agent
 # meets a model that never calls its tools.
-_SLIPS = (
+_BUGS = (
     "AttributeError",
     "BadRequestError",
     "ImportError",
@@ -39,7 +39,7 @@ _SLIPS = (
 
 
 @dataclass(frozen=True)
-class _Script:
+class _ScriptedEngine:
     """Stands in for the engine, with one reply to everything. It calls no tool."""
 
     tokenizer: Tokenizer
@@ -60,7 +60,7 @@ class _Script:
 
 
 async def try_agents(config: RunConfig, data: RunData, findings: Findings) -> None:
-    """Raises `InputError` for an agent that cannot work."""
+    """Dry-run each agent for an episode. Raises `InputError` for one that cannot work."""
     if not config.agents:
         return
     tokenizer = data.prompts.tokenizer
@@ -71,10 +71,10 @@ async def try_agents(config: RunConfig, data: RunData, findings: Findings) -> No
         for key, place, request in _requests(config, data):
             about = f"{key}.function = {request.agent.function!r}, tried on {place}"
             try:
-                order = parse_request(request, tokenizer, listed)
+                parsed = parse_request(request, tokenizer, listed)
             except InvalidArgument as error:
                 raise InputError(f"{about}: {error}") from None
-            episode = await _try_agent(running, tokenizer, order, about)
+            episode = await _try_agent(running, tokenizer, parsed, about)
             findings.facts[f"{key} trial"] = _describe(episode)
             problems = [*episode.score.complaints.values(), _problem(episode)]
             findings.warnings += [f"{about}: {problem}" for problem in problems if problem]
@@ -95,20 +95,20 @@ def _requests(config: RunConfig, data: RunData) -> Iterator[tuple[str, str, pb.G
 
 
 async def _try_agent(
-    running: Episodes, tokenizer: Tokenizer, order: ParsedRequest, about: str
+    running: Episodes, tokenizer: Tokenizer, parsed: ParsedRequest, about: str
 ) -> Episode:
     """The first episode that does not fail. One failure with every reply is the agent's own."""
-    assert order.agent is not None
+    assert parsed.agent is not None
     bounds = {
-        "timeout_s": min(order.agent.timeout_s or PATIENCE_S, PATIENCE_S),
-        "max_turns": min(order.agent.max_turns, _MAX_TURNS),
+        "timeout_s": min(parsed.agent.timeout_s or PATIENCE_S, PATIENCE_S),
+        "max_turns": min(parsed.agent.max_turns, _MAX_TURNS),
         "on_error": "unscored",
     }
-    agent, failures = order.agent.model_copy(update=bounds), []
-    for reply in trial_answers(order.label).values():
-        engine = cast(Engine, _Script(tokenizer, reply))
+    agent, failures = parsed.agent.model_copy(update=bounds), []
+    for reply in trial_answers(parsed.label).values():
+        engine = cast(Engine, _ScriptedEngine(tokenizer, reply))
         episode = await running.run_one(
-            EpisodeContext(engine, tokenizer, order, agent, False, lambda _: None), seed=0
+            EpisodeContext(engine, tokenizer, parsed, agent, False, lambda _: None), seed=0
         )
         if not episode.failure or episode.failure.is_outage:
             return episode
@@ -122,8 +122,8 @@ async def _try_agent(
 
 def _is_broken(failures: list[CallFailed]) -> bool:
     kinds = {failure.kind for failure in failures}
-    is_one_slip = len(set(map(str, failures))) == 1 and str(failures[0]).startswith(_SLIPS)
-    return kinds == {"result"} or (kinds == {"error"} and is_one_slip)
+    is_one_bug = len(set(map(str, failures))) == 1 and str(failures[0]).startswith(_BUGS)
+    return kinds == {"result"} or (kinds == {"error"} and is_one_bug)
 
 
 def _problem(episode: Episode) -> str:

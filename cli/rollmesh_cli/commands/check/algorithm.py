@@ -14,6 +14,7 @@ from rollmesh_trainer.preflight.teacher import check_local_teacher
 
 
 async def check_algorithm(config: RunConfig, tokenizer: Tokenizer) -> None:
+    """Check the teacher, and probe the job's own functions and the model's routers."""
     check_local_teacher(config, tokenizer)
     if config.teacher and config.teacher.url:
         await _check_remote_teacher(config.teacher.url, tokenizer)
@@ -37,19 +38,19 @@ async def _check_remote_teacher(url: str, tokenizer: Tokenizer) -> None:
 
 
 async def _try_with_torch(module: str, config: RunConfig, subject: str) -> None:
-    """In a process of its own, since this one keeps torch out."""
+    """Run one of the trainer's checks in a process of its own, since this one keeps torch out."""
     require_torch()
-    trial = await asyncio.create_subprocess_exec(
+    probe = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", f"rollmesh_trainer.{module}"),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.DEVNULL,
         stderr=asyncio.subprocess.PIPE,
     )
-    _, errors = await trial.communicate(config.model_dump_json().encode())
-    if trial.returncode:
+    _, errors = await probe.communicate(config.model_dump_json().encode())
+    if probe.returncode:
         lines = errors.decode(errors="replace").splitlines()
         # A refusal is the last line. Before a crash, that is whatever happened to be printed.
-        is_refusal = trial.returncode == 1 and lines
+        is_refusal = probe.returncode == 1 and lines
         raise InputError(
-            lines[-1] if is_refusal else f"{subject} {describe_exit(trial.returncode)}"
+            lines[-1] if is_refusal else f"{subject} {describe_exit(probe.returncode)}"
         )

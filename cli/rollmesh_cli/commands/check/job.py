@@ -25,7 +25,7 @@ from rollmesh_trainer.preflight.parallelism import check_layout
 
 
 async def check_job(config: RunConfig, *, with_driver: bool) -> RunData | None:
-    """Returns the data, which only a job with rollmesh's own driver needs."""
+    """Check rewards, model, agents, algorithm and data. Returns the data, if there is a driver."""
     require_trackers(config)
     Credentials.load(config)
     async with RewardPool(config.base_dir, max_concurrent=1) as pool:
@@ -95,6 +95,7 @@ def _label_check(reward: Reward) -> Callable[[Any], None] | None:
 
 
 def describe_rows(dataset: Dataset) -> str:
+    """How many examples were kept, and how many were too long."""
     return _describe_count(len(dataset.rows), dataset.overlong_count)
 
 
@@ -142,7 +143,7 @@ def _describe_sources(dataset: Dataset) -> dict[str, str]:
 
 
 def print_as_json(config: RunConfig, data: RunData | None) -> None:
-    """A row at a time, since there may be millions."""
+    """Print the resolved config and the examples, one at a time: there may be millions."""
     write = sys.stdout.write
     write(f'{{"config": {json.dumps(redact(config.model_dump(mode="json")))}, "rows": [')
     for index, row in enumerate(data.training.rows if data else ()):
@@ -153,8 +154,9 @@ def print_as_json(config: RunConfig, data: RunData | None) -> None:
 
 
 def print_summary(
-    config: RunConfig, data: RunData | None, trials: dict[str, str] | None = None
+    config: RunConfig, data: RunData | None, dry_runs: dict[str, str] | None = None
 ) -> None:
+    """Print the job's main settings, its dry runs' results and its first prompt."""
     sampling, staleness = config.sampling, config.staleness
     facts = {
         "model": config.model.source,
@@ -175,7 +177,7 @@ def print_summary(
         facts |= {
             f"eval {name}": _describe_evaluation(rows) for name, rows in data.evaluations.items()
         }
-    print_facts([*facts.items(), *(trials or {}).items()])
+    print_facts([*facts.items(), *(dry_runs or {}).items()])
     if data:
         row = data.training.rows[0]
         view = "before the agent adds to it" if config.agent else "as the model sees it"

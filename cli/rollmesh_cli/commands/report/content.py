@@ -46,6 +46,7 @@ _SAMPLE_OVERHEAD = 150
 
 
 def gather(folder: RunDir) -> dict[str, Any]:
+    """The data that the page's scripts draw."""
     record = open_run(folder)
     sets = {"trained": folder.samples, "dropped": folder.dropped_samples(0).parent}
     for name in evaluation_names(folder):
@@ -97,8 +98,8 @@ def _group(lines: list[Record], path: Path, room: int) -> dict[str, Any]:
         response = _cut(response_text(line))
         # A report is passed around, and an earlier release stored a reward's URL as it was.
         note = redact_text(line["reward_error"] or cut_off_note(line))
-        figures = {key: line.get(key) for key in ("reward", "advantage")}
-        samples.append({"response": response, "note": note} | figures)
+        metrics = {key: line.get(key) for key in ("reward", "advantage")}
+        samples.append({"response": response, "note": note} | metrics)
         room -= len(response) + _SAMPLE_OVERHEAD
     return {
         "step": first["step"],
@@ -119,7 +120,7 @@ def _spread(items: Sequence[T], count: int) -> Sequence[T]:
 
 
 def _cut(text: str) -> str:
-    """Keeps both ends: a question or a final answer is usually last."""
+    """Shorten a text in its middle, since a question or a final answer is usually last."""
     half, extra = _TEXT_CHARACTERS // 2, len(text) - _TEXT_CHARACTERS
     if extra <= 0:
         return text
