@@ -19,15 +19,23 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def die_with_parent() -> None:
-    """The kernel does it, so it works on a process that is stuck or frozen too."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    """Have the kernel kill this process when its parent ends, even if it is stuck or frozen."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def adopt_orphans() -> None:
-    """What is left running then stays below this process, where it can be found and killed."""
+def wake_when_parent_dies() -> None:
+    """Have the kernel continue this process when its parent ends, should it be frozen then."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
+
+
+def adopt_orphans(is_on: bool = True) -> None:
+    """Become the parent of each descendant whose own parent ends, to find it and wait for it."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, is_on)
+
+
+def _prctl(option: int, value: int) -> None:
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        ctypes.CDLL(None).prctl(option, value)
 
 
 def describe_exit(status: int) -> str:
@@ -40,6 +48,7 @@ def describe_exit(status: int) -> str:
 
 
 def kill_trees(roots: Iterable[psutil.Process]) -> None:
+    """Kill these processes and all their descendants."""
     for root in roots:
         with suppress(psutil.Error):
             for process in (root, *root.children(recursive=True)):

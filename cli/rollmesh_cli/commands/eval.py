@@ -1,21 +1,49 @@
 """`rollmesh eval`: a run of no steps, so that a model scores exactly as it would in training."""
 
+import json
 import sys
 import tempfile
 from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from rollmesh.config.resolve import ResolvedAlgorithm, RunConfig
 from rollmesh.config.sections.algorithm import AlgorithmSection
 from rollmesh.errors import InputError
 from rollmesh.runs.jsonl import Record, encode_lines, read_jsonl
 from rollmesh.runs.run_dir import RunDir
-from rollmesh_cli.launcher.job import launch
+from rollmesh_cli.commands.flags import ConfigPath, Sets, Unsets, load_job
+from rollmesh_cli.commands.train import launch
 from rollmesh_cli.ui.failures import evaluation_counts
 
 
+def eval_command(
+    path: ConfigPath,
+    model: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="Or a hub id. Default: model.name.")
+    ] = None,
+    run_dir: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Keep the samples and the logs there.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON lines.")] = False,
+    sets: Sets = None,
+    unsets: Unsets = None,
+) -> None:
+    if model is not None:
+        # A path on the command line is relative to the shell's folder, not to the config's.
+        is_folder = Path(model).exists() or model.startswith(".")
+        name = str(Path(model).absolute()) if is_folder else model
+        sets = [*(sets or ()), f"model.name={json.dumps(name, ensure_ascii=False)}"]
+        # The config's revision is one of the config's model.
+        unsets = [*(unsets or ()), "model.revision"]
+    config = load_job(path, sets, unsets)
+    raise typer.Exit(evaluate(config, run_dir, as_json=as_json))
+
+
 def evaluate(config: RunConfig, run_dir: Path | None, *, as_json: bool) -> int:
-    """Returns the exit status."""
+    """Run the config's evaluations, print their results, and return the exit status."""
     if not config.eval:
         raise InputError("the config has no [[eval]] table, so there is nothing to evaluate")
     scratch = tempfile.TemporaryDirectory(prefix="rollmesh-eval-")

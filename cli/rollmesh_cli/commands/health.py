@@ -1,8 +1,9 @@
 """`rollmesh health`: a probe for containers. It runs often, so it imports little."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import grpc
+import typer
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from rollmesh.errors import InputError, RunError
@@ -11,7 +12,13 @@ from rollmesh.rpc.addresses import is_address
 _TIMEOUT_S = 5
 
 
+def health_command(address: Annotated[str, typer.Argument(metavar="HOST:PORT")]) -> None:
+    require_serving(address)
+    print("SERVING")
+
+
 def require_serving(address: str) -> None:
+    """Raise unless the gRPC health check at that address says SERVING."""
     if not is_address(address):
         raise InputError(f"the address must be HOST:PORT; got {address!r}")
     with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:

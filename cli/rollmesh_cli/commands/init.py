@@ -1,14 +1,24 @@
-"""The files of the demo's job, which `rollmesh init` also starts a user from."""
+"""`rollmesh init`: a job to start from, which is the demo's with a reward file."""
 
 from importlib.resources import files
 from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from rollmesh.errors import InputError
 from rollmesh.runs.jsonl import encode_lines
 from rollmesh_cli.demo_task import lookup_task
 
 
+def init_command(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
+    written = write_starter(folder)
+    print(f"Wrote {', '.join(written)} in {folder}. Next:\n")
+    print(f"  rollmesh check {folder / 'config.toml'}\n  rollmesh train {folder / 'config.toml'}")
+
+
 def demo_files() -> dict[str, bytes]:
+    """The demo's config and data, by file name."""
     train, test = lookup_task()
     return {
         "config.toml": _template("config.toml"),
@@ -18,6 +28,7 @@ def demo_files() -> dict[str, bytes]:
 
 
 def write_starter(folder: Path) -> list[str]:
+    """Write the starter job into a folder that has none of its files, and return their names."""
     contents = demo_files() | {"reward.py": _template("reward.py")}
     contents["config.toml"] = contents["config.toml"].replace(
         b'"token_f1"       ', b'"reward.py:score"'
@@ -29,7 +40,7 @@ def write_starter(folder: Path) -> list[str]:
 
 
 def write_files(folder: Path, contents: dict[str, bytes]) -> None:
-    """Files that are there already stay as they are."""
+    """Write the files that the folder does not have yet."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name, data in contents.items():

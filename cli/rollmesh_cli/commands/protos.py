@@ -1,12 +1,19 @@
 """`rollmesh protos`: the contract, for clients in other languages."""
 
 from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from rollmesh.errors import InputError
 
 
+def protos_command(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
+    print(*write_protos(folder), sep="\n")
+
+
 def write_protos(folder: Path) -> list[Path]:
-    """They go under rollmesh/v1/, where their imports expect them."""
+    """Write the .proto files under rollmesh/v1/, where their imports expect them."""
     package = Path(__file__).parents[1]
     # A wheel has them inside the package, and a checkout at its root.
     source = package / "proto_files"

@@ -6,8 +6,12 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from enum import StrEnum
 from itertools import groupby, islice, starmap
 from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from rollmesh.errors import InputError
 from rollmesh.runs.jsonl import Record, iter_lines
@@ -22,11 +26,19 @@ from rollmesh.runs.samples import (
     response_text,
 )
 from rollmesh.utils.redaction import redact_text
+from rollmesh_cli.commands.flags import RunDirPath
 from rollmesh_cli.ui.terminal import print_facts, printable
+
+
+class SampleOrder(StrEnum):
+    BEST = "best"
+    WORST = "worst"
 
 
 @dataclass(frozen=True)
 class Selection:
+    """Which samples to show, and in what order."""
+
     steps: str | None
     slot: int | None
     min_reward: float | None
@@ -38,7 +50,7 @@ class Selection:
     # 0 is no limit.
     limit: int
 
-    def takes(self, line: Record) -> bool:
+    def matches(self, line: Record) -> bool:
         reward, low, high = line["reward"], self.min_reward, self.max_reward
         if reward is None and (low, high) != (None, None):
             return False
@@ -46,7 +58,35 @@ class Selection:
         return is_in_range and self.slot in (None, line.get("slot"))
 
 
+def samples_command(
+    run_dir: RunDirPath,
+    step: Annotated[
+        str | None,
+        typer.Option(metavar="N|A-B", help="Default: the last, or with another filter, all."),
+    ] = None,
+    slot: Annotated[int | None, typer.Option(metavar="N", min=0, help="One group.")] = None,
+    min_reward: Annotated[float | None, typer.Option(metavar="R", help="Inclusive.")] = None,
+    max_reward: Annotated[float | None, typer.Option(metavar="R", help="Inclusive.")] = None,
+    sort: Annotated[SampleOrder | None, typer.Option(help="Order by reward.")] = None,
+    dropped: Annotated[
+        bool, typer.Option("--dropped", help="Groups that were filtered or grew too old.")
+    ] = False,
+    evaluation: Annotated[
+        str | None, typer.Option("--eval", metavar="NAME", help="An evaluation's samples.")
+    ] = None,
+    limit: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=0, help="0 is no limit. Default: 64, and 0 with --json."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON lines.")] = False,
+) -> None:
+    limit = (0 if as_json else 64) if limit is None else min(limit, sys.maxsize - 1)
+    selection = Selection(step, slot, min_reward, max_reward, dropped, evaluation, sort, limit)
+    show_samples(RunDir(run_dir), selection, as_json=as_json)
+
+
 def show_samples(folder: RunDir, selection: Selection, *, as_json: bool) -> None:
+    """Print the selected samples, by group or as JSON lines."""
     open_run(folder)
     found: Iterable[tuple[Record, Path]] = _read(folder, selection)
     # One more than is shown tells whether there are more.
@@ -78,7 +118,7 @@ def _read(folder: RunDir, selection: Selection) -> Iterator[tuple[Record, Path]]
     for number, path in files.items():
         # Dropped groups lie in a file for each slot, and all others in a file for each step.
         if selection.dropped or number in steps:
-            lines = filter(selection.takes, iter_lines(path))
+            lines = filter(selection.matches, iter_lines(path))
             yield from ((line, path) for line in lines if line["step"] in steps)
 
 

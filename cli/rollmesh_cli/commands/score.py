@@ -1,4 +1,4 @@
-"""`rollmesh score`: a reward on a file of answers, with no model."""
+"""`rollmesh score`: a reward on a file of responses, with no model."""
 
 import asyncio
 import itertools
@@ -10,8 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import typer
 from pydantic import ValidationError
 
 from rollmesh.config.sections.reward import RewardSection
@@ -24,23 +25,76 @@ from rollmesh.rewards.types import RewardSample, SampleContext
 from rollmesh.runs.large_values import LargeValues
 from rollmesh.utils.aio import cancel
 from rollmesh.utils.json import parse_json
+from rollmesh.utils.redaction import secrets_in
+from rollmesh_cli.runtime.command_line import hide_secrets
 from rollmesh_cli.ui.terminal import printable
 
-# What a line of a run's samples says about the answer, and not about its row.
+# What a line of a run's samples says about the response, and not about its row.
 _OWN_KEYS = ("response", "label", "prompt", "metadata", "token_ids", "finish_reason")
 
 
 @dataclass(frozen=True)
-class _Answer:
+class _Response:
+    """One line of the file, as a reward gets it."""
+
     line: int
     sample: RewardSample
     # Of an agent's episode: the messages before the model's first reply.
     prompt_message_count: int | None
 
 
+def score_command(
+    reward: Annotated[
+        str, typer.Argument(metavar="REWARD", help="A built-in, file.py:name, module:name or URL.")
+    ],
+    path: Annotated[
+        Path,
+        typer.Argument(metavar="FILE", help="JSON lines of response, label, prompt and metadata."),
+    ],
+    style: Annotated[
+        str | None, typer.Option(metavar="NAME", help="native, trl, verl, slime or areal.")
+    ] = None,
+    mode: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="per_sample, or group: adjacent lines of one prompt."),
+    ] = None,
+    kwargs: Annotated[
+        str | None, typer.Option(metavar="JSON", help="The function's keyword arguments.")
+    ] = None,
+    key: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The reward's entry in a returned dict.")
+    ] = None,
+    headers_env: Annotated[
+        str | None, typer.Option(metavar="JSON", help="Each HTTP header's environment variable.")
+    ] = None,
+    env: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A withheld variable that it does get.")
+    ] = None,
+    timeout_s: Annotated[float | None, typer.Option(metavar="S", help="For one call.")] = None,
+    retries: Annotated[int | None, typer.Option(metavar="N", help="Of a failed call.")] = None,
+    label_column: Annotated[
+        str, typer.Option(metavar="NAME", help="The label's name for a TRL or AReaL function.")
+    ] = "label",
+) -> None:
+    flags = {
+        "style": style,
+        "mode": mode,
+        "kwargs": parse_table(kwargs, "--kwargs"),
+        "key": key,
+        "headers_env": parse_table(headers_env, "--headers-env"),
+        "env": env or None,
+        "timeout_s": timeout_s,
+        "retries": retries,
+    }
+    hide_secrets(secrets_in([reward, flags]))
+    # Each failure is printed once, with its line.
+    logging.getLogger("rollmesh.rewards").setLevel(logging.ERROR)
+    asyncio.run(score_file(reward_from_flags(reward, flags), path, label_column))
+
+
 @contextmanager
-def showing_prints() -> Iterator[None]:
-    """What users' code prints goes to stderr, since a command has no log for it."""
+def show_plugin_output() -> Iterator[None]:
+    """Send what users' code prints to stderr, since a command has no log for it."""
     handler, level = logging.StreamHandler(), subprocess.log.level
     subprocess.log.addHandler(handler)
     subprocess.log.setLevel(logging.INFO)
@@ -52,7 +106,7 @@ def showing_prints() -> Iterator[None]:
 
 
 def reward_from_flags(function: str, flags: dict[str, Any]) -> RewardSection:
-    """`flags` has keys of `[reward]`, with None for one that was not given."""
+    """A `[reward]` table from flags of the same names, which are None if not given."""
     table = {"function": function} | {k: v for k, v in flags.items() if v is not None}
     try:
         return RewardSection.model_validate(table)
@@ -63,6 +117,7 @@ def reward_from_flags(function: str, flags: dict[str, Any]) -> RewardSection:
 
 
 def parse_table(text: str | None, flag: str) -> dict[str, Any] | None:
+    """The JSON object in a flag's value."""
     try:
         table = None if text is None else parse_json(text)
     except ValueError as error:
@@ -73,45 +128,45 @@ def parse_table(text: str | None, flag: str) -> dict[str, Any] | None:
 
 
 async def score_file(reward: RewardSection, path: Path, label_column: str) -> None:
-    """Prints a line for each answer, in the file's order."""
-    with showing_prints():
-        await _score_answers(reward, list(_read_answers(path)), path, label_column)
+    """Score the file's responses, and print a line for each, in their order."""
+    with show_plugin_output():
+        await _score_responses(reward, list(_read_responses(path)), path, label_column)
 
 
-async def _score_answers(
-    reward: RewardSection, answers: list[_Answer], path: Path, label_column: str
+async def _score_responses(
+    reward: RewardSection, responses: list[_Response], path: Path, label_column: str
 ) -> None:
-    pending: deque[tuple[list[_Answer], asyncio.Task[list[Score]]]] = deque()
+    pending: deque[tuple[list[_Response], asyncio.Task[list[Score]]]] = deque()
     failures, complained = [], set()
 
     async def print_oldest() -> None:
         group, task = pending.popleft()
-        for answer, score in zip(group, await task, strict=True):
+        for response, score in zip(group, await task, strict=True):
             more = {"components": score.components, "notes": score.notes, "error": score.error}
             print(json.dumps({"reward": score.reward} | {k: v for k, v in more.items() if v}))
             for name, text in score.complaints.items():
                 if name not in complained:
                     complained.add(name)
                     print(
-                        printable(f"warning: {path}, line {answer.line}: {text}"), file=sys.stderr
+                        printable(f"warning: {path}, line {response.line}: {text}"), file=sys.stderr
                     )
             if score.error:
-                failures.append(f"{path}, line {answer.line}: {score.error}")
+                failures.append(f"{path}, line {response.line}: {score.error}")
 
     async with RewardPool(Path.cwd(), reward.max_concurrent) as pool:
         await pool.check({"reward": reward})
         try:
-            for slot, group in enumerate(_groups(answers, reward.mode)):
-                samples = [answer.sample for answer in group]
+            for slot, group in enumerate(_groups(responses, reward.mode)):
+                samples = [response.sample for response in group]
                 contexts = [
                     replace(
-                        SampleContext.without_model(answer.sample, index),
+                        SampleContext.without_model(response.sample, index),
                         label_column=label_column,
                         slot=slot,
                         group_size=len(group),
-                        prompt_message_count=answer.prompt_message_count,
+                        prompt_message_count=response.prompt_message_count,
                     )
-                    for index, answer in enumerate(group)
+                    for index, response in enumerate(group)
                 ]
                 pending.append((group, asyncio.create_task(pool.score(reward, samples, contexts))))
                 if len(pending) > 4 * reward.max_concurrent:
@@ -122,29 +177,29 @@ async def _score_answers(
             await cancel(*(task for _, task in pending))
     if failures:
         sys.stdout.flush()
-        count = f"{len(failures)} of {len(answers)} answers were not scored"
+        count = f"{len(failures)} of {len(responses)} answers were not scored"
         raise RunError(printable(f"{count}. The first: {failures[0]}"))
 
 
-def _groups(answers: list[_Answer], mode: str) -> Iterator[list[_Answer]]:
+def _groups(responses: list[_Response], mode: str) -> Iterator[list[_Response]]:
     """A group is a run of lines with one prompt. Lines that have none are one group."""
     if mode != "group":
-        return ([answer] for answer in answers)
-    return (list(run) for _, run in itertools.groupby(answers, lambda a: a.sample.prompt))
+        return ([response] for response in responses)
+    return (list(run) for _, run in itertools.groupby(responses, lambda a: a.sample.prompt))
 
 
-def _read_answers(path: Path) -> Iterator[_Answer]:
+def _read_responses(path: Path) -> Iterator[_Response]:
     large = LargeValues()
     for line, text in enumerate(read_text(path).split("\n"), start=1):
         if text := text.lstrip("\ufeff").strip():
             try:
                 row = parse_json(text)
-                yield _read_answer(line, large.whole(row, path) if isinstance(row, dict) else row)
+                yield _read_response(line, large.whole(row, path) if isinstance(row, dict) else row)
             except ValueError as error:
                 raise InputError(f"{path}, line {line}: {error}") from None
 
 
-def _read_answer(line: int, row: Any) -> _Answer:
+def _read_response(line: int, row: Any) -> _Response:
     if not isinstance(row, dict):
         raise ValueError('each line must be one JSON object, such as {"response": …, "label": …}')
     if "response" not in row:
@@ -176,7 +231,7 @@ def _read_answer(line: int, row: Any) -> _Answer:
         token_ids=ids,
         finish_reason="length" if row.get("finish_reason") == "length" else "stop",
     )
-    return _Answer(line, sample, count if isinstance(count, int) and count else None)
+    return _Response(line, sample, count if isinstance(count, int) and count else None)
 
 
 def _is_episode(messages: list[dict[str, Any]], response: str) -> bool:

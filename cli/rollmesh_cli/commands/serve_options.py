@@ -19,6 +19,7 @@ from rollmesh.runs.endpoints import read_addresses
 from rollmesh.runs.run_dir import RunDir
 from rollmesh.runs.run_metadata import RunMetadata, read_record
 
+# The services that each one calls.
 PEERS = {
     "staleness": (),
     "router": (),
@@ -30,6 +31,8 @@ PEERS = {
 
 @dataclass(frozen=True)
 class ServeOptions:
+    """The flags of one `rollmesh serve`."""
+
     service: str
     config: Path | None
     sets: Sequence[str]
@@ -46,6 +49,8 @@ class ServeOptions:
     holds: bool
     resume: bool
     accept_changes: bool
+    # The launcher has only just compared the model's files with the run's.
+    inputs_checked: bool
     share_cores: bool
     log_level: str
 
@@ -55,22 +60,25 @@ class ServeOptions:
 
     @property
     def joins_live_run(self) -> bool:
+        """Whether this is a worker that is added to a launcher's mesh."""
         return self.service == "rollout" and self._has_record and self.folder.mesh.exists()
 
     @property
     def folder(self) -> RunDir:
+        """The run's folder."""
         assert self.config is not None
         beside = self.config.parent
         return RunDir(self.run_dir or (beside if self._has_record else beside / "run"))
 
     def with_peers_of_live_run(self) -> Self:
-        """A worker that is given a live run's run.json finds its peers in mesh.json."""
+        """Fill in the peers from mesh.json, for a worker that is given a live run's run.json."""
         if not self.joins_live_run:
             return self
         _, live = read_addresses(self.folder)
         return replace(self, peers={name: at or live[name] for name, at in self.peers.items()})
 
     def check_addresses(self) -> None:
+        """Require the peers that the service calls, and HOST:PORT in each address."""
         for peer in PEERS[self.service]:
             if self.peers[peer] is None:
                 raise InputError(f"the {self.service} service needs --{peer} HOST:PORT")
@@ -79,6 +87,7 @@ class ServeOptions:
                 raise InputError(f"--{flag} must be HOST:PORT; got {address!r}")
 
     def read_config(self) -> tuple[RunConfig | None, RunMetadata | None]:
+        """The config, and the run's metadata if --config names a run.json."""
         if self.config is None:
             if self.service != "router":
                 raise InputError(f"the {self.service} service needs --config")
@@ -93,7 +102,7 @@ class ServeOptions:
         return record.config, record
 
     def load_credentials(self, config: RunConfig | None) -> Credentials:
-        """Refuses to leave a port open to a network that nobody vouched for."""
+        """Load the credentials, and refuse a port beyond loopback that nothing protects."""
         if config and self.joins_live_run:
             credentials = credentials_of(self.folder, config)
         else:

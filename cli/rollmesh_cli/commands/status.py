@@ -3,8 +3,10 @@
 import asyncio
 import json
 from pathlib import Path
+from typing import Annotated
 
 import grpc
+import typer
 from google.protobuf.json_format import MessageToDict
 
 from rollmesh.config.resolve import RunConfig
@@ -19,6 +21,7 @@ from rollmesh.runs.run_dir import RunDir
 from rollmesh.runs.run_metadata import open_run
 from rollmesh.v1 import staleness_pb2 as pb
 from rollmesh.v1.router_pb2 import DescribeRunRequest, DescribeRunResponse
+from rollmesh_cli.commands.flags import load_job
 from rollmesh_cli.ui.terminal import print_facts
 from rollmesh_staleness.ledger.types import Run
 from rollmesh_staleness.storage.sqlite import read_copy
@@ -26,7 +29,23 @@ from rollmesh_staleness.storage.sqlite import read_copy
 _TIMEOUT_S = 10
 
 
+def status_command(
+    target: Annotated[
+        str,
+        typer.Argument(
+            metavar="TARGET", help="A run's folder, or its router's or staleness service's address."
+        ),
+    ],
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="For an address: the job's [security].")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    show_status(target, load_job(config) if config else None, as_json=as_json)
+
+
 def show_status(target: str, config: RunConfig | None, *, as_json: bool) -> None:
+    """Print the status of the run in that folder, or at that address."""
     if is_address(target) and not Path(target).exists():
         credentials = Credentials.load(config)
         hint = "" if credentials.tls_ca else " (if it has TLS, add --config)"
@@ -71,6 +90,7 @@ def _describe_folder(folder: RunDir) -> DescribeRunResponse:
 
 
 def _ended(last: Run, steps: int, folder: RunDir) -> DescribeRunResponse:
+    """The status of a run that is over, from the ledger's copy."""
     run, phase = (
         DescribeRunResponse(),
         pb.RUN_PHASE_FAILED if last.failure else pb.RUN_PHASE_FINISHED,
@@ -87,7 +107,7 @@ def _ended(last: Run, steps: int, folder: RunDir) -> DescribeRunResponse:
 
 
 async def _describe(address: str, credentials: Credentials, hint: str = "") -> DescribeRunResponse:
-    """The address is the router's, which knows more about the workers, or the ledger's."""
+    """Ask the router, which knows more about the workers, or else the staleness service."""
     async with Channel(address, credentials) as channel:
         try:
             try:

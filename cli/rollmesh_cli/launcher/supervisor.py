@@ -15,7 +15,9 @@ from rollmesh.runs.endpoints import ServiceEntry, write_mesh_file
 from rollmesh.runs.run_dir import RunDir
 from rollmesh.runs.run_metadata import RunMetadata
 from rollmesh.utils.aio import all_of, race
-from rollmesh_cli.launcher.child import Child, Heritage
+from rollmesh.utils.process import describe_exit
+from rollmesh_cli.launcher.child import Child
+from rollmesh_cli.launcher.spawner import Spawner
 
 # Of one service, with no step published in between.
 MAX_RESTARTS = 4
@@ -29,6 +31,8 @@ FROZEN_LIMIT_S = 60.0
 
 
 class Supervisor:
+    """Owns the processes of a local mesh. `tell` shows the user a line."""
+
     def __init__(
         self,
         record: RunMetadata,
@@ -36,13 +40,13 @@ class Supervisor:
         tell: Callable[[str], None],
         *,
         with_driver: bool,
-        heritage: Heritage | None = None,
+        spawner: Spawner | None = None,
     ) -> None:
         self._record = record
         self._folder = folder
         self._tell = tell
         self._with_driver = with_driver
-        self._heritage = heritage or Heritage()
+        self._spawner = spawner or Spawner()
         self._children: dict[str, Child] = {}
         self._deaths: dict[str, int] = {}
         self.is_ready = False
@@ -51,10 +55,11 @@ class Supervisor:
         return self._children[name].address
 
     def note_progress(self) -> None:
+        """A step was published, so each service may again die `MAX_RESTARTS` times."""
         self._deaths.clear()
 
     async def start(self) -> None:
-        """Each service binds before it loads, so the slow starts all overlap."""
+        """Start every service. Each binds its port before it loads, so the loads overlap."""
         config = self._record.config
         self._folder.logs.mkdir(exist_ok=True)
         holds = "--holds" if self._with_driver else "--no-holds"
@@ -69,11 +74,11 @@ class Supervisor:
         await all_of(*workers, *([self._start("driver", peers)] if self._with_driver else []))
 
     async def keep_running(self) -> None:
-        """Returns once the trainer has finished the run."""
+        """Restart each service that dies, until the trainer has finished the run."""
         await race(*(self._keep_alive(child) for child in self._children.values()))
 
     async def kill_frozen(self) -> NoReturn:
-        """A service that stays frozen would hold up the run for good, so it counts as dead."""
+        """Kill a service that stays frozen, since it would hold up the run for good."""
         since: dict[Child, float] = {}
         warned: set[Child] = set()
         while True:
@@ -90,7 +95,7 @@ class Supervisor:
                     child.send(signal.SIGKILL)
 
     async def announce_when_ready(self, client: Client) -> None:
-        """A worker registers only after the trainer has published, so a full fleet can serve."""
+        """Write mesh.json once all workers have registered, which they do with weights loaded."""
         while not self.is_ready:
             await asyncio.sleep(_READY_POLL_S)
             try:
@@ -101,7 +106,7 @@ class Supervisor:
         self._write_mesh_file()
 
     async def stop(self, hurry: asyncio.Event) -> None:
-        """In an order that lets each say goodbye to its peers. `hurry` cuts that short."""
+        """Stop the services in order, each before those it calls. `hurry` kills them instead."""
         try:
             await race(self._stop_in_order(), hurry.wait(), self.kill_frozen())
         finally:
@@ -131,13 +136,9 @@ class Supervisor:
             await staleness.stop(_STOP_S)
 
     async def _start(self, name: str, flags: list[str]) -> None:
-        service = name.partition("-")[0]
-        arguments = [service, "--config", str(self._folder.record.absolute()), *flags]
-        arguments += ["--run-id", self._record.run_id, "--share-cores"]
-        keeps_port = service not in ("rollout", "driver")
-        child = Child(
-            name, arguments, self._folder.log(name), self._heritage, keeps_port=keeps_port
-        )
+        flags = ["--config", str(self._folder.record.absolute()), *flags]
+        flags += ["--run-id", self._record.run_id, "--share-cores"]
+        child = Child(name, flags, self._folder.log(name), self._spawner)
         self._children[name] = child
         await child.start()
         while not child.is_bound:
@@ -162,7 +163,7 @@ class Supervisor:
         deaths = self._deaths[child.name] = self._deaths.get(child.name, 0) + 1
         if child.exit_reason or deaths > MAX_RESTARTS:
             raise self._failure(child, status, f"died {deaths} times without a step in between")
-        self._tell(f"{child.name} {_describe(status)}; starting it again")
+        self._tell(f"{child.name} {describe_exit(status)}; starting it again")
         await asyncio.sleep(_FIRST_RESTART_PAUSE_S * 2 ** (deaths - 1))
         await child.start()
 
@@ -171,7 +172,7 @@ class Supervisor:
             is_bad_input = status == 2 and not self.is_ready
             return (InputError if is_bad_input else RunError)(child.exit_reason)
         return RunError(
-            f"{child.name} {what}: it {_describe(status)}. {child.log} ends with: "
+            f"{child.name} {what}: it {describe_exit(status)}. {child.log} ends with: "
             f"{child.last_message()}"
         )
 
@@ -181,9 +182,3 @@ class Supervisor:
             for name, child in self._children.items()
         ]
         write_mesh_file(self._folder, self._record.run_id, entries)
-
-
-def _describe(status: int) -> str:
-    if status < 0:
-        return f"was killed by signal {-status} ({signal.strsignal(-status)})"
-    return f"exited with status {status}"

@@ -9,10 +9,18 @@ import psutil
 from rollmesh.config.resolve import RunConfig
 
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/cpu.max")
+_DEFAULTS = {
+    # Huge pages spare a large tensor most of its page faults.
+    "THP_MEM_ALLOC_ENABLE": "1",
+    # oneDNN compiles a kernel for each shape of a product. With its own limits of 1,024, the two
+    # caches that keep them grow to most of a GB.
+    "LRU_CACHE_CAPACITY": "64",
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
+}
 
 
 def usable_cores() -> int:
-    """OMP_NUM_THREADS, when set, is the budget of the whole mesh."""
+    """The cores that the whole mesh may use. OMP_NUM_THREADS, when set, overrides the count."""
     budget = os.environ.get("OMP_NUM_THREADS", "")
     if budget.isdecimal() and int(budget):
         return int(budget)
@@ -38,19 +46,23 @@ def share_cores(cores: int, workers: int, *, take_turns: bool) -> tuple[int, int
     return max(1, cores - each_worker * workers), each_worker
 
 
-def limit_threads(service: str, config: RunConfig, local_ranks: int, *, shares_cores: bool) -> None:
-    """Before torch is imported, which would count the host's cores even in a small container."""
-    threads = usable_cores()
+def torch_variables(
+    service: str, config: RunConfig, local_ranks: int, *, shares_cores: bool
+) -> dict[str, str]:
+    """The environment variables that a trainer or a worker sets before it imports torch.
+
+    Without them, torch would count the host's cores even in a small container.
+    """
+    threads, defaults = usable_cores(), dict(_DEFAULTS)
     if shares_cores:
         take_turns = config.staleness.lookahead == 0
         trainer, worker = share_cores(threads, config.rollout.workers, take_turns=take_turns)
         threads = trainer if service == "trainer" else worker
     elif "OMP_WAIT_POLICY" not in os.environ:
         # Another service may take the same cores. Two that spin as they wait get four times slower.
-        os.environ.setdefault("GOMP_SPINCOUNT", "100")
+        defaults["GOMP_SPINCOUNT"] = "100"
     # torchrun sets that variable for each rank already.
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         threads = max(1, threads // local_ranks)
-    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(threads)
-    # Huge pages spare a large tensor most of its page faults.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    variables = {name: os.environ.get(name, value) for name, value in defaults.items()}
+    return variables | dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))

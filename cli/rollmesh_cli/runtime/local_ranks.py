@@ -31,62 +31,62 @@ from rollmesh_trainer.distributed.rank_info import (
 
 log = logging.getLogger(__name__)
 
-# What a follower leaves rank 0 to report bad input in, before its own death would end rank 0.
+# The time that a rank leaves rank 0 to report bad input in, before its own death would end rank 0.
 _REPORT_S = 10.0
-_PARTING_S = 10.0
+_SHUTDOWN_S = 10.0
 
 
 @contextmanager
 def local_ranks(config: RunConfig) -> Iterator[RankInfo]:
-    """Where no torchrun has done it, this process is rank 0 and starts the others as itself."""
+    """Be rank 0, and start the other ranks with the same command line, as torchrun would."""
     size = config.trainer.ranks
     if size == 1:
         yield RankInfo()
         return
     require_one_node(config.trainer)
-    # Ranks of one machine meet through a file, and talk on loopback.
+    # Ranks of one machine rendezvous through a file, and talk on loopback.
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     if config.weights.transport != "broadcast":
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     with tempfile.TemporaryDirectory(prefix="rollmesh-ranks-") as folder:
         first = RankInfo(0, size, 0, size, Path(folder, "store").as_uri())
-        followers = [_start(replace(first, rank=rank, local_rank=rank)) for rank in range(1, size)]
+        processes = [_start(replace(first, rank=rank, local_rank=rank)) for rank in range(1, size)]
         try:
             yield first
         finally:
-            for follower in followers:
-                assert follower.stdin is not None
-                follower.stdin.close()
-            deadline = time.monotonic() + _PARTING_S
-            for follower in followers:
+            for process in processes:
+                assert process.stdin is not None
+                process.stdin.close()
+            deadline = time.monotonic() + _SHUTDOWN_S
+            for process in processes:
                 try:
-                    follower.wait(deadline - time.monotonic())
+                    process.wait(deadline - time.monotonic())
                 except subprocess.TimeoutExpired:
-                    follower.kill()
+                    process.kill()
 
 
 def _start(rank_info: RankInfo) -> subprocess.Popen[bytes]:
     command = [sys.executable, "-P", "-m", "rollmesh_cli", *sys.argv[1:]]
-    follower = subprocess.Popen(
+    process = subprocess.Popen(
         command, env=os.environ | rank_info.as_variables(), stdin=subprocess.PIPE
     )
 
     def end_with_it() -> None:
-        """Until the ranks have met, nothing else would notice."""
-        status = follower.wait()
-        assert follower.stdin is not None
-        if status not in (0, 128 + signal.SIGTERM) and not follower.stdin.closed:
+        """End rank 0 if this rank dies. Before the rendezvous, nothing else would notice."""
+        status = process.wait()
+        assert process.stdin is not None
+        if status not in (0, 128 + signal.SIGTERM) and not process.stdin.closed:
             log.critical("rank %d of the trainer ended with status %d", rank_info.rank, status)
             os._exit(1)
 
     threading.Thread(target=end_with_it, daemon=True).start()
-    return follower
+    return process
 
 
-async def follow(
+async def run_rank(
     options: ServeOptions, config: RunConfig, credentials: Credentials, rank_info: RankInfo
 ) -> int:
-    """Returns the exit status. The first rank of each node answers that node's probes."""
+    """Be a rank other than 0, and return the exit status. A node's first serves its probes."""
     if RENDEZVOUS_VARIABLE in os.environ:
         die_with_parent()
         threading.Thread(target=_end_with_rank_0, daemon=True).start()

@@ -1,4 +1,4 @@
-"""`rollmesh serve`: one service in the foreground."""
+"""Runs one service in this process: its set-up, its server, its signals and its exit status."""
 
 import asyncio
 import logging
@@ -34,9 +34,9 @@ from rollmesh_cli.launcher.job_control import Clock
 from rollmesh_cli.launcher.model_commit import with_recorded_commit, with_trainers_commit
 from rollmesh_cli.launcher.parent_link import ParentLink
 from rollmesh_cli.runtime.command_line import hide_secrets
-from rollmesh_cli.runtime.cpu_threads import limit_threads
+from rollmesh_cli.runtime.cpu_threads import torch_variables
 from rollmesh_cli.runtime.gc import collect_as_usual, keep_sweeping
-from rollmesh_cli.runtime.local_ranks import follow, local_ranks
+from rollmesh_cli.runtime.local_ranks import local_ranks, run_rank
 from rollmesh_cli.runtime.setup import (
     adopt_transformers_logs,
     allow_many_connections,
@@ -52,14 +52,17 @@ log = logging.getLogger(__name__)
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 # The services whose time goes into calls, and so into their event loop.
-_ALL_CALLS = ("router", "staleness", "driver")
+_CONTROL_PLANE = ("router", "staleness", "driver")
 
 
 def run_service(options: ServeOptions, supervisor_fd: int | None, clock_fd: int | None) -> int:
-    """Returns the exit status. Once flags and config are accepted, all output is a JSON log."""
+    """Run the service, and return the exit status.
+
+    Once flags and config are accepted, all output is a JSON log.
+    """
     # While a model loads there is nothing to save, and no event loop turning to hear of a signal.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    # The ranks that a trainer starts have its command line, but not its lifeline.
+    # The ranks that a trainer starts have its command line, but not its parent link.
     is_supervised = supervisor_fd is not None and RENDEZVOUS_VARIABLE not in os.environ
     parent_link = ParentLink(supervisor_fd) if supervisor_fd and is_supervised else None
     if parent_link and clock_fd:
@@ -80,10 +83,12 @@ def run_service(options: ServeOptions, supervisor_fd: int | None, clock_fd: int 
         allow_many_connections()
         # uvloop has a clock of its own, by which the driver's groups would time out in a pause.
         needs_our_clock = is_supervised and options.service == "driver"
-        run = uvloop.run if options.service in _ALL_CALLS and not needs_our_clock else asyncio.run
+        run = (
+            uvloop.run if options.service in _CONTROL_PLANE and not needs_our_clock else asyncio.run
+        )
         return run(service.run(parent_link))
     except Stuck as error:
-        # No last words, so it is started again. An orderly exit would wait for that thread.
+        # No exit reason, so it is started again. An orderly exit would wait for that thread.
         log.error("%s", error)
         os._exit(error.exit_status)
     except (InputError, RunError) as error:
@@ -97,6 +102,8 @@ def run_service(options: ServeOptions, supervisor_fd: int | None, clock_fd: int 
 
 @dataclass(frozen=True)
 class _Service:
+    """One service, with all that its flags and its config have settled."""
+
     options: ServeOptions
     config: RunConfig | None
     record: RunMetadata | None
@@ -110,7 +117,7 @@ class _Service:
             config = config if self.record else with_recorded_commit(config, options.folder)
         if config and rank_info and rank_info.rank:
             self._prepare_for_torch(config, rank_info.local_size)
-            return await follow(options, config, self.credentials, rank_info)
+            return await run_rank(options, config, self.credentials, rank_info)
 
         server = Server(
             options.listen,
@@ -131,7 +138,7 @@ class _Service:
 
         signals: list[int] = []
         handling = asyncio.create_task(
-            _settle_in_once_serving(
+            _handle_signals_and_garbage(
                 server, options.service, signals, is_supervised=parent_link is not None
             )
         )
@@ -189,18 +196,19 @@ class _Service:
         with (
             # Ranks on other machines know the folder only by its name.
             nullcontext(options.folder) if rank_info else held(options.folder.root) as folder,
-            nullcontext(rank_info) if rank_info else local_ranks(config) as place,
+            nullcontext(rank_info) if rank_info else local_ranks(config) as rank_info,
         ):
-            self._check_inputs(config, folder)
-            self._prepare_for_torch(config, place.local_size)
+            if not options.inputs_checked:
+                self._check_inputs(config, folder)
+            self._prepare_for_torch(config, rank_info.local_size)
             from rollmesh_trainer import service as trainer
 
-            if not await trainer.serve(server, config, folder, place, run_id=run_id, **peers):
+            if not await trainer.serve(server, config, folder, rank_info, run_id=run_id, **peers):
                 # The signal may have gone to another rank.
                 signals.append(signal.SIGTERM)
 
     def _check_inputs(self, config: RunConfig, folder: RunDir) -> None:
-        """A launcher has done this, and its services run the copy. A model may change even so."""
+        """Refuse changed inputs. Under a launcher the code is a copy, but a model can change."""
         inputs = Inputs.of(config, {}, with_code=not self.is_supervised)
         if previous_record(folder, config) and not self.options.accept_changes:
             inputs.require_unchanged(folder)
@@ -208,6 +216,7 @@ class _Service:
             inputs.keep(folder, len(read_jsonl(folder.metrics)))
 
     def _prepare_for_torch(self, config: RunConfig, local_ranks: int) -> None:
+        """Set the variables that torch reads as it is imported."""
         service = self.options.service
         require_torch()
         if service == "trainer":
@@ -216,21 +225,19 @@ class _Service:
                 # SGLang's defaults. Both ends of an NCCL group must agree on them.
                 os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")
                 os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
-        limit_threads(service, config, local_ranks, shares_cores=self.options.share_cores)
-        # oneDNN compiles a kernel for each shape of a product. With its own limits of 1,024, the
-        # two caches that keep them grow to most of a GB.
-        os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
-        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+        shares_cores = self.options.share_cores
+        os.environ.update(torch_variables(service, config, local_ranks, shares_cores=shares_cores))
         adopt_transformers_logs()
 
 
-async def _settle_in_once_serving(
-    server: Server, service: str, heard: list[int], *, is_supervised: bool
+async def _handle_signals_and_garbage(
+    server: Server, service: str, signals: list[int], *, is_supervised: bool
 ) -> None:
+    """Once the service serves, let a signal stop it gracefully, and collect garbage again."""
     loop = asyncio.get_running_loop()
 
-    def wind_up(number: int) -> None:
-        heard.append(number)
+    def begin_stop(number: int) -> None:
+        signals.append(number)
         server.stopping.set()
         # Slurm and systemd signal every process of a job, and the supervisor then adds its own.
         if is_supervised:
@@ -242,14 +249,14 @@ async def _settle_in_once_serving(
 
     await server.started.wait()
     for number in _SIGNALS:
-        loop.add_signal_handler(number, wind_up, number)
-    collect_as_usual(has_tensors=service not in _ALL_CALLS)
-    if service in _ALL_CALLS:
+        loop.add_signal_handler(number, begin_stop, number)
+    collect_as_usual(has_tensors=service not in _CONTROL_PLANE)
+    if service in _CONTROL_PLANE:
         await keep_sweeping()
 
 
 async def _own_host(router: str) -> str:
-    """A container's name resolves only once it has started, so this waits for the router's."""
+    """This host as the router sees it. It waits: a container's name resolves only once it runs."""
     deadline = time.monotonic() + PATIENCE_S
     while True:
         try:

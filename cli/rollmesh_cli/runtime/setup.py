@@ -16,7 +16,7 @@ _OPEN_FILES = 4 * MAX_WORKERS
 
 
 def keep_torch_out() -> None:
-    """For a process that needs only a tokenizer.
+    """Make torch unimportable, in a process that needs only a tokenizer.
 
     transformers imports torch whenever it is installed, which takes seconds and hundreds of MB.
     """
@@ -26,7 +26,7 @@ def keep_torch_out() -> None:
 
 
 def allow_many_connections() -> None:
-    """The router has two sockets for each worker, and the usual soft limit is 1,024 files."""
+    """Raise the limit on open files, usually 1,024: the router has two sockets for each worker."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
     if 0 <= soft < wanted:
@@ -34,30 +34,33 @@ def allow_many_connections() -> None:
 
 
 def has_gpus() -> bool:
-    """A guess, for a process that does not import torch."""
+    """Whether an NVIDIA GPU is visible: a guess, for a process that does not import torch."""
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     return bool(glob.glob("/dev/nvidia[0-9]*")) and not is_hidden
 
 
 def require_torch() -> None:
+    """Raise unless torch is installed. It works after `keep_torch_out` too."""
     if importlib.machinery.PathFinder.find_spec("torch") is None:
         raise InputError("training needs torch: install rollmesh with its extra, rollmesh[train]")
 
 
 def require_backend(config: RunConfig) -> None:
+    """Raise unless the training backend's package is installed."""
     is_missing = importlib.machinery.PathFinder.find_spec("megatron") is None
     if config.trainer.backend == "megatron" and is_missing:
         raise InputError('trainer.backend = "megatron" needs the extra rollmesh[megatron]')
 
 
 def require_trackers(config: RunConfig) -> None:
+    """Raise unless each tracker of `run.report_to` is installed."""
     for name in config.run.report_to:
         if importlib.machinery.PathFinder.find_spec(name) is None:
             raise InputError(f"run.report_to needs the package {name}: pip install {name}")
 
 
 def log_as_json(service: str, level: str, secrets: set[str]) -> None:
-    """Warnings and crashes too. Libraries log only from WARNING up."""
+    """Write logs, warnings and crashes as JSON lines. Libraries log only from WARNING up."""
     # The lines show none of these, and a group makes six lines. The logging HOWTO has the names.
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     logging._srcfile = None
@@ -70,11 +73,16 @@ def log_as_json(service: str, level: str, secrets: set[str]) -> None:
     sys.excepthook = lambda kind, error, trace: logging.getLogger(__name__).critical(
         "%s: %s", kind.__name__, error, exc_info=(kind, error, trace)
     )
-    # They would be drawn between the lines.
+    hide_progress_bars()
+
+
+def hide_progress_bars() -> None:
+    """Turn off the hub's bars, which would be drawn between a log's lines. Before its import."""
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
 def adopt_transformers_logs() -> None:
+    """Send the logs of transformers and of the hub through our handler."""
     import transformers
 
     transformers.logging.disable_default_handler()

@@ -2,6 +2,9 @@
 
 import json
 from dataclasses import asdict
+from typing import Annotated
+
+import typer
 
 from rollmesh.runs.run_dir import RunDir
 from rollmesh.runs.run_metadata import open_run
@@ -9,15 +12,25 @@ from rollmesh_cli.commands.audit.findings import Audit, Finding, Kind
 from rollmesh_cli.commands.audit.history import History, check_slots, check_steps
 from rollmesh_cli.commands.audit.logs import Logs
 from rollmesh_cli.commands.audit.storage import Storage
+from rollmesh_cli.commands.flags import RunDirPath
 from rollmesh_cli.ui.terminal import print_facts, printable
 from rollmesh_staleness.storage.sqlite import DamagedLedger
 
 _FINDINGS_SHOWN = 20
 
 
+def audit_command(
+    run_dir: RunDirPath,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    raise typer.Exit(show_audit(RunDir(run_dir), as_json=as_json))
+
+
 def audit(folder: RunDir) -> Audit:
-    """The run may be live. So the ledger is read twice: what it held before the files were read
-    must be in them, and what is in them must not be ahead of what it holds afterwards.
+    """Compare a run's ledger with its files.
+
+    The run may be live. So the ledger is read twice: what it held before the files were read must
+    be in them, and what is in them must not be ahead of what it holds afterwards.
     """
     record = open_run(folder)
     try:
@@ -46,7 +59,7 @@ def audit(folder: RunDir) -> Audit:
 
 
 def show_audit(folder: RunDir, *, as_json: bool) -> int:
-    """Returns the exit status."""
+    """Print the audit of a run, and return the exit status."""
     result = audit(folder)
     if as_json:
         print(json.dumps({**result.counts, **asdict(result)}))

@@ -12,14 +12,14 @@ from rollmesh.rewards.dry_run import Findings, TrialRow, try_reward
 from rollmesh.rewards.pool import RewardPool
 from rollmesh.rewards.types import RewardSample, SampleContext
 from rollmesh_cli.commands.check.agents import try_agents
-from rollmesh_cli.commands.score import showing_prints
+from rollmesh_cli.commands.score import show_plugin_output
 
 
 async def try_job(config: RunConfig, data: RunData | None) -> Findings:
-    """Raises `InputError` for a reward or an agent that cannot work."""
+    """Dry-run the job's rewards and agents. Raises `InputError` for one that cannot work."""
     findings = Findings()
     if data:
-        with showing_prints():
+        with show_plugin_output():
             await _try_rewards(config, data, findings)
             await try_agents(config, data, findings)
     return findings

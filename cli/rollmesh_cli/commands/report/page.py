@@ -1,4 +1,4 @@
-"""Puts the page together."""
+"""The `report` command, which puts the page together from its content and its scripts."""
 
 import base64
 import hashlib
@@ -9,13 +9,19 @@ from string import Template
 from rollmesh.errors import InputError
 from rollmesh.runs.run_dir import RunDir
 from rollmesh.utils.atomic_io import write_atomically
+from rollmesh_cli.commands.flags import RunDirPath
 from rollmesh_cli.commands.report.content import gather
 
 _SCRIPTS = ("dom.js", "curves.js", "timeline.js", "samples.js", "main.js")
 
 
+def report_command(run_dir: RunDirPath) -> None:
+    write_report(RunDir(run_dir))
+    print(f"Wrote {RunDir(run_dir).report}")
+
+
 def write_report(folder: RunDir) -> None:
-    """A run's text is only ever data, and the page's policy lets nothing else run or load."""
+    """Write the page. A run's text is only data in it, and nothing else may run or load."""
     script, style = "\n".join(map(_asset, _SCRIPTS)), _asset("page.css")
     page = Template(_asset("page.html")).substitute(
         policy=f"default-src 'none'; script-src {_digest(script)}; style-src {_digest(style)}",

@@ -1,0 +1,177 @@
+"""A process that imports torch, transformers and the services once, and forks services on request.
+
+It starts no thread and opens no channel, so it is safe to fork. The launcher adopts each fork, so
+a service neither knows of this process nor needs it to stay alive. Linux only.
+"""
+
+import asyncio
+import gc
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import psutil
+
+from rollmesh.plugins.environment import hide_from_proc
+from rollmesh.utils.aio import on_own_thread
+from rollmesh.utils.process import adopt_orphans, die_with_parent
+from rollmesh_cli.launcher.job_control import Clock
+from rollmesh_cli.runtime.command_line import set_command_line
+from rollmesh_cli.runtime.setup import hide_progress_bars
+
+_MESSAGE_BYTES = 65_536
+# A process can only overwrite the command line that it has, and a service's is longer.
+_COMMAND_LINE_ROOM = " " * 512
+
+
+class ForkedProcess:
+    """A forked service, with what the supervisor uses of `asyncio.subprocess.Process`."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self._status = asyncio.create_task(
+            on_own_thread(lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        )
+
+    @property
+    def returncode(self) -> int | None:
+        return self._status.result() if self._status.done() else None
+
+    async def wait(self) -> int:
+        return await asyncio.shield(self._status)
+
+
+class ForkServer:
+    """The launcher's handle on that process, which starts at once.
+
+    `presets` are the variables that a service would set before its own imports.
+    """
+
+    def __init__(
+        self,
+        environment: Mapping[str, str],
+        presets: Mapping[str, str],
+        secrets: Collection[str],
+        clock_fds: Sequence[int],
+    ) -> None:
+        self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        settings = {"presets": presets, "secrets": list(secrets), "clock_fds": clock_fds}
+        self._socket.send(json.dumps(settings).encode())
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, _COMMAND_LINE_ROOM],
+                pass_fds=clock_fds,
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                # If an import fails, each service starts afresh, and its own log says why.
+                stderr=subprocess.DEVNULL,
+                env=environment,
+                start_new_session=True,
+            )
+        self._ready: asyncio.Task[bytes] | None = None
+
+    async def fork(
+        self, arguments: Sequence[str], variables: Mapping[str, str], link_fd: int, log_fd: int
+    ) -> ForkedProcess | None:
+        """Start `rollmesh ARGUMENTS` once the imports are done. None if the server has ended."""
+        request = json.dumps({"arguments": arguments, "variables": variables}).encode()
+        self._ready = self._ready or asyncio.create_task(on_own_thread(self._receive))
+        try:
+            await asyncio.shield(self._ready)
+            # The rest blocks for some milliseconds, so that no cancellation can lose a process.
+            self._process.send_signal(signal.SIGCONT)
+            adopt_orphans()
+            socket.send_fds(self._socket, [request], [link_fd, log_fd])
+            pid = self._receive()
+        except ConnectionError:
+            return None
+        finally:
+            adopt_orphans(False)
+        return ForkedProcess(int(pid)) if pid else None
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._socket.close()
+
+    def _receive(self) -> bytes:
+        return self._socket.recv(_MESSAGE_BYTES)
+
+
+def _serve() -> None:
+    """The server's main program. It ends in `rollmesh`'s own, in each fork."""
+    die_with_parent()
+    set_command_line(sys.orig_argv[:-1])
+    with socket.socket(fileno=os.dup(0)) as launcher:
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), 0)
+        _prepare(**json.loads(launcher.recv(_MESSAGE_BYTES)))
+        if psutil.Process().num_threads() > 1:
+            sys.exit("an import has started a thread, which a fork would lack")
+        launcher.send(b"ready")
+        request, (link_fd, log_fd) = _fork_on_request(launcher)
+    for output in (1, 2):
+        os.dup2(log_fd, output)
+    os.close(log_fd)
+    os.environ.update(request["variables"])
+    sys.argv[1:] = [*request["arguments"], f"--supervisor-fd={link_fd}"]
+    set_command_line([sys.executable, "-P", "-m", "rollmesh_cli", *sys.argv[1:]])
+    from rollmesh_cli.main import main
+
+    main()
+
+
+def _prepare(presets: dict[str, str], secrets: list[str], clock_fds: list[int]) -> None:
+    hide_from_proc(secrets)
+    for descriptor in clock_fds:
+        Clock(descriptor).install()
+    before = {name: os.environ[name] for name in presets.keys() & os.environ.keys()}
+    os.environ.update(presets)
+    hide_progress_bars()
+    gc.disable()
+    from rollmesh_cli.runtime import preload  # noqa: F401
+
+    # A collection in a fork would write to every object, and so copy its page.
+    gc.freeze()
+    gc.enable()
+    # A service works its share of the cores out from the launcher's values.
+    for name in presets:
+        del os.environ[name]
+    os.environ.update(before)
+
+
+def _fork_on_request(launcher: socket.socket) -> tuple[dict[str, Any], list[int]]:
+    """Returns only in a fork, with its request and its descriptors."""
+    while True:
+        request, descriptors, _, _ = socket.recv_fds(launcher, _MESSAGE_BYTES, 2)
+        if not request:
+            sys.exit()
+        if not (pid := _fork_orphan()):
+            return json.loads(request), descriptors
+        for descriptor in descriptors:
+            os.close(descriptor)
+        launcher.send(b"%d" % pid)
+
+
+def _fork_orphan() -> int:
+    """Like `os.fork`, but the new process has a session of its own, and has lost its parent."""
+    reading, writing = os.pipe()
+    with open(reading, "rb") as incoming, open(writing, "wb") as outgoing:
+        if parent := os.fork():
+            outgoing.close()
+            os.waitpid(parent, 0)
+            return int(incoming.read())
+        if os.fork():
+            os._exit(0)
+        os.setsid()
+        outgoing.write(b"%d" % os.getpid())
+    return 0
+
+
+if __name__ == "__main__":
+    _serve()
