@@ -4,7 +4,6 @@ import asyncio
 import sys
 
 from rollmesh.config.resolve import RunConfig
-from rollmesh.config.sections.algorithm import ADVANTAGES, LOSSES
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError, Unavailable
 from rollmesh.utils.process import describe_exit
@@ -18,8 +17,8 @@ async def check_algorithm(config: RunConfig, tokenizer: Tokenizer) -> None:
     check_local_teacher(config, tokenizer)
     if config.teacher and config.teacher.url:
         await _check_remote_teacher(config.teacher.url, tokenizer)
-    if config.algorithm.advantage not in ADVANTAGES or config.algorithm.loss not in LOSSES:
-        await _try_with_torch("algorithms.custom", config, "[algorithm]: its functions' process")
+    if config.algorithm.needs_dry_run:
+        await _try_with_torch("preflight.algorithm", config, "[algorithm]: its functions' process")
     if config.algorithm.routing_replay:
         await _try_with_torch(
             "preflight.routing_replay", config, "the probe of the model's routers"
