@@ -19,7 +19,7 @@ from rollmesh.rpc.watch import follow_run, is_over
 from rollmesh.utils.aio import Observable, race
 from rollmesh.v1 import staleness_pb2
 from rollmesh_driver.dispatcher import Dispatcher
-from rollmesh_driver.evaluation import Evaluator
+from rollmesh_driver.evaluation.evaluator import Evaluator
 from rollmesh_driver.metrics import DriverMetrics
 from rollmesh_driver.prompt_sampler import slots_digest
 from rollmesh_driver.requests import Requests

@@ -21,8 +21,8 @@ from rollmesh.v1.staleness_pb2 import RunState
 from rollmesh.v1.trainer_pb2 import RecordEvaluationRequest
 from rollmesh_cli.launcher.evaluation_results import protect_results
 from rollmesh_cli.ui.progress import LiveProgress
-from rollmesh_driver.scores import Outcome, summarize
-from rollmesh_driver.spool import Spool
+from rollmesh_driver.evaluation.sample_buffer import Spool
+from rollmesh_driver.evaluation.summary import Outcome, summarize
 from rollmesh_staleness.ledger.types import Evaluation
 from rollmesh_staleness.storage.sqlite import LedgerStore
 from rollmesh_trainer.ingest.evaluation_samples import EvaluationRecorder

@@ -20,10 +20,10 @@ from rollmesh.runs.jsonl import sample_lines
 from rollmesh.telemetry.logs import fields, follow_request
 from rollmesh.utils.aio import Observable, all_of, race
 from rollmesh.v1 import generation_pb2, staleness_pb2, trainer_pb2
+from rollmesh_driver.evaluation.sample_buffer import Spool
+from rollmesh_driver.evaluation.summary import Outcome, summarize
 from rollmesh_driver.metrics import DriverMetrics
 from rollmesh_driver.requests import Requests
-from rollmesh_driver.scores import Outcome, summarize
-from rollmesh_driver.spool import Spool
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""Evaluations: sampling on held weights, scoring, and reporting the result."""
