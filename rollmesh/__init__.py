@@ -31,7 +31,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    # Every reward process imports this package, and should not pay for gRPC.
+    # Imported on first use: every reward process imports this package, and needs no gRPC.
     if name == "__version__":
         from importlib.metadata import version
 

@@ -14,43 +14,43 @@ class RunError(Exception):
 
 
 class Stuck(RunError):
-    """A thread does not return. The process ends without it, and a fresh one may do better."""
+    """A thread does not return. The process exits without it, and a restart may help."""
 
 
 class StatusError(Exception):
-    """A call is turned down. `rollmesh.rpc.interceptor` maps each kind to its status code."""
+    """An error that an RPC returns. `rollmesh.rpc.interceptor` maps each kind to a status code."""
 
 
 class InvalidArgument(StatusError):
-    pass
+    """The request is wrong, whatever the service's state."""
 
 
 class NotFound(StatusError):
-    pass
+    """The request names something that the service does not have."""
 
 
 class FailedPrecondition(StatusError):
-    pass
+    """The request does not fit the service's state, and a retry will not help."""
 
 
 class Aborted(StatusError):
-    pass
+    """The request conflicts with a change of state, so the caller must start again."""
 
 
 class Unavailable(StatusError):
-    pass
+    """The service, or one that it needs, is down for now."""
 
 
 class Overloaded(StatusError):
-    """The same call may succeed later."""
+    """A quota is full (RESOURCE_EXHAUSTED). The same call may succeed later."""
 
 
 class Internal(StatusError):
-    pass
+    """The service failed, through no fault of the request."""
 
 
 def require_run(given: str, own: str) -> None:
-    """Turn away a call from a leftover process of another run."""
+    """Reject a call that names another run, as a leftover process of that run would."""
     if not given:
         raise InvalidArgument("run_id is required")
     if given != own:

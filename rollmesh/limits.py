@@ -1,4 +1,4 @@
-"""Sizes past which input is refused. docs/reference/grpc.md lists them for users."""
+"""Limits on the size of input and on load. docs/reference/grpc.md lists them for users."""
 
 MIB = 2**20
 
@@ -40,7 +40,7 @@ LONG_LISTS = {
     ),
 }
 
-# What a service holds at once. Past these, the answer is RESOURCE_EXHAUSTED.
+# What a service holds at once. Past these, it responds with RESOURCE_EXHAUSTED.
 MAX_CALLS_PER_RPC = 8192
 MAX_LEDGER_COPIES = 4
 MAX_WORKERS = 4096
@@ -52,5 +52,5 @@ MAX_INTAKE_BYTES = 4096 * MIB
 
 # A training group waits behind at most this many samples of evaluations.
 MAX_RUNNING_EVALUATION_SAMPLES = 1024
-# For one message of a stream, so that a caller who stalls does not keep its share for good.
+# For one message of a stream, so that a caller who stalls does not keep its quota forever.
 MAX_STALL_S = 300

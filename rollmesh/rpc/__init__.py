@@ -1,1 +1,1 @@
-"""How every server and channel of the mesh is built."""
+"""The gRPC layer that all services share: servers, channels, retries, limits and credentials."""

@@ -10,23 +10,26 @@ _SCHEMES = ("unix", "unix-abstract", "vsock", "dns", "ipv4", "ipv6", "xds")
 
 
 def is_address(text: str) -> bool:
+    """Whether the text is host:port, and no other kind of target that gRPC would accept."""
     host, _, port = text.rpartition(":")
     valid_port = port.isascii() and port.isdigit() and len(port) <= 5 and int(port) < 2**16
     return bool(_HOST.fullmatch(host)) and host.lower() not in _SCHEMES and valid_port
 
 
 def split_address(address: str) -> tuple[str, int]:
+    """Split into host and port. An IPv6 host keeps its brackets."""
     host, _, port = address.rpartition(":")
     return host, int(port)
 
 
 def is_loopback(address: str) -> bool:
-    """Any name but localhost may resolve elsewhere tomorrow, so it does not count."""
+    """Whether the host is a loopback IP or localhost. Other names may resolve elsewhere later."""
     ip = _ip(address)
     return split_address(address)[0].lower() == "localhost" if ip is None else ip.is_loopback
 
 
 def is_wildcard(address: str) -> bool:
+    """Whether the host is 0.0.0.0 or [::], which listens on every interface."""
     ip = _ip(address)
     return ip is not None and ip.is_unspecified
 
@@ -34,9 +37,8 @@ def is_wildcard(address: str) -> bool:
 def own_host_towards(peer: str) -> str:
     """The IP address by which a peer sees this machine. Raises OSError if there is no route."""
     host, port = split_address(peer)
-    family, kind, _, _, target = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_DGRAM)[
-        0
-    ]
+    routes = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_DGRAM)
+    family, kind, _, _, target = routes[0]
     with socket.socket(family, kind) as probe:
         # Connecting a datagram socket picks a route, and sends nothing.
         probe.connect(target)

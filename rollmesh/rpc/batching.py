@@ -1,4 +1,4 @@
-"""Lets small requests share a call, whose own cost is far above theirs."""
+"""Batches small requests into one RPC, whose fixed cost is far above theirs."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -19,10 +19,10 @@ class _Entry(Generic[Item, Result]):
 
 
 class Batcher(Generic[Item, Result]):
-    """One call is under way at a time, and whatever is asked meanwhile shares the next.
+    """Sends items in batches: one call is in flight, and what arrives meanwhile shares the next.
 
-    So nothing waits for company. `send` gives a result for each item. It must be idempotent: it
-    runs in the task of one who asks, and if that is cancelled, another sends the rest again.
+    No item waits for a batch to fill. `send` returns a result for each item. It must be idempotent:
+    it runs in one caller's task, and if that is cancelled, another caller sends the rest again.
     """
 
     def __init__(self, send: Callable[[list[Item]], Awaitable[Sequence[Result]]]) -> None:
@@ -31,7 +31,7 @@ class Batcher(Generic[Item, Result]):
         self._is_sending = Observable(False)
 
     async def ask(self, item: Item) -> Result:
-        """The error of a call goes to all who shared it."""
+        """Return the item's result. If its batch's call fails, each caller in it gets the error."""
         entry: _Entry[Item, Result] = _Entry(item)
         self._waiting[entry] = None
         try:
@@ -52,7 +52,7 @@ class Batcher(Generic[Item, Result]):
             results = await self._send([entry.item for entry in batch])
             for entry, result in zip(batch, results, strict=True):
                 entry.outcome = result
-        except Exception as error:  # noqa: BLE001 - those who asked get it
+        except Exception as error:  # noqa: BLE001 - the callers get it
             for entry in batch:
                 entry.outcome = error
         finally:

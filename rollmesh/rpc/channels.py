@@ -1,4 +1,4 @@
-"""Channels and typed stubs."""
+"""Client channels, and typed stubs for them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import grpc
 from grpc_health.v1 import health_pb2_grpc
 
 from rollmesh.limits import CHUNK_BYTES, MAX_GROUP_BYTES, MAX_REQUEST_BYTES
-from rollmesh.rpc.credentials import Credentials, authorization, channel_tls
+from rollmesh.rpc.credentials import Credentials, authorization_header, channel_tls
 from rollmesh.v1 import (
     rollout_pb2_grpc,
     router_pb2_grpc,
@@ -43,10 +43,10 @@ FIXED_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", CHUN
 
 
 class Channel:
-    """A connection to one peer. Make it inside the event loop that will use it.
+    """A connection to one peer. Create it inside the event loop that will use it.
 
-    gRPC's own call credentials need TLS, and its interceptors cost a task for each call, so this
-    stands between the channel and its stubs, and adds the bearer token.
+    It wraps gRPC's channel to add the bearer token: gRPC's own call credentials need TLS, and its
+    interceptors cost a task for each call. Without `takes_bulk`, it uses `FIXED_WINDOW`.
     """
 
     def __init__(self, address: str, credentials: Credentials, *, takes_bulk: bool = True) -> None:
@@ -57,7 +57,7 @@ class Channel:
             self._channel = grpc.aio.secure_channel(address, channel_tls(credentials), options)
         else:
             self._channel = grpc.aio.insecure_channel(address, options)
-        header = authorization(credentials)
+        header = authorization_header(credentials)
         metadata = (("authorization", header),) if header else ()
 
         def with_metadata(make_method: Callable[..., Any]) -> Callable[..., Any]:

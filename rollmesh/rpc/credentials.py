@@ -25,10 +25,18 @@ _HANDSHAKE_ROUNDS = 3
 
 @dataclass(frozen=True, kw_only=True)
 class Credentials:
-    """What a process shows its peers, and asks of them. With no arguments, nothing.
+    """The bearer token and mutual TLS files that a process presents, and requires of its peers.
 
-    The three TLS files are PEM, and go together. A server's certificate must bear
-    `tls_server_name` or, without one, the host that was called.
+    With no arguments there is no authentication. The three TLS files are PEM, and go together.
+    They are checked on creation, so a wrong one fails here and not in a later call.
+
+    Attributes:
+        bearer_token: The run's shared secret: 16 to 4096 ASCII characters, with no space.
+        tls_ca: The certificate authority that signed every peer's certificate.
+        tls_cert: This process's certificate.
+        tls_key: That certificate's private key, unencrypted.
+        tls_server_name: The name that a server's certificate must bear. By default, the host that
+            is called.
     """
 
     bearer_token: str | None = field(default=None, repr=False)
@@ -47,25 +55,27 @@ class Credentials:
         if any(files.values()) or self.tls_server_name:
             for key, path in files.items():
                 if not path:
-                    raise InputError(f"mutual TLS also needs security.{key}, or {variable(key)}")
+                    raise InputError(
+                        f"mutual TLS also needs security.{key}, or {env_variable(key)}"
+                    )
                 if "-----BEGIN" not in _read_setting(key, Path(path)):
                     raise InputError(f"security.{key}: {path} is not a PEM file")
-            _context(self, ssl.PROTOCOL_TLS_CLIENT)
+            _ssl_context(self, ssl.PROTOCOL_TLS_CLIENT)
 
     @classmethod
     def load(cls, config: RunConfig | None = None, environ: Mapping[str, str] = os.environ) -> Self:
-        """From the ROLLMESH_* variables, and what they leave open from `[security]`."""
+        """Read the ROLLMESH_* environment variables, and for those not set, `[security]`."""
         configured = config.security.model_dump() if config else {}
 
         def path(key: str) -> Path | None:
-            if given := environ.get(variable(key)):
+            if given := environ.get(env_variable(key)):
                 return Path(given)
             return config.locate(configured[key])[0] if config and configured[key] else None
 
         token = environ.get(BEARER_TOKEN_VARIABLE) or None
         if token is None and (token_file := path("bearer_token_file")):
             token = _read_setting("bearer_token_file", token_file)
-        name = environ.get(variable("tls_server_name")) or configured.get("tls_server_name")
+        name = environ.get(env_variable("tls_server_name")) or configured.get("tls_server_name")
         return cls(
             bearer_token=token if token is None else token.strip(),
             tls_ca=path("tls_ca"),
@@ -75,38 +85,42 @@ class Credentials:
         )
 
 
-def variable(key: str) -> str:
+def env_variable(key: str) -> str:
     """The environment variable that overrides a key of `[security]`."""
     return f"ROLLMESH_{key.upper()}"
 
 
-def authorization(credentials: Credentials) -> str | None:
+def authorization_header(credentials: Credentials) -> str | None:
+    """The value of a call's `authorization` header, if there is a bearer token."""
     return None if credentials.bearer_token is None else f"Bearer {credentials.bearer_token}"
 
 
 def channel_tls(credentials: Credentials) -> grpc.ChannelCredentials:
+    """gRPC's form of the TLS files, for a client."""
     return grpc.ssl_channel_credentials(*_pem_files(credentials))
 
 
 def server_tls(credentials: Credentials) -> grpc.ServerCredentials:
+    """gRPC's form of the TLS files, for a server that requires client certificates."""
     ca, key, cert = _pem_files(credentials)
     return grpc.ssl_server_credentials([(key, cert)], ca, require_client_auth=True)
 
 
 def require_acceptable_certificate(credentials: Credentials, host: str | None) -> None:
-    """Shake hands with ourselves as a peer would, who calls `host` if that is known.
+    """Check that peers would accept our certificate, by a TLS handshake in memory.
 
-    gRPC reports a bad certificate as UNAVAILABLE, which peers would retry for many minutes.
+    `host` is the name that they will call, if it is known. gRPC reports a bad certificate as
+    UNAVAILABLE, which peers would retry for many minutes.
     """
     name = credentials.tls_server_name or host
-    client = _context(credentials, ssl.PROTOCOL_TLS_CLIENT)
+    client = _ssl_context(credentials, ssl.PROTOCOL_TLS_CLIENT)
     client.check_hostname = name is not None
-    server = _context(credentials, ssl.PROTOCOL_TLS_SERVER)
+    server = _ssl_context(credentials, ssl.PROTOCOL_TLS_SERVER)
     server.verify_mode = ssl.CERT_REQUIRED
-    there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
+    to_server, to_client = ssl.MemoryBIO(), ssl.MemoryBIO()
     ends = (
-        client.wrap_bio(back, there, server_hostname=name),
-        server.wrap_bio(there, back, server_side=True),
+        client.wrap_bio(to_client, to_server, server_hostname=name),
+        server.wrap_bio(to_server, to_client, server_side=True),
     )
     try:
         for end in ends * _HANDSHAKE_ROUNDS:
@@ -126,7 +140,7 @@ def _pem_files(credentials: Credentials) -> tuple[bytes, bytes, bytes]:
     return ca, key, cert
 
 
-def _context(credentials: Credentials, protocol: "ssl._SSLMethod") -> ssl.SSLContext:
+def _ssl_context(credentials: Credentials, protocol: "ssl._SSLMethod") -> ssl.SSLContext:
     context = ssl.SSLContext(protocol)
     try:
         context.load_verify_locations(credentials.tls_ca)
@@ -146,8 +160,8 @@ def _read_setting(key: str, path: Path) -> str:
     try:
         return read_text(path)
     except InputError as error:
-        # What stands there may be the secret itself, put where its path belongs.
+        # The path is left out: the user may have put the secret itself in its place.
         cause = str(error).removeprefix(str(path)).lstrip(":, ")
         raise InputError(
-            f"cannot read the file that security.{key} or {variable(key)} names: {cause}"
+            f"cannot read the file that security.{key} or {env_variable(key)} names: {cause}"
         ) from None

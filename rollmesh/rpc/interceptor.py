@@ -1,4 +1,4 @@
-"""What every call passes: the bearer token, the limits, the mapping of errors, and metrics."""
+"""The server interceptor that every call passes through."""
 
 import asyncio
 import hmac
@@ -14,7 +14,7 @@ from google.protobuf import descriptor_pool, message_factory
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from rollmesh import errors, limits
-from rollmesh.rpc.credentials import BEARER_TOKEN_VARIABLE, Credentials, authorization
+from rollmesh.rpc.credentials import BEARER_TOKEN_VARIABLE, Credentials, authorization_header
 from rollmesh.rpc.message_limits import SMALL_BYTES, parse
 from rollmesh.rpc.quotas import Quota
 from rollmesh.rpc.retry import PUSHBACK, is_overload
@@ -25,8 +25,8 @@ log = logging.getLogger(__name__)
 
 _Context = grpc.aio.ServicerContext[Any, Any]
 
-_OURS = "/rollmesh.v1."
-_HEALTH = "/grpc.health.v1.Health/"
+_PACKAGE_PREFIX = "/rollmesh.v1."
+_HEALTH_PREFIX = "/grpc.health.v1.Health/"
 # Details travel as metadata, and too much of it turns any reply into RESOURCE_EXHAUSTED.
 _MAX_DETAILS_BYTES = 2048
 _DRAIN_S = 5
@@ -39,15 +39,17 @@ _CODES = {
     errors.Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.Internal: grpc.StatusCode.INTERNAL,
 }
-# These carry training, whose total no server may lower, so their servicers do the counting.
+# Only the staleness service may limit training, so the servicers of these apply their own quotas.
 _SELF_LIMITED = ("/Generate", "/GenerateStream")
 
 
 class Interceptor(grpc.aio.ServerInterceptor):
+    """Checks the bearer token, enforces limits, maps errors to status codes, and counts calls."""
+
     def __init__(self, credentials: Credentials, registry: CollectorRegistry) -> None:
-        self._authorization = authorization(credentials)
-        self._open = Quota(limits.MAX_CALLS_PER_RPC, "open calls of one RPC")
-        self._guarded_handlers: dict[str, Any] = {}
+        self._authorization = authorization_header(credentials)
+        self._open_calls = Quota(limits.MAX_CALLS_PER_RPC, "open calls of one RPC")
+        self._wrapped_handlers: dict[str, Any] = {}
         self._calls = Counter(
             "rollmesh_rpc_calls",
             "Calls that this server has finished, by status code",
@@ -67,68 +69,75 @@ class Interceptor(grpc.aio.ServerInterceptor):
     ) -> Any:
         path: str = handler_call_details.method
         handler = await continuation(handler_call_details)
-        is_ours = handler is not None and path.startswith(_OURS)
+        is_ours = handler is not None and path.startswith(_PACKAGE_PREFIX)
         # A caller chooses the path, so only one that is served may become a label.
-        method = path.removeprefix(_OURS) if is_ours else "other"
-        if not (path.startswith(_HEALTH) or self._admits(handler_call_details.invocation_metadata)):
+        method = path.removeprefix(_PACKAGE_PREFIX) if is_ours else "other"
+        if not (
+            path.startswith(_HEALTH_PREFIX)
+            or self._is_authenticated(handler_call_details.invocation_metadata)
+        ):
             self._calls.labels(method, grpc.StatusCode.UNAUTHENTICATED.name).inc()
             # This kind of handler runs before any of the request is read, whatever the method's.
-            return grpc.stream_stream_rpc_method_handler(_turn_away)
+            return grpc.stream_stream_rpc_method_handler(_reject_unauthenticated)
         if not is_ours:
             return handler
-        if path not in self._guarded_handlers:
-            self._guarded_handlers[path] = self._guard(handler, method, _request_type(path))
-        return self._guarded_handlers[path]
+        if path not in self._wrapped_handlers:
+            self._wrapped_handlers[path] = self._wrap(handler, method, _request_type(path))
+        return self._wrapped_handlers[path]
 
-    def _guard(self, handler: Any, method: str, kind: Any) -> Any:
-        # gRPC would answer bytes that do not parse with UNKNOWN, and log a traceback.
+    def _wrap(self, handler: Any, method: str, kind: Any) -> Any:
+        # gRPC would respond to bytes that do not parse with UNKNOWN, and log a traceback.
         handler = handler._replace(request_deserializer=None)
 
-        async def reply(data: bytes, context: _Context) -> Any:
-            async with self._guarded(method, context):
-                return await handler.unary_unary(await _parsed(kind, data), context)
+        async def unary_unary(data: bytes, context: _Context) -> Any:
+            async with self._call_scope(method, context):
+                return await handler.unary_unary(await _parse(kind, data), context)
 
-        async def collect(pieces: AsyncIterator[bytes], context: _Context) -> Any:
-            async with self._guarded(method, context):
-                remaining = aiter(pieces)
+        async def stream_unary(chunks: AsyncIterator[bytes], context: _Context) -> Any:
+            async with self._call_scope(method, context):
+                remaining = aiter(chunks)
                 try:
-                    return await handler.stream_unary(_parsed_stream(kind, remaining), context)
+                    return await handler.stream_unary(_parse_stream(kind, remaining), context)
                 except errors.StatusError:
                     await _drain(remaining)
                     raise
 
-        async def stream(data: bytes, context: _Context) -> None:
+        async def unary_stream(data: bytes, context: _Context) -> None:
             # Writing from here closes the generator as soon as the caller is gone.
             async with (
-                self._guarded(method, context),
-                aclosing(handler.unary_stream(await _parsed(kind, data), context)) as replies,
+                self._call_scope(method, context),
+                aclosing(handler.unary_stream(await _parse(kind, data), context)) as replies,
             ):
                 async for message in replies:
-                    async with _unless_stalled():
+                    async with _stall_timeout():
                         await context.write(message)
 
         if handler.unary_stream:
-            return handler._replace(unary_stream=_letting_go(stream))
+            return handler._replace(unary_stream=_without_abort_cycle(unary_stream))
         if handler.stream_unary:
-            return handler._replace(stream_unary=_letting_go(collect))
-        return handler._replace(unary_unary=_letting_go(reply))
+            return handler._replace(stream_unary=_without_abort_cycle(stream_unary))
+        return handler._replace(unary_unary=_without_abort_cycle(unary_unary))
 
-    def _admits(self, metadata: Any) -> bool:
+    def _is_authenticated(self, metadata: Any) -> bool:
         if self._authorization is None:
             return True
         given = next((value for key, value in metadata or () if key == "authorization"), "")
         return hmac.compare_digest(given.encode(errors="replace"), self._authorization.encode())
 
     @asynccontextmanager
-    async def _guarded(self, method: str, context: _Context) -> AsyncIterator[None]:
+    async def _call_scope(self, method: str, context: _Context) -> AsyncIterator[None]:
         started, code, details = time.monotonic(), grpc.StatusCode.OK, ""
         is_overloaded = False
         try:
-            with nullcontext() if method.endswith(_SELF_LIMITED) else self._open.hold(key=method):
+            with (
+                nullcontext()
+                if method.endswith(_SELF_LIMITED)
+                else self._open_calls.hold(key=method)
+            ):
                 yield
-        except errors.StatusError as refusal:
-            code = next(code for kind, code in _CODES.items() if isinstance(refusal, kind))
-            details, is_overloaded = str(refusal), isinstance(refusal, errors.Overloaded)
+        except errors.StatusError as error:
+            code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
+            details, is_overloaded = str(error), isinstance(error, errors.Overloaded)
         except grpc.aio.AioRpcError as upstream:
             code, details = upstream.code(), upstream.details() or ""
             is_overloaded = is_overload(upstream)
@@ -144,16 +153,16 @@ class Interceptor(grpc.aio.ServerInterceptor):
             self._seconds.labels(method).observe(time.monotonic() - started)
         if code != grpc.StatusCode.OK:
             await context.abort(
-                code, redact_text(_trimmed(details)), (PUSHBACK,) if is_overloaded else ()
+                code, redact_text(_truncate(details)), (PUSHBACK,) if is_overloaded else ()
             )
 
 
-def _letting_go(behaviour: Any) -> Any:
+def _without_abort_cycle(handler: Any) -> Any:
     """gRPC keeps an abort in a cycle, so its frames would hold the request until a collection."""
 
     async def run(request: Any, context: _Context) -> Any:
         try:
-            return await behaviour(request, context)
+            return await handler(request, context)
         except grpc.aio.AbortError as abort:
             del request
             abort.__context__ = None
@@ -167,31 +176,31 @@ def _request_type(path: str) -> Any:
     return message_factory.GetMessageClass(method.input_type)
 
 
-async def _parsed(kind: Any, data: bytes) -> Any:
+async def _parse(kind: Any, data: bytes) -> Any:
     if len(data) <= SMALL_BYTES:
         return parse(kind, data)
     return await asyncio.to_thread(parse, kind, data)
 
 
-async def _parsed_stream(kind: Any, pieces: AsyncIterator[bytes]) -> AsyncIterator[Any]:
+async def _parse_stream(kind: Any, chunks: AsyncIterator[bytes]) -> AsyncIterator[Any]:
     while True:
-        async with _unless_stalled():
-            data = await anext(pieces, None)
+        async with _stall_timeout():
+            data = await anext(chunks, None)
         if data is None:
             return
-        yield await _parsed(kind, data)
+        yield await _parse(kind, data)
 
 
-async def _drain(pieces: AsyncIterator[bytes]) -> None:
-    """A grpc.aio caller who is still writing would see INTERNAL in place of the refusal."""
+async def _drain(chunks: AsyncIterator[bytes]) -> None:
+    """A grpc.aio caller who is still writing would see INTERNAL in place of our status."""
     with suppress(TimeoutError):
         async with asyncio.timeout(_DRAIN_S):
-            async for _ in pieces:
+            async for _ in chunks:
                 pass
 
 
 @asynccontextmanager
-async def _unless_stalled() -> AsyncIterator[None]:
+async def _stall_timeout() -> AsyncIterator[None]:
     try:
         async with asyncio.timeout(limits.MAX_STALL_S):
             yield
@@ -199,7 +208,7 @@ async def _unless_stalled() -> AsyncIterator[None]:
         raise errors.Unavailable(f"the stream stood still for {limits.MAX_STALL_S} s") from None
 
 
-async def _turn_away(requests: Any, context: Any) -> None:
+async def _reject_unauthenticated(requests: Any, context: Any) -> None:
     await context.abort(
         grpc.StatusCode.UNAUTHENTICATED,
         f"the bearer token is missing or wrong: set {BEARER_TOKEN_VARIABLE}, "
@@ -208,7 +217,7 @@ async def _turn_away(requests: Any, context: Any) -> None:
     )
 
 
-def _trimmed(details: str) -> str:
+def _truncate(details: str) -> str:
     short = details[:_MAX_DETAILS_BYTES].encode(errors="replace").decode()
     while len(quote(short, safe=" ")) > _MAX_DETAILS_BYTES:
         short = short[: len(short) * 3 // 4]

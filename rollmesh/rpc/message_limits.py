@@ -1,4 +1,4 @@
-"""Bytes from a caller, as a message whose every string and list is within its limit."""
+"""Parses a caller's bytes into a message, and enforces `rollmesh.limits` on its fields."""
 
 from functools import cache
 from typing import Any, TypeVar
@@ -22,6 +22,7 @@ _SINGLE = (str, bytes, Message)
 
 
 def parse(kind: type[Parsed], data: bytes) -> Parsed:
+    """Parse a message within the limits, or raise `InvalidArgument`."""
     try:
         if len(data) > SMALL_BYTES:
             _count_fields(kind.DESCRIPTOR, data)
@@ -33,15 +34,16 @@ def parse(kind: type[Parsed], data: bytes) -> Parsed:
 
 
 def require_within_limits(message: Message, prefix: str = "") -> None:
+    """Raise `InvalidArgument` for any string, list or map that is too long, at any depth."""
     for field, value in message.ListFields():
         if isinstance(value, _NUMBERS):
             continue
         path = prefix + field.name
         items: Any = (value,)
         if not isinstance(value, _SINGLE):
-            items, most = value, limits.LONG_LISTS.get(field.name, limits.MAX_ENTRIES)
-            if len(value) > most:
-                raise InvalidArgument(f"{path} has {len(value)} entries, and the limit is {most}")
+            items, limit = value, limits.LONG_LISTS.get(field.name, limits.MAX_ENTRIES)
+            if len(value) > limit:
+                raise InvalidArgument(f"{path} has {len(value)} entries, and the limit is {limit}")
         if field.type == FieldDescriptor.TYPE_STRING:
             _require_short(items, field.name, path)
         elif field.message_type and _is_map_entry(field.message_type):
@@ -62,43 +64,43 @@ def _require_short(texts: Any, name: str, path: str) -> None:
     if name in limits.FREE_TEXT or name.endswith("_json"):
         return
     longest = max(map(len, texts), default=0)
-    if longest > (most := limits.LONG_STRINGS.get(name, limits.MAX_CHARACTERS)):
-        raise InvalidArgument(f"{path} has {longest} characters, and the limit is {most}")
+    if longest > (limit := limits.LONG_STRINGS.get(name, limits.MAX_CHARACTERS)):
+        raise InvalidArgument(f"{path} has {longest} characters, and the limit is {limit}")
 
 
 def _count_fields(descriptor: Any, data: bytes) -> None:
-    """Before protobuf allocates for them: it has no such limit, and holds the GIL throughout."""
+    """Limit the fields before protobuf allocates them: it has no such limit, and holds the GIL."""
     pending, count = [(descriptor, 0, len(data))], 0
     while pending:
-        inner, place, end = pending.pop()
-        while place < end:
+        inner, offset, end = pending.pop()
+        while offset < end:
             count += 1
             if count > limits.MAX_FIELDS:
                 raise InvalidArgument(
                     f"the {descriptor.name} has more than {limits.MAX_FIELDS} fields in all"
                 )
-            tag, place = _varint(data, place)
+            tag, offset = _varint(data, offset)
             number, wire_type = divmod(tag, 8)
             if wire_type == _VARINT:
-                _, place = _varint(data, place)
+                _, offset = _varint(data, offset)
             elif wire_type == _DELIMITED:
-                size, place = _varint(data, place)
+                size, offset = _varint(data, offset)
                 field = inner.fields_by_number.get(number) if number < 2**29 else None
                 if size and field and field.message_type:
-                    pending.append((field.message_type, place, place + size))
-                place += size
+                    pending.append((field.message_type, offset, offset + size))
+                offset += size
             elif wire_type in _FIXED_BYTES:
-                place += _FIXED_BYTES[wire_type]
+                offset += _FIXED_BYTES[wire_type]
             else:
                 raise DecodeError
 
 
-def _varint(data: bytes, place: int) -> tuple[int, int]:
+def _varint(data: bytes, offset: int) -> tuple[int, int]:
     value = shift = 0
-    while place < len(data) and shift < _MAX_VARINT_BITS:
-        byte, place = data[place], place + 1
+    while offset < len(data) and shift < _MAX_VARINT_BITS:
+        byte, offset = data[offset], offset + 1
         value |= (byte & 0x7F) << shift
         if byte < 0x80:
-            return value, place
+            return value, offset
         shift += 7
     raise DecodeError

@@ -15,7 +15,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 
 def enable_reflection(server: grpc.aio.Server, protos: Sequence[FileDescriptor]) -> None:
-    """For the services of these files, and for health checking and reflection itself."""
+    """Serve reflection for these proto files, for health checking and for reflection itself."""
     served: list[Any] = [*protos, health_pb2.DESCRIPTOR, reflection_pb2.DESCRIPTOR]
     pool, added = DescriptorPool(), set()
 
@@ -26,7 +26,7 @@ def enable_reflection(server: grpc.aio.Server, protos: Sequence[FileDescriptor])
                 add(dependency)
             described = FileDescriptorProto.FromString(file.serialized_pb)
             for message in described.message_type:
-                _name_fields(message, file.message_types_by_name[message.name])
+                _add_json_names(message, file.message_types_by_name[message.name])
             pool.Add(described)
 
     for file in served:
@@ -35,11 +35,12 @@ def enable_reflection(server: grpc.aio.Server, protos: Sequence[FileDescriptor])
 
 
 def service_names(protos: Iterable[FileDescriptor]) -> list[str]:
+    """The full names of the services in these proto files."""
     return [entry.full_name for proto in protos for entry in proto.services_by_name.values()]
 
 
-def _name_fields(message: DescriptorProto, known: Descriptor) -> None:
+def _add_json_names(message: DescriptorProto, known: Descriptor) -> None:
     for field in message.field:
         field.json_name = known.fields_by_name[field.name].json_name
     for inner in message.nested_type:
-        _name_fields(inner, known.nested_types_by_name[inner.name])
+        _add_json_names(inner, known.nested_types_by_name[inner.name])

@@ -1,4 +1,4 @@
-"""A worker's side of `Register`."""
+"""A rollout worker's registration with the router."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -14,7 +14,7 @@ REGISTER_PAUSE_S = 1.0
 async def stay_registered(
     router: Channel, run_id: str, address: str, version: Callable[[], Awaitable[int]]
 ) -> NoReturn:
-    """`version` gives what the worker serves, and waits while it serves nothing."""
+    """Register once a second. `version` returns the served version, and waits if there is none."""
     stub, request = router_stub(router), RegisterRequest(run_id=run_id, address=address)
     while True:
         request.version = await version()

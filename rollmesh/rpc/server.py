@@ -41,7 +41,10 @@ _OPTIONS = [
 
 
 class Server:
-    """Binds at once, so that its port is known while the service is still loading."""
+    """A service's gRPC server, with health checking, reflection and a metrics registry.
+
+    It binds at once, so that its port is known while the service is still loading.
+    """
 
     def __init__(
         self,
@@ -58,27 +61,28 @@ class Server:
         port = _bind(self.grpc, listen, server_tls(credentials) if credentials.tls_ca else None)
         self.address = advertise or f"{split_address(listen)[0]}:{port}"
         self.started = asyncio.Event()
-        # Set to ask the service to wind up.
+        # Set to ask the service to shut down.
         self.stopping = asyncio.Event()
         self._health = health.aio.HealthServicer()
         self._health_names: list[str] = []
         self._servers = [self.grpc]
         if health_listen:
-            # Mutual TLS turns a probe away before it can say that it only wants a health check.
+            # A plaintext port: mutual TLS would reject a probe before it names the health RPC.
             self._servers.append(grpc_server(takes_bulk=False))
             _bind(self._servers[-1], health_listen, None)
 
     def connect(self, peer: str, *, takes_bulk: bool = True) -> Channel:
+        """Open a channel to a peer, with this server's credentials."""
         return Channel(peer, self.credentials, takes_bulk=takes_bulk)
 
     async def report_health(self, *, is_serving: bool) -> None:
-        """Calls are served either way."""
+        """Set the status that health checks get. Calls are served either way."""
         reply = health_pb2.HealthCheckResponse
         for name in self._health_names:
             await self._health.set(name, reply.SERVING if is_serving else reply.NOT_SERVING)
 
     async def report_unhealthy(self) -> None:
-        """For good."""
+        """Report NOT_SERVING from now on, whatever `report_health` is later told."""
         await self._health.enter_graceful_shutdown()
 
     @asynccontextmanager
@@ -103,6 +107,7 @@ class Server:
 
 
 def grpc_server(*interceptors: grpc.aio.ServerInterceptor, takes_bulk: bool) -> grpc.aio.Server:
+    """A bare gRPC server with the mesh's options. `takes_bulk` is as for `Channel`."""
     options = [*_OPTIONS, *([] if takes_bulk else FIXED_WINDOW)]
     server = grpc.aio.server(options=options, interceptors=interceptors)
     # Generated code adds each method twice, as a generic handler and as a registered one. With

@@ -1,4 +1,4 @@
-"""Follows the run's state on the staleness service."""
+"""Watches the run's state on the staleness service."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ async def follow_run(
     state: Observable[pb.RunState],
     peer: pb.Peer,
 ) -> NoReturn:
-    """Keep `state` current. It raises if the service stays away, or serves another run."""
+    """Keep `state` up to date. Raises if the service stays unreachable, or serves another run."""
     run_id = state.value.run_id
     request = pb.WatchVersionRequest(run_id=run_id, peer=peer)
     while True:
@@ -37,4 +37,5 @@ async def follow_run(
 
 
 def is_over(run: pb.RunState) -> bool:
+    """Whether the run has finished or failed."""
     return run.phase != pb.RUN_PHASE_RUNNING

@@ -1,1 +1,1 @@
-"""A run's folder."""
+"""A run's folder: where each file lies, and how it is written and read."""

@@ -13,24 +13,28 @@ from rollmesh.utils.atomic_io import write_atomically
 
 
 def needs_token(configured: Credentials) -> bool:
+    """Whether the config gives no authentication, so that the run needs a generated token."""
     return not (configured.bearer_token or configured.tls_ca)
 
 
 def is_in_the_way(folder: RunDir, configured: Credentials) -> bool:
-    """Whether the folder has a file of that name which is not fit to be the run's token."""
+    """Whether the folder has a `token` file that cannot serve as the run's token."""
     if not os.path.lexists(folder.token):
         return False
     if not folder.token.is_file() or not os.access(folder.token, os.R_OK):
         return True
-    token, facts = _read(folder), folder.token.stat()
+    token, stat = _read(folder), folder.token.stat()
     if not needs_token(configured):
         return token != configured.bearer_token
-    is_private = facts.st_uid == os.geteuid() and not facts.st_mode & 0o077
+    is_private = stat.st_uid == os.geteuid() and not stat.st_mode & 0o077
     return not (is_private and re.fullmatch(r"[!-~]{16,4096}", token))
 
 
 def secure(folder: RunDir, configured: Credentials) -> Credentials:
-    """The run's credentials. A resume keeps the token, so that its clients can go on."""
+    """Return the run's credentials, and generate its token if it needs one.
+
+    A resume keeps the token, so that its clients can go on.
+    """
     if is_in_the_way(folder, configured):
         folder.token.unlink()
     if not needs_token(configured):
@@ -41,7 +45,10 @@ def secure(folder: RunDir, configured: Credentials) -> Credentials:
 
 
 def credentials_of(folder: RunDir, config: RunConfig) -> Credentials:
-    """For a caller of the folder's live run. Its token comes first: a variable may be another's."""
+    """The credentials for calling the live run in a folder.
+
+    The folder's token comes before the environment's, which may be another run's.
+    """
     if folder.token.exists() and not (config.security.tls_ca or os.getenv("ROLLMESH_TLS_CA")):
         return Credentials(bearer_token=_read(folder))
     return Credentials.load(config)

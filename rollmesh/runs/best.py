@@ -1,4 +1,4 @@
-"""best/rollmesh.json: the evaluation that the model beside it was kept for."""
+"""best/rollmesh.json: the evaluation result for which the best model was export."""
 
 from pathlib import Path
 
@@ -9,45 +9,49 @@ from rollmesh.generation.settings import Frozen
 from rollmesh.runs.run_dir import RunDir
 from rollmesh.utils.atomic_io import make_folder, remove_folder, sync, write_atomically
 
-_RECORD = "rollmesh.json"
-_FIRST_STEP = "best-since"
+_METADATA_FILE = "rollmesh.json"
+_FIRST_STEP_FILE = "best-since"
 
 
 class Best(Frozen):
+    """The step, evaluation and mean reward of the best model so far."""
+
     step: int
     eval: str
     reward: float
 
     def write(self, model_folder: Path) -> None:
-        (model_folder / _RECORD).write_text(self.model_dump_json(indent=2) + "\n")
+        (model_folder / _METADATA_FILE).write_text(self.model_dump_json(indent=2) + "\n")
 
 
 def retire_best(folder: RunDir, first_step: int) -> None:
-    """Moves the model to exports/, since scores from that step on cannot be compared with its."""
-    write_atomically(folder.root / _FIRST_STEP, b"%d\n" % first_step)
+    """Move the best model to exports/: scores from `first_step` on are not comparable with its."""
+    write_atomically(folder.root / _FIRST_STEP_FILE, b"%d\n" % first_step)
     if best := read_best(folder):
-        kept = folder.export(best.step)
-        remove_folder(kept)
-        make_folder(kept.parent)
-        folder.best.rename(kept)
-        for changed in (kept.parent, folder.root):
+        export = folder.export(best.step)
+        remove_folder(export)
+        make_folder(export.parent)
+        folder.best.rename(export)
+        for changed in (export.parent, folder.root):
             sync(changed)
 
 
 def first_comparable_step(folder: RunDir) -> int:
-    path = folder.root / _FIRST_STEP
+    """The first step that may compete for the best model. `retire_best` sets it."""
+    path = folder.root / _FIRST_STEP_FILE
     return int(path.read_text()) if path.exists() else 0
 
 
 def read_best(folder: RunDir) -> Best | None:
-    path = folder.best / _RECORD
+    """Read the best model's result, or return None if there is no best model yet."""
+    path = folder.best / _METADATA_FILE
     try:
         return Best.model_validate_json(path.read_bytes())
     except FileNotFoundError:
         if not folder.best.exists():
             return None
-        fault = "is missing"
+        problem = "is missing"
     except ValidationError:
-        fault = "is damaged"
+        problem = "is damaged"
     # The folder may be the user's own, and the next best model would replace it.
-    raise InputError(f"{path} {fault}; move {folder.best} away, and resume")
+    raise InputError(f"{path} {problem}; move {folder.best} away, and resume")

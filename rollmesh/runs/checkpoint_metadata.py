@@ -11,43 +11,47 @@ from rollmesh.errors import RunError, first_line
 from rollmesh.limits import MIB
 from rollmesh.runs import formats
 
-_RECORD = "checkpoint.json"
+_METADATA_FILE = "checkpoint.json"
 _READERS = 8
 
 
 def whole_checkpoints(folder: Path) -> dict[int, Path]:
-    """By version, oldest first. A folder has such a name only while it is whole."""
+    """The complete checkpoints by version, oldest first. Only those are named step-N."""
     steps = ((path.name.removeprefix("step-"), path) for path in folder.glob("step-*"))
     return dict(sorted((int(step), path) for step, path in steps if step.isdecimal()))
 
 
 def seal(checkpoint: Path, version: int) -> None:
-    record = {"format": formats.CHECKPOINT, "version": version, "files": _checksums(checkpoint)}
-    (checkpoint / _RECORD).write_text(json.dumps(record, indent=2) + "\n")
+    """Write checkpoint.json, once all other files of the checkpoint are written."""
+    metadata = {"format": formats.CHECKPOINT, "version": version, "files": _checksums(checkpoint)}
+    (checkpoint / _METADATA_FILE).write_text(json.dumps(metadata, indent=2) + "\n")
 
 
 def verify(checkpoint: Path, version: int) -> None:
+    """Raise `RunError` unless the checkpoint's version and files match its checkpoint.json."""
     try:
-        record = json.loads((checkpoint / _RECORD).read_bytes())
-        formats.require_format(checkpoint, record["format"], formats.CHECKPOINT)
-        if record["version"] != version:
-            raise ValueError(f"{_RECORD} gives the version {record['version']}")
+        metadata = json.loads((checkpoint / _METADATA_FILE).read_bytes())
+        formats.require_format(checkpoint, metadata["format"], formats.CHECKPOINT)
+        if metadata["version"] != version:
+            raise ValueError(f"{_METADATA_FILE} gives the version {metadata['version']}")
         found = _checksums(checkpoint)
-        wrong = [name for name, checksum in record["files"].items() if found.get(name) != checksum]
+        wrong = [
+            name for name, checksum in metadata["files"].items() if found.get(name) != checksum
+        ]
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise RunError(f"the checkpoint {checkpoint} is damaged: {first_line(error)}") from error
     if wrong:
-        fault = "is not as it was written" if wrong[0] in found else "is missing"
-        raise RunError(f"the checkpoint {checkpoint} is damaged: {wrong[0]} {fault}")
+        problem = "is not as it was written" if wrong[0] in found else "is missing"
+        raise RunError(f"the checkpoint {checkpoint} is damaged: {wrong[0]} {problem}")
 
 
 def _checksums(checkpoint: Path) -> dict[str, str]:
-    files = (path for path in checkpoint.rglob("*") if path.is_file() and path.name != _RECORD)
-    return checksums(checkpoint, files)
+    files = (path for path in checkpoint.rglob("*") if path.is_file())
+    return checksums(checkpoint, (path for path in files if path.name != _METADATA_FILE))
 
 
 def checksums(folder: Path, files: Iterable[Path]) -> dict[str, str]:
-    """Of some of a folder's files, by their names in it."""
+    """The checksums of these files, by their paths relative to `folder`."""
     files = sorted(files)
     names = (str(path.relative_to(folder)) for path in files)
     with ThreadPoolExecutor(_READERS) as readers:

@@ -1,4 +1,4 @@
-"""`code/step-N/`: a copy of the job's own Python files, as they were from that step on."""
+"""`code/step-N/`: a snapshot of the job's own Python files, as used from that step on."""
 
 import json
 import os
@@ -7,15 +7,15 @@ from pathlib import Path
 
 from rollmesh.utils.atomic_io import folder_written_atomically
 
-# A launcher names the copy there, so that a service which starts late runs the same code.
+# A launcher sets it to the snapshot's folder, so a service that starts late runs the same code.
 KEPT_CODE_VARIABLE = "ROLLMESH_KEPT_CODE"
 _INDEX = "origins.json"
 
 
-def keep_code(copy: Path, sources: Mapping[Path, bytes], base_dir: Path) -> None:
-    """It is private, since code may hold a key."""
+def write_snapshot(snapshot: Path, sources: Mapping[Path, bytes], base_dir: Path) -> None:
+    """Write a snapshot of these sources. Its folder is private, since code may hold a key."""
     base_dir, index = base_dir.resolve(), {}
-    with folder_written_atomically(copy) as partial:
+    with folder_written_atomically(snapshot) as partial:
         # Compose shares a run's folder with its owner's group, who must be able to delete it.
         is_shared = partial.stat().st_mode & 0o2020 == 0o2020
         if not is_shared:
@@ -32,16 +32,18 @@ def keep_code(copy: Path, sources: Mapping[Path, bytes], base_dir: Path) -> None
             partial.chmod(0o770)
 
 
-def kept_files(copy: Path) -> dict[Path, Path]:
-    """Each file's copy, by the path of its original. Those that were deleted are left out."""
-    index = json.loads((copy / _INDEX).read_bytes()) if (copy / _INDEX).exists() else {}
-    return {Path(path): copy / name for path, name in index.items() if (copy / name).exists()}
+def snapshot_files(snapshot: Path) -> dict[Path, Path]:
+    """Each file of a snapshot, by the path of its original. Deleted files are left out."""
+    index = json.loads((snapshot / _INDEX).read_bytes()) if (snapshot / _INDEX).exists() else {}
+    return {
+        Path(path): snapshot / name for path, name in index.items() if (snapshot / name).exists()
+    }
 
 
 def launched_files() -> dict[Path, Path]:
-    """The `kept_files` that this process is to run in place of their originals."""
-    copy = os.getenv(KEPT_CODE_VARIABLE)
-    return kept_files(Path(copy)) if copy else {}
+    """The `snapshot_files` that this process must run in place of their originals."""
+    snapshot = os.getenv(KEPT_CODE_VARIABLE)
+    return snapshot_files(Path(snapshot)) if snapshot else {}
 
 
 def is_installed(path: Path) -> bool:

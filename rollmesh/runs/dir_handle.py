@@ -1,7 +1,7 @@
-"""Holds a run's folder open, so that a job keeps to it when it is renamed.
+"""Pins a run's folder by a file descriptor, so that a job stays with it if it is renamed.
 
-Another job may then take the old name. Linux gives an open folder a path of its own under /proc,
-which works in any library and any process of the user's. Elsewhere the folder is known by its name.
+Another job may then take the old name. Linux gives an open folder a path under /proc, which works
+in any library and in any process of the same user. Elsewhere the folder's name is used.
 """
 
 import os
@@ -14,12 +14,12 @@ from rollmesh.errors import InputError, RunError
 from rollmesh.runs.run_dir import RunDir
 from rollmesh.utils.atomic_io import make_folder
 
-_HELD_PATH = re.compile(r"/proc/\d+/fd/\d+")
+_FD_PATH = re.compile(r"/proc/\d+/fd/\d+")
 
 
 @contextmanager
 def held(name: Path) -> Iterator[RunDir]:
-    """Makes the folder if it is new. Errors from the block call it by its name."""
+    """Yield the pinned folder, which is created if need be. Errors from the block show its name."""
     try:
         make_folder(name)
         descriptor = os.open(name, os.O_RDONLY | os.O_DIRECTORY)
@@ -38,13 +38,13 @@ def held(name: Path) -> Iterator[RunDir]:
 
 
 def by_name(folder: RunDir, name: Path) -> RunDir:
-    """A held folder as a user knows it: by `name`, unless it has been moved."""
+    """A pinned folder under the name to show the user: `name`, or its new one if it was moved."""
     return RunDir(name if _is_same(folder.root, name) else folder.root.resolve())
 
 
 def with_names(text: str) -> str:
-    """A message, with the present name of each held folder in it."""
-    return _HELD_PATH.sub(lambda path: os.path.realpath(path[0]), text)
+    """Replace the /proc path of each pinned folder in a message by the folder's current name."""
+    return _FD_PATH.sub(lambda path: os.path.realpath(path[0]), text)
 
 
 def _is_same(one: Path, other: Path) -> bool:

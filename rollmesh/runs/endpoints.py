@@ -11,6 +11,8 @@ from rollmesh.utils.atomic_io import write_atomically
 
 @dataclass(frozen=True)
 class ServiceEntry:
+    """One service in mesh.json."""
+
     name: str
     address: str
     metrics_address: str
@@ -18,12 +20,13 @@ class ServiceEntry:
 
 
 def write_mesh_file(folder: RunDir, run_id: str, services: Iterable[ServiceEntry]) -> None:
+    """Write mesh.json."""
     mesh = {"run_id": run_id, "services": [asdict(service) for service in services]}
     write_atomically(folder.mesh, json.dumps(mesh, indent=2).encode(), b"\n")
 
 
 def read_addresses(folder: RunDir) -> tuple[str, dict[str, str]]:
-    """The run's id, and the address of each service by its name."""
+    """Return the run's id, and the address of each service by its name."""
     if not folder.mesh.exists():
         raise FileNotFoundError(f"no mesh is serving in {folder.root}: it has no mesh.json")
     try:

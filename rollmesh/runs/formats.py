@@ -11,6 +11,7 @@ CHECKPOINT = 1
 
 
 def require_format(path: Path, found: object, known: int) -> None:
+    """Raise `InputError` unless a file's format version is the one that this release reads."""
     if found != known:
         is_newer = isinstance(found, int) and found > known
         raise InputError(

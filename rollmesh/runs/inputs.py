@@ -1,4 +1,7 @@
-"""inputs.json: fingerprints of what a config only names, so that a resume sees an edit."""
+"""inputs.json: fingerprints of a run's models, code and evaluation data.
+
+A config only names these, so without fingerprints a resume would not notice an edit.
+"""
 
 import os
 from collections.abc import Mapping
@@ -13,7 +16,7 @@ from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import InputError
 from rollmesh.generation.settings import Frozen
 from rollmesh.runs.checkpoint_metadata import checksums
-from rollmesh.runs.code_snapshot import keep_code, kept_files
+from rollmesh.runs.code_snapshot import snapshot_files, write_snapshot
 from rollmesh.runs.run_dir import RunDir
 from rollmesh.runs.user_code import own_code
 from rollmesh.utils.atomic_io import write_atomically
@@ -29,7 +32,7 @@ _MODEL_FILES = (
 Fingerprints = dict[str, dict[str, str]]
 
 
-class _Stored(Frozen):
+class _InputsFile(Frozen):
     fingerprints: Fingerprints = {}  # noqa: RUF012 - pydantic copies it
     # The folder in code/ that is in use.
     code: str = ""
@@ -37,7 +40,7 @@ class _Stored(Frozen):
 
 @dataclass(frozen=True)
 class Inputs:
-    """They are known by content, so a project may be moved or copied."""
+    """The fingerprints of a job's inputs. They depend on content alone, so a project may move."""
 
     fingerprints: Fingerprints
     sources: dict[Path, bytes]
@@ -47,7 +50,7 @@ class Inputs:
     def of(
         cls, config: RunConfig, evaluations: Mapping[str, str], *, with_code: bool = True
     ) -> Self:
-        """`evaluations` has the digest of each one's rows."""
+        """Fingerprint a config's inputs. `evaluations` has the digest of each evaluation's data."""
         found = {f"the rows of eval.{name}": {"": rows} for name, rows in evaluations.items()}
         sources: dict[Path, bytes] = {}
         try:
@@ -65,7 +68,7 @@ class Inputs:
         return cls(found, sources, config.base_dir)
 
     def changes(self, folder: RunDir) -> str:
-        """In words. An input that the folder has no fingerprint of counts as unchanged."""
+        """Name the inputs that differ from the run's. One that it never stored is unchanged."""
         changes = []
         for name, before in _read(folder).fingerprints.items():
             now = self.fingerprints.get(name, before)
@@ -75,38 +78,41 @@ class Inputs:
         return " and ".join(changes)
 
     def require_unchanged(self, folder: RunDir) -> None:
+        """Raise `InputError` if any input differs from the run's."""
         if changes := self.changes(folder):
-            copy = kept_code(folder) if "the code of" in changes else None
+            snapshot = kept_code(folder) if "the code of" in changes else None
             raise InputError(
                 f"{changes} changed since this run began, and its curves would join two different "
                 "jobs. Undo that"
-                + (f" ({copy} has the code as it was)" if copy else "")
+                + (f" ({snapshot} has the code as it was)" if snapshot else "")
                 + ", start again in another --run-dir, or resume with --accept-changes"
             )
 
     def keep(self, folder: RunDir, step: int) -> None:
-        before, copy = _read(folder), kept_code(folder)
-        kept = kept_files(copy) if copy else {}
-        if {path: file.read_bytes() for path, file in kept.items()} != self.sources:
-            copy = folder.code / f"step-{step}"
-            keep_code(copy, self.sources, self.base_dir)
+        """Store the fingerprints, and a new code snapshot if the code has changed."""
+        before, snapshot = _read(folder), kept_code(folder)
+        files = snapshot_files(snapshot) if snapshot else {}
+        if {path: file.read_bytes() for path, file in files.items()} != self.sources:
+            snapshot = folder.code / f"step-{step}"
+            write_snapshot(snapshot, self.sources, self.base_dir)
         # An evaluation that is left out now may come back.
         fingerprints = before.fingerprints | self.fingerprints
-        now = _Stored(fingerprints=fingerprints, code=copy.name if copy else "")
+        now = _InputsFile(fingerprints=fingerprints, code=snapshot.name if snapshot else "")
         if now != before:
             write_atomically(folder.inputs, now.model_dump_json(indent=2).encode(), b"\n")
 
 
 def kept_code(folder: RunDir) -> Path | None:
+    """The folder of the code snapshot that the run uses, if it has one."""
     name = _read(folder).code
     return folder.code / name if name else None
 
 
-def _read(folder: RunDir) -> _Stored:
+def _read(folder: RunDir) -> _InputsFile:
     try:
-        return _Stored.model_validate_json(folder.inputs.read_bytes())
+        return _InputsFile.model_validate_json(folder.inputs.read_bytes())
     except FileNotFoundError:
-        return _Stored()
+        return _InputsFile()
     except ValidationError:
         raise InputError(
             f"{folder.inputs} is damaged; remove it, and a resume takes model, code and "

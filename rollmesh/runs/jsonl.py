@@ -1,4 +1,4 @@
-"""The JSON-lines files of a run."""
+"""Reads and writes a run's JSONL files, and turns groups into their sample records."""
 
 import json
 import os
@@ -12,22 +12,23 @@ from rollmesh.utils.json import json_field, json_object_field
 from rollmesh.v1 import generation_pb2 as pb
 
 Record = dict[str, Any]
-# Keys that every line must have, and the type of each.
+# Keys that every record must have, and the type of each.
 Columns = Mapping[str, type]
 
-# In RecordEvaluation's stream, it marks a line that has the label and metadata of the one before.
+# In RecordEvaluation's stream, marks a record with the label and metadata of the one before.
 SAME_ROW = "same_row"
 
 _FIRST_TAIL_BYTES = 8192
 
 
-def encode_lines(lines: Iterable[Record]) -> bytes:
+def encode_lines(records: Iterable[Record]) -> bytes:
+    """Encode records as JSONL."""
     # ASCII, since many readers also split lines at U+2028 and U+0085, which models do sample.
-    return "".join(json.dumps(line, allow_nan=False) + "\n" for line in lines).encode()
+    return "".join(json.dumps(record, allow_nan=False) + "\n" for record in records).encode()
 
 
 def read_jsonl(path: Path, columns: Columns | None = None) -> list[Record]:
-    """The whole lines of a file, which may be absent or still being written."""
+    """Read a file's complete lines. It may be absent, or still being written."""
     return list(iter_lines(path, columns))
 
 
@@ -46,23 +47,23 @@ def iter_lines(path: Path, columns: Columns | None = None) -> Iterator[Record]:
 
 
 def read_lines_from_step(path: Path, step: int) -> list[Record]:
-    """Of a file in the order of its steps. It reads from the end, so its cost does not grow."""
+    """Read the records from `step` on, of a file sorted by step. It reads only the file's tail."""
     size = _FIRST_TAIL_BYTES
     while True:
-        texts, is_all = _whole_lines(path, size)
-        lines: list[Record] = []
+        texts, is_all = _tail_lines(path, size)
+        records: list[Record] = []
         for text in reversed(texts):
-            line = _parse(text, path, f"line {len(lines) + 1} from the end", {"step": int})
-            if line["step"] < step:
-                return lines[::-1]
-            lines.append(line)
+            record = _parse(text, path, f"line {len(records) + 1} from the end", {"step": int})
+            if record["step"] < step:
+                return records[::-1]
+            records.append(record)
         if is_all:
-            return lines[::-1]
+            return records[::-1]
         size *= 4
 
 
-def _whole_lines(path: Path, last_bytes: int) -> tuple[list[bytes], bool]:
-    """Those in the file's last bytes, and whether they are all that it has."""
+def _tail_lines(path: Path, last_bytes: int) -> tuple[list[bytes], bool]:
+    """The complete lines in a file's last bytes, and whether they are all that it has."""
     try:
         with path.open("rb") as file:
             start = os.fstat(file.fileno()).st_size - last_bytes
@@ -76,36 +77,39 @@ def _whole_lines(path: Path, last_bytes: int) -> tuple[list[bytes], bool]:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _parse(text: bytes, path: Path, place: str, columns: Columns) -> Record:
+def _parse(text: bytes, path: Path, location: str, columns: Columns) -> Record:
     try:
-        line = json.loads(text)
-        if not (isinstance(line, dict) and line):
+        record = json.loads(text)
+        if not (isinstance(record, dict) and record):
             raise ValueError("it is not an object with keys")
         for key, kind in columns.items():
-            if not isinstance(line.get(key), kind):
+            if not isinstance(record.get(key), kind):
                 raise ValueError(f"it has no valid {key}")
     except ValueError as error:
-        raise InputError(f"{path}, {place}: damaged: {error}") from None
-    return line
+        raise InputError(f"{path}, {location}: damaged: {error}") from None
+    return record
 
 
 def sample_lines(group: pb.Group, **columns: Any) -> list[Record]:
-    """A line for each episode of a group, however many rows it has, beginning with `columns`."""
+    """One record for each completion or episode of a group, beginning with `columns`."""
     shared = columns | {
         "prompt": json_field(group.prompt_json, "prompt_json"),
         "label": json_field(group.label_json, "label_json"),
         "metadata": json_object_field(group.metadata_json, "metadata_json"),
         **({"source": group.source} if group.source else {}),
     }
-    return [shared | _episode([group.samples[row] for row in rows]) for rows in episode_rows(group)]
+    return [
+        shared | _episode_record([group.samples[row] for row in rows])
+        for rows in episode_rows(group)
+    ]
 
 
-def _episode(rows: list[pb.Sample]) -> Record:
-    *others, last = rows
+def _episode_record(samples: list[pb.Sample]) -> Record:
+    *others, last = samples
     # An evaluation also has the episodes in which the agent never called the model.
-    versions = [span.version for row in rows for span in row.version_spans]
+    versions = [span.version for sample in samples for span in sample.version_spans]
     return {
-        **_row(last),
+        **_sample_record(last),
         "reward": last.reward if last.HasField("reward") else None,
         "components": dict(sorted(last.components.items())),
         "reward_notes": dict(sorted(last.reward_notes.items())),
@@ -114,17 +118,18 @@ def _episode(rows: list[pb.Sample]) -> Record:
         "min_version": min(versions, default=None),
         "max_version": max(versions, default=None),
         **({"limit": last.episode_limit} if last.episode_limit else {}),
-        **({"other_rows": [_row(row) for row in others]} if others else {}),
+        **({"other_rows": [_sample_record(sample) for sample in others]} if others else {}),
     }
 
 
-def _row(sample: pb.Sample) -> Record:
-    line: Record = {"response": sample.text, "token_ids": list(sample.token_ids)}
+def _sample_record(sample: pb.Sample) -> Record:
+    record: Record = {"response": sample.text, "token_ids": list(sample.token_ids)}
     if sample.messages_json:
-        line["messages"] = json_field(sample.messages_json, "messages_json")
-        line["prompt_message_count"] = sample.prompt_message_count
-    return line
+        record["messages"] = json_field(sample.messages_json, "messages_json")
+        record["prompt_message_count"] = sample.prompt_message_count
+    return record
 
 
 def finish_reason_name(reason: pb.FinishReason.ValueType) -> Literal["stop", "length"]:
+    """A finish reason as records and reward functions spell it."""
     return "length" if reason == pb.FINISH_REASON_LENGTH else "stop"

@@ -1,6 +1,7 @@
-"""Labels and metadata that are too large to repeat on each sample, and have a file instead.
+"""Offloads labels and metadata that are too large to repeat in each sample's record.
 
-A sample's line names such files under `stored_in`, by their paths from its own file's folder.
+Each goes to a file of its own. The record names it under `stored_in`, by a path relative to the
+folder of the record's file.
 """
 
 import json
@@ -19,32 +20,33 @@ from rollmesh.utils.atomic_io import write_atomically
 
 FIELDS = ("label", "metadata")
 STORED_IN = "stored_in"
+_REPLACED = (*FIELDS, STORED_IN)
 MAX_INLINE_BYTES = 16 * 1024
 
-# `rollmesh score` reads anyone's lines, which must not name just any file.
+# `rollmesh score` reads anyone's records, which must not name just any file.
 _PATH = re.compile(r"(\.\./){0,2}large/[0-9a-f]{32}\.json")
 
 
-def set_aside(line: Record, folder: RunDir, samples_file: Path) -> Record:
-    """The line's label and metadata as its file will have them, once the large ones are stored."""
-    kept, stored_in = {}, {}
-    for field in filter(line.__contains__, FIELDS):
-        data = json.dumps(line[field]).encode()
+def set_aside(record: Record, folder: RunDir, samples_file: Path) -> Record:
+    """Write a record's large label or metadata to files, and return the fields to store instead."""
+    inline, stored_in = {}, {}
+    for field in filter(record.__contains__, FIELDS):
+        data = json.dumps(record[field]).encode()
         if len(data) <= MAX_INLINE_BYTES:
-            kept[field] = line[field]
+            inline[field] = record[field]
             continue
         path = folder.samples / "large" / f"{xxhash.xxh3_128_hexdigest(data)}.json"
         if not (path.exists() and path.stat().st_size == len(data)):
             write_atomically(path, data)
         stored_in[field] = os.path.relpath(path, samples_file.parent)
-        if field == "metadata" and isinstance(line[field], dict):
-            kept[field] = _small_entries(line[field])
-    return kept | ({STORED_IN: stored_in} if stored_in else {})
+        if field == "metadata" and isinstance(record[field], dict):
+            inline[field] = _small_entries(record[field])
+    return inline | ({STORED_IN: stored_in} if stored_in else {})
 
 
-def with_values(line: Record, values: Record) -> Record:
-    """The line with what `set_aside` returned in place of its own label and metadata."""
-    return {k: v for k, v in line.items() if k in values or k not in (*FIELDS, STORED_IN)} | values
+def with_values(record: Record, values: Record) -> Record:
+    """The record with `values`, as from `set_aside`, in place of its label and metadata."""
+    return {k: v for k, v in record.items() if k in values or k not in _REPLACED} | values
 
 
 def _small_entries(metadata: dict[str, Any]) -> dict[str, Any]:
@@ -57,15 +59,15 @@ def _small_entries(metadata: dict[str, Any]) -> dict[str, Any]:
 
 
 class LargeValues:
-    """Reads them back. The samples of a group are adjacent, and share one copy."""
+    """Reads offloaded values back. It caches the last, which a group's adjacent samples share."""
 
     def __init__(self) -> None:
         self._last: dict[str, tuple[Path, Any]] = {}
 
-    def whole(self, line: Record, samples_file: Path) -> Record:
-        """The line as if nothing had been set aside."""
-        values = {field: self._read(field, path) for field, path in stored(line, samples_file)}
-        return {k: v for k, v in line.items() if k != STORED_IN} | values if values else line
+    def whole(self, record: Record, samples_file: Path) -> Record:
+        """The record as it was before its values were offloaded."""
+        values = {field: self._read(field, path) for field, path in stored(record, samples_file)}
+        return {k: v for k, v in record.items() if k != STORED_IN} | values if values else record
 
     def _read(self, field: str, path: Path) -> Any:
         if field not in self._last or self._last[field][0] != path:
@@ -73,15 +75,16 @@ class LargeValues:
         return self._last[field][1]
 
 
-def stored(line: Record, samples_file: Path) -> Iterator[tuple[str, Path]]:
-    """Each field that was set aside, with its file."""
-    names = line.get(STORED_IN)
+def stored(record: Record, samples_file: Path) -> Iterator[tuple[str, Path]]:
+    """Each offloaded field of a record, with its file."""
+    names = record.get(STORED_IN)
     for field in FIELDS if isinstance(names, dict) else ():
-        if _PATH.fullmatch(name := str(line[STORED_IN].get(field))):
+        if _PATH.fullmatch(name := str(record[STORED_IN].get(field))):
             yield field, (samples_file.resolve().parent / name).resolve()
 
 
 def read_stored(path: Path) -> bytes:
+    """Read an offloaded value's bytes, and check them against the digest in the file's name."""
     try:
         data = path.read_bytes()
     except OSError as error:

@@ -1,104 +1,57 @@
-"""Where things lie in a run's folder. docs/reference/run-folder.md describes each."""
+"""The paths in a run's folder. docs/reference/run-folder.md describes each."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 
+class _Entry:
+    """An attribute of `RunDir` that is a fixed path under its root."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, folder: "RunDir", owner: type) -> Path:
+        return folder.root / self._name
+
+
 @dataclass(frozen=True)
 class RunDir:
+    """The paths of a run's files under `root`. It reads and writes nothing."""
+
     root: Path
 
-    @property
-    def record(self) -> Path:
-        return self.root / "run.json"
-
-    @property
-    def token(self) -> Path:
-        return self.root / "token"
-
-    @property
-    def inputs(self) -> Path:
-        return self.root / "inputs.json"
-
-    @property
-    def code(self) -> Path:
-        return self.root / "code"
-
-    @property
-    def launcher_lock(self) -> Path:
-        return self.root / ".launcher.lock"
-
-    @property
-    def trainer_lock(self) -> Path:
-        return self.root / ".trainer.lock"
-
-    @property
-    def mesh(self) -> Path:
-        return self.root / "mesh.json"
-
-    @property
-    def ledger(self) -> Path:
-        return self.root / "ledger" / "ledger.sqlite"
-
-    @property
-    def ledger_copy(self) -> Path:
-        return self.root / "ledger-copy.sqlite"
-
-    @property
-    def journal(self) -> Path:
-        return self.root / "journal"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.root / "checkpoints"
-
-    @property
-    def final(self) -> Path:
-        return self.root / "final"
-
-    @property
-    def best(self) -> Path:
-        return self.root / "best"
-
-    @property
-    def exports(self) -> Path:
-        return self.root / "exports"
-
-    @property
-    def metrics(self) -> Path:
-        return self.root / "metrics.jsonl"
-
-    @property
-    def evals(self) -> Path:
-        return self.root / "evals.jsonl"
-
-    @property
-    def timeline(self) -> Path:
-        return self.root / "timeline.jsonl"
-
-    @property
-    def report(self) -> Path:
-        return self.root / "report.html"
-
-    @property
-    def tensorboard(self) -> Path:
-        return self.root / "tensorboard"
-
-    @property
-    def samples(self) -> Path:
-        return self.root / "samples"
-
-    @property
-    def logs(self) -> Path:
-        return self.root / "logs"
+    record = _Entry("run.json")
+    token = _Entry("token")
+    inputs = _Entry("inputs.json")
+    code = _Entry("code")
+    launcher_lock = _Entry(".launcher.lock")
+    trainer_lock = _Entry(".trainer.lock")
+    mesh = _Entry("mesh.json")
+    ledger = _Entry("ledger/ledger.sqlite")
+    ledger_copy = _Entry("ledger-copy.sqlite")
+    journal = _Entry("journal")
+    checkpoints = _Entry("checkpoints")
+    final = _Entry("final")
+    best = _Entry("best")
+    exports = _Entry("exports")
+    metrics = _Entry("metrics.jsonl")
+    evals = _Entry("evals.jsonl")
+    timeline = _Entry("timeline.jsonl")
+    report = _Entry("report.html")
+    tensorboard = _Entry("tensorboard")
+    samples = _Entry("samples")
+    logs = _Entry("logs")
 
     def export(self, step: int) -> Path:
+        """The model that was exported at a step."""
         return self.exports / f"step-{step}"
 
     def trained_samples(self, step: int) -> Path:
+        """The samples that a step trained on."""
         return self.samples / f"step-{step:06d}.jsonl"
 
     def dropped_samples(self, slot: int) -> Path:
+        """The samples of a slot whose group was not trained on."""
         return self.samples / "dropped" / f"slot-{slot:08d}.jsonl"
 
     def evaluation_samples(self, name: str, step: int) -> Path:
@@ -108,7 +61,7 @@ class RunDir:
         return self.logs / f"{service}.log"
 
     def outputs(self) -> list[Path]:
-        """What a run would overwrite, if it were there before the run."""
+        """The paths that a new run would overwrite if they existed."""
         return [
             self.ledger,
             self.ledger_copy,

@@ -1,6 +1,6 @@
 """run.json: which run a folder holds, and its resolved config.
 
-People pass it around, so its secrets are redacted. A private file beside it then has the whole.
+People share this file, so its secrets are redacted. If it had any, run.private.json has them.
 """
 
 import json
@@ -24,33 +24,37 @@ _MAY_BE_A_KEY = re.compile(r'"[!#-~]{12,}"[,\]}]')
 
 
 class RunMetadata(Frozen):
+    """The content of run.json."""
+
     format: int = formats.RUN_FOLDER
     run_id: str
     config: RunConfig
 
 
-def write_record(path: Path, record: RunMetadata) -> None:
-    shown = json.dumps(redact(record.model_dump(mode="json")), indent=2, ensure_ascii=False)
-    if REDACTED in shown:
-        whole = record.model_dump_json(indent=2)
-        write_atomically(private_twin(path), whole.encode(), b"\n", private=True)
+def write_record(path: Path, metadata: RunMetadata) -> None:
+    """Write run.json, and run.private.json if the config has secrets."""
+    redacted = json.dumps(redact(metadata.model_dump(mode="json")), indent=2, ensure_ascii=False)
+    if REDACTED in redacted:
+        unredacted = metadata.model_dump_json(indent=2)
+        write_atomically(_private_path(path), unredacted.encode(), b"\n", private=True)
     # A key may have a name that does not give it away.
-    calls = [call for reward in record.config.rewards.values() for call in (reward, *reward.parts)]
-    is_private = REDACTED in shown or _MAY_BE_A_KEY.search(json.dumps([c.kwargs for c in calls]))
-    write_atomically(path, shown.encode(), b"\n", private=bool(is_private))
-    if REDACTED not in shown:
-        private_twin(path).unlink(missing_ok=True)
+    rewards = metadata.config.rewards.values()
+    calls = [call for reward in rewards for call in (reward, *reward.parts)]
+    is_private = REDACTED in redacted or _MAY_BE_A_KEY.search(json.dumps([c.kwargs for c in calls]))
+    write_atomically(path, redacted.encode(), b"\n", private=bool(is_private))
+    if REDACTED not in redacted:
+        _private_path(path).unlink(missing_ok=True)
 
 
-def private_twin(path: Path) -> Path:
+def _private_path(path: Path) -> Path:
     return path.with_suffix(".private.json")
 
 
 def read_record(path: Path, *, needs_secrets: bool = False) -> RunMetadata:
-    """With its secrets, unless this is a copy of the folder that came without them."""
-    record, twin = _read(path), private_twin(path)
-    is_redacted = REDACTED in record.model_dump_json()
-    return _read(twin) if is_redacted and (needs_secrets or twin.exists()) else record
+    """Read run.json with its secrets, unless the folder was copied without run.private.json."""
+    metadata, private = _read(path), _private_path(path)
+    is_redacted = REDACTED in metadata.model_dump_json()
+    return _read(private) if is_redacted and (needs_secrets or private.exists()) else metadata
 
 
 def _read(path: Path) -> RunMetadata:
@@ -73,19 +77,19 @@ def _read(path: Path) -> RunMetadata:
 
 
 def open_run(folder: RunDir) -> RunMetadata:
-    """For commands that read a run's folder. It has no secrets, though an older file may."""
+    """Read a folder's run.json for display. It is redacted again, as an older file may not be."""
     if not folder.record.exists():
         inner = RunDir(folder.root / "run")
         hint = f"; did you mean {inner.root}?" if inner.record.exists() else ""
         raise InputError(f"{folder.root} is not a run's folder: it has no run.json{hint}")
-    record = _read(folder.record)
-    return RunMetadata.model_validate_json(json.dumps(redact(record.model_dump(mode="json"))))
+    metadata = _read(folder.record)
+    return RunMetadata.model_validate_json(json.dumps(redact(metadata.model_dump(mode="json"))))
 
 
 def previous_record(folder: RunDir, config: RunConfig) -> RunMetadata | None:
-    """The record of the run that `config` would continue, or None in a fresh folder."""
+    """The metadata of the run that `config` would resume, or None in a fresh folder."""
     if not folder.record.exists():
         return None
-    record = read_record(folder.record)
-    require_resumable(record.config, config)
-    return record
+    metadata = read_record(folder.record)
+    require_resumable(metadata.config, config)
+    return metadata

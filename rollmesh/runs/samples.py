@@ -1,4 +1,4 @@
-"""Finds and words the samples in a run's folder."""
+"""Finds the sample files in a run's folder, and formats their records as text."""
 
 import json
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Any
 from rollmesh.runs.jsonl import Record
 from rollmesh.runs.run_dir import RunDir
 
-# What an audit and a resume read from a line of metrics.jsonl.
+# What an audit and a resume read from a record of metrics.jsonl.
 METRICS_COLUMNS = {"step": int, "sample_count": int}
 
 
@@ -18,25 +18,27 @@ def numbered_files(folder: Path) -> dict[int, Path]:
 
 
 def evaluation_names(folder: RunDir) -> list[str]:
+    """The evaluations that have samples in the folder."""
     return sorted(path.name for path in folder.samples.glob("eval/*/"))
 
 
 def prompt_text(prompt: Any) -> str:
-    """A prompt for people: a string as it is, and a message list with a line for each role."""
+    """A prompt as text: a string as it is, and a message list with a line for each message."""
     if isinstance(prompt, list) and all(isinstance(m, dict) and "role" in m for m in prompt):
         return messages_text(prompt)
     return prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False)
 
 
 def messages_text(messages: list[dict[str, Any]]) -> str:
+    """A conversation as text, with its reasoning and tool calls."""
     return "\n".join(f"{message['role']}: {_message_text(message)}" for message in messages)
 
 
-def response_text(line: Record) -> str:
-    """Of an episode, each row's conversation from the model's first reply on."""
-    if "messages" not in line:
-        return str(line["response"])
-    rows = [*line.get("other_rows", ()), line]
+def response_text(record: Record) -> str:
+    """A sample's completion. For an episode, each conversation from the model's first turn on."""
+    if "messages" not in record:
+        return str(record["response"])
+    rows = [*record.get("other_rows", ()), record]
     texts = [
         messages_text(row.get("messages", [])[row.get("prompt_message_count", 0) :]) for row in rows
     ]
@@ -45,10 +47,11 @@ def response_text(line: Record) -> str:
     return "\n".join(texts)
 
 
-def cut_off_note(line: Record) -> str:
-    if "limit" in line:
-        return f"reached {line['limit']}"
-    return "cut off" if line["finish_reason"] == "length" else ""
+def cut_off_note(record: Record) -> str:
+    """A note on why a sample ended early, or an empty string if it did not."""
+    if "limit" in record:
+        return f"reached {record['limit']}"
+    return "cut off" if record["finish_reason"] == "length" else ""
 
 
 def _message_text(message: dict[str, Any]) -> str:

@@ -6,8 +6,8 @@ from rollmesh.config.resolve import RunConfig
 from rollmesh.runs.jsonl import Record
 
 # Fewer flat groups than this may be chance.
-_GROUPS_TO_JUDGE = 4
-# A model often learns to stop within a few steps, unless nearly every answer is cut off.
+_MIN_FLAT_GROUPS = 4
+# A model often learns to stop within a few steps, unless nearly every completion is cut off.
 _MOSTLY, _STEPS_MOSTLY_CUT_OFF, _NEARLY_ALL = 0.5, 3, 0.9
 
 _ERRORS = (
@@ -35,39 +35,44 @@ _EPISODES_CUT_OFF = (
 
 
 class Advisor:
+    """Watches each step's metrics for reward errors, flat rewards and truncated completions."""
+
     def __init__(self, config: RunConfig) -> None:
         self._config = config
-        self._given: set[str] = set()
+        self._issued: set[str] = set()
         self._groups = 0
         self._has_varied = False
-        self._steps_cut_off = 0
+        self._truncated_steps = 0
 
-    def on_step(self, line: Record) -> list[str]:
-        fresh = {text: facts for text, facts in self._findings(line) if text not in self._given}
-        self._given.update(fresh)
-        return [text.format(**facts) for text, facts in fresh.items()]
+    def on_step(self, metrics: Record) -> list[str]:
+        """Take a record of metrics.jsonl, and return the warnings that are new."""
+        fresh = {
+            text: values for text, values in self._warnings(metrics) if text not in self._issued
+        }
+        self._issued.update(fresh)
+        return [text.format(**values) for text, values in fresh.items()]
 
-    def _findings(self, line: Record) -> Iterator[tuple[str, Record]]:
+    def _warnings(self, metrics: Record) -> Iterator[tuple[str, Record]]:
         config = self._config
-        is_last = line["step"] == config.run.steps
+        is_last = metrics["step"] == config.run.steps
         self._groups += config.run.groups_per_step
-        self._has_varied |= line["flat_fraction"] != 1
-        cut_off = line["truncated_fraction"]
-        self._steps_cut_off = self._steps_cut_off + 1 if cut_off > _MOSTLY else 0
+        self._has_varied |= metrics["flat_fraction"] != 1
+        truncated = metrics["truncated_fraction"]
+        self._truncated_steps = self._truncated_steps + 1 if truncated > _MOSTLY else 0
 
-        if errors := line["reward_errors"]:
+        if errors := metrics["reward_errors"]:
             scorer = "agent or the reward" if config.agent else "reward"
-            yield _ERRORS, {"count": errors, "scorer": scorer, "cause": line.get("reward_error")}
-        if line["unscored_fraction"] == 1:
+            yield _ERRORS, {"count": errors, "scorer": scorer, "cause": metrics.get("reward_error")}
+        if metrics["unscored_fraction"] == 1:
             # A teacher's signal needs no score.
             if config.expects_scores:
                 yield (
                     _UNSCORED,
                     {"scorer": "reward function" if config.training_reward else "agent"},
                 )
-        elif not self._has_varied and (self._groups >= _GROUPS_TO_JUDGE or is_last):
-            yield _FLAT, {"groups": self._groups, "mean": line["reward"]}
-        is_lasting = self._steps_cut_off >= min(_STEPS_MOSTLY_CUT_OFF, config.run.steps)
-        if cut_off >= _NEARLY_ALL or is_lasting:
+        elif not self._has_varied and (self._groups >= _MIN_FLAT_GROUPS or is_last):
+            yield _FLAT, {"groups": self._groups, "mean": metrics["reward"]}
+        is_lasting = self._truncated_steps >= min(_STEPS_MOSTLY_CUT_OFF, config.run.steps)
+        if truncated >= _NEARLY_ALL or is_lasting:
             text = _EPISODES_CUT_OFF if config.agent else _CUT_OFF
-            yield text, {"share": cut_off, "limit": config.sampling.max_new_tokens}
+            yield text, {"share": truncated, "limit": config.sampling.max_new_tokens}

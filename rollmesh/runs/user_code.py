@@ -11,30 +11,33 @@ from rollmesh.runs.code_snapshot import is_installed
 
 
 def own_code(config: RunConfig) -> dict[str, list[Path]]:
-    """For each file or module that the config names: its file, and then those that it imports."""
+    """For each file or module that the config names: its file, then the files that it imports."""
     calls = [call for reward in config.rewards.values() for call in reward.parts or (reward,)]
     names = [call.function for call in calls] + [agent.function for agent in config.agents.values()]
     names += [config.algorithm.advantage, config.algorithm.loss]
-    places = dict.fromkeys(_place(name) for name in names if "://" not in name)
-    found = {place: _files(place, config.base_dir) for place in places if place}
-    return {place: files for place, files in found.items() if files}
+    modules = dict.fromkeys(_module_of(name) for name in names if "://" not in name)
+    found = {module: _with_imports(module, config.base_dir) for module in modules if module}
+    return {module: files for module, files in found.items() if files}
 
 
-def _place(name: str) -> str:
-    """Empty for a built-in. verl names only the file, and slime puts a dot before the function."""
+def _module_of(name: str) -> str:
+    """The file or module in a function's name. It is empty for a built-in.
+
+    verl names only the file, and slime puts a dot before the function.
+    """
     return name if name.endswith(".py") else name.rpartition(":" if ":" in name else ".")[0]
 
 
-def _files(place: str, base_dir: Path) -> list[Path]:
+def _with_imports(module: str, base_dir: Path) -> list[Path]:
     roots = [base_dir, *map(Path, filter(None, os.getenv("PYTHONPATH", "").split(os.pathsep)))]
-    if place.endswith(".py"):
-        file = (base_dir / os.path.expanduser(place)).resolve()
+    if module.endswith(".py"):
+        file = (base_dir / os.path.expanduser(module)).resolve()
         outside_packages = next(up for up in file.parents if not (up / "__init__.py").exists())
         roots += [file.parent, outside_packages]
         files = [file] if file.is_file() else []
     else:
-        roots += _installed_in(place.partition(".")[0])
-        files = [file for root in roots for file in [*_module_files(root, place)][::-1]]
+        roots += _install_roots(module.partition(".")[0])
+        files = [file for root in roots for file in [*_module_files(root, module)][::-1]]
     files = list(dict.fromkeys(files))
     for file in files:
         # A library's function counts, but not the whole library.
@@ -43,7 +46,7 @@ def _files(place: str, base_dir: Path) -> list[Path]:
     return files
 
 
-def _installed_in(package: str) -> list[Path]:
+def _install_roots(package: str) -> list[Path]:
     spec = importlib.util.find_spec(package) if package.isidentifier() else None
     places = (spec.submodule_search_locations or filter(None, [spec.origin])) if spec else ()
     return [Path(place).parent for place in places]
@@ -68,7 +71,7 @@ def _imports(file: Path, roots: list[Path]) -> Iterator[Path]:
 
 
 def _module_files(root: Path, module: str) -> Iterator[Path]:
-    """With those of the packages above it. An upgrade of rollmesh is no change to a job."""
+    """The files of a module and its parent packages. rollmesh's own are no part of a job."""
     if module.partition(".")[0] == "rollmesh":
         return
     for name in module.split("."):

@@ -20,25 +20,27 @@ _group: ContextVar[str] = ContextVar("group", default="")
 
 
 def group_id(capacity_token: str) -> str:
+    """The id of a group in logs: the start of its capacity token."""
     return capacity_token[:_GROUP_ID_CHARACTERS]
 
 
 def follow_group(capacity_token: str) -> None:
-    """From here on, whatever this task and those that it starts log carries the group's id."""
+    """Tag all later log lines of this task, and of tasks that it starts, with the group's id."""
     _group.set(group_id(capacity_token))
 
 
 def follow_request(request: GenerateRequest) -> None:
+    """Like `follow_group`. A request without a capacity token is tagged with its `log_id`."""
     _group.set(group_id(request.capacity_token) or request.log_id[:_MAX_LOG_ID_CHARACTERS])
 
 
 def fields(**values: object) -> dict[str, object]:
-    """For a log call's `extra`."""
+    """Structured fields for a log call's `extra`."""
     return {"fields": values}
 
 
 class JsonFormatter(logging.Formatter):
-    """One object on one line of ASCII, whatever the message holds, and with no secret."""
+    """Formats a log record as one line of ASCII JSON, with its secrets redacted."""
 
     def __init__(self, service: str, secrets: Collection[str] = ()) -> None:
         super().__init__()
@@ -53,17 +55,17 @@ class JsonFormatter(logging.Formatter):
             "level": record.levelname.lower(),
             "service": self._service,
             "logger": record.name,
-            "message": self._shown(record.getMessage()),
+            "message": self._sanitize(record.getMessage()),
         }
         if group := _group.get():
             line["group"] = group
         for name, value in vars(record).get("fields", {}).items():
-            line[name] = self._shown(value)
+            line[name] = self._sanitize(value)
         if record.exc_info:
-            line["exception"] = self._shown(self.formatException(record.exc_info))
+            line["exception"] = self._sanitize(self.formatException(record.exc_info))
         return self._encode(line)
 
-    def _shown(self, value: object) -> object:
+    def _sanitize(self, value: object) -> object:
         if isinstance(value, str):
             return with_names(redact_text(value, self._secrets))
         return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,4 +1,4 @@
-"""Tools for metrics. Each service has a registry of its own, and declares its metrics itself."""
+"""Prometheus helpers. Each service has its own registry, and declares its own metrics."""
 
 import threading
 import time
@@ -16,7 +16,7 @@ SECONDS_BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 1
 
 
 class Computed(Collector):
-    """Metrics that are made at each scrape, on the scraper's thread."""
+    """A collector that calls `make` at each scrape, on the scraper's thread."""
 
     def __init__(self, registry: CollectorRegistry, make: Callable[[], Iterable[Metric]]) -> None:
         self._make = make
@@ -27,13 +27,13 @@ class Computed(Collector):
 
 
 class PhaseClock(Collector):
-    """Seconds by phase. The current phase counts too, so a long wait shows while it lasts."""
+    """A counter of seconds by phase. The current phase counts too, so a long wait shows at once."""
 
     def __init__(
-        self, registry: CollectorRegistry, name: str, meaning: str, phases: Iterable[str]
+        self, registry: CollectorRegistry, name: str, documentation: str, phases: Iterable[str]
     ) -> None:
         self._name = name
-        self._meaning = meaning
+        self._documentation = documentation
         self._seconds = dict.fromkeys(phases, 0.0)
         self._phase = next(iter(self._seconds))
         self._since = time.monotonic()
@@ -41,19 +41,20 @@ class PhaseClock(Collector):
         registry.register(self)
 
     def enter(self, phase: str) -> None:
+        """End the current phase and start this one."""
         with self._lock:
-            self._settle()
+            self._accumulate()
             self._phase = phase
 
     def collect(self) -> Iterable[Metric]:
-        family = CounterMetricFamily(self._name, self._meaning, labels=["phase"])
+        family = CounterMetricFamily(self._name, self._documentation, labels=["phase"])
         with self._lock:
-            self._settle()
+            self._accumulate()
             for phase, seconds in self._seconds.items():
                 family.add_metric([phase], seconds)
         return [family]
 
-    def _settle(self) -> None:
+    def _accumulate(self) -> None:
         now = time.monotonic()
         self._seconds[self._phase] += now - self._since
         self._since = now
@@ -62,7 +63,7 @@ class PhaseClock(Collector):
 def export(registry: CollectorRegistry, listen: str) -> str:
     """Serve /metrics until the process ends, and return the address.
 
-    It has a thread of its own, so it answers while a model loads.
+    It has its own thread, so it responds while a model loads.
     """
     ProcessCollector(namespace="rollmesh", registry=registry)
     host, port = split_address(listen)

@@ -1,1 +1,1 @@
-"""Small tools that know nothing of reinforcement learning."""
+"""Small helpers that know nothing of reinforcement learning."""

@@ -1,4 +1,4 @@
-"""Small asyncio tools that the services share."""
+"""Small asyncio helpers that the services share."""
 
 import asyncio
 import threading
@@ -19,16 +19,19 @@ class Observable(Generic[T]):
         self._changed = asyncio.Event()
 
     def set(self, value: T) -> None:
+        """Replace the value and wake every waiter, even if the new value equals the old."""
         self.value = value
         self._changed.set()
         self._changed = asyncio.Event()
 
     async def until(self, condition: Callable[[T], object]) -> T:
+        """Wait until the value meets the condition, and return it."""
         while not condition(self.value):
             await self._changed.wait()
         return self.value
 
     async def other_than(self, value: T) -> T:
+        """Wait until the value differs from `value`, and return it."""
         return await self.until(lambda current: current != value)
 
 
@@ -59,13 +62,13 @@ async def cancel(*tasks: asyncio.Future[Any]) -> None:
 
 
 async def shield(work: Awaitable[T]) -> T:
-    """Like `asyncio.shield`, but a refusal that nobody is left to hear is not logged as a crash."""
+    """Like `asyncio.shield`, but a `StatusError` after the caller has gone is not logged."""
 
     async def outcome() -> T | StatusError:
         try:
             return await work
-        except StatusError as refusal:
-            return refusal
+        except StatusError as error:
+            return error
 
     result = await asyncio.shield(outcome())
     if isinstance(result, StatusError):
@@ -74,7 +77,7 @@ async def shield(work: Awaitable[T]) -> T:
 
 
 async def on_own_thread(work: Callable[[], T]) -> T:
-    """Like `asyncio.to_thread`, for work that may be stuck for good: the exit does not wait."""
+    """Like `asyncio.to_thread`, but on a daemon thread, so stuck work cannot block the exit."""
     result: Future[T] = Future()
     result.set_running_or_notify_cancel()
 

@@ -1,4 +1,4 @@
-"""Writes that a crash leaves either whole or absent."""
+"""Durable file operations: a crash leaves each write either complete or absent."""
 
 import fcntl
 import itertools
@@ -18,19 +18,19 @@ log = logging.getLogger(__name__)
 PARTIAL = ".partial"
 
 
-def write_atomically(path: Path, *pieces: bytes, private: bool = False) -> None:
-    """A private file is its owner's alone from the start."""
+def write_atomically(path: Path, *chunks: bytes, private: bool = False) -> None:
+    """Replace a file with these bytes. A private file has mode 600 from its creation."""
     with partial_file(path) as partial:
         with naming(path):
             partial.touch(0o600 if private else 0o666)
             with partial.open("wb") as file:
-                file.writelines(pieces)
+                file.writelines(chunks)
         put_in_place(partial, path)
 
 
 @contextmanager
 def partial_file(path: Path) -> Iterator[Path]:
-    """A name to write under. What `put_in_place` has not moved by the end is removed."""
+    """Yield a temporary path beside `path`. It is removed unless `put_in_place` has moved it."""
     make_folder(path.parent)
     partial = path.with_name(f".{path.name[:64]}.{uuid.uuid4().hex}{PARTIAL}")
     try:
@@ -40,6 +40,7 @@ def partial_file(path: Path) -> Iterator[Path]:
 
 
 def put_in_place(partial: Path, path: Path) -> None:
+    """Durably rename a finished `partial_file` to its final path."""
     with naming(path):
         sync(partial)
         partial.replace(path)
@@ -47,7 +48,7 @@ def put_in_place(partial: Path, path: Path) -> None:
 
 
 def append(path: Path, data: bytes) -> None:
-    """A crash may leave a part of `data` at the end of the file, which must exist."""
+    """Durably append to an existing file. A crash may leave only a part of `data` there."""
     with naming(path):
         with path.open("ab") as file:
             file.write(data)
@@ -80,7 +81,7 @@ def folder_written_atomically(path: Path) -> Iterator[Path]:
 
 
 def make_folder(path: Path) -> None:
-    """A file survives a power cut only if the folders above it do."""
+    """Create a folder and its parents durably: a file survives a power cut only if they do."""
     if not path.is_dir():
         make_folder(path.parent)
         path.mkdir(exist_ok=True)
@@ -88,7 +89,7 @@ def make_folder(path: Path) -> None:
 
 
 def remove_folder(path: Path) -> None:
-    """It loses its name first, so that a half of it is never taken for the whole."""
+    """Delete a folder. It is renamed first, so a half-deleted one is never taken as complete."""
     if not path.name.endswith(PARTIAL) and path.exists():
         doomed = path.with_name(f".{path.name}.removed{PARTIAL}")
         remove_folder(doomed)
@@ -99,7 +100,7 @@ def remove_folder(path: Path) -> None:
 
 
 def remove_unfinished(path: Path) -> None:
-    """What a crash left of writes to this file or folder, or within it. None may be under way."""
+    """Delete what crashed writes left of this path, or within it. No write may be under way."""
     for leftover in [*path.parent.glob(f".{path.name}*{PARTIAL}"), *path.rglob(f".*{PARTIAL}")]:
         if leftover.is_dir():
             shutil.rmtree(leftover)
@@ -109,7 +110,7 @@ def remove_unfinished(path: Path) -> None:
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """The error of a full disk does not say which file met it."""
+    """Add `path` to any OSError from the block. The error of a full disk names no file."""
     try:
         yield
     except OSError as error:
@@ -117,6 +118,7 @@ def naming(path: Path) -> Iterator[None]:
 
 
 def sync(path: Path) -> None:
+    """Flush a file or a folder to disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -125,8 +127,11 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def exclusive_lock(path: Path, when_taken: str, patience_s: float = 0) -> Iterator[None]:
-    """The kernel releases it however its holder dies."""
+def exclusive_lock(path: Path, busy_message: str, patience_s: float = 0) -> Iterator[None]:
+    """Hold a file lock, which the kernel releases however its holder dies.
+
+    If another process still has it after `patience_s`, raise `InputError` with `busy_message`.
+    """
     try:
         make_folder(path.parent)
         file = path.open("a")
@@ -140,8 +145,8 @@ def exclusive_lock(path: Path, when_taken: str, patience_s: float = 0) -> Iterat
                 break
             except BlockingIOError:
                 if time.monotonic() >= deadline:
-                    raise InputError(when_taken) from None
+                    raise InputError(busy_message) from None
             if attempt % 600 == 10:
-                log.warning("%s; waiting for it to stop", when_taken)
+                log.warning("%s; waiting for it to stop", busy_message)
             time.sleep(0.1)
         yield

@@ -1,4 +1,4 @@
-"""JSON text from files and requests."""
+"""Strict, bounded JSON parsing for files and requests."""
 
 import json
 import math
@@ -43,7 +43,7 @@ def parse_json(text: str | bytes, max_depth: int = MAX_JSON_DEPTH) -> Any:
 
 
 def require_few_values(text: str) -> None:
-    """Before parsing, which takes 30 times the memory of such a text, and holds the GIL."""
+    """Reject a text with too many values. Parsing it takes 30 times its size, and holds the GIL."""
 
     def has_too_many(part: str) -> bool:
         return sum(map(part.count, ",[{")) > MAX_JSON_VALUES
@@ -60,7 +60,7 @@ def _require_unicode(text: str) -> None:
 
 
 def json_field(text: str, field: str) -> Any:
-    """The value of a request's `*_json` field. An empty field is null."""
+    """Parse a request's `*_json` field, or raise `InvalidArgument`. An empty field is null."""
     try:
         return parse_json(text) if text else None
     except ValueError as error:
@@ -68,6 +68,7 @@ def json_field(text: str, field: str) -> Any:
 
 
 def json_object_field(text: str, field: str) -> dict[str, Any]:
+    """Like `json_field`, for a field that must be an object. An empty field is `{}`."""
     value = json_field(text or "{}", field)
     if not isinstance(value, dict):
         raise InvalidArgument(f"{field} must be a JSON object")
@@ -75,4 +76,5 @@ def json_object_field(text: str, field: str) -> dict[str, Any]:
 
 
 def to_json(value: Any) -> str:
+    """Serialize as standard JSON, without escaping non-ASCII text."""
     return json.dumps(value, ensure_ascii=False, allow_nan=False)

@@ -6,8 +6,8 @@ from typing import Any
 from urllib.parse import unquote
 
 REDACTED = "***"
-# A shorter one, as the 2 of ?version=2, would be found where it is no secret.
-_SHORTEST_SOUGHT = 6
+# A shorter value, such as the 2 of ?version=2, would be found where it is no secret.
+_MIN_SECRET_LENGTH = 6
 
 _URL = re.compile(
     r"(?P<scheme>\w[\w+.-]{0,31}://)(?P<user>[^/?#]*@|[^/?#:\[]*:(?!\d*(?:[/?#]|$))[^@]*@)?"
@@ -25,7 +25,7 @@ _SECRET_ENDING = re.compile(
     r"|((extra|default|http|request) )?headers"
 )
 # As in token_file, or password_env: these say where a secret is.
-_PLACE_WORD = re.compile(r"file|path|dir|env|var|variable|name|type|url|reward|rate|threshold")
+_LOCATION_WORD = re.compile(r"file|path|dir|env|var|variable|name|type|url|reward|rate|threshold")
 # Before "key" or "token", these make it a column or a piece of text.
 _HARMLESS_WORD = re.compile(
     r"answer|label|prompt|tools|response|solution|question|reward|score|metadata|sort|input|output"
@@ -44,7 +44,7 @@ _KEY_IN_PATH = re.compile(
 
 
 def redact_url(url: str) -> str:
-    """Without its user and password, its query's values, its fragment or a key in its path."""
+    """Hide a URL's user, password, query values and fragment, and any key in its path."""
     if not (parts := _URL.fullmatch(url)):
         return url
     shown = parts["scheme"] + (f"{REDACTED}@" if parts["user"] else "")
@@ -59,7 +59,7 @@ def redact_url(url: str) -> str:
 
 
 def redact_text(text: str, secrets: Iterable[str] = ()) -> str:
-    """For a message, in which URLs, keys of well-known forms and `secrets` may stand anywhere."""
+    """Hide `secrets`, keys of well-known forms and the secret parts of URLs, anywhere in a text."""
     for secret in sorted(secrets, key=len, reverse=True):
         text = text.replace(secret, REDACTED)
     if "://" in text:
@@ -68,7 +68,7 @@ def redact_text(text: str, secrets: Iterable[str] = ()) -> str:
 
 
 def redact(value: Any) -> Any:
-    """A copy of a JSON-like value, such as a dumped config, that is fit to be shown."""
+    """Copy a JSON-like value, such as a dumped config, with its secrets hidden."""
     if isinstance(value, str):
         return redact_url(value) if _URL.fullmatch(value) else redact_text(value)
     if isinstance(value, dict):
@@ -84,8 +84,9 @@ def redact(value: Any) -> Any:
 
 
 def is_secret_name(name: str) -> bool:
+    """Whether a setting's name, such as `api_key`, suggests that its value is a secret."""
     words = [word.lower() for word in _WORD.findall(name)]
-    if not words or _PLACE_WORD.fullmatch(words[-1]):
+    if not words or _LOCATION_WORD.fullmatch(words[-1]):
         return False
     if any(map(_SECRET_WORD.fullmatch, words)) or _SECRET_ENDING.fullmatch(" ".join(words)):
         return True
@@ -93,8 +94,8 @@ def is_secret_name(name: str) -> bool:
     return words[-1] in ("key", "token") and not is_harmless
 
 
-def secrets_in(value: Any, shortest: int = _SHORTEST_SOUGHT) -> set[str]:
-    """The pieces of text that `redact` hides, to be looked for in a library's messages."""
+def secrets_in(value: Any, shortest: int = _MIN_SECRET_LENGTH) -> set[str]:
+    """The strings that `redact` hides in a value, for `redact_text` to find in other messages."""
     return {piece for piece in _hidden(value, redact(value)) if len(piece) >= shortest}
 
 

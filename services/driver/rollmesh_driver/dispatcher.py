@@ -1,4 +1,4 @@
-"""The request loop: acquire, generate, renew meanwhile, release on failure."""
+"""The driver's training loop: acquire capacity tokens, generate, renew, release on failure."""
 
 import asyncio
 import logging
@@ -10,7 +10,7 @@ import grpc
 
 from rollmesh.client import Client
 from rollmesh.config.resolve import ResolvedStaleness
-from rollmesh.rpc.retry import describe, is_away, is_overload, with_retries
+from rollmesh.rpc.retry import describe, is_overload, is_unreachable, with_retries
 from rollmesh.rpc.watch import is_over
 from rollmesh.telemetry.logs import fields, follow_group
 from rollmesh.utils.aio import all_of, cancel, race
@@ -26,10 +26,12 @@ _ACQUIRE_WAIT_S = 0.5
 # A grant costs a call and a commit, so with many groups in flight, the loop lets freed capacity
 # gather. The pause grows with their number: 1 ms for 100 groups.
 _PAUSE_PER_GROUP_S = 1e-5
-_LONGEST_PAUSE_S = 0.05
+_MAX_PAUSE_S = 0.05
 
 
 class Dispatcher:
+    """Sends one training request for each capacity token, and keeps its lease alive meanwhile."""
+
     def __init__(
         self,
         client: Client,
@@ -45,7 +47,7 @@ class Dispatcher:
         self._done: list[str] = []
 
     async def run(self, stopping: asyncio.Event) -> None:
-        """Until the run is over or `stopping` is set. Unused capacity tokens are then returned."""
+        """Dispatch until the run is over or `stopping` is set. Then return the unused leases."""
         try:
             await race(self._acquire(stopping), self._renew())
         finally:
@@ -64,14 +66,14 @@ class Dispatcher:
                     task.result()
             for token in grant.tokens:
                 task = self._in_flight[token.id] = asyncio.create_task(self._generate(token))
-                task.add_done_callback(partial(self._note_done, token.id))
+                task.add_done_callback(partial(self._mark_done, token.id))
             if is_over(grant.run):
                 return
             if len(grant.tokens) < _GRANT_SIZE:
                 pause_s = len(self._in_flight) * _PAUSE_PER_GROUP_S
-                await asyncio.sleep(min(pause_s, _LONGEST_PAUSE_S))
+                await asyncio.sleep(min(pause_s, _MAX_PAUSE_S))
 
-    def _note_done(self, token_id: str, _: object) -> None:
+    def _mark_done(self, token_id: str, _: object) -> None:
         self._done.append(token_id)
 
     async def _renew(self) -> NoReturn:
@@ -86,15 +88,17 @@ class Dispatcher:
         request = self._requests.for_training(token)
         place = self._requests.training_row(token.slot).place
         log.info("requested", extra=fields(slot=token.slot, row=place))
-        limit_s, started = self._staleness.group_timeout_s, time.monotonic()
+        timeout_s, started = self._staleness.group_timeout_s, time.monotonic()
         try:
             await with_retries(
-                lambda: self._client.generate(request, timeout_s=limit_s), limit_s, is_away
+                lambda: self._client.generate(request, timeout_s=timeout_s),
+                timeout_s,
+                is_unreachable,
             )
         except grpc.aio.AioRpcError as error:
             if is_overload(error):
                 # The client has backed off in vain. Unlike an expiry, this costs no attempt.
-                log.warning("slot %d is put off: %s", token.slot, describe(error))
+                log.warning("slot %d is postponed: %s", token.slot, describe(error))
                 await self._client.release(token.id, pb.RELEASE_REASON_RETURNED, describe(error))
                 return
             log.warning("slot %d (%s) failed: %s", token.slot, place, describe(error))

@@ -1,4 +1,4 @@
-"""Which row a slot stands for."""
+"""Maps a slot, an index into the endless stream of prompts, to its training example."""
 
 import heapq
 import math
@@ -17,54 +17,56 @@ _SEED_BITS = 64
 
 
 def slots_digest(data: RunData, seed: int) -> str:
-    """Changes when a slot would stand for another row. The ledger keeps it, so it is a format."""
+    """A digest of the data and its order. The ledger stores it, so its recipe must not change."""
     weights = [source.weight for source in data.training.sources]
     order = f"{seed} {data.section.shuffle} {weights}"
     return xxhash.xxh3_128_hexdigest(f"{data.training.digest()} {order}".encode())
 
 
 class PromptSampler:
-    """A pure function of (seed, slot). Each pass over the data uses each row once."""
+    """The order of one data source: a pure function of (seed, slot), reshuffled on each pass."""
 
-    def __init__(self, row_count: int, seed: int, *, shuffle: bool) -> None:
-        self._row_count = row_count
+    def __init__(self, example_count: int, seed: int, *, shuffle: bool) -> None:
+        self._example_count = example_count
         self._seed = seed
         self._shuffle = shuffle
         self._pass = -1
         self._permutation: NDArray[np.int64] = np.empty(0, np.int64)
 
     def row_of(self, slot: int) -> int:
-        data_pass, place = divmod(slot, self._row_count)
+        """The index of the example at this slot."""
+        data_pass, position = divmod(slot, self._example_count)
         if not self._shuffle:
-            return place
+            return position
         if data_pass != self._pass:
             # numpy promises that raw bits stay the same across releases, but not its shuffles.
-            keys = np.random.PCG64([self._seed, data_pass]).random_raw(self._row_count)
+            keys = np.random.PCG64([self._seed, data_pass]).random_raw(self._example_count)
             self._pass, self._permutation = data_pass, np.argsort(keys, kind="stable")
-        return int(self._permutation[place])
+        return int(self._permutation[position])
 
 
 class Mixture:
-    """Takes sources in turn by their weights, each in a `PromptSampler` of its own."""
+    """Interleaves data sources by their weights. Each has a `PromptSampler` of its own."""
 
     def __init__(self, sources: Sequence[Source], seed: int, *, shuffle: bool) -> None:
         self._sources = sources
         # Exact arithmetic, so that every machine breaks a tie in the same way.
         weights = [Fraction(source.weight) for source in sources]
         self._shares = [weight / sum(weights) for weight in weights]
-        self._orders = [
+        self._samplers = [
             PromptSampler(len(source.rows), seed + (number << _SEED_BITS), shuffle=shuffle)
             for number, source in enumerate(sources)
         ]
 
     def row_of(self, slot: int) -> int:
+        """The index of the example at this slot, among those of all sources."""
         number, turn = self._turn_at(slot)
-        return self._sources[number].rows[self._orders[number].row_of(turn)]
+        return self._sources[number].rows[self._samplers[number].row_of(turn)]
 
     def _turn_at(self, slot: int) -> tuple[int, int]:
-        """A source's turn k falls due at (k + 1/2) / share, and slots serve turns in that order.
+        """Return a slot's source, and how many turns that source has had before.
 
-        Returns the source, and how many turns it has had before.
+        A source's turn k falls due at (k + 1/2) / share, and slots serve turns in that order.
         """
         # No more than `slot` turns are due before this time, and only a few more remain.
         time = max(0, slot - len(self._shares))

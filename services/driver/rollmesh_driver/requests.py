@@ -1,4 +1,4 @@
-"""Builds requests that carry all their settings."""
+"""Builds the driver's `GenerateRequest`s."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -19,22 +19,27 @@ from rollmesh_driver.prompt_sampler import Mixture
 
 
 class Requests:
+    """Builds requests from the config and the data. Each carries all of its settings."""
+
     def __init__(self, config: RunConfig, data: RunData, run_id: str) -> None:
         self._config = config
         self._data = data
         self._run_id = run_id
-        self._order = Mixture(data.training.sources, config.run.seed, shuffle=data.section.shuffle)
+        self._sampler = Mixture(
+            data.training.sources, config.run.seed, shuffle=data.section.shuffle
+        )
 
     def training_row(self, slot: int) -> Example:
-        return self._data.training.rows[self._order.row_of(slot)]
+        return self._data.training.rows[self._sampler.row_of(slot)]
 
     def evaluation_rows(self, section: EvalSection) -> Sequence[Example]:
         return self._data.evaluations[section.name].rows
 
     def for_training(self, token: CapacityToken) -> pb.GenerateRequest:
+        """The request for a capacity token's slot."""
         request = pb.GenerateRequest(capacity_token=token.id)
         request.MergeFrom(self._training_settings)
-        return self._with_row(request, self.training_row(token.slot))
+        return self._with_example(request, self.training_row(token.slot))
 
     @cached_property
     def _training_settings(self) -> pb.GenerateRequest:
@@ -53,6 +58,7 @@ class Requests:
     def for_evaluation(
         self, section: EvalSection, index: int, weights: pb.WeightsId
     ) -> pb.GenerateRequest:
+        """The request for one example of an evaluation, pinned to these weights."""
         stream = f"{self._config.run.seed} {section.name} {index}"
         settings = pb.GenerateRequest(
             purpose=pb.PURPOSE_EVAL,
@@ -66,14 +72,14 @@ class Requests:
             ),
             agent=agent_to_proto(section.agent),
         )
-        return self._with_row(settings, self.evaluation_rows(section)[index])
+        return self._with_example(settings, self.evaluation_rows(section)[index])
 
-    def _with_row(self, request: pb.GenerateRequest, row: Example) -> pb.GenerateRequest:
+    def _with_example(self, request: pb.GenerateRequest, example: Example) -> pb.GenerateRequest:
         request.run_id = self._run_id
-        request.prompt.CopyFrom(self._data.prompts.to_proto(row))
-        request.label_json = to_json(row.label)
-        request.metadata_json = to_json(row.metadata)
-        request.source = row.origin.source
-        request.prompt_column = row.prompt_column
-        request.label_column = row.label_column
+        request.prompt.CopyFrom(self._data.prompts.to_proto(example))
+        request.label_json = to_json(example.label)
+        request.metadata_json = to_json(example.metadata)
+        request.source = example.origin.source
+        request.prompt_column = example.prompt_column
+        request.label_column = example.label_column
         return request

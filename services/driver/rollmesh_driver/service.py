@@ -1,4 +1,4 @@
-"""Puts the driver together. Its server offers health checking and reflection only."""
+"""The driver's entry point. Its server offers only health checking and reflection."""
 
 import asyncio
 import logging
@@ -26,11 +26,12 @@ from rollmesh_driver.requests import Requests
 
 log = logging.getLogger(__name__)
 
-_FLEET_POLL_S = 0.1
+_WORKER_POLL_S = 0.1
 _REMINDER_S = 60
 
 
 def require_reward(config: RunConfig) -> None:
+    """Raise `InputError` if nothing would score the samples that the driver requests."""
     if not (config.expects_scores or config.algorithm.trains_unscored):
         raise InputError(
             'reward.function is "none", so nothing would score the samples; '
@@ -49,6 +50,7 @@ async def serve(
     run_id: str | None,
     accept_changes: bool = False,
 ) -> None:
+    """Dispatch training groups and run evaluations, until the run is over or the server stops."""
     require_reward(config)
     data = load_run_data(config, Tokenizer(config.model.source))
 
@@ -67,7 +69,7 @@ async def serve(
 
         async def drive(run: Observable[staleness_pb2.RunState]) -> None:
             # Leases taken while the workers still load would spend their time for nothing.
-            await race(_first_worker(client), server.stopping.wait())
+            await race(_wait_for_first_worker(client), server.stopping.wait())
             requests = Requests(config, data, run.value.run_id)
             metrics = DriverMetrics(server.registry)
             evaluator = Evaluator(
@@ -80,18 +82,18 @@ async def serve(
                 run,
                 metrics,
             )
-            training = Dispatcher(client, requests, config.staleness, metrics)
-            await race(training.run(server.stopping), evaluator.serve_holds())
+            dispatcher = Dispatcher(client, requests, config.staleness, metrics)
+            await race(dispatcher.run(server.stopping), evaluator.serve_holds())
 
         async def drive_to_the_end() -> None:
             run = Observable((await client.status()).run)
-            rows = staleness_pb2.PinDataRequest(
+            pin = staleness_pb2.PinDataRequest(
                 run_id=run.value.run_id,
                 digest=slots_digest(data, config.run.seed),
-                evaluations={name: its.digest() for name, its in data.evaluations.items()},
+                evaluations={name: each.digest() for name, each in data.evaluations.items()},
                 accept_changes=accept_changes,
             )
-            await _pin_data(staleness_channel, rows)
+            await _pin_data(staleness_channel, pin)
             peer = staleness_pb2.Peer(role=staleness_pb2.ROLE_DRIVER, address=server.address)
             await race(drive(run), follow_run(staleness_stub(staleness_channel), run, peer))
             ending = (await client.status()).run
@@ -112,10 +114,10 @@ async def _pin_data(staleness: Channel, request: staleness_pb2.PinDataRequest) -
         raise InputError(error.details()) from None
 
 
-async def _first_worker(client: Client) -> None:
+async def _wait_for_first_worker(client: Client) -> None:
     reminded = time.monotonic()
     while not (await client.workers() or is_over((await client.status()).run)):
-        await asyncio.sleep(_FLEET_POLL_S)
+        await asyncio.sleep(_WORKER_POLL_S)
         if time.monotonic() - reminded > _REMINDER_S:
             log.warning("no rollout worker has registered with the router yet")
             reminded = time.monotonic()

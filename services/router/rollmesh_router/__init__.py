@@ -1,1 +1,1 @@
-"""The router: it picks a worker, retries on another and reports the fleet."""
+"""The router: it sends each request to a rollout worker, and retries on another if need be."""

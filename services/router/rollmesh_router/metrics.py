@@ -8,21 +8,21 @@ from rollmesh_router.worker_registry import WorkerRegistry
 
 
 class RouterMetrics:
-    def __init__(self, registry: CollectorRegistry, fleet: WorkerRegistry) -> None:
-        workers = Gauge("rollmesh_workers", "Healthy workers", registry=registry)
-        workers.set_function(lambda: len(fleet.healthy.value))
+    def __init__(self, registry: CollectorRegistry, workers: WorkerRegistry) -> None:
+        healthy = Gauge("rollmesh_workers", "Healthy workers", registry=registry)
+        healthy.set_function(lambda: len(workers.healthy.value))
         self.lost = Counter(
             "rollmesh_router_lost_requests", "Requests whose worker was lost", registry=registry
         )
-        Computed(registry, lambda: [_known_prefixes(fleet)])
+        Computed(registry, lambda: [_known_prefixes(workers)])
 
 
-def _known_prefixes(fleet: WorkerRegistry) -> Metric:
+def _known_prefixes(workers: WorkerRegistry) -> Metric:
     family = CounterMetricFamily(
         "rollmesh_router_known_prefixes",
         "Requests whose prefix a worker held, by whether they went to such a worker",
         labels=["outcome"],
     )
-    family.add_metric(["followed"], fleet.followed)
-    family.add_metric(["diverted"], fleet.diverted)
+    family.add_metric(["followed"], workers.followed)
+    family.add_metric(["diverted"], workers.diverted)
     return family

@@ -1,4 +1,4 @@
-"""Which workers have lately seen a prompt, or the start of it. It keeps hashes, and no text."""
+"""An index of the prompt prefixes that each worker has recently seen. It keeps only hashes."""
 
 from array import array
 from collections import OrderedDict
@@ -7,29 +7,29 @@ from collections.abc import Iterator, Mapping, Sequence
 import xxhash
 
 from rollmesh.v1.generation_pb2 import Prompt
-from rollmesh_router.load_balancer import Worker
+from rollmesh_router.load_balancer import WorkerT
 
 # About 64 tokens. A shorter prefix is too cheap to be worth a detour.
-SHORTEST_BYTES = 256
-_FINEST_STEP_BYTES = 64
-# Marks thin out along a prompt, so that a long one has few, and a match is still measured to 6%.
-_MARKS_PER_DOUBLING = 16
-_MAX_MARKS = 2**17
+MIN_PREFIX_BYTES = 256
+_MIN_STEP_BYTES = 64
+# Cuts thin out along a prompt, so that a long one has few, and a match is still measured to 6%.
+_CUTS_PER_DOUBLING = 16
+_MAX_ENTRIES = 2**17
 # Reading more would hold up the other requests.
 _MAX_TOKENS = 2**18
 
-# A prefix's hash, and its share of the prompt.
-Mark = tuple[int, float]
+# A prefix's hash, and its share of the prompt's length.
+PrefixHash = tuple[int, float]
 
 
-def marks_of(prompt: Prompt) -> list[Mark]:
-    """Hashes of ever longer prefixes, cut at the same places in every prompt, and of the whole."""
+def prefix_hashes(prompt: Prompt) -> list[PrefixHash]:
+    """Hash ever longer prefixes, cut at the same offsets in every prompt, and then all of it."""
     data = memoryview(_as_bytes(prompt))
-    marks, mark, start = [], 0, 0
+    prefixes, digest, start = [], 0, 0
     for end in _cuts(len(data)):
-        mark, start = xxhash.xxh3_64_intdigest(data[start:end], seed=mark), end
-        marks.append((mark, end / len(data)))
-    return marks
+        digest, start = xxhash.xxh3_64_intdigest(data[start:end], seed=digest), end
+        prefixes.append((digest, end / len(data)))
+    return prefixes
 
 
 def _as_bytes(prompt: Prompt) -> bytes:
@@ -43,38 +43,39 @@ def _as_bytes(prompt: Prompt) -> bytes:
 
 
 def _cuts(size: int) -> Iterator[int]:
-    place = SHORTEST_BYTES
-    while place < size:
-        yield place
-        place += max(_FINEST_STEP_BYTES, 2 ** (place.bit_length() - 1) // _MARKS_PER_DOUBLING)
-    if size >= SHORTEST_BYTES:
+    offset = MIN_PREFIX_BYTES
+    while offset < size:
+        yield offset
+        offset += max(_MIN_STEP_BYTES, 2 ** (offset.bit_length() - 1) // _CUTS_PER_DOUBLING)
+    if size >= MIN_PREFIX_BYTES:
         yield size
 
 
 class PrefixIndex:
-    """A guess at the workers' caches, made from where requests went. The oldest marks go first."""
+    """An estimate of the workers' prefix caches, from where requests went. It evicts by LRU."""
 
-    def __init__(self, max_marks: int = _MAX_MARKS) -> None:
-        self._max_marks = max_marks
-        # For each mark, the workers' addresses, with the cache that each had then.
+    def __init__(self, max_entries: int = _MAX_ENTRIES) -> None:
+        self._max_entries = max_entries
+        # For each hash, the addresses that it was sent to, with each one's cache epoch then.
         self._seen: OrderedDict[int, dict[str, int]] = OrderedDict()
 
-    def holders(
-        self, marks: Sequence[Mark], workers: Mapping[str, Worker]
-    ) -> tuple[list[Worker], float]:
-        """Those of `workers` that hold the longest prefix, and its share of the prompt."""
-        for mark, share in reversed(marks):
+    def matches(
+        self, prefixes: Sequence[PrefixHash], workers: Mapping[str, WorkerT]
+    ) -> tuple[list[WorkerT], float]:
+        """The workers with the longest cached prefix, and that prefix's share of the prompt."""
+        for digest, share in reversed(prefixes):
             if found := [
                 worker
-                for address, cache in self._seen.get(mark, {}).items()
-                if (worker := workers.get(address)) and worker.cache == cache
+                for address, cache_epoch in self._seen.get(digest, {}).items()
+                if (worker := workers.get(address)) and worker.cache_epoch == cache_epoch
             ]:
                 return found, share
         return [], 0
 
-    def record(self, marks: Sequence[Mark], worker: Worker) -> None:
-        for mark, _ in marks:
-            self._seen.setdefault(mark, {})[worker.address] = worker.cache
-            self._seen.move_to_end(mark)
-        while len(self._seen) > self._max_marks:
+    def record(self, prefixes: Sequence[PrefixHash], worker: WorkerT) -> None:
+        """Note that a prompt with these prefixes was sent to this worker."""
+        for digest, _ in prefixes:
+            self._seen.setdefault(digest, {})[worker.address] = worker.cache_epoch
+            self._seen.move_to_end(digest)
+        while len(self._seen) > self._max_entries:
             self._seen.popitem(last=False)

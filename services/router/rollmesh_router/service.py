@@ -1,4 +1,4 @@
-"""Puts the router together."""
+"""The router's entry point."""
 
 from contextlib import AsyncExitStack
 from functools import partial
@@ -13,14 +13,14 @@ from rollmesh_router.worker_registry import WorkerRegistry
 
 
 async def serve(server: Server, *, staleness: str | None, run_id: str | None) -> None:
-    """The staleness service is asked only on behalf of `DescribeRun`."""
+    """Run the router until the server stops. Only `DescribeRun` needs the staleness service."""
     async with AsyncExitStack() as stack:
-        ledger = None
+        stub = None
         if staleness:
-            ledger = staleness_stub(await stack.enter_async_context(server.connect(staleness)))
-        fleet = WorkerRegistry(partial(server.connect, takes_bulk=False))
-        stack.push_async_callback(fleet.close)
-        servicer = RouterServicer(fleet, ledger, RouterMetrics(server.registry, fleet), run_id)
+            stub = staleness_stub(await stack.enter_async_context(server.connect(staleness)))
+        workers = WorkerRegistry(partial(server.connect, takes_bulk=False))
+        stack.push_async_callback(workers.close)
+        servicer = RouterServicer(workers, stub, RouterMetrics(server.registry, workers), run_id)
         add_RouterServiceServicer_to_server(servicer, server.grpc)
         async with server.serving(router_pb2.DESCRIPTOR):
             await server.stopping.wait()

@@ -23,8 +23,8 @@ from rollmesh.v1.generation_pb2 import GenerateRequest, GenerateResponse, Genera
 from rollmesh.v1.router_pb2_grpc import RouterServiceServicer
 from rollmesh.v1.staleness_pb2 import GetStatusRequest
 from rollmesh_router.metrics import RouterMetrics
-from rollmesh_router.prefix_index import marks_of
-from rollmesh_router.worker_registry import Member, WorkerRegistry
+from rollmesh_router.prefix_index import prefix_hashes
+from rollmesh_router.worker_registry import RegisteredWorker, WorkerRegistry
 
 log = logging.getLogger(__name__)
 
@@ -42,15 +42,17 @@ class _Tries:
 
 
 class RouterServicer(RouterServiceServicer):
+    """Implements RouterService. router.proto has the contract of each RPC."""
+
     def __init__(
         self,
-        fleet: WorkerRegistry,
-        ledger: staleness_pb2_grpc.StalenessServiceAsyncStub | None,
+        registry: WorkerRegistry,
+        staleness: staleness_pb2_grpc.StalenessServiceAsyncStub | None,
         metrics: RouterMetrics,
         run_id: str | None,
     ) -> None:
-        self._fleet = fleet
-        self._ledger = ledger
+        self._registry = registry
+        self._staleness = staleness
         self._metrics = metrics
         self._run_id = run_id
         self._admission = Admission("the router", limits.MAX_ROUTER_EVALUATIONS)
@@ -75,8 +77,8 @@ class RouterServicer(RouterServiceServicer):
                 has_sent = False
                 try:
                     async with self._assign(request, tries) as worker:
-                        left_s = context.time_remaining()
-                        events = worker.stub.GenerateStream(request, timeout=left_s)
+                        remaining_s = context.time_remaining()
+                        events = worker.stub.GenerateStream(request, timeout=remaining_s)
                         try:
                             async for event in events:
                                 has_sent = True
@@ -93,8 +95,8 @@ class RouterServicer(RouterServiceServicer):
         require_run(request.run_id, self._run_id or request.run_id)
         if not is_address(request.address):
             raise InvalidArgument("address must be host:port")
-        await self._fleet.register(request.address, request.version, request.fleet_size)
-        return pb.RegisterResponse(fleet_size=len(self._fleet.healthy.value))
+        await self._registry.register(request.address, request.version, request.fleet_size)
+        return pb.RegisterResponse(fleet_size=len(self._registry.healthy.value))
 
     async def ListWorkers(
         self, request: pb.ListWorkersRequest, context: Context
@@ -104,12 +106,12 @@ class RouterServicer(RouterServiceServicer):
     async def DescribeRun(
         self, request: pb.DescribeRunRequest, context: Context
     ) -> pb.DescribeRunResponse:
-        if self._ledger is None:
+        if self._staleness is None:
             raise FailedPrecondition(
                 "this router was started without --staleness; ask the staleness service itself"
             )
         try:
-            status = await self._ledger.GetStatus(
+            status = await self._staleness.GetStatus(
                 GetStatusRequest(run_id=self._run_id or ""), timeout=_STATUS_TIMEOUT_S
             )
         except grpc.aio.AioRpcError as error:
@@ -126,15 +128,17 @@ class RouterServicer(RouterServiceServicer):
                 groups_in_flight=worker.groups,
                 samples_in_flight=worker.samples,
             )
-            for worker in self._fleet.healthy.value.values()
+            for worker in self._registry.healthy.value.values()
         ]
 
     @asynccontextmanager
-    async def _assign(self, request: GenerateRequest, tries: _Tries) -> AsyncIterator[Member]:
+    async def _assign(
+        self, request: GenerateRequest, tries: _Tries
+    ) -> AsyncIterator[RegisteredWorker]:
         follow_request(request)
         tried = {*tries.lost, *tries.overloaded}
-        marks = marks_of(request.prompt)
-        async with self._fleet.assign(sample_count(request), marks, tried) as worker:
+        prefixes = prefix_hashes(request.prompt)
+        async with self._registry.assign(sample_count(request), prefixes, tried) as worker:
             log.info("routed", extra=fields(worker=worker.address))
             yield worker
 
@@ -144,7 +148,7 @@ class RouterServicer(RouterServiceServicer):
         """Raise, unless the request should start again."""
         if is_overload(error):
             tries.overloaded.add(address)
-            untried = self._fleet.healthy.value.keys() - {*tries.lost, *tries.overloaded}
+            untried = self._registry.healthy.value.keys() - {*tries.lost, *tries.overloaded}
             # The least loaded come first, so after a few the others are full too.
             if untried and len(tries.overloaded) < _MAX_TRIES:
                 return
@@ -155,5 +159,5 @@ class RouterServicer(RouterServiceServicer):
         tries.lost.append(address)
         if len(tries.lost) == _MAX_TRIES:
             raise Unavailable(f"lost the request on {', '.join(tries.lost)}: {error.details()}")
-        # By then the fleet has heard of a worker that died.
+        # By then the registry has heard of a worker that died.
         await asyncio.sleep(RETRY_PAUSE_S)

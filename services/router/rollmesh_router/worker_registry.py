@@ -16,23 +16,25 @@ from rollmesh.errors import Overloaded, Unavailable
 from rollmesh.rpc.channels import Channel, health_stub, rollout_stub
 from rollmesh.rpc.retry import describe
 from rollmesh.utils.aio import Observable, cancel
-from rollmesh_router.load_balancer import Load, choose
-from rollmesh_router.prefix_index import Mark, PrefixIndex
+from rollmesh_router.load_balancer import WorkerLoad, choose_worker
+from rollmesh_router.prefix_index import PrefixHash, PrefixIndex
 
 log = logging.getLogger(__name__)
 
 _WAIT_FOR_WORKER_S = 30
 _REGISTRATIONS_PER_S = 64
-_LONGEST_REGISTRATION_S = 30
-# After a restart, requests wait for this share of the earlier fleet, until this long after the
-# first worker is back.
-_GATHER_SHARE = 0.9
-_GATHER_S = 5
+_MAX_REGISTRATION_WAIT_S = 30
+# After a restart, requests wait for this share of the previous workers, until this long after
+# the first one is back.
+_RETURN_SHARE = 0.9
+_RETURN_WAIT_S = 5
 
 
-class Member(Load):
-    def __init__(self, address: str, channel: Channel, cache: int) -> None:
-        super().__init__(address, cache=cache)
+class RegisteredWorker(WorkerLoad):
+    """A worker, with the router's connection to it."""
+
+    def __init__(self, address: str, channel: Channel, cache_epoch: int) -> None:
+        super().__init__(address, cache_epoch=cache_epoch)
         self.version = 0
         self.channel = channel
         self.stub = rollout_stub(self.channel)
@@ -41,106 +43,116 @@ class Member(Load):
 
 
 class WorkerRegistry:
+    """Tracks the workers' health, load and prefix caches, and assigns requests to them."""
+
     def __init__(self, connect: Callable[[str], Channel]) -> None:
         self._connect = connect
-        self._members: dict[str, Member] = {}
+        self._workers: dict[str, RegisteredWorker] = {}
         self._monitors: set[asyncio.Task[None]] = set()
-        self._prefixes = PrefixIndex()
-        self._caches = itertools.count()
+        self._index = PrefixIndex()
+        self._cache_epochs = itertools.count()
         # By address, in the order in which they joined.
-        self.healthy = Observable[dict[str, Member]]({})
-        # Of the requests whose prefix some worker holds, those that went there, and the others.
+        self.healthy = Observable[dict[str, RegisteredWorker]]({})
+        # Of the requests whose prefix a worker had cached: those that went there, and the others.
         self.followed = self.diverted = 0
         self._has_routed = False
         self._first_joined_at = math.inf
-        self._earlier_size = 0
+        self._previous_size = 0
 
-    async def register(self, address: str, version: int, earlier_size: int) -> None:
-        """Late replies pace a large fleet. Unlike a longer pause, they end when the router does."""
-        if address not in self._members:
-            if len(self._members) >= limits.MAX_WORKERS:
+    async def register(self, address: str, version: int, previous_size: int) -> None:
+        """Add or refresh a worker. `previous_size` is the number of workers that it last heard of.
+
+        With many workers it returns late, to limit the rate of these calls. Unlike a longer pause
+        in the worker, that wait ends at once if the router dies.
+        """
+        if address not in self._workers:
+            if len(self._workers) >= limits.MAX_WORKERS:
                 raise Overloaded(f"overloaded: the limit is {limits.MAX_WORKERS} workers")
-            self._members[address] = Member(address, self._connect(address), next(self._caches))
-            monitor = asyncio.create_task(self._monitor(self._members[address]))
+            channel = self._connect(address)
+            self._workers[address] = RegisteredWorker(address, channel, next(self._cache_epochs))
+            monitor = asyncio.create_task(self._monitor(self._workers[address]))
             self._monitors.add(monitor)
             monitor.add_done_callback(self._monitors.discard)
-        member = self._members[address]
-        self._earlier_size = max(self._earlier_size, earlier_size)
-        if member.version != version:
+        worker = self._workers[address]
+        self._previous_size = max(self._previous_size, previous_size)
+        if worker.version != version:
             # No request uses a cache that older weights made.
-            member.version, member.cache = version, next(self._caches)
+            worker.version, worker.cache_epoch = version, next(self._cache_epochs)
         # A worker pauses for a second between two calls.
-        wait_s = min(len(self._members) / _REGISTRATIONS_PER_S - 1, _LONGEST_REGISTRATION_S)
+        wait_s = min(len(self._workers) / _REGISTRATIONS_PER_S - 1, _MAX_REGISTRATION_WAIT_S)
         if wait_s > 0:
             with suppress(TimeoutError):
                 async with asyncio.timeout(wait_s):
-                    await member.has_left.wait()
+                    await worker.has_left.wait()
 
     @asynccontextmanager
     async def assign(
-        self, samples: int, marks: Sequence[Mark], already_tried: Collection[str]
-    ) -> AsyncIterator[Member]:
+        self, samples: int, prefixes: Sequence[PrefixHash], already_tried: Collection[str]
+    ) -> AsyncIterator[RegisteredWorker]:
+        """Choose a worker, and count the request in its load while the block runs."""
         if not self._has_routed:
-            await self._gather()
+            await self._wait_for_returning_workers()
         healthy = self.healthy.value or await self._first_healthy()
-        holders, share_held = self._prefixes.holders(marks, healthy)
-        member = choose(healthy.values(), holders, share_held, already_tried)
-        self._prefixes.record(marks, member)
-        if member in holders:
+        matches, match_rate = self._index.matches(prefixes, healthy)
+        worker = choose_worker(healthy.values(), matches, match_rate, already_tried)
+        self._index.record(prefixes, worker)
+        if worker in matches:
             self.followed += 1
-        elif holders:
+        elif matches:
             self.diverted += 1
-        member.groups += 1
-        member.samples += samples
-        member.requests_taken += 1
-        member.is_idle.set(False)
+        worker.groups += 1
+        worker.samples += samples
+        worker.requests_taken += 1
+        worker.is_idle.set(False)
         try:
-            yield member
+            yield worker
         finally:
-            member.groups -= 1
-            member.samples -= samples
-            member.is_idle.set(not member.groups)
+            worker.groups -= 1
+            worker.samples -= samples
+            worker.is_idle.set(not worker.groups)
 
     async def close(self) -> None:
         await cancel(*self._monitors)
 
-    async def _gather(self) -> None:
+    async def _wait_for_returning_workers(self) -> None:
         """A request never moves, so the first workers to return would keep the whole backlog."""
+
+        def is_ready(healthy: Collection[str]) -> bool:
+            return self._has_routed or len(healthy) >= _RETURN_SHARE * self._previous_size
+
         await self._first_healthy()
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._first_joined_at + _GATHER_S - time.monotonic()):
-                await self.healthy.until(
-                    lambda back: self._has_routed or len(back) >= _GATHER_SHARE * self._earlier_size
-                )
+            async with asyncio.timeout(self._first_joined_at + _RETURN_WAIT_S - time.monotonic()):
+                await self.healthy.until(is_ready)
         if not self._has_routed:
             self._has_routed = True
             self.healthy.set(self.healthy.value)
 
-    async def _first_healthy(self) -> dict[str, Member]:
+    async def _first_healthy(self) -> dict[str, RegisteredWorker]:
         try:
             async with asyncio.timeout(_WAIT_FOR_WORKER_S):
                 return await self.healthy.until(bool)
         except TimeoutError:
             raise Unavailable("no healthy rollout worker has registered with the router") from None
 
-    async def _monitor(self, member: Member) -> None:
-        """Keep a worker in the fleet while it is healthy. Keepalive pings find a frozen one."""
-        health = health_stub(member.channel)
-        async with member.channel:
+    async def _monitor(self, worker: RegisteredWorker) -> None:
+        """Keep a worker registered while it is healthy. Keepalive pings find a frozen one."""
+        health = health_stub(worker.channel)
+        async with worker.channel:
             cause = "it is not serving"
             try:
                 async for reply in health.Watch(health_pb2.HealthCheckRequest()):
                     if reply.status != health_pb2.HealthCheckResponse.SERVING:
                         break
-                    if member.address not in self.healthy.value:
-                        log.info("worker %s joined", member.address)
+                    if worker.address not in self.healthy.value:
+                        log.info("worker %s joined", worker.address)
                         self._first_joined_at = min(self._first_joined_at, time.monotonic())
-                        self.healthy.set(self.healthy.value | {member.address: member})
+                        self.healthy.set(self.healthy.value | {worker.address: worker})
             except grpc.aio.AioRpcError as error:
                 cause = describe(error)
-            log.warning("worker %s is out: %s", member.address, cause)
-            del self._members[member.address]
-            member.has_left.set()
-            self.healthy.value.pop(member.address, None)
+            log.warning("worker %s is out: %s", worker.address, cause)
+            del self._workers[worker.address]
+            worker.has_left.set()
+            self.healthy.value.pop(worker.address, None)
             # Closing the channel would cancel its calls, where they should fail and be retried.
-            await member.is_idle.until(bool)
+            await worker.is_idle.until(bool)

@@ -1,4 +1,4 @@
-"""Why the run is not further on: each cause has a name for metrics, and words for people."""
+"""Diagnoses what the run is waiting for. Each cause has a metric label and a description."""
 
 from collections.abc import Collection
 from enum import StrEnum
@@ -9,7 +9,9 @@ from rollmesh_staleness.ledger.ledger import Ledger
 from rollmesh_staleness.ledger.types import State
 
 
-class Wait(StrEnum):
+class WaitCause(StrEnum):
+    """What the next step waits for."""
+
     TRAINER_ABSENT = "trainer_absent"
     WORKERS_ABSENT = "workers_absent"
     EVALUATION = "evaluation"
@@ -19,49 +21,52 @@ class Wait(StrEnum):
     GROUPS = "groups"
 
 
-class Closed(StrEnum):
+class ClosedReason(StrEnum):
+    """Why no capacity token is free."""
+
     NOT_RUNNING = "not_running"
     LAST_STEPS = "last_steps"
     LOOKAHEAD = "lookahead"
     CONCURRENCY = "concurrency"
 
 
-def waiting_for(ledger: Ledger, peers: Collection[pb.Peer]) -> tuple[Wait | None, str]:
+def waiting_for(ledger: Ledger, peers: Collection[pb.Peer]) -> tuple[WaitCause | None, str]:
+    """What the next step waits for, and its description. None once the run is over."""
     run, needed, counts = ledger.run, ledger.limits.groups_per_step, ledger.counts
     roles = {peer.role for peer in peers}
     if not ledger.is_running:
         return None, ""
     if not run.digest:
-        return Wait.TRAINER_ABSENT, "the trainer to load the model"
+        return WaitCause.TRAINER_ABSENT, "the trainer to load the model"
     if pb.ROLE_TRAINER not in roles:
-        return Wait.TRAINER_ABSENT, "the trainer, which is not connected"
+        return WaitCause.TRAINER_ABSENT, "the trainer, which is not connected"
     if not ledger.holds and (counts[State.CLAIMED] or ledger.next_batch()):
-        return Wait.TRAINER, f"the trainer to take step {run.version + 1}"
+        return WaitCause.TRAINER, f"the trainer to take step {run.version + 1}"
     if pb.ROLE_ROLLOUT not in roles:
-        return Wait.WORKERS_ABSENT, "a rollout worker, as none is ready"
+        return WaitCause.WORKERS_ABSENT, "a rollout worker, as none is ready"
     if ledger.holds:
         evaluation = f"the evaluation {', '.join(ledger.holds)} at step {run.version}"
         if pb.ROLE_DRIVER not in roles:
-            return Wait.DRIVER, f"a driver to run {evaluation}"
-        return Wait.EVALUATION, evaluation
+            return WaitCause.DRIVER, f"a driver to run {evaluation}"
+        return WaitCause.EVALUATION, evaluation
     if not counts[State.LEASED]:
-        return Wait.DRIVER, "a driver to acquire capacity tokens"
+        return WaitCause.DRIVER, "a driver to acquire capacity tokens"
     leased = (token for token in ledger.outstanding.values() if token.state is State.LEASED)
-    oldest = min(leased, key=rules.urgency).slot
+    oldest = min(leased, key=rules.deadline_order).slot
     if (ready := counts[State.COMMITTED]) >= needed:
-        return Wait.STRAGGLER, f"a straggler, slot {oldest}"
-    return Wait.GROUPS, f"groups: {ready} of {needed} are in, and slot {oldest} is the oldest"
+        return WaitCause.STRAGGLER, f"a straggler, slot {oldest}"
+    return WaitCause.GROUPS, f"groups: {ready} of {needed} are in, and slot {oldest} is the oldest"
 
 
-def why_closed(ledger: Ledger) -> tuple[Closed | None, str]:
-    """Why no capacity token is free. Of two limits that are met, the one that lasts longer."""
+def why_admission_closed(ledger: Ledger) -> tuple[ClosedReason | None, str]:
+    """Why no capacity token is free, if none is. Of two limits, it names the longer-lasting."""
     limits, outstanding = ledger.limits, len(ledger.outstanding)
     if ledger.free():
         return None, ""
     if not (ledger.is_running and ledger.run.digest):
-        return Closed.NOT_RUNNING, "the run has not begun, or is over"
+        return ClosedReason.NOT_RUNNING, "the run has not begun, or is over"
     if outstanding >= (limits.steps - ledger.run.version) * limits.groups_per_step:
-        return Closed.LAST_STEPS, "the remaining steps need no more groups"
+        return ClosedReason.LAST_STEPS, "the remaining steps need no more groups"
     if outstanding >= (limits.lookahead + 1) * limits.groups_per_step:
-        return Closed.LOOKAHEAD, "sampling is as far ahead as staleness.lookahead allows"
-    return Closed.CONCURRENCY, "staleness.max_concurrent_groups are being generated"
+        return ClosedReason.LOOKAHEAD, "sampling is as far ahead as staleness.lookahead allows"
+    return ClosedReason.CONCURRENCY, "staleness.max_concurrent_groups are being generated"

@@ -1,8 +1,10 @@
-"""The ledger, as its messages show it."""
+"""Converts between the ledger's types and the messages of staleness.proto."""
 
 import json
 from collections.abc import Collection
 
+from rollmesh.errors import InvalidArgument
+from rollmesh.limits import MAX_REWARD
 from rollmesh.v1 import generation_pb2
 from rollmesh.v1 import staleness_pb2 as pb
 from rollmesh_staleness import diagnosis
@@ -11,9 +13,10 @@ from rollmesh_staleness.ledger.types import Evaluation, Reason, State, Token
 
 _STATES = {state: pb.TokenState.Value(f"TOKEN_STATE_{state.name}") for state in State}
 _REASONS = {reason: pb.ReleaseReason.Value(f"RELEASE_REASON_{reason.name}") for reason in Reason}
+_MAX_PASS_AT = 16
 
 
-def token_message(token: Token) -> pb.CapacityToken:
+def token_to_proto(token: Token) -> pb.CapacityToken:
     return pb.CapacityToken(
         id=token.id,
         slot=token.slot,
@@ -26,7 +29,7 @@ def token_message(token: Token) -> pb.CapacityToken:
     )
 
 
-def evaluation_message(evaluation: Evaluation) -> pb.Evaluation:
+def evaluation_to_proto(evaluation: Evaluation) -> pb.Evaluation:
     return pb.Evaluation(
         name=evaluation.name,
         weights=generation_pb2.WeightsId(version=evaluation.version, digest=evaluation.digest),
@@ -41,7 +44,32 @@ def evaluation_message(evaluation: Evaluation) -> pb.Evaluation:
     )
 
 
-def run_message(ledger: Ledger) -> pb.RunState:
+def evaluation_from_proto(given: pb.Evaluation) -> Evaluation:
+    """Convert a driver's result, or raise `InvalidArgument` if its numbers are impossible."""
+    counts = given.unscored_count, given.reward_errors
+    rewards = given.reward, given.reward_scored, given.reward_floor
+    is_usable = all(abs(reward) <= MAX_REWARD for reward in rewards) and given.dropped_rows >= 0
+    if not (is_usable and 0 <= min(counts) <= max(counts) <= given.sample_count):
+        raise InvalidArgument("evaluation needs a finite reward, and counts that fit")
+    passes = sorted(given.pass_at.items())
+    if len(passes) > _MAX_PASS_AT or not all(k > 0 and 0 <= share <= 1 for k, share in passes):
+        raise InvalidArgument(f"pass_at has up to {_MAX_PASS_AT} shares, each for a k above 0")
+    return Evaluation(
+        name=given.name,
+        version=given.weights.version,
+        digest=given.weights.digest,
+        reward=given.reward if given.HasField("reward") else None,
+        sample_count=given.sample_count,
+        unscored_count=given.unscored_count,
+        reward_errors=given.reward_errors,
+        pass_at_json=json.dumps(passes),
+        reward_scored=given.reward_scored if given.HasField("reward_scored") else None,
+        reward_floor=given.reward_floor if given.HasField("reward_floor") else None,
+        dropped_rows=given.dropped_rows if given.HasField("dropped_rows") else None,
+    )
+
+
+def run_to_proto(ledger: Ledger) -> pb.RunState:
     run = ledger.run
     phase = pb.RUN_PHASE_RUNNING
     if run.failure:
@@ -59,10 +87,10 @@ def run_message(ledger: Ledger) -> pb.RunState:
     )
 
 
-def status_message(ledger: Ledger, peers: Collection[pb.Peer]) -> pb.GetStatusResponse:
+def status_to_proto(ledger: Ledger, peers: Collection[pb.Peer]) -> pb.GetStatusResponse:
     counts = ledger.counts
     return pb.GetStatusResponse(
-        run=run_message(ledger),
+        run=run_to_proto(ledger),
         leased=counts[State.LEASED],
         committed=counts[State.COMMITTED],
         claimed=counts[State.CLAIMED],
@@ -71,7 +99,7 @@ def status_message(ledger: Ledger, peers: Collection[pb.Peer]) -> pb.GetStatusRe
         fruitless=ledger.run.fruitless,
         fruitless_cause=ledger.run.fruitless_cause,
         waiting_for=diagnosis.waiting_for(ledger, peers)[1],
-        admission_closed=diagnosis.why_closed(ledger)[1],
+        admission_closed=diagnosis.why_admission_closed(ledger)[1],
         peers=peers,
-        evaluations=map(evaluation_message, ledger.store.newest_evaluations()),
+        evaluations=map(evaluation_to_proto, ledger.store.newest_evaluations()),
     )

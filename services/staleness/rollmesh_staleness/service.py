@@ -1,4 +1,4 @@
-"""Puts the staleness service together."""
+"""The staleness service's entry point."""
 
 import asyncio
 import sqlite3
@@ -20,14 +20,14 @@ from rollmesh.v1 import staleness_pb2
 from rollmesh.v1.staleness_pb2_grpc import add_StalenessServiceServicer_to_server
 from rollmesh_staleness.ledger.ledger import Ledger
 from rollmesh_staleness.ledger.types import Limits
-from rollmesh_staleness.metrics import read_ledger
+from rollmesh_staleness.metrics import ledger_metrics
 from rollmesh_staleness.servicer import StalenessServicer
-from rollmesh_staleness.storage.group_commit import LedgerRunner
+from rollmesh_staleness.storage.group_commit import GroupCommitter
 from rollmesh_staleness.storage.restore import restore_if_needed
-from rollmesh_staleness.storage.sqlite import LedgerStore, cause_of
+from rollmesh_staleness.storage.sqlite import LedgerStore, describe_sqlite_error
 
 _TICK_S = 0.25
-# A longer time between two ticks means that the process, or its machine, stood still.
+# A longer time between two ticks means that the process, or its machine, was frozen.
 _FROZEN_S = 1.0
 
 
@@ -43,7 +43,11 @@ def open_ledger(
     accept_other_data: bool = False,
     patience_s: float = 0,
 ) -> Iterator[Ledger]:
-    """Open or create a ledger. If it refuses the limits or the data, it stays as it was."""
+    """Open or create a ledger, under its lock. If it rejects the limits or data, it is unchanged.
+
+    `copy` is the backup to restore from if the ledger is lost, damaged or behind it. `patience_s`
+    is how long to wait for the lock.
+    """
     taken = f"another staleness service is using {path}"
     with exclusive_lock(path.with_suffix(".lock"), taken, patience_s):
         if copy:
@@ -62,17 +66,18 @@ def open_ledger(
                 yield ledger
             except sqlite3.Error as error:
                 raise RunError(
-                    f"cannot write the ledger {path}: {cause_of(error, path)}"
+                    f"cannot write the ledger {path}: {describe_sqlite_error(error, path)}"
                 ) from error
 
 
 async def serve(server: Server, ledger: Ledger) -> None:
-    runner = LedgerRunner(ledger)
-    servicer = StalenessServicer(runner, ledger.store, server.stopping)
+    """Serve the ledger, and expire its leases, until the server stops."""
+    committer = GroupCommitter(ledger)
+    servicer = StalenessServicer(committer, ledger.store, server.stopping)
     add_StalenessServiceServicer_to_server(servicer, server.grpc)
-    # A scrape gets the last reading, so that it never touches the ledger from its own thread.
-    reading: list[Metric] = []
-    Computed(server.registry, lambda: reading)
+    # A scrape gets the last tick's metrics, so it never touches the ledger from its own thread.
+    latest_metrics: list[Metric] = []
+    Computed(server.registry, lambda: latest_metrics)
     ticked_at = time.monotonic()
 
     def tick(ledger: Ledger) -> list[Metric]:
@@ -81,13 +86,13 @@ async def serve(server: Server, ledger: Ledger) -> None:
         if gap > _FROZEN_S:
             ledger.extend_leases(gap - _TICK_S)
         ledger.expire_leases()
-        return list(read_ledger(ledger, servicer.peers))
+        return list(ledger_metrics(ledger, servicer.peers))
 
     async def keep_ticking() -> NoReturn:
-        nonlocal reading
+        nonlocal latest_metrics
         while True:
-            reading = await runner.apply(tick)
+            latest_metrics = await committer.apply(tick)
             await asyncio.sleep(_TICK_S)
 
     async with server.serving(staleness_pb2.DESCRIPTOR):
-        await race(runner.work(), keep_ticking(), server.stopping.wait())
+        await race(committer.run_forever(), keep_ticking(), server.stopping.wait())

@@ -1,7 +1,6 @@
-"""StalenessService: checks each request, and hands it to the ledger."""
+"""StalenessService: validates each request, and applies it to the ledger."""
 
 import asyncio
-import json
 from collections.abc import AsyncIterator
 from functools import partial
 
@@ -12,10 +11,16 @@ from rollmesh.rpc.server import Context
 from rollmesh.rpc.watch import is_over
 from rollmesh.v1 import staleness_pb2 as pb
 from rollmesh.v1.staleness_pb2_grpc import StalenessServiceServicer
-from rollmesh_staleness import proto_convert
 from rollmesh_staleness.ledger.ledger import Ledger
-from rollmesh_staleness.ledger.types import Evaluation, Reason
-from rollmesh_staleness.storage.group_commit import LedgerRunner
+from rollmesh_staleness.ledger.types import Reason
+from rollmesh_staleness.proto_convert import (
+    evaluation_from_proto,
+    evaluation_to_proto,
+    run_to_proto,
+    status_to_proto,
+    token_to_proto,
+)
+from rollmesh_staleness.storage.group_commit import GroupCommitter
 from rollmesh_staleness.storage.sqlite import LedgerStore
 
 _MAX_WAIT_S = 10.0
@@ -27,18 +32,21 @@ _REASONS = {
     pb.RELEASE_REASON_FAILED: Reason.FAILED,
     pb.RELEASE_REASON_RETURNED: Reason.RETURNED,
 }
-_MAX_PASS_AT = 16
 
 
 class StalenessServicer(StalenessServiceServicer):
-    def __init__(self, runner: LedgerRunner, store: LedgerStore, stopping: asyncio.Event) -> None:
-        self._runner = runner
+    """Implements StalenessService. staleness.proto has the contract of each RPC."""
+
+    def __init__(
+        self, committer: GroupCommitter, store: LedgerStore, stopping: asyncio.Event
+    ) -> None:
+        self._committer = committer
         self._store = store
         self._stopping = stopping
         # One task wakes all the watchers, where a race would take two for each at every version.
         self._stopped = asyncio.create_task(stopping.wait())
-        self._stopped.add_done_callback(lambda _: runner.run.set(runner.run.value))
-        self._run_id = runner.run.value.run_id
+        self._stopped.add_done_callback(lambda _: committer.run.set(committer.run.value))
+        self._run_id = committer.run.value.run_id
         self._copies = Quota(limits.MAX_LEDGER_COPIES, "copies of the ledger at once")
         self.peers: tuple[pb.Peer, ...] = ()
 
@@ -50,20 +58,18 @@ class StalenessServicer(StalenessServiceServicer):
 
         def acquire(ledger: Ledger) -> pb.AcquireResponse:
             return pb.AcquireResponse(
-                tokens=map(
-                    proto_convert.token_message, ledger.acquire(request.request_id, request.count)
-                ),
-                run=proto_convert.run_message(ledger),
+                tokens=map(token_to_proto, ledger.acquire(request.request_id, request.count)),
+                run=run_to_proto(ledger),
                 lease_s=ledger.limits.lease_s,
             )
 
-        return await self._runner.apply_until(
-            acquire, lambda reply: reply.tokens or is_over(reply.run), _wait(request.wait_s)
+        return await self._committer.long_poll(
+            acquire, lambda reply: reply.tokens or is_over(reply.run), _clamp_wait(request.wait_s)
         )
 
     async def Renew(self, request: pb.RenewRequest, context: Context) -> pb.RenewResponse:
         require_run(request.run_id, self._run_id)
-        ended = await self._runner.apply(lambda ledger: ledger.renew(request.capacity_tokens))
+        ended = await self._committer.apply(lambda ledger: ledger.renew(request.capacity_tokens))
         return pb.RenewResponse(ended=ended)
 
     async def Release(self, request: pb.ReleaseRequest, context: Context) -> pb.ReleaseResponse:
@@ -71,26 +77,26 @@ class StalenessServicer(StalenessServiceServicer):
         if request.reason not in _REASONS:
             raise InvalidArgument("reason must be FILTERED, FAILED or RETURNED")
         reason, detail = _REASONS[request.reason], request.detail[:_MAX_DETAIL_CHARACTERS]
-        token = await self._runner.apply(
+        token = await self._committer.apply(
             lambda ledger: ledger.release(request.capacity_token, reason, detail)
         )
-        return pb.ReleaseResponse(token=proto_convert.token_message(token))
+        return pb.ReleaseResponse(token=token_to_proto(token))
 
     async def CheckToken(
         self, request: pb.CheckTokenRequest, context: Context
     ) -> pb.CheckTokenResponse:
         require_run(request.run_id, self._run_id)
-        (token,), version = await self._runner.check([request.capacity_token])
-        return pb.CheckTokenResponse(token=proto_convert.token_message(token), version=version)
+        (token,), version = await self._committer.read_tokens([request.capacity_token])
+        return pb.CheckTokenResponse(token=token_to_proto(token), version=version)
 
     async def CheckTokens(
         self, request: pb.CheckTokensRequest, context: Context
     ) -> pb.CheckTokensResponse:
         require_run(request.run_id, self._run_id)
-        tokens, version = await self._runner.check(request.ids)
+        tokens, version = await self._committer.read_tokens(request.ids)
         return pb.CheckTokensResponse(
             checks=[
-                pb.CheckTokenResponse(token=proto_convert.token_message(token), version=version)
+                pb.CheckTokenResponse(token=token_to_proto(token), version=version)
                 for token in tokens
             ]
         )
@@ -106,67 +112,44 @@ class StalenessServicer(StalenessServiceServicer):
             self.peers = (*self.peers, peer)
         try:
             while not self._stopping.is_set():
-                run = self._runner.run.value
+                run = self._committer.run.value
                 yield pb.WatchVersionResponse(run=run)
-                await self._runner.run.until(partial(self._is_news, run))
+                await self._committer.run.until(partial(self._has_update, run))
         finally:
             self.peers = tuple(other for other in self.peers if other is not peer)
         raise Unavailable("the staleness service is stopping")
 
-    def _is_news(self, sent: pb.RunState, current: pb.RunState) -> bool:
+    def _has_update(self, sent: pb.RunState, current: pb.RunState) -> bool:
         return current is not sent or self._stopping.is_set()
 
     async def GetStatus(
         self, request: pb.GetStatusRequest, context: Context
     ) -> pb.GetStatusResponse:
         require_run(request.run_id or self._run_id, self._run_id)
-        return await self._runner.apply(
-            lambda ledger: proto_convert.status_message(ledger, self.peers)
-        )
+        return await self._committer.apply(lambda ledger: status_to_proto(ledger, self.peers))
 
     async def ReleaseHold(
         self, request: pb.ReleaseHoldRequest, context: Context
     ) -> pb.ReleaseHoldResponse:
         require_run(request.run_id, self._run_id)
-        given = request.evaluation
-        counts = given.unscored_count, given.reward_errors
-        rewards = given.reward, given.reward_scored, given.reward_floor
-        is_usable = all(abs(r) <= limits.MAX_REWARD for r in rewards) and given.dropped_rows >= 0
-        if not (is_usable and 0 <= min(counts) <= max(counts) <= given.sample_count):
-            raise InvalidArgument("evaluation needs a finite reward, and counts that fit")
-        passes = sorted(given.pass_at.items())
-        if len(passes) > _MAX_PASS_AT or not all(k > 0 and 0 <= share <= 1 for k, share in passes):
-            raise InvalidArgument(f"pass_at has up to {_MAX_PASS_AT} shares, each for a k above 0")
-        evaluation = Evaluation(
-            name=given.name,
-            version=given.weights.version,
-            digest=given.weights.digest,
-            reward=given.reward if given.HasField("reward") else None,
-            sample_count=given.sample_count,
-            unscored_count=given.unscored_count,
-            reward_errors=given.reward_errors,
-            pass_at_json=json.dumps(passes),
-            reward_scored=given.reward_scored if given.HasField("reward_scored") else None,
-            reward_floor=given.reward_floor if given.HasField("reward_floor") else None,
-            dropped_rows=given.dropped_rows if given.HasField("dropped_rows") else None,
-        )
-        await self._runner.apply(lambda ledger: ledger.release_hold(evaluation))
+        evaluation = evaluation_from_proto(request.evaluation)
+        await self._committer.apply(lambda ledger: ledger.release_hold(evaluation))
         return pb.ReleaseHoldResponse()
 
     async def ListEvaluations(
         self, request: pb.ListEvaluationsRequest, context: Context
     ) -> pb.ListEvaluationsResponse:
         require_run(request.run_id, self._run_id)
-        evaluations = await self._runner.apply(lambda ledger: ledger.store.evaluations())
-        return pb.ListEvaluationsResponse(
-            evaluations=map(proto_convert.evaluation_message, evaluations)
-        )
+        evaluations = await self._committer.apply(lambda ledger: ledger.store.evaluations())
+        return pb.ListEvaluationsResponse(evaluations=map(evaluation_to_proto, evaluations))
 
     async def FailRun(self, request: pb.FailRunRequest, context: Context) -> pb.FailRunResponse:
         require_run(request.run_id, self._run_id)
         if not request.cause:
             raise InvalidArgument("cause is required")
-        await self._runner.apply(lambda ledger: ledger.fail(request.cause[:_MAX_DETAIL_CHARACTERS]))
+        await self._committer.apply(
+            lambda ledger: ledger.fail(request.cause[:_MAX_DETAIL_CHARACTERS])
+        )
         return pb.FailRunResponse()
 
     async def PinData(self, request: pb.PinDataRequest, context: Context) -> pb.PinDataResponse:
@@ -175,7 +158,7 @@ class StalenessServicer(StalenessServiceServicer):
         evaluations = request.evaluations.items()
         for name, digest in evaluations:
             _require_id(digest, f"the digest of the evaluation {name[:64]!r}")
-        await self._runner.apply(
+        await self._committer.apply(
             lambda ledger: ledger.pin_data(
                 request.digest, evaluations, accept=request.accept_changes
             )
@@ -187,29 +170,26 @@ class StalenessServicer(StalenessServiceServicer):
     ) -> pb.TakeEpochResponse:
         require_run(request.run_id, self._run_id)
         _require_id(request.request_id, "request_id")
-        epoch, run = await self._runner.apply(
-            lambda ledger: (
-                ledger.take_epoch(request.request_id),
-                proto_convert.run_message(ledger),
-            )
+        epoch, run = await self._committer.apply(
+            lambda ledger: (ledger.take_epoch(request.request_id), run_to_proto(ledger))
         )
         return pb.TakeEpochResponse(epoch=epoch, run=run)
 
     async def Commit(self, request: pb.CommitRequest, context: Context) -> pb.CommitResponse:
         require_run(request.run_id, self._run_id)
-        token = await self._runner.apply(
+        token = await self._committer.apply(
             lambda ledger: ledger.commit(request.epoch, request.capacity_token)
         )
-        return pb.CommitResponse(token=proto_convert.token_message(token))
+        return pb.CommitResponse(token=token_to_proto(token))
 
     async def CommitTokens(
         self, request: pb.CommitTokensRequest, context: Context
     ) -> pb.CommitTokensResponse:
         require_run(request.run_id, self._run_id)
-        tokens = await self._runner.apply(
+        tokens = await self._committer.apply(
             lambda ledger: ledger.commit_all(request.epoch, request.ids)
         )
-        return pb.CommitTokensResponse(tokens=map(proto_convert.token_message, tokens))
+        return pb.CommitTokensResponse(tokens=map(token_to_proto, tokens))
 
     async def ClaimBatch(
         self, request: pb.ClaimBatchRequest, context: Context
@@ -219,20 +199,20 @@ class StalenessServicer(StalenessServiceServicer):
         def claim(ledger: Ledger) -> pb.ClaimBatchResponse:
             batch, untrained = ledger.claim_batch(request.epoch, request.version)
             return pb.ClaimBatchResponse(
-                tokens=map(proto_convert.token_message, batch),
-                untrained=map(proto_convert.token_message, untrained),
+                tokens=map(token_to_proto, batch),
+                untrained=map(token_to_proto, untrained),
                 planned_steps=ledger.store.planned_steps(request.version + 1),
             )
 
-        return await self._runner.apply_until(
-            claim, lambda reply: reply.tokens, _wait(request.wait_s)
+        return await self._committer.long_poll(
+            claim, lambda reply: reply.tokens, _clamp_wait(request.wait_s)
         )
 
     async def Publish(self, request: pb.PublishRequest, context: Context) -> pb.PublishResponse:
         require_run(request.run_id, self._run_id)
         weights = request.weights
         _require_id(weights.digest, "weights.digest")
-        await self._runner.apply(
+        await self._committer.apply(
             lambda ledger: ledger.publish(request.epoch, weights.version, weights.digest)
         )
         return pb.PublishResponse()
@@ -251,5 +231,5 @@ def _require_id(text: str, field: str) -> None:
         raise InvalidArgument(f"{field} is required")
 
 
-def _wait(seconds: float) -> float:
+def _clamp_wait(seconds: float) -> float:
     return min(seconds, _MAX_WAIT_S) if seconds > 0 else 0.0

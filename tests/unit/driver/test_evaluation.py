@@ -21,8 +21,8 @@ from rollmesh.v1.staleness_pb2 import RunState
 from rollmesh.v1.trainer_pb2 import RecordEvaluationRequest
 from rollmesh_cli.launcher.evaluation_results import protect_results
 from rollmesh_cli.ui.progress import LiveProgress
-from rollmesh_driver.evaluation.sample_buffer import Spool
-from rollmesh_driver.evaluation.summary import Outcome, summarize
+from rollmesh_driver.evaluation.sample_buffer import SampleBuffer
+from rollmesh_driver.evaluation.summary import SampleScore, summarize
 from rollmesh_staleness.ledger.types import Evaluation
 from rollmesh_staleness.storage.sqlite import LedgerStore
 from rollmesh_trainer.ingest.evaluation_samples import EvaluationRecorder
@@ -39,11 +39,11 @@ def test_no_failure_raises_a_figure_above_the_same_answers_scores(job, on_error,
     rng = random.Random(0)
     for _ in range(200):
         values = rng.choice([(0, 1), (-1, 1), (-9, -3, -1), (2, 5)])
-        rows = [[Outcome(rng.choice(values), False) for _ in range(4)] for _ in range(5)]
+        rows = [[SampleScore(rng.choice(values), False) for _ in range(4)] for _ in range(5)]
         whole = summarize(rows, section, [])
         assert whole.reward == statistics.fmean(s.reward for row in rows for s in row)
         fails = rng.choice([lambda s: s.reward == min(values), lambda _: rng.random() < 0.5])  # noqa: B023
-        broken = [[Outcome(filled, True) if fails(s) else s for s in row] for row in rows]
+        broken = [[SampleScore(filled, True) if fails(s) else s for s in row] for row in rows]
         result = summarize(broken, section, [whole.reward_floor])
         assert result.reward <= whole.reward
         assert all(result.pass_at[k] <= whole.pass_at[k] for k in (1, 2, 4))
@@ -51,9 +51,9 @@ def test_no_failure_raises_a_figure_above_the_same_answers_scores(job, on_error,
 
 def test_an_episode_that_was_scored_after_its_agent_failed_keeps_its_score(job):
     (section,) = job.load().eval
-    result = summarize([[Outcome(1.0, True), Outcome(None, True)]], section, [])
+    result = summarize([[SampleScore(1.0, True), SampleScore(None, True)]], section, [])
     assert (result.reward, result.reward_scored, result.reward_errors) == (0.5, 1, 2)
-    assert not summarize([[Outcome(None, True)]], section, []).HasField("reward")
+    assert not summarize([[SampleScore(None, True)]], section, []).HasField("reward")
 
 
 def test_a_released_ledger_keeps_its_evaluations_and_takes_new_ones(tmp_path):
@@ -134,15 +134,15 @@ async def test_an_evaluation_far_larger_than_a_group_takes_little_memory(tmp_pat
     folder, rows = RunDir(tmp_path), random.Random(0).sample(range(40), 40)
     tracemalloc.start()
     try:
-        with Spool() as spool:
+        with SampleBuffer() as buffer:
             for row in rows:
                 line = {"row": row, "metadata": {"tests": f"{row:02}" * 500_000}}
-                spool.add(row, [line | {"response": str(n) * 50_000} for n in range(8)])
-            await record(folder, spool.chunks())
+                buffer.add(row, [line | {"response": str(n) * 50_000} for n in range(8)])
+            await record(folder, buffer.chunks())
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert peak < 20e6 and spool.size < 60e6
+    assert peak < 20e6 and buffer.size < 60e6
     path, large = folder.evaluation_samples("heldout", 0), LargeValues()
     lines = (large.whole(line, path) for line in iter_lines(path))
     found = [(s["row"], int(s["metadata"]["tests"][:2]), int(s["response"][0])) for s in lines]

@@ -8,8 +8,8 @@ import pytest
 
 from rollmesh import v1
 from rollmesh.v1 import router_pb2
-from rollmesh_router.load_balancer import MOST_LOAD, Load, choose
-from rollmesh_router.prefix_index import SHORTEST_BYTES, PrefixIndex, marks_of
+from rollmesh_router.load_balancer import MAX_LOAD_RATIO, WorkerLoad, choose_worker
+from rollmesh_router.prefix_index import MIN_PREFIX_BYTES, PrefixIndex, prefix_hashes
 from tests.support.fleet import start_fleet
 from tests.support.requests import request
 
@@ -32,64 +32,68 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 @pytest.mark.parametrize("system_size", [300, 8200])
 def test_a_turn_finds_its_own_session_behind_a_shared_system_prompt(form, system_size):
-    index, workers = PrefixIndex(), {name: Load(name) for name in "abc"}
+    index, workers = PrefixIndex(), {name: WorkerLoad(name) for name in "abc"}
     system = text("system", system_size)
 
-    def marks(*parts):
-        return marks_of(v1.Prompt(**form(*parts)))
+    def prefixes(*parts):
+        return prefix_hashes(v1.Prompt(**form(*parts)))
 
     for name in "ab":
-        index.record(marks(system, text(name)), workers[name])
+        index.record(prefixes(system, text(name)), workers[name])
     for name in "ab":
-        assert index.holders(marks(system, text(name), "more"), workers)[0] == [workers[name]]
-    assert index.holders(marks(system, text("a")), workers) == ([workers["a"]], 1)
-    holders, share = index.holders(marks(system, text("c")), workers)
-    assert holders == [workers["a"], workers["b"]] and 0 < share < 1
-    assert index.holders(marks(text("other"), text("a")), workers) == ([], 0)
+        assert index.matches(prefixes(system, text(name), "more"), workers)[0] == [workers[name]]
+    assert index.matches(prefixes(system, text("a")), workers) == ([workers["a"]], 1)
+    matches, share = index.matches(prefixes(system, text("c")), workers)
+    assert matches == [workers["a"], workers["b"]] and 0 < share < 1
+    assert index.matches(prefixes(text("other"), text("a")), workers) == ([], 0)
 
 
 def test_the_share_held_is_of_the_prompts_length():
-    index, workers = PrefixIndex(), {"a": Load("a")}
-    known, new = (marks_of(v1.Prompt(text="s" * 8200 + rest * 57400)) for rest in "xy")
+    index, workers = PrefixIndex(), {"a": WorkerLoad("a")}
+    known, new = (prefix_hashes(v1.Prompt(text="s" * 8200 + rest * 57400)) for rest in "xy")
     index.record(known, workers["a"])
-    assert index.holders(new, workers)[1] == pytest.approx(1 / 8, rel=0.06)
+    assert index.matches(new, workers)[1] == pytest.approx(1 / 8, rel=0.06)
 
 
 def test_a_short_prompt_has_no_marks_and_a_long_one_has_few():
-    assert marks_of(v1.Prompt(text="x" * (SHORTEST_BYTES - 2))) == []
-    assert len(marks_of(v1.Prompt(text="x" * 2**20))) < 200
+    assert prefix_hashes(v1.Prompt(text="x" * (MIN_PREFIX_BYTES - 2))) == []
+    assert len(prefix_hashes(v1.Prompt(text="x" * 2**20))) < 200
 
 
 def test_the_index_forgets_the_least_recently_used():
-    index, workers = PrefixIndex(max_marks=2), {"a": Load("a")}
-    for mark in (1, 2, 1, 3):
-        index.record([(mark, 1)], workers["a"])
-    assert [index.holders([(mark, 1)], workers)[1] for mark in (1, 2, 3)] == [1, 0, 1]
+    index, workers = PrefixIndex(max_entries=2), {"a": WorkerLoad("a")}
+    for digest in (1, 2, 1, 3):
+        index.record([(digest, 1)], workers["a"])
+    assert [index.matches([(digest, 1)], workers)[1] for digest in (1, 2, 3)] == [1, 0, 1]
 
 
 def test_a_holder_is_passed_over_once_it_is_overloaded_or_tried():
-    least, holder = Load("least", samples=6), Load("holder", samples=10)
-    assert choose([least, holder], [holder], 0.5, ()) is holder
-    assert choose([least, holder], [holder], 0.5, {"holder"}) is least
-    assert choose([least, holder], [holder], 0.5, {"holder", "least"}) is least
-    holder.samples += 1
-    assert choose([least, holder], [holder], 0.5, ()) is least
-    assert choose([least, holder], [holder], 1, ()) is holder, "more of the prompt is worth more"
-    holder.samples = 12
-    assert choose([least, holder, *[least] * 3], [holder], 1, ()) is least, "far above the mean"
+    least, match = WorkerLoad("least", samples=6), WorkerLoad("holder", samples=10)
+    assert choose_worker([least, match], [match], 0.5, ()) is match
+    assert choose_worker([least, match], [match], 0.5, {"holder"}) is least
+    assert choose_worker([least, match], [match], 0.5, {"holder", "least"}) is least
+    match.samples += 1
+    assert choose_worker([least, match], [match], 0.5, ()) is least
+    assert choose_worker([least, match], [match], 1, ()) is match, (
+        "more of the prompt is worth more"
+    )
+    match.samples = 12
+    assert choose_worker([least, match, *[least] * 3], [match], 1, ()) is least, (
+        "far above the mean"
+    )
 
 
 @pytest.mark.parametrize("distinct", [1, 5, 200])
 def test_no_mix_of_prompts_leaves_a_worker_idle_or_piles_on_one(distinct):
-    index, workers = PrefixIndex(), {str(n): Load(str(n)) for n in range(16)}
+    index, workers = PrefixIndex(), {str(n): WorkerLoad(str(n)) for n in range(16)}
     rng = random.Random(0)
     for count in range(1, 400):
-        marks = marks_of(v1.Prompt(text=text("system") + text(rng.randrange(distinct))))
-        worker = choose(workers.values(), *index.holders(marks, workers), ())
-        index.record(marks, worker)
+        prefixes = prefix_hashes(v1.Prompt(text=text("system") + text(rng.randrange(distinct))))
+        worker = choose_worker(workers.values(), *index.matches(prefixes, workers), ())
+        index.record(prefixes, worker)
         worker.samples += 1
         loads = [worker.samples for worker in workers.values()]
-        assert max(loads) <= 1 + min(min(loads) + count / 16, MOST_LOAD * count / 16)
+        assert max(loads) <= 1 + min(min(loads) + count / 16, MAX_LOAD_RATIO * count / 16)
         assert max(loads) == 1 or count > 16
 
 

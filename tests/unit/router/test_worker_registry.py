@@ -48,7 +48,9 @@ async def test_a_paced_registration_acts_at_once_and_ends_when_its_worker_leaves
 async def test_a_restarted_router_spreads_its_backlog_over_the_workers_that_return(
     stack, monkeypatch, returning
 ):
-    monkeypatch.setattr("rollmesh_router.worker_registry._GATHER_S", 60 if returning == 3 else 0.05)
+    monkeypatch.setattr(
+        "rollmesh_router.worker_registry._RETURN_WAIT_S", 60 if returning == 3 else 0.05
+    )
     fleet = await start_fleet(stack, 3)
     asked = [router_pb2.RegisterRequest(run_id="run", address=w.address) for w in fleet.servers]
     size = (await fleet.stub.Register(asked[0])).fleet_size
@@ -71,7 +73,7 @@ async def test_a_restarted_router_spreads_its_backlog_over_the_workers_that_retu
 
 
 async def test_gathering_ends_even_if_no_caller_waits_for_all_of_it(stack, monkeypatch):
-    monkeypatch.setattr("rollmesh_router.worker_registry._GATHER_S", 0.4)
+    monkeypatch.setattr("rollmesh_router.worker_registry._RETURN_WAIT_S", 0.4)
     fleet = await start_fleet(stack, 1)
     address, worker = fleet.servers[0].address, fleet.workers[0]
     await fleet.stub.Register(

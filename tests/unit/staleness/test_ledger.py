@@ -8,7 +8,7 @@ from rollmesh.errors import Aborted, FailedPrecondition, InputError, NotFound
 from rollmesh.v1 import Peer
 from rollmesh_staleness.ledger.ledger import Ledger
 from rollmesh_staleness.ledger.types import Evaluation, Limits, Reason, State
-from rollmesh_staleness.proto_convert import status_message
+from rollmesh_staleness.proto_convert import status_to_proto
 from rollmesh_staleness.service import open_ledger
 from rollmesh_staleness.storage.sqlite import LedgerStore
 
@@ -146,7 +146,7 @@ def test_wait_holds_a_batch_back_for_a_straggler(bench):
     run.publish()
     run.commit(run.acquire())
     assert run.claim() == []
-    assert status_message(run.ledger, CONNECTED).waiting_for == "a straggler, slot 0"
+    assert status_to_proto(run.ledger, CONNECTED).waiting_for == "a straggler, slot 0"
     run.commit([straggler])
     assert run.claim() == [0, 3]
 

@@ -1,4 +1,4 @@
-"""Runs the evaluations that hold a version."""
+"""Runs the evaluations for which the ledger holds a version."""
 
 import asyncio
 import logging
@@ -20,19 +20,21 @@ from rollmesh.runs.jsonl import sample_lines
 from rollmesh.telemetry.logs import fields, follow_request
 from rollmesh.utils.aio import Observable, all_of, race
 from rollmesh.v1 import generation_pb2, staleness_pb2, trainer_pb2
-from rollmesh_driver.evaluation.sample_buffer import Spool
-from rollmesh_driver.evaluation.summary import Outcome, summarize
+from rollmesh_driver.evaluation.sample_buffer import SampleBuffer
+from rollmesh_driver.evaluation.summary import SampleScore, summarize
 from rollmesh_driver.metrics import DriverMetrics
 from rollmesh_driver.requests import Requests
 
 log = logging.getLogger(__name__)
 
 _MIN_IN_FLIGHT = 128
-# Of requests. The driver, the router and a worker each hold several copies of one.
+# The bytes of requests. The driver, the router and a worker each hold several copies of one.
 _MAX_BYTES_IN_FLIGHT = 64 * MIB
 
 
 class Evaluator:
+    """Samples an evaluation on the held weights, and reports to the trainer and the ledger."""
+
     def __init__(
         self,
         config: RunConfig,
@@ -56,9 +58,10 @@ class Evaluator:
         self._run_id = run.value.run_id
 
     async def serve_holds(self) -> NoReturn:
+        """Run each evaluation as its hold appears. If one fails, so does the run."""
         while True:
-            held = await self._run.until(lambda run: run.holds)
-            await self._serve_hold(held.holds[0], held.weights)
+            state = await self._run.until(lambda run: run.holds)
+            await self._serve_hold(state.holds[0], state.weights)
 
     async def _serve_hold(self, name: str, weights: generation_pb2.WeightsId) -> None:
         def is_settled(run: staleness_pb2.RunState) -> bool:
@@ -80,14 +83,14 @@ class Evaluator:
         if name not in self._sections:
             raise RunError("it is in the staleness service's config, but not in the driver's")
         section, started = self._sections[name], time.monotonic()
-        with Spool() as spool:
-            outcomes = await self._sample(section, weights, spool)
-            await self._record(name, weights.version, spool)
+        with SampleBuffer() as buffer:
+            scores = await self._sample(section, weights, buffer)
+            await self._record(name, weights.version, buffer)
 
         listing = staleness_pb2.ListEvaluationsRequest(run_id=self._run_id)
         earlier = (await call(self._staleness.ListEvaluations, listing)).evaluations
         floors = (each.reward_floor for each in earlier if each.name == name)
-        result = summarize(outcomes, section, floors)
+        result = summarize(scores, section, floors)
         result.name = name
         result.weights.CopyFrom(weights)
         result.dropped_rows = self._data[name].overlong_count
@@ -96,47 +99,47 @@ class Evaluator:
         await call(self._staleness.ReleaseHold, release)
 
     async def _sample(
-        self, section: EvalSection, weights: generation_pb2.WeightsId, spool: Spool
-    ) -> list[list[Outcome]]:
-        """Puts each row's samples in `spool`, and returns how they scored."""
-        rows = self._requests.evaluation_rows(section)
-        remaining = iter(range(len(rows)))
-        outcomes: list[list[Outcome]] = [[] for _ in range(len(rows))]
-        held_bytes, turn = Observable(0), asyncio.Lock()
+        self, section: EvalSection, weights: generation_pb2.WeightsId, buffer: SampleBuffer
+    ) -> list[list[SampleScore]]:
+        """Put each example's samples in `buffer`, and return their scores."""
+        examples = self._requests.evaluation_rows(section)
+        remaining = iter(range(len(examples)))
+        scores: list[list[SampleScore]] = [[] for _ in range(len(examples))]
+        bytes_in_flight, lock = Observable(0), asyncio.Lock()
 
-        async def take_row(index: int) -> None:
-            async with turn:
-                await held_bytes.until(lambda held: held < _MAX_BYTES_IN_FLIGHT)
+        async def sample_example(index: int) -> None:
+            async with lock:
+                await bytes_in_flight.until(lambda used: used < _MAX_BYTES_IN_FLIGHT)
                 request = self._requests.for_evaluation(section, index, weights)
                 size = request.ByteSize()
-                held_bytes.set(held_bytes.value + size)
-            group = await self._generate(section, request, rows[index].place)
-            lines = sample_lines(group, name=section.name, step=weights.version, row=index)
-            spool.add(index, lines)
-            outcomes[index] = [Outcome(s["reward"], bool(s["reward_error"])) for s in lines]
-            held_bytes.set(held_bytes.value - size)
+                bytes_in_flight.set(bytes_in_flight.value + size)
+            group = await self._generate(section, request, examples[index].place)
+            records = sample_lines(group, name=section.name, step=weights.version, row=index)
+            buffer.add(index, records)
+            scores[index] = [SampleScore(r["reward"], bool(r["reward_error"])) for r in records]
+            bytes_in_flight.set(bytes_in_flight.value - size)
 
-        async def take_rows() -> None:
+        async def sample_remaining() -> None:
             for index in remaining:
-                await take_row(index)
+                await sample_example(index)
 
-        in_flight = min(len(rows), max(_MIN_IN_FLIGHT, self._limits.max_concurrent_groups))
-        await all_of(*(take_rows() for _ in range(in_flight)))
-        return outcomes
+        in_flight = min(len(examples), max(_MIN_IN_FLIGHT, self._limits.max_concurrent_groups))
+        await all_of(*(sample_remaining() for _ in range(in_flight)))
+        return scores
 
     async def _generate(
         self, section: EvalSection, request: generation_pb2.GenerateRequest, place: str
     ) -> generation_pb2.Group:
         follow_request(request)
         log.info("requested", extra=fields(row=place))
-        limit_s = self._limits.group_timeout_s
+        timeout_s = self._limits.group_timeout_s
         for _ in range(self._limits.max_attempts):
             try:
-                async with asyncio.timeout(limit_s):
-                    reply = await with_retries(lambda: self._client.generate(request), limit_s)
+                async with asyncio.timeout(timeout_s):
+                    reply = await with_retries(lambda: self._client.generate(request), timeout_s)
                 return reply.group
             except TimeoutError:
-                cause = f"it ran past staleness.group_timeout_s ({limit_s:g} s)"
+                cause = f"it ran past staleness.group_timeout_s ({timeout_s:g} s)"
             except grpc.aio.AioRpcError as error:
                 if error.code() == grpc.StatusCode.ABORTED:
                     raise
@@ -144,16 +147,16 @@ class Evaluator:
             log.warning("evaluation %s, %s: %s", section.name, place, cause)
         raise RunError(f"{cause} (the prompt is in {place})")
 
-    async def _record(self, name: str, version: int, spool: Spool) -> None:
-        timeout_s = BULK_TIMEOUT_S * (1 + spool.size // MAX_GROUP_BYTES)
+    async def _record(self, name: str, version: int, buffer: SampleBuffer) -> None:
+        timeout_s = BULK_TIMEOUT_S * (1 + buffer.size // MAX_GROUP_BYTES)
 
         async def attempt() -> None:
-            pieces = (
+            chunks = (
                 trainer_pb2.RecordEvaluationRequest(
                     run_id=self._run_id, name=name, version=version, chunk=chunk
                 )
-                for chunk in spool.chunks()
+                for chunk in buffer.chunks()
             )
-            await self._trainer.RecordEvaluation(pieces, timeout=timeout_s)
+            await self._trainer.RecordEvaluation(chunks, timeout=timeout_s)
 
         await with_retries(attempt)

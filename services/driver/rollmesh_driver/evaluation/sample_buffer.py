@@ -1,4 +1,4 @@
-"""An evaluation's samples in a temporary file, until the last row is in."""
+"""Buffers an evaluation's samples on disk, until all are in and can go to the trainer."""
 
 import os
 import tempfile
@@ -11,7 +11,9 @@ from rollmesh.runs.jsonl import SAME_ROW, Record, encode_lines
 from rollmesh.runs.large_values import with_values
 
 
-class Spool:
+class SampleBuffer:
+    """Takes each example's records in any order, and gives them back in the examples' order."""
+
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile(prefix="rollmesh-samples-")  # noqa: SIM115
         self._spans: dict[int, range] = {}
@@ -23,10 +25,10 @@ class Spool:
     def __exit__(self, *_: object) -> None:
         self._file.close()
 
-    def add(self, row: int, lines: list[Record]) -> None:
-        """The row's label and metadata go on its first line alone."""
-        first, *others = lines
-        data = encode_lines([first, *(with_values(line, {SAME_ROW: True}) for line in others)])
+    def add(self, index: int, records: list[Record]) -> None:
+        """Add one example's records. Only the first keeps the label and metadata."""
+        first, *others = records
+        data = encode_lines([first, *(with_values(record, {SAME_ROW: True}) for record in others)])
         try:
             self._file.write(data)
             self._file.flush()
@@ -35,11 +37,11 @@ class Spool:
                 f"cannot keep the samples in {tempfile.gettempdir()}: {error.strerror}; "
                 "set TMPDIR to a folder with room for them"
             ) from None
-        self._spans[row] = range(self.size, self.size + len(data))
+        self._spans[index] = range(self.size, self.size + len(data))
         self.size += len(data)
 
     def chunks(self) -> Iterator[bytes]:
-        """In the order of the rows."""
+        """Yield all records as JSONL, in chunks that fit an RPC's messages."""
         chunk = bytearray()
         for _, span in sorted(self._spans.items()):
             for start in span[::CHUNK_BYTES]:

@@ -1,1 +1,1 @@
-"""The ledger: capacity tokens, versions and holds."""
+"""The ledger: the scheduler's state, and the rules that change it."""

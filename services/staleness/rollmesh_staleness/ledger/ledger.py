@@ -1,8 +1,4 @@
-"""The life of capacity tokens, versions and holds.
-
-Every method checks first and changes afterwards, so a refusal leaves nothing half done. Nothing is
-durable until the caller commits the store.
-"""
+"""The ledger's state machine: capacity tokens, weight versions and evaluation holds."""
 
 import logging
 import secrets
@@ -14,7 +10,15 @@ from typing import Any
 from rollmesh.errors import Aborted, FailedPrecondition, InputError, NotFound
 from rollmesh.telemetry.logs import fields, group_id
 from rollmesh_staleness.ledger import rules
-from rollmesh_staleness.ledger.types import Evaluation, Limits, Reason, Run, State, Token
+from rollmesh_staleness.ledger.types import (
+    OUTSTANDING,
+    Evaluation,
+    Limits,
+    Reason,
+    Run,
+    State,
+    Token,
+)
 from rollmesh_staleness.storage.sqlite import LedgerStore
 
 log = logging.getLogger(__name__)
@@ -22,13 +26,19 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class _Lease:
-    """Kept in memory only: a reopened ledger gives every lease a fresh term."""
+    """A lease's times. They are not stored: a reopened ledger gives every lease a fresh term."""
 
     renewed_at: float
     granted_at: float
 
 
 class Ledger:
+    """Decides what may be generated and what is trained next, so that staleness stays bounded.
+
+    Every method checks first and changes afterwards, so an error leaves nothing half done. Nothing
+    is durable until the caller commits the store. staleness.proto has each operation's contract.
+    """
+
     def __init__(
         self, store: LedgerStore, limits: Limits, clock: Callable[[], float], new_run_id: str
     ) -> None:
@@ -36,7 +46,7 @@ class Ledger:
         self.limits = limits
         self._clock = clock
         # How capacity tokens have ended since the ledger was opened.
-        self.endings: Counter[str] = Counter()
+        self.ended_counts: Counter[str] = Counter()
         self.run = store.run() or Run(new_run_id, limits.groups_per_step, limits.max_staleness)
         self._outstanding = {token.id: token for token in store.outstanding_tokens()}
         # The outstanding capacity tokens, by state.
@@ -53,10 +63,11 @@ class Ledger:
         kept = [name for name in store.holds() if name in limits.evaluations]
         self.holds: list[str] = []
         if self.run.digest:
-            self._hold([*kept, *rules.due_evaluations(limits, self.run.version)])
+            self._set_holds([*kept, *rules.due_evaluations(limits, self.run.version)])
 
     @property
     def outstanding(self) -> Mapping[str, Token]:
+        """The capacity tokens that are leased, committed or claimed, by id."""
         return self._outstanding
 
     @property
@@ -69,25 +80,28 @@ class Ledger:
         return not (self.is_finished or self.run.failure)
 
     def free(self) -> int:
+        """How many capacity tokens may be granted now."""
         if not (self.is_running and self.run.digest):
             return 0
         leased, outstanding = len(self._leases), len(self._outstanding)
         return rules.free_tokens(self.limits, self.run.version, leased, outstanding)
 
     def next_batch(self) -> list[Token]:
-        """What could be claimed now, given that the current version's batch is not yet."""
+        """The batch that could be claimed now, if the current version's is not claimed yet."""
         is_short = self.counts[State.COMMITTED] < self.limits.groups_per_step
         if is_short or self.run.version == self.limits.steps:
             return []
         return rules.choose_batch(self.limits, self.run.version, self._outstanding.values())
 
     def token(self, token_id: str) -> Token:
+        """Look up a capacity token in any state, or raise `NotFound`."""
         token = self._outstanding.get(token_id) or self.store.token(token_id)
         if token is None:
             raise NotFound(f"the capacity token {token_id[:64]!r} was never granted")
         return token
 
     def acquire(self, request_id: str, count: int) -> list[Token]:
+        """Grant up to `count` leases, retried slots first. A repeated request gets the same."""
         if granted := self.store.tokens_of_request(request_id):
             return granted
         count = min(count, self.free())
@@ -104,7 +118,7 @@ class Ledger:
         return granted
 
     def renew(self, token_ids: Iterable[str]) -> list[str]:
-        """Returns the ids that are no longer leased."""
+        """Extend these leases, and return the ids that are no longer leased."""
         ended = []
         for token_id in token_ids:
             if lease := self._leases.get(token_id):
@@ -114,12 +128,14 @@ class Ledger:
         return ended
 
     def release(self, token_id: str, reason: Reason, detail: str) -> Token:
+        """End a lease without a group. A capacity token that is not leased stays as it is."""
         token = self.token(token_id)
         if token.state is not State.LEASED:
             return token
         return self._end(token, State.RELEASED, reason, detail or reason.value)
 
     def expire_leases(self) -> None:
+        """End the leases that were not renewed in time, or that ran past the group timeout."""
         if not self.is_running:
             return
         now, limits = self._clock(), self.limits
@@ -136,21 +152,26 @@ class Ledger:
             self._end(self._outstanding[token_id], State.EXPIRED, None, detail)
 
     def extend_leases(self, seconds: float) -> None:
-        """For a time in which this service was frozen, and so nobody could renew or commit."""
+        """Give every lease back the time for which this service was frozen."""
         now = self._clock()
         for lease in self._leases.values():
             lease.renewed_at = min(now, lease.renewed_at + seconds)
             lease.granted_at = min(now, lease.granted_at + seconds)
 
     def return_leases(self, detail: str) -> None:
-        """Their holder is known to be gone, through no fault of their slots."""
+        """End all leases at no cost to their slots, since their driver is known to be gone."""
         for token_id in list(self._leases):
             self.release(token_id, Reason.RETURNED, detail)
 
     def pin_data(
         self, digest: str, evaluations: Iterable[tuple[str, str]] = (), *, accept: bool = False
     ) -> None:
-        """`evaluations` has each one's name and the digest of its rows."""
+        """Record the digests of the data, and raise `Aborted` if they changed in mid-run.
+
+        `evaluations` has each one's name and digest. A launcher has compared those with inputs.json
+        already, but under `rollmesh serve` the driver has no run folder, and this is the only
+        check.
+        """
         has_groups = self.run.batches_claimed or len(self._outstanding) > len(self._leases)
         if has_groups and self.run.data_digest not in ("", digest) and not accept:
             raise Aborted(
@@ -170,11 +191,13 @@ class Ledger:
         self._update_run(data_digest=digest)
 
     def take_epoch(self, request_id: str) -> int:
+        """Start a trainer's epoch, which shuts out all earlier trainers."""
         if request_id != self.run.epoch_request_id:
             self._update_run(epoch=self.run.epoch + 1, epoch_request_id=request_id)
         return self.run.epoch
 
     def commit(self, epoch: int, token_id: str) -> Token:
+        """Mark a leased capacity token's group as journaled, and so ready to be trained."""
         self._require_epoch(epoch)
         token = self.token(token_id)
         if token.state is not State.LEASED:
@@ -184,12 +207,16 @@ class Ledger:
         return self._save(replace(token, state=State.COMMITTED))
 
     def commit_all(self, epoch: int, token_ids: Iterable[str]) -> list[Token]:
+        """Commit several. If one is unknown, none is committed."""
         self._require_epoch(epoch)
         known = [self.token(token_id) for token_id in token_ids]
         return [self.commit(epoch, token.id) for token in known]
 
     def claim_batch(self, epoch: int, version: int) -> tuple[list[Token], list[Token]]:
-        """The batch, and what ended untrained before it. Both are empty while it is not ready."""
+        """Return the batch to train at `version`, and the tokens that ended untrained before it.
+
+        Both are empty while it is not ready. A version always gets the same batch, for replay.
+        """
         self._require_epoch(epoch)
         if not (self.run.digest and 0 <= version <= self.run.version):
             raise FailedPrecondition(f"version {version} is not published")
@@ -209,6 +236,7 @@ class Ledger:
         )
 
     def publish(self, epoch: int, version: int, digest: str) -> None:
+        """Make the next version current, or give the current one a new digest."""
         self._require_epoch(epoch)
         current = self.run.version
         if version != current:
@@ -227,9 +255,10 @@ class Ledger:
                     detail = "it was too old for staleness.max_staleness"
                     self._end(token, State.RELEASED, Reason.TOO_OLD, detail)
         self._update_run(version=version, digest=digest)
-        self._hold([*self.holds, *rules.due_evaluations(self.limits, version)])
+        self._set_holds([*self.holds, *rules.due_evaluations(self.limits, version)])
 
     def release_hold(self, evaluation: Evaluation) -> None:
+        """Store an evaluation's result, and end its hold. The first result for a version wins."""
         name, version = evaluation.name, evaluation.version
         if name in self.store.evaluated(version):
             return
@@ -238,18 +267,20 @@ class Ledger:
         if evaluation.digest != self.run.digest:
             raise Aborted(f"version {version} now has the digest {self.run.digest}")
         self.store.save_evaluation(evaluation)
-        self._hold(self.holds)
+        self._set_holds(self.holds)
 
     def fail(self, cause: str) -> None:
+        """Stop the run with a cause, unless it is over already."""
         if self.is_running:
             log.error("the run failed: %s", cause)
             self._update_run(failure=cause)
 
     def clear_failure(self) -> None:
+        """Let a failed run continue."""
         self._update_run(failure="", fruitless=0, fruitless_cause="")
 
     def _end(self, token: Token, state: State, reason: Reason | None, detail: str) -> Token:
-        """End an outstanding token untrained, and settle its slot."""
+        """End an outstanding token untrained, and retry, abandon or finish its slot."""
         if reason is Reason.RETURNED:
             self.store.retry_slot(token.slot, token.failures)
         elif state is State.EXPIRED or reason is Reason.FAILED:
@@ -278,12 +309,12 @@ class Ledger:
             self.counts[before.state] -= 1
         if token.state is not State.LEASED:
             self._leases.pop(token.id, None)
-        if token.state in (State.LEASED, State.COMMITTED, State.CLAIMED):
+        if token.state in OUTSTANDING:
             self._outstanding[token.id] = token
             self.counts[token.state] += 1
         else:
             del self._outstanding[token.id]
-            self.endings[token.reason or token.state] += 1
+            self.ended_counts[token.reason or token.state] += 1
         about = fields(group=group_id(token.id), slot=token.slot, version=self.run.version)
         log.info("%s", token.reason or token.state, extra=about)
         return token
@@ -292,8 +323,8 @@ class Ledger:
         self.run = replace(self.run, **changes)
         self.store.save_run(self.run)
 
-    def _hold(self, names: list[str]) -> None:
-        """A version is held once for each evaluation."""
+    def _set_holds(self, names: list[str]) -> None:
+        """Hold the current version for these evaluations, except those that have a result."""
         self.holds = sorted(set(names) - self.store.evaluated(self.run.version))
         self.store.set_holds(self.run.version, self.holds)
 

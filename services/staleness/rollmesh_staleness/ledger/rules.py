@@ -1,4 +1,4 @@
-"""The arithmetic of admission, batches and holds."""
+"""The scheduling rules as pure functions: admission, batches and evaluation holds."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -6,19 +6,25 @@ from operator import attrgetter
 
 from rollmesh_staleness.ledger.types import Limits, State, Token
 
-urgency = attrgetter("deadline", "slot")
+deadline_order = attrgetter("deadline", "slot")
 
 
 def free_tokens(limits: Limits, version: int, leased: int, outstanding: int) -> int:
-    """No term grows with the version, so a resume cannot cause a burst."""
+    """How many capacity tokens may be granted now.
+
+    No term grows with the version, so a resume cannot cause a burst.
+    """
     window = min(limits.lookahead + 1, limits.steps - version) * limits.groups_per_step
     return max(0, min(limits.max_concurrent_groups - leased, window - outstanding))
 
 
 def choose_batch(limits: Limits, version: int, unclaimed: Collection[Token]) -> list[Token]:
-    """The batch to train at `version`, or nothing if it has to wait."""
+    """The committed groups with the earliest deadlines, or nothing if the step has to wait.
+
+    Under "wait", it also waits if taking them would make another group miss its deadline.
+    """
     committed = [token for token in unclaimed if token.state is State.COMMITTED]
-    batch = sorted(committed, key=urgency)[: limits.groups_per_step]
+    batch = sorted(committed, key=deadline_order)[: limits.groups_per_step]
     if len(batch) < limits.groups_per_step:
         return []
     if limits.on_straggler == "wait":
@@ -34,6 +40,7 @@ def choose_batch(limits: Limits, version: int, unclaimed: Collection[Token]) -> 
 
 
 def due_evaluations(limits: Limits, version: int) -> list[str]:
+    """The evaluations that must run at this version."""
     return [
         name
         for name, every in limits.evaluations.items()

@@ -1,4 +1,4 @@
-"""What the ledger keeps."""
+"""The ledger's records. The fields of `Token`, `Evaluation` and `Run` are stored, in order."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -8,6 +8,8 @@ from rollmesh.config.resolve import RunConfig
 
 
 class State(StrEnum):
+    """The state of a capacity token. If all goes well, it passes through the first four."""
+
     LEASED = "leased"
     COMMITTED = "committed"
     CLAIMED = "claimed"
@@ -16,7 +18,12 @@ class State(StrEnum):
     EXPIRED = "expired"
 
 
+OUTSTANDING = (State.LEASED, State.COMMITTED, State.CLAIMED)
+
+
 class Reason(StrEnum):
+    """Why a capacity token was released untrained."""
+
     FILTERED = "filtered"
     FAILED = "failed"
     TOO_OLD = "too_old"
@@ -25,7 +32,7 @@ class Reason(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Token:
-    """A capacity token. `CapacityToken` in staleness.proto describes its fields."""
+    """A capacity token: the permit to generate one group. staleness.proto describes its fields."""
 
     id: str
     request_id: str
@@ -42,6 +49,8 @@ class Token:
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The result of one evaluation at one version."""
+
     name: str
     version: int
     digest: str
@@ -59,6 +68,8 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class Run:
+    """The run's progress."""
+
     run_id: str
     groups_per_step: int
     max_staleness: int
@@ -66,18 +77,23 @@ class Run:
     # Empty until the trainer publishes version 0.
     digest: str = ""
     batches_claimed: int = 0
+    # A slot is an index into the shuffled stream of prompts.
     next_slot: int = 0
+    # For fencing: each trainer that starts takes the next epoch, which shuts out earlier ones.
     epoch: int = 0
     epoch_request_id: str = ""
+    # The leases in a row that ended without a commit, not counting returned ones.
     fruitless: int = 0
     fruitless_cause: str = ""
     failure: str = ""
-    # Of the training rows. Empty until a driver pins them.
+    # Of the training examples and their order. Empty until a driver pins them.
     data_digest: str = ""
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The settings that the ledger schedules by, from `[run]`, `[staleness]` and `[eval]`."""
+
     steps: int
     groups_per_step: int
     max_staleness: int
@@ -93,6 +109,7 @@ class Limits:
 
     @classmethod
     def of(cls, config: RunConfig, *, holds: bool) -> Self:
+        """Take them from a config. Without `holds`, no version waits for an evaluation."""
         return cls(
             steps=config.run.steps,
             groups_per_step=config.run.groups_per_step,

@@ -1,4 +1,4 @@
-"""Runs operations on the ledger, and answers only after the commit."""
+"""Group commit: operations on the ledger share a transaction, and return once it is on disk."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -9,42 +9,45 @@ from rollmesh.errors import StatusError
 from rollmesh.utils.aio import Observable
 from rollmesh_staleness.ledger.ledger import Ledger
 from rollmesh_staleness.ledger.types import State, Token
-from rollmesh_staleness.proto_convert import run_message
+from rollmesh_staleness.proto_convert import run_to_proto
 
 T = TypeVar("T")
 Operation = Callable[[Ledger], Any]
 
 
-class LedgerRunner:
-    """Whatever queues up during one commit shares the next.
+class GroupCommitter:
+    """Applies operations to the ledger in order. Those queued during one commit share the next.
 
-    Only the commit has a thread. There, each SQL statement and log line would hand over the GIL.
+    Only the commit runs on a thread. If the operations did too, each SQL statement and log line
+    would hand over the GIL.
     """
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._queue: asyncio.Queue[tuple[Operation, asyncio.Future[Any]]] = asyncio.Queue()
         self._revision = Observable(ledger.store.revision)
-        self.run = Observable(run_message(ledger))
+        # The run's state as of the last commit.
+        self.run = Observable(run_to_proto(ledger))
 
     async def apply(self, operation: Callable[[Ledger], T]) -> T:
+        """Run an operation on the ledger, and return its result once that is durable."""
         result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._queue.put_nowait((operation, result))
         return await result
 
-    async def check(self, token_ids: Sequence[str]) -> tuple[list[Token], int]:
-        """Capacity tokens and the version, all as they are on disk."""
+    async def read_tokens(self, token_ids: Sequence[str]) -> tuple[list[Token], int]:
+        """Return these capacity tokens and the version, all as they are on disk."""
         found = map(self._ledger.outstanding.get, token_ids)
         leased = [token for token in found if token and token.state is State.LEASED]
-        # These need not wait for a commit: an id is told only after that of its grant, and no
-        # change leads back to this state.
+        # These need not wait for a commit: a caller learns an id only once its grant is on disk,
+        # and no change leads back to the leased state.
         if len(leased) == len(token_ids):
             return leased, self.run.value.weights.version
         return await self.apply(
             lambda ledger: ([*map(ledger.token, token_ids)], ledger.run.version)
         )
 
-    async def apply_until(
+    async def long_poll(
         self, operation: Callable[[Ledger], T], is_ready: Callable[[T], object], wait_s: float
     ) -> T:
         """Repeat an operation after each change, until its result is ready or time is up."""
@@ -60,15 +63,15 @@ class LedgerRunner:
             except TimeoutError:
                 return result
 
-    async def work(self) -> NoReturn:
-        """Any error but a refusal ends the service: memory may then be ahead of the disk."""
+    async def run_forever(self) -> NoReturn:
+        """Serve the queue. Any error but a `StatusError` ends it: memory may be ahead of disk."""
         loop = asyncio.get_running_loop()
         with ThreadPoolExecutor(1, "ledger") as thread:
             while True:
                 batch = [await self._queue.get()]
                 batch += [self._queue.get_nowait() for _ in range(self._queue.qsize())]
                 batch = [entry for entry in batch if not entry[1].cancelled()]
-                outcomes = [self._outcome(operation) for operation, _ in batch]
+                outcomes = [self._try_operation(operation) for operation, _ in batch]
                 if self._ledger.store.has_changes:
                     await loop.run_in_executor(thread, self._ledger.store.commit)
                     self._announce_changes()
@@ -81,14 +84,14 @@ class LedgerRunner:
                         result.set_result(outcome)
 
     def _announce_changes(self) -> None:
-        """Every worker watches the run, and waking them all costs more than a commit."""
+        """Wake the run's watchers only if it changed: that costs more than a commit."""
         if (revision := self._ledger.store.revision) != self._revision.value:
             self._revision.set(revision)
-            if (run := run_message(self._ledger)) != self.run.value:
+            if (run := run_to_proto(self._ledger)) != self.run.value:
                 self.run.set(run)
 
-    def _outcome(self, operation: Operation) -> Any:
+    def _try_operation(self, operation: Operation) -> Any:
         try:
             return operation(self._ledger)
-        except StatusError as refusal:
-            return refusal
+        except StatusError as error:
+            return error

@@ -1,4 +1,4 @@
-"""Puts the ledger's copy in the place of a ledger that is lost, damaged or behind it."""
+"""Restores a ledger from its copy, if it is lost, damaged or behind that copy."""
 
 import logging
 import tempfile
@@ -7,14 +7,14 @@ from pathlib import Path
 
 from rollmesh.utils.atomic_io import sync, write_atomically
 from rollmesh_staleness.ledger.types import Run
-from rollmesh_staleness.storage.snapshot import log_of, snapshot
+from rollmesh_staleness.storage.snapshot import snapshot, wal_path
 from rollmesh_staleness.storage.sqlite import DamagedLedger, LedgerStore, read_copy
 
 log = logging.getLogger(__name__)
 
 
 def restore_if_needed(path: Path, copy: Path) -> None:
-    """The caller holds the ledger's lock. What is replaced is kept in a folder beside it."""
+    """Restore the ledger, whose lock the caller holds. The old files move to a folder beside it."""
     if not copy.exists():
         return
     try:
@@ -23,22 +23,22 @@ def restore_if_needed(path: Path, copy: Path) -> None:
         # The ledger may well be sound, and the next checkpoint makes a new copy.
         log.warning("%s", error)
         return
-    if not (fault := _fault(path, saved)):
+    if not (problem := _problem(path, saved)):
         return
     with snapshot(copy) as checked:
         checked.all_tokens()
-    # The log must go before the copy comes, or it would be replayed over it.
-    files = (path, log_of(path), path.with_name(f"{path.name}-shm"))
+    # The WAL must go first, or SQLite would replay it over the copy.
+    files = (path, wal_path(path), path.with_name(f"{path.name}-shm"))
     if old := [file for file in files if file.exists()]:
         aside = Path(tempfile.mkdtemp(prefix="replaced-", dir=path.parent))
         for file in old:
             file.rename(aside / file.name)
         sync(path.parent)
     write_atomically(path, copy.read_bytes())
-    log.warning("%s, so it is restored from %s, as of step %d", fault, copy, saved.version)
+    log.warning("%s, so it is restored from %s, as of step %d", problem, copy, saved.version)
 
 
-def _fault(path: Path, saved: Run) -> str | None:
+def _problem(path: Path, saved: Run) -> str | None:
     if not path.exists():
         return f"the ledger {path} is missing"
     try:

@@ -11,13 +11,13 @@ from rollmesh.errors import InputError, RunError
 from rollmesh_staleness.storage.sqlite import DamagedLedger, LedgerStore
 
 _ATTEMPTS = 100
-# It has the salts, which change whenever the log starts over.
-_LOG_HEADER_BYTES = 32
+# It has the salts, which change whenever the WAL is reset.
+_WAL_HEADER_BYTES = 32
 
 
 @contextmanager
 def snapshot(path: Path) -> Iterator[LedgerStore]:
-    """A private copy, since even a read-only connection writes beside a file in WAL mode."""
+    """Open a temporary copy, since even a read-only connection writes beside a file in WAL mode."""
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder) / path.name
         try:
@@ -32,22 +32,26 @@ def snapshot(path: Path) -> Iterator[LedgerStore]:
                 raise DamagedLedger(path, error) from None
 
 
-def log_of(path: Path) -> Path:
+def wal_path(path: Path) -> Path:
+    """The path of a database's write-ahead log."""
     return path.with_name(f"{path.name}-wal")
 
 
 def _copy_undisturbed(path: Path, copy: Path) -> bool:
-    """Any page that changes while the file is copied is in the log, unless that started over."""
+    """Copy the file and its WAL, and return whether the two copies are consistent.
+
+    Any page that changes during the copy is in the WAL, unless the WAL was reset meanwhile.
+    """
     before = _generation(path)
     shutil.copyfile(path, copy)
-    log_of(copy).unlink(missing_ok=True)
+    wal_path(copy).unlink(missing_ok=True)
     with suppress(FileNotFoundError):
-        shutil.copyfile(log_of(path), log_of(copy))
+        shutil.copyfile(wal_path(path), wal_path(copy))
     return _generation(path) == before
 
 
 def _generation(path: Path) -> bytes | int:
-    with suppress(FileNotFoundError), log_of(path).open("rb") as log:
-        if header := log.read(_LOG_HEADER_BYTES):
+    with suppress(FileNotFoundError), wal_path(path).open("rb") as wal:
+        if header := wal.read(_WAL_HEADER_BYTES):
             return header
     return path.stat().st_mtime_ns

@@ -1,4 +1,4 @@
-"""The ledger's SQLite file. Writes gather in one transaction until `commit`."""
+"""The ledger's SQLite file."""
 
 import shutil
 import sqlite3
@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 from rollmesh.errors import InputError, Internal
 from rollmesh.limits import MIB
 from rollmesh.runs import formats
-from rollmesh_staleness.ledger.types import Evaluation, Reason, Run, State, Token
+from rollmesh_staleness.ledger.types import OUTSTANDING, Evaluation, Reason, Run, State, Token
 
 _SCHEMA = f"""
 BEGIN;
@@ -38,7 +38,7 @@ PRAGMA user_version = {formats.LEDGER};
 COMMIT;
 """
 # The first release's ledgers, of the same format, lack them.
-_LATER_TABLES = """
+_ADDED_TABLES = """
 CREATE TABLE IF NOT EXISTS evaluation_rows (name TEXT PRIMARY KEY, digest TEXT);
 CREATE TABLE IF NOT EXISTS evaluation_details (
     name TEXT, version INTEGER, reward_scored REAL, reward_floor REAL, dropped_rows INTEGER,
@@ -49,12 +49,17 @@ _EVALUATIONS = "evaluations LEFT JOIN evaluation_details USING (name, version)"
 
 
 class DamagedLedger(InputError):
+    """A ledger's file, or its copy, is corrupt."""
+
     def __init__(self, path: Path | str, cause: object) -> None:
         super().__init__(f"the ledger {path} is damaged: {cause}")
 
 
 class LedgerStore:
-    """The tables' columns are the fields of the classes in `model`, in order."""
+    """Reads and writes the ledger's tables. Writes gather in one transaction until `commit`.
+
+    The columns are the fields of the classes in `ledger.types`, in order.
+    """
 
     def __init__(self, path: Path | str, shown_as: Path | None = None) -> None:
         self._path = path
@@ -67,9 +72,9 @@ class LedgerStore:
                 self._prepare(name)
                 unless_ready.pop_all()
         except (sqlite3.Error, UnicodeError) as error:
-            if isinstance(error, sqlite3.OperationalError) and not _is_of_content(error):
+            if isinstance(error, sqlite3.OperationalError) and not _is_corruption(error):
                 raise InputError(
-                    f"cannot open the ledger {name}: {cause_of(error, name)}"
+                    f"cannot open the ledger {name}: {describe_sqlite_error(error, name)}"
                 ) from None
             raise DamagedLedger(name, error) from None
 
@@ -84,26 +89,27 @@ class LedgerStore:
         self._db.execute("PRAGMA synchronous = FULL")
         if not found:
             self._db.executescript(_SCHEMA)
-        self._db.executescript(_LATER_TABLES)
+        self._db.executescript(_ADDED_TABLES)
 
     @property
     def revision(self) -> int:
-        """Grows with every write."""
+        """A counter that grows with every write."""
         return self._db.total_changes
 
     @property
     def has_changes(self) -> bool:
+        """Whether any write is not committed yet."""
         return self._db.in_transaction
 
     def commit(self) -> None:
         self._db.commit()
 
     def close(self) -> None:
-        """Discards what is not committed."""
+        """Close the file, and discard what is not committed."""
         self._db.close()
 
     def committed_copy(self) -> BinaryIO:
-        """A file that lasts until it is closed. Safe on any thread: it has its own connection."""
+        """Copy the committed state to a temporary file. It is safe on any thread."""
         try:
             with (
                 tempfile.TemporaryDirectory() as folder,
@@ -116,6 +122,7 @@ class LedgerStore:
             raise Internal(f"cannot copy the ledger in {tempfile.gettempdir()}: {error}") from error
 
     def run(self) -> Run | None:
+        """The run's record, or None in a new ledger."""
         row = self._db.execute("SELECT * FROM run").fetchone()
         return Run(*row[1:]) if row else None
 
@@ -129,13 +136,15 @@ class LedgerStore:
         return next(iter(self._tokens("id = ?", token_id)), None)
 
     def tokens_of_request(self, request_id: str) -> list[Token]:
+        """The capacity tokens that one `Acquire` granted."""
         return self._tokens("request_id = ?", request_id)
 
     def tokens_of_step(self, step: int) -> list[Token]:
+        """A step's batch, and the capacity tokens that ended untrained before it."""
         return self._tokens("step = ?", step)
 
     def outstanding_tokens(self) -> list[Token]:
-        return self._tokens("state IN (?, ?, ?)", State.LEASED, State.COMMITTED, State.CLAIMED)
+        return self._tokens("state IN (?, ?, ?)", *OUTSTANDING)
 
     def save_batch(self, step: int, planned_steps: int) -> None:
         self._replace("batches", [step, planned_steps])
@@ -155,10 +164,11 @@ class LedgerStore:
         return [slot for (slot,) in self._db.execute("SELECT slot FROM abandoned_slots")]
 
     def retry_slot(self, slot: int, failures: int) -> None:
+        """Queue a slot to be granted again."""
         self._replace("slots_to_retry", [slot, failures])
 
     def take_slots_to_retry(self, count: int) -> list[tuple[int, int]]:
-        """Up to `count` pairs of a slot and its lost attempts, lowest slot first."""
+        """Dequeue up to `count` slots, lowest first, each with its number of lost attempts."""
         slots = self._db.execute("SELECT * FROM slots_to_retry ORDER BY slot LIMIT ?", [count])
         taken = slots.fetchall()
         if taken:
@@ -172,6 +182,7 @@ class LedgerStore:
         return int(self._db.execute("SELECT COUNT(*) FROM abandoned_slots").fetchone()[0])
 
     def holds(self) -> list[str]:
+        """The evaluations that the current version is held for."""
         return [name for (name,) in self._db.execute("SELECT name FROM holds ORDER BY name")]
 
     def set_holds(self, version: int, names: list[str]) -> None:
@@ -185,7 +196,7 @@ class LedgerStore:
         self._replace("evaluation_details", [*result[:2], scored, floor, dropped])
 
     def evaluation_rows(self) -> dict[str, str]:
-        """The digest of each evaluation's rows."""
+        """The digest of each evaluation's data."""
         return dict(self._db.execute("SELECT * FROM evaluation_rows"))
 
     def set_evaluation_rows(self, digests: dict[str, str]) -> None:
@@ -193,14 +204,17 @@ class LedgerStore:
         self._db.executemany("INSERT INTO evaluation_rows VALUES (?, ?)", digests.items())
 
     def evaluated(self, version: int) -> set[str]:
+        """The evaluations that have a result at this version."""
         names = self._db.execute("SELECT name FROM evaluations WHERE version = ?", [version])
         return {name for (name,) in names}
 
     def evaluations(self) -> list[Evaluation]:
+        """All results, oldest first."""
         rows = self._db.execute(f"SELECT * FROM {_EVALUATIONS} ORDER BY version, name")
         return [Evaluation(*row) for row in rows]
 
     def newest_evaluations(self) -> list[Evaluation]:
+        """The newest result of each evaluation."""
         # Beside MAX, SQLite takes the other columns from the row that has it.
         rows = self._db.execute(f"SELECT MAX(version), * FROM {_EVALUATIONS} GROUP BY name")
         return [Evaluation(*row[1:]) for row in rows]
@@ -214,7 +228,7 @@ class LedgerStore:
 
 
 def read_copy(path: Path) -> tuple[Run, bool]:
-    """The run in a copy of a ledger, and whether an evaluation holds it."""
+    """Return the run in a copy of a ledger, and whether it is held for an evaluation."""
     try:
         with closing(sqlite3.connect(f"{path.absolute().as_uri()}?immutable=1", uri=True)) as db:
             (found,) = db.execute("PRAGMA user_version").fetchone()
@@ -226,13 +240,13 @@ def read_copy(path: Path) -> tuple[Run, bool]:
         raise DamagedLedger(path, error) from None
 
 
-def cause_of(error: sqlite3.Error, path: Path) -> str:
-    """SQLite may call a full disk an I/O error."""
+def describe_sqlite_error(error: sqlite3.Error, path: Path) -> str:
+    """Describe an error, and name a full disk, which SQLite may report as an I/O error."""
     is_full = path.parent.is_dir() and shutil.disk_usage(path.parent).free < MIB
     return f"the disk is full ({error})" if is_full and "full" not in str(error) else str(error)
 
 
-def _is_of_content(error: sqlite3.Error) -> bool:
+def _is_corruption(error: sqlite3.Error) -> bool:
     """Whether the file is at fault, and not the disk, a permission or a lock."""
     return error.sqlite_errorcode == sqlite3.SQLITE_ERROR
 
@@ -242,8 +256,7 @@ def _values(record: Run | Token | Evaluation) -> list[object]:
 
 
 def _token(*row: Any) -> Token:
-    *grant, state, reason, detail, step = row
-    token_id, request_id, slot, failures, floor, deadline = grant
+    token_id, request_id, slot, failures, floor, deadline, state, reason, detail, step = row
     try:
         outcome = State(state), Reason(reason) if reason else None, detail, step
     except ValueError as error:
