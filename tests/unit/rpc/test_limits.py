@@ -1,11 +1,14 @@
 """What happens past each limit, over real gRPC. Sampling is held back so that queues can fill."""
 
 import asyncio
+import gc
 import re
+import tracemalloc
 from contextlib import AsyncExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
+import grpc
 import pytest
 from prometheus_client import CollectorRegistry
 
@@ -267,3 +270,19 @@ def test_the_manual_states_every_limit():
     for name, number in (limits.LONG_LISTS | limits.LONG_STRINGS).items():
         assert re.search(rf"`{name}`.*\| {number:,} ", page), name
     assert all(f"`{name.split('.')[0]}`" in page for name in limits.FREE_TEXT)
+
+
+async def test_a_refused_request_is_freed_without_the_collector(stack):
+    fleet, too_long = await start_fleet(stack, 1), request()
+    too_long.capacity_token = "x" * 2**20
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for _ in range(10):
+            with pytest.raises(grpc.aio.AioRpcError, match="INVALID_ARGUMENT"):
+                await fleet.stub.Generate(too_long)
+        kept_bytes, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert kept_bytes < 4 * 2**20

@@ -1,10 +1,14 @@
+import shutil
 import sqlite3
 import uuid
+from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from rollmesh.errors import Aborted, FailedPrecondition, InputError, NotFound
+from rollmesh.runs.jsonl import read_jsonl
 from rollmesh.v1 import Peer
 from rollmesh_staleness.ledger.ledger import Ledger
 from rollmesh_staleness.ledger.types import Evaluation, Limits, Reason, State
@@ -279,3 +283,17 @@ def test_a_ledger_refuses_another_run_a_second_owner_and_a_newer_format(tmp_path
     sqlite3.connect(path).execute("PRAGMA user_version = 99").connection.close()
     with pytest.raises(InputError, match="format version 99"):
         reopen("one")
+
+
+RELEASED = Path(__file__).parents[2] / "fixtures/run-0.1.0/run"
+
+
+def test_a_released_ledger_keeps_its_evaluations_and_takes_new_ones(tmp_path):
+    path = shutil.copy(RELEASED / "ledger-copy.sqlite", tmp_path)
+    new = Evaluation("heldout", 9, "d", -0.5, 4, 1, 1, "[]", 0.0, -2.0, 3)
+    with closing(LedgerStore(path)) as store:
+        old = store.evaluations()
+        store.save_evaluation(new)
+        assert store.evaluations() == [*old, new] and store.newest_evaluations() == [new]
+    logged = read_jsonl(RELEASED / "evals.jsonl")[0]
+    assert (old[0].reward, old[0].reward_floor) == (logged["reward"], None)

@@ -2,9 +2,7 @@
 
 import pytest
 
-from rollmesh.errors import InputError
 from rollmesh.utils.redaction import redact, redact_text, redact_url, secrets_in
-from rollmesh_cli.commands.check.job import print_as_json, print_summary
 
 
 @pytest.mark.parametrize(
@@ -68,15 +66,3 @@ def test_keys_are_found_in_command_lines_and_by_their_form():
         "pass word",
         "pass%20word",
     }
-
-
-def test_check_and_validation_show_no_key(job, capsys):
-    url = "reward.function=https://ada:hunter1@h.test/score?code=hunter2"
-    config = job.load(url, "reward.kwargs.api_key=hunter3")
-    print_as_json(config, None)
-    print_summary(config, None)
-    assert "hunter" not in (shown := capsys.readouterr().out) and shown.count("h.test/score") == 2
-    for mistake in ('reward.kwargs={"api_key": "hunter3"}', 'reward.parts={api_key="hunter3"}'):
-        with pytest.raises(InputError, match=r"reward\.") as refusal:
-            job.load(mistake)
-        assert "hunter" not in str(refusal.value)

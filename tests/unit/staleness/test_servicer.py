@@ -1,0 +1,100 @@
+"""The staleness service over real gRPC: shared calls, group commit and watchers."""
+
+import asyncio
+import threading
+from contextlib import AsyncExitStack
+
+import grpc
+import pytest
+
+from rollmesh.rpc.channels import staleness_stub
+from rollmesh.utils.aio import Observable
+from rollmesh.v1 import staleness_pb2
+from rollmesh_staleness.ledger.types import State
+from rollmesh_staleness.storage.sqlite import LedgerStore
+from rollmesh_trainer.staleness_client import StalenessClient
+from tests.support.fleet import start_ledger
+from tests.support.requests import refused
+
+
+@pytest.fixture
+async def stack():
+    async with AsyncExitStack() as stack:
+        yield stack
+
+
+async def linked(stack, tmp_path, count):
+    server, ledger = await start_ledger(stack, tmp_path, count)
+    channel = await stack.enter_async_context(server.connect(server.address))
+    stub = staleness_stub(channel)
+    asked = staleness_pb2.AcquireRequest(run_id="run", request_id="a", count=count)
+    ids = [token.id for token in (await stub.Acquire(asked)).tokens]
+    return (
+        server,
+        ledger,
+        stub,
+        await StalenessClient.take_over(channel, "run", asyncio.Event()),
+        ids,
+    )
+
+
+async def test_the_trainers_groups_share_calls_and_an_unknown_one_fails_alone(stack, tmp_path):
+    server, ledger, stub, link, ids = await linked(stack, tmp_path, 4)
+    asked = staleness_pb2.CommitTokensRequest(run_id="run", epoch=ledger.run.epoch, ids=[*ids, "?"])
+    with refused("NOT_FOUND", "never granted"):
+        await stub.CommitTokens(asked)
+    assert ledger.counts[State.LEASED] == 4
+
+    *checks, error = await asyncio.gather(*map(link.check, [*ids, "?"]), return_exceptions=True)
+    assert [check.token.id for check in checks] == ids
+    assert error.code() == grpc.StatusCode.NOT_FOUND
+    assert [token.id for token in await asyncio.gather(*map(link.commit, ids))] == ids
+    checks = await asyncio.gather(*map(link.check, ids))
+    assert {check.token.state for check in checks} == {staleness_pb2.TOKEN_STATE_COMMITTED}
+    for method in ("Commit", "CommitTokens", "CheckTokens"):
+        labels = {"method": f"StalenessService/{method}", "code": "OK"}
+        assert server.registry.get_sample_value("rollmesh_rpc_calls_total", labels) == 1
+
+
+async def test_a_check_passes_a_commit_under_way_but_never_tells_of_it(
+    stack, tmp_path, monkeypatch
+):
+    _, ledger, stub, link, (written, other) = await linked(stack, tmp_path, 2)
+    may_commit, commit = threading.Event(), LedgerStore.commit
+    stack.callback(may_commit.set)
+    monkeypatch.setattr(LedgerStore, "commit", lambda store: may_commit.wait() and commit(store))
+    committing = asyncio.create_task(link.commit(written))
+    while not ledger.counts[State.COMMITTED]:
+        await asyncio.sleep(0.01)
+    early = stub.CheckToken(staleness_pb2.CheckTokenRequest(run_id="run", capacity_token=written))
+    for _ in range(3):
+        assert (await link.check(other)).token.state == staleness_pb2.TOKEN_STATE_LEASED
+    assert not (early.done() or committing.done())
+    may_commit.set()
+    assert (await early).token == await committing
+
+
+async def test_watchers_are_woken_by_a_new_version_or_a_stop_and_by_nothing_else(
+    stack, tmp_path, monkeypatch
+):
+    announced, announce = [], Observable.set
+
+    def note(watched, value):
+        if isinstance(value, staleness_pb2.RunState):
+            announced.append(value.weights.digest)
+        announce(watched, value)
+
+    monkeypatch.setattr(Observable, "set", note)
+    server, ledger = await start_ledger(stack, tmp_path)
+    stub = staleness_stub(await stack.enter_async_context(server.connect(server.address)))
+    watch = stub.WatchVersion(staleness_pb2.WatchVersionRequest())
+    await watch.read()
+    grant = await stub.Acquire(staleness_pb2.AcquireRequest(run_id="run", request_id="a", count=1))
+    assert grant.tokens and announced == []
+    await stub.Publish(
+        staleness_pb2.PublishRequest(run_id="run", epoch=ledger.run.epoch, weights={"digest": "e"})
+    )
+    assert (await watch.read()).run.weights.digest == "e" and announced == ["e"]
+    server.stopping.set()
+    with refused("UNAVAILABLE", "is stopping"):
+        await watch.read()
