@@ -80,7 +80,7 @@ async def eventually(is_so: Callable[[], Awaitable[object]], what: str) -> None:
 
 
 @dataclass(frozen=True)
-class Started:
+class Subprocess:
     process: psutil.Popen
     log: Path
 
@@ -105,16 +105,16 @@ class Started:
         return json.loads((await lines())[0])["address"]
 
 
-def start(stack: AsyncExitStack, command: Sequence[str], log: Path) -> Started:
+def start(stack: AsyncExitStack, command: Sequence[str], log: Path) -> Subprocess:
     with log.open("w") as output:
         process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT)
 
-    started = Started(process, log)
+    started = Subprocess(process, log)
     stack.callback(started.stop)
     return started
 
 
-def start_service(stack: AsyncExitStack, folder: Path, name: str, *flags: str) -> Started:
+def start_service(stack: AsyncExitStack, folder: Path, name: str, *flags: str) -> Subprocess:
     """The real `rollmesh serve`, with its usual log."""
     command = [*ROLLMESH, "serve", name, "--run-id", RUN_ID, *flags]
     return start(stack, command, folder / f"{name}.log")

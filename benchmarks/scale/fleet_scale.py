@@ -29,8 +29,7 @@ import psutil
 import transformers as tf
 
 from benchmarks.common import simulated_workers as simulated
-from benchmarks.common.simulated_workers import RUN_ID, Started
-from benchmarks.common.tiny_model import DECODER, make_tokenizer
+from benchmarks.common.simulated_workers import RUN_ID, Subprocess
 from rollmesh import Client, Credentials, v1
 from rollmesh.rpc.channels import Channel, staleness_stub
 from rollmesh.rpc.retry import call
@@ -39,6 +38,7 @@ from rollmesh.utils.aio import Observable, cancel, race
 from rollmesh.v1 import staleness_pb2 as pb
 from rollmesh_rollout.partition_watchdog import end_if_cut_off
 from rollmesh_trainer.staleness_client import StalenessClient
+from tests.support.models import DECODER, make_tokenizer
 
 # The groups in flight are this many batches. Three more may be committed or in training.
 BATCHES_IN_FLIGHT = 16
@@ -53,7 +53,7 @@ staleness = {{ max_concurrent_groups = {in_flight}, lookahead = {ahead}, max_sta
 ROWS, PROMPT_BYTES = 2048, 1000
 SPEED_UP = 16
 
-# The figures of each round, by the number of workers and their time for a group.
+# The metrics of each round, by the number of workers and their time for a group.
 Results = dict[tuple[int, float], list[dict[str, float]]]
 
 
@@ -68,7 +68,7 @@ class Fleet:
     started: asyncio.Event = field(default_factory=asyncio.Event)
     failure: asyncio.Future[None] = field(default_factory=asyncio.Future)
 
-    def keep(self, work: Coroutine[Any, Any, NoReturn]) -> None:
+    def spawn(self, work: Coroutine[Any, Any, NoReturn]) -> None:
         def report(task: asyncio.Task[None]) -> None:
             if not (task.cancelled() or self.failure.done()):
                 self.failure.set_exception(task.exception())
@@ -80,18 +80,18 @@ class Fleet:
 class Trainer:
     """Makes the real trainer's calls to the ledger. A step takes it no time."""
 
-    def __init__(self, link: StalenessClient) -> None:
-        self._link = link
+    def __init__(self, client: StalenessClient) -> None:
+        self._client = client
 
-    async def take_in(self, capacity_token: str) -> None:
-        await self._link.check(capacity_token)
-        assert (await self._link.commit(capacity_token)).state == pb.TOKEN_STATE_COMMITTED
+    async def ingest(self, capacity_token: str) -> None:
+        await self._client.check(capacity_token)
+        assert (await self._client.commit(capacity_token)).state == pb.TOKEN_STATE_COMMITTED
 
     async def train(self) -> NoReturn:
         version = 0
         while True:
-            await self._link.publish(v1.WeightsId(version=version, digest=f"digest-{version}"))
-            assert not (await self._link.claim(version)).untrained, "a group was lost"
+            await self._client.publish(v1.WeightsId(version=version, digest=f"digest-{version}"))
+            assert not (await self._client.claim(version)).untrained, "a group was lost"
             version += 1
 
 
@@ -114,19 +114,19 @@ async def add_worker(stack: AsyncExitStack, fleet: Fleet, trainer: Trainer, phas
             # Counted from the end of the group before, so that late timers do not add up.
             free_at, share = max(free_at, ready_at) + share * fleet.group_s, 1.0
             await asyncio.sleep(free_at - time.monotonic())
-        await trainer.take_in(request.capacity_token)
+        await trainer.ingest(request.capacity_token)
         fleet.committed += 1
         return v1.GenerateResponse(worker=address, outcome="SUBMIT_OUTCOME_COMMITTED")
 
     address = await simulated.serve_worker(stack, generate)
-    fleet.keep(follow_run(ledger, run, pb.Peer(role="ROLE_ROLLOUT", address=address)))
+    fleet.spawn(follow_run(ledger, run, pb.Peer(role="ROLE_ROLLOUT", address=address)))
     # Its own server stands in for the trainer's. The router is asked only if a peer is lost.
     to_itself = await stack.enter_async_context(Channel(address, Credentials()))
-    fleet.keep(end_if_cut_off(to_ledger, to_itself, to_itself))
-    fleet.keep(simulated.stay_registered(fleet.router, address, lambda: run.value.weights.version))
+    fleet.spawn(end_if_cut_off(to_ledger, to_itself, to_itself))
+    fleet.spawn(simulated.stay_registered(fleet.router, address, lambda: run.value.weights.version))
 
 
-async def observe(fleet: Fleet, services: list[Started], seconds: float) -> dict[str, float]:
+async def observe(fleet: Fleet, services: list[Subprocess], seconds: float) -> dict[str, float]:
     processes = {service.log.stem: service.process for service in services}
     processes["simulation"] = psutil.Process()
 
@@ -178,14 +178,14 @@ async def measure(job: Path, workers: int, args: argparse.Namespace) -> Results:
             rounds = results[workers, fleet.group_s] = []
             for _ in range(args.rounds):
                 rounds.append(await observe(fleet, services, args.seconds))
-                figures = {name: round(value, 2) for name, value in rounds[-1].items()}
-                print(f"{workers} workers, {fleet.group_s:g} s a group:", figures, flush=True)
+                metrics = {name: round(value, 2) for name, value in rounds[-1].items()}
+                print(f"{workers} workers, {fleet.group_s:g} s a group:", metrics, flush=True)
 
         async def run() -> Results:
             for number in range(workers):
                 await add_worker(stack, fleet, trainer, (number + 1) / workers)
             await simulated.until_registered(router, workers)
-            fleet.keep(trainer.train())
+            fleet.spawn(trainer.train())
             await simulated.eventually(is_full, "the workers' queues to fill")
             fleet.started.set()
             await take_rounds()

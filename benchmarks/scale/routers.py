@@ -1,6 +1,6 @@
 """rollmesh's router beside sglang-router, on the same simulated workers: latency and cache hits.
 
-Both routers are the real programs. A simulated worker answers gRPC for the one and HTTP for the
+Both routers are the real programs. A simulated worker serves gRPC for the one and HTTP for the
 other, sleeps in place of sampling, and remembers every prompt's blocks as a prefix cache would.
 Added latency is the median through the router less the median straight to a worker, over the same
 protocol and one request at a time.
@@ -26,10 +26,10 @@ from aiohttp import web
 from aiohttp.http_exceptions import BadHttpMessage
 
 from benchmarks.common import simulated_workers as simulated
-from benchmarks.common.tiny_model import make_tokenizer
 from rollmesh import Credentials, v1
 from rollmesh.rpc.channels import Channel, rollout_stub, router_stub
 from rollmesh.utils.aio import all_of, cancel
+from tests.support.models import make_tokenizer
 
 OURS = "rollmesh"
 # Its default lets a worker get 64 requests ahead, which is many at this load.
@@ -77,12 +77,12 @@ class Worker:
 
 
 @dataclass(frozen=True)
-class Way:
+class Senders:
     routed: Send
     direct: Send
 
 
-async def start_ours(stack: AsyncExitStack, workers: list[Worker], folder: Path) -> Way:
+async def start_ours(stack: AsyncExitStack, workers: list[Worker], folder: Path) -> Senders:
     router = await simulated.start_service(stack, folder, "router").address()
     addresses = [await simulated.serve_worker(stack, worker.over_grpc) for worker in workers]
     for address in addresses:
@@ -98,12 +98,12 @@ async def start_ours(stack: AsyncExitStack, workers: list[Worker], folder: Path)
             )
         )
 
-    return Way(await sender(router_stub, router), await sender(rollout_stub, addresses[0]))
+    return Senders(await sender(router_stub, router), await sender(rollout_stub, addresses[0]))
 
 
 async def start_theirs(
     stack: AsyncExitStack, workers: list[Worker], folder: Path, flags: list[str]
-) -> Way:
+) -> Senders:
     model = str(folder / "model")
 
     async def describe(_: web.Request) -> web.Response:
@@ -146,7 +146,7 @@ async def start_theirs(
             await reply.json()
 
     await simulated.eventually(has_every_worker, "sglang-router to find its workers")
-    return Way(partial(send, router), partial(send, urls[0]))
+    return Senders(partial(send, router), partial(send, urls[0]))
 
 
 def _is_not_http(record: logging.LogRecord) -> bool:
@@ -181,14 +181,16 @@ def workloads(seed: int, count: int, median_ms: float) -> dict[str, list[Convers
     }
 
 
-async def added_ms(way: Way, count: int) -> float:
-    rng, times = random.Random(0), {way.routed: [], way.direct: []}
+async def added_ms(senders: Senders, count: int) -> float:
+    rng, times = random.Random(0), {senders.routed: [], senders.direct: []}
     for _ in range(count):
         for send, taken in times.items():
             prompt, started = rng.randbytes(1024).hex(), time.perf_counter()
             await send(prompt, 0)
             taken.append(time.perf_counter() - started)
-    return 1000 * (statistics.median(times[way.routed]) - statistics.median(times[way.direct]))
+    return 1000 * (
+        statistics.median(times[senders.routed]) - statistics.median(times[senders.direct])
+    )
 
 
 async def play(send: Send, conversations: list[Conversation], at_once: int) -> None:
@@ -208,17 +210,17 @@ async def measure(
     workers = [Worker() for _ in range(args.workers)]
     async with AsyncExitStack() as stack:
         if name == OURS:
-            way = await start_ours(stack, workers, folder)
+            senders = await start_ours(stack, workers, folder)
         else:
-            way = await start_theirs(stack, workers, folder, THEIRS[name])
-        figures = {"Added ms": await added_ms(way, args.requests // 4)}
+            senders = await start_theirs(stack, workers, folder, THEIRS[name])
+        metrics = {"Added ms": await added_ms(senders, args.requests // 4)}
         for kind, conversations in work.items():
-            await play(way.routed, conversations, AT_ONCE_PER_WORKER * len(workers))
-            figures[f"Hits, {kind}, %"] = _hit_percent(workers)
-            figures[f"Peak load, {kind}"] = max(worker.peak_load for worker in workers)
+            await play(senders.routed, conversations, AT_ONCE_PER_WORKER * len(workers))
+            metrics[f"Hits, {kind}, %"] = _hit_percent(workers)
+            metrics[f"Peak load, {kind}"] = max(worker.peak_load for worker in workers)
             for worker in workers:
                 worker.forget()
-    return figures
+    return metrics
 
 
 def _hit_percent(workers: list[Worker]) -> float:

@@ -1,4 +1,4 @@
-"""Seeded fuzzing of the staleness service, of the trainer's intake and of each parser."""
+"""Seeded fuzzing of the staleness service, of the trainer's ingest and of each parser."""
 
 import asyncio
 import json
@@ -33,7 +33,7 @@ from rollmesh_trainer.ingest import validation
 from rollmesh_trainer.ingest.journal import Journal
 from rollmesh_trainer.step import Step
 from tests.support.engines import running_engine
-from tests.support.fuzz import JSON, ROUNDS, SERVICES, Mutator, fuzz_service, seeded, spoil_bytes
+from tests.support.fuzz import JSON, ROUNDS, SERVICES, Mutator, fuzz_service, mutate_bytes, seeded
 from tests.support.fuzz_mesh import LIVE
 from tests.support.models import CONTEXT, VOCABULARY
 from tests.support.training import trainer
@@ -126,7 +126,7 @@ async def group(job, tiny):
     )
 
 
-async def test_a_group_that_passes_the_intake_takes_a_finite_step(job, tiny, group):
+async def test_a_group_that_passes_validation_takes_a_finite_step(job, tiny, group):
     config, accepted, refused = job.load("optimizer.lr=1e-4"), {}, 0
     for data in Mutator("groups").mutants(group, each=12):
         try:
@@ -151,8 +151,8 @@ async def test_a_group_that_passes_the_intake_takes_a_finite_step(job, tiny, gro
     for mutant in accepted.values():
         step = Step(worker_group, config, [mutant])
         step.prepare()
-        figures = step.finish(config.optimizer.lr)
-        assert not figures.skipped_updates and figures.loss is not None, mutant
+        metrics = step.finish(config.optimizer.lr)
+        assert not metrics.skipped_updates and metrics.loss is not None, mutant
     assert all(torch.isfinite(parameter).all() for parameter in backend.parameters.values())
 
 
@@ -161,7 +161,7 @@ def test_a_damaged_journal_entry_is_named_and_never_read(tmp_path):
     Journal(tmp_path).write("a", group.SerializeToString())
     (path,) = tmp_path.glob("a.*")
     whole = path.read_bytes()
-    for damaged in {spoil_bytes(whole, rng) for _ in range(300 * ROUNDS)} - {whole}:
+    for damaged in {mutate_bytes(whole, rng) for _ in range(300 * ROUNDS)} - {whole}:
         path.write_bytes(damaged)
         with pytest.raises((RunError, InputError), match=path.name):
             Journal(tmp_path).read("a")
@@ -202,7 +202,7 @@ def test_a_damaged_delta_is_refused_or_stays_within_its_span():
     mutants = list(Mutator("delta").mutants(valid, each=200))
     for _ in range(600 * ROUNDS):
         # These get past the decompressor.
-        delta = zstandard.compress(spoil_bytes(planes, rng))
+        delta = zstandard.compress(mutate_bytes(planes, rng))
         mutants.append(weights_pb2.FetchWeightsResponse(delta=delta).SerializeToString())
 
     refused = 0
@@ -234,7 +234,7 @@ def test_json_that_parses_can_be_written_and_read_again():
     rng, parsed = seeded("json"), 0
     texts = [*JSON, '{"a": [1.5e3, -2, "\\u00e9\\ud83d\\ude00", true, null], "b": {"c": "d"}}']
     for _ in range(3000 * ROUNDS):
-        text = spoil_bytes(rng.choice(texts).encode(), rng)
+        text = mutate_bytes(rng.choice(texts).encode(), rng)
         try:
             value = parse_json(text)
         except ValueError:

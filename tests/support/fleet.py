@@ -15,7 +15,7 @@ from rollmesh_staleness import service as staleness_service
 from rollmesh_staleness.ledger.types import Limits
 
 
-class HeldWorker:
+class BlockingWorker:
     def __init__(self):
         self.started = Observable(())
         self.may_finish = asyncio.Event()
@@ -34,10 +34,10 @@ async def start(stack, serve, *arguments, **keywords):
 
 
 async def start_fleet(stack, count):
-    """A real router, and real servicers around held workers."""
+    """A real router, and real servicers around blocking workers."""
     router = await start(stack, router_service.serve, staleness=None, run_id="run")
     stub = router_stub(await stack.enter_async_context(router.connect(router.address)))
-    workers, servicers, servers = [HeldWorker() for _ in range(count)], [], []
+    workers, servicers, servers = [BlockingWorker() for _ in range(count)], [], []
     for worker in workers:
         server = Server("127.0.0.1:0", Credentials())
         servers.append(server)

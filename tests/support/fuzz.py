@@ -1,4 +1,4 @@
-"""Spoils valid messages, field by field. It walks their descriptors, so it knows no field by name.
+"""Mutates valid messages, field by field. It walks their descriptors, so it knows no field by name.
 
 ROLLMESH_FUZZ_ROUNDS makes every fuzz test that many times longer, and ROLLMESH_FUZZ_SEED picks
 other inputs.
@@ -28,7 +28,7 @@ SEED = os.environ.get("ROLLMESH_FUZZ_SEED", "0")
 PROTOS = rollout_pb2, router_pb2, staleness_pb2, trainer_pb2, weights_pb2
 SERVICES = {name: s for proto in PROTOS for name, s in proto.DESCRIPTOR.services_by_name.items()}
 
-_WHOLE = [
+_INTEGERS = [
     0,
     1,
     -1,
@@ -44,14 +44,29 @@ _WHOLE = [
     -(2**63),
     2**64 - 1,
 ]
-_REAL = [0.0, -0.0, 1.0, -1.0, 1e-4, 5e-324, 1e-30, 100.0, -500.0, 1e15, -1e15, 3e38, -3e38, 1e308]
-_REAL += [math.nan, math.inf, -math.inf]
+_FLOATS = [
+    0.0,
+    -0.0,
+    1.0,
+    -1.0,
+    1e-4,
+    5e-324,
+    1e-30,
+    100.0,
+    -500.0,
+    1e15,
+    -1e15,
+    3e38,
+    -3e38,
+    1e308,
+]
+_FLOATS += [math.nan, math.inf, -math.inf]
 _TEXT = ["", " ", "\0", "a\nb", "../../x", "%s{0}{{7*7}}", "\u2028\U0001f600", "'; --", "0" * 32]
 _TEXT += ["x" * limits.MAX_CHARACTERS, "\u4e16" * 20_000]
 JSON = ["null", "{}", "[]", "NaN", "1e999", "9" * 5000, '"\\ud800"', '{"a":', '{"":{"":[]}}']
 JSON += ['{"role":1,"content":[{}],"tools":0,"self":1,"sample":2}', "[" * 50_000]
 JSON += ['{"a":' * depth + "1" + "}" * depth for depth in (63, 64, 65, 2000)]
-_WHOLE_RANGES = {
+_INTEGER_RANGES = {
     Field.CPPTYPE_INT32: range(-(2**31), 2**31),
     Field.CPPTYPE_ENUM: range(-(2**31), 2**31),
     Field.CPPTYPE_UINT32: range(2**32),
@@ -76,7 +91,7 @@ def field_paths(descriptor):
             yield from ((field, *path) for path in field_paths(field.message_type))
 
 
-def spoil_bytes(data, rng):
+def mutate_bytes(data, rng):
     data, place = bytearray(data), rng.randrange(len(data) + 1)
     match rng.randrange(5):
         case 0:
@@ -87,7 +102,7 @@ def spoil_bytes(data, rng):
             data[place:place] = rng.randbytes(rng.choice([1, 4]))
         case 3:
             place -= place % 4
-            data[place : place + 4] = struct.pack("<i", rng.choice(_WHOLE[:11]))
+            data[place : place + 4] = struct.pack("<i", rng.choice(_INTEGERS[:11]))
         case 4:
             data[place : place + 1] = rng.randbytes(1)
     return bytes(data)
@@ -107,12 +122,12 @@ class Mutator:
         for plan in plans * ROUNDS:
             mutant = type(valid).FromString(valid.SerializeToString())
             for path in plan:
-                self._spoil(mutant, path)
+                self._mutate(mutant, path)
             yield mutant.SerializeToString()
         for _ in range((3 + len(paths) // 2) * ROUNDS):
-            yield spoil_bytes(valid.SerializeToString(), self.rng)
+            yield mutate_bytes(valid.SerializeToString(), self.rng)
 
-    def _spoil(self, message, path):
+    def _mutate(self, message, path):
         rng, (*parents, field) = self.rng, path
         for parent in parents:
             message = getattr(message, parent.name)
@@ -136,17 +151,17 @@ class Mutator:
             value.extend([self._scalar(field)] * rng.choice([1, 1, 65]))
 
     def _scalar(self, field, old=b""):
-        if field.cpp_type in _WHOLE_RANGES:
-            return self.rng.choice([n for n in _WHOLE if n in _WHOLE_RANGES[field.cpp_type]])
+        if field.cpp_type in _INTEGER_RANGES:
+            return self.rng.choice([n for n in _INTEGERS if n in _INTEGER_RANGES[field.cpp_type]])
         if field.type == Field.TYPE_BYTES:
-            return spoil_bytes(old, self.rng)
+            return mutate_bytes(old, self.rng)
         if field.type == Field.TYPE_STRING:
             return self.rng.choice(JSON if field.name.endswith("_json") else self._texts)
-        return self.rng.choice([False, True] if field.type == Field.TYPE_BOOL else _REAL)
+        return self.rng.choice([False, True] if field.type == Field.TYPE_BOOL else _FLOATS)
 
 
 @contextmanager
-def dead_end():
+def closed_address():
     """An address of our own at which nothing listens."""
     with socket.socket() as held:
         held.bind(("127.0.0.1", 0))
@@ -205,7 +220,7 @@ async def fuzz_service(address, service, valid, known_texts=(), each=2, credenti
         assert is_clear or is_the_rewards, (method.name, code, details, data[:2000])
 
     async with Channel(address, credentials or Credentials()) as channel:
-        with dead_end() as nowhere:
+        with closed_address() as nowhere:
             for method in map(SERVICES[service].methods_by_name.get, valid):
                 kind = message_factory.GetMessageClass(method.input_type)
                 mutator = Mutator(f"{service}/{method.name}", known_texts)

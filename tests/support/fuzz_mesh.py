@@ -16,7 +16,7 @@ LIVE = {
 
 
 async def fuzz_mesh(mesh, client):
-    """Returns how often each RPC of each server answered with each code."""
+    """Returns how often each RPC of each server responded with each code."""
     run = (await client.status()).run
     run_id, weights = run.run_id, run.weights
     leased, submitted, spent = (token.id for token in (await client.acquire(3)).tokens)

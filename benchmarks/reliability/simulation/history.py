@@ -18,47 +18,45 @@ from rollmesh_trainer.ingest import journal
 _MAX_ACTIONS = 1000
 
 
-def random_limits(chance: random.Random, steps: int) -> Limits:
-    bound = chance.choice([0, 1, 1, 2, 2, 3, 6])
+def random_limits(rng: random.Random, steps: int) -> Limits:
+    bound = rng.choice([0, 1, 1, 2, 2, 3, 6])
     return Limits(
         steps=steps,
-        groups_per_step=chance.randint(1, 4),
+        groups_per_step=rng.randint(1, 4),
         max_staleness=bound,
-        lookahead=chance.choice([bound, chance.randint(0, bound)]),
-        on_straggler=chance.choice(["wait", "drop"]),
-        max_concurrent_groups=chance.randint(1, 16),
-        lease_s=chance.randint(5, 20),
-        group_timeout_s=chance.randint(10, 60),
-        max_attempts=chance.randint(1, 4),
-        max_fruitless_groups=chance.choice([2, 6, 1000]),
-        evaluations={
-            name: chance.choice([None, 1, 2, 5]) for name in "ab" if chance.random() < 0.5
-        },
+        lookahead=rng.choice([bound, rng.randint(0, bound)]),
+        on_straggler=rng.choice(["wait", "drop"]),
+        max_concurrent_groups=rng.randint(1, 16),
+        lease_s=rng.randint(5, 20),
+        group_timeout_s=rng.randint(10, 60),
+        max_attempts=rng.randint(1, 4),
+        max_fruitless_groups=rng.choice([2, 6, 1000]),
+        evaluations={name: rng.choice([None, 1, 2, 5]) for name in "ab" if rng.random() < 0.5},
     )
 
 
 def play(seed: str, folder: Path, events: Counter[str]) -> None:
     """Raises `Violation` at the first broken promise."""
-    chance = random.Random(seed)
-    limits = random_limits(chance, steps=chance.randint(1, 40))
-    with closing(System(folder, limits, chance, events)) as system:
-        history = _History(system, chance, events)
-        history.storm()
+    rng = random.Random(seed)
+    limits = random_limits(rng, steps=rng.randint(1, 40))
+    with closing(System(folder, limits, rng, events)) as system:
+        history = _History(system, rng, events)
+        history.run_random_actions()
         history.finish()
         system.check_history()
-    fates = Counter(grant.fate for grant in system.model.grants.values())
-    require(limits.on_straggler == "drop" or not fates["too_old"], "waiting threw a group away")
-    for fate in ("trained", "filtered", "failed", "returned", "expired", "too_old"):
-        events[f"capacity tokens {fate}"] += fates[fate]
+    outcomes = Counter(grant.outcome for grant in system.model.grants.values())
+    require(limits.on_straggler == "drop" or not outcomes["too_old"], "waiting threw a group away")
+    for outcome in ("trained", "filtered", "failed", "returned", "expired", "too_old"):
+        events[f"capacity tokens {outcome}"] += outcomes[outcome]
     events["slots abandoned"] += len(system.model.abandoned)
     events["evaluations"] += len(system.model.results)
     events[f"runs that {limits.on_straggler}"] += 1
 
 
 class _History:
-    def __init__(self, system: System, chance: random.Random, events: Counter[str]) -> None:
+    def __init__(self, system: System, rng: random.Random, events: Counter[str]) -> None:
         self._system, self._model, self._call = system, system.model, system.call
-        self._chance = chance
+        self._rng = rng
         self._events = events
         self._names = map(str, itertools.count())
         self._granted = ["forged"]
@@ -68,7 +66,7 @@ class _History:
         # What outlives it.
         self._saved_weights = ""
 
-    def storm(self) -> None:
+    def run_random_actions(self) -> None:
         odds = {
             self._acquire: 15,
             self._journal_a_group: 30,
@@ -85,20 +83,20 @@ class _History:
             self._restart_trainer: 0.7,
             self._resume: 0.5,
         }
-        # Each history has its own weather, so that rare states are common in some.
-        weights = [weight * self._chance.choice([0.3, 1, 1, 3]) for weight in odds.values()]
+        # Each history has its own odds, so that rare states are common in some.
+        weights = [weight * self._rng.choice([0.3, 1, 1, 3]) for weight in odds.values()]
         self._acquire()
         self._restart_trainer()
-        for action in self._chance.choices(list(odds), weights, k=_MAX_ACTIONS):
+        for action in self._rng.choices(list(odds), weights, k=_MAX_ACTIONS):
             action()
-            if not self._model.is_running and self._chance.random() < 0.1:
-                if self._chance.random() < 0.3:
+            if not self._model.is_running and self._rng.random() < 0.1:
+                if self._rng.random() < 0.3:
                     return
                 self._resume()
 
     def finish(self) -> None:
         """From any state, peers that behave well bring the run to its end."""
-        self._system.is_calm = True
+        self._system.is_fault_free = True
         self._restart_trainer()
         model = self._model
         for _ in range(20 * (model.limits.steps - model.version + 1)):
@@ -110,7 +108,9 @@ class _History:
         require(self._system.ledger.is_finished, "the run is stuck")
         self._checkpoint()
         left = [model.grants[token_id] for token_id in self._system.journal.token_ids]
-        require(all(grant.fate != "trained" for grant in left), "the journal keeps trained groups")
+        require(
+            all(grant.outcome != "trained" for grant in left), "the journal keeps trained groups"
+        )
 
     def _race_ahead(self, stragglers: int) -> None:
         """All goes well, but for the oldest leases."""
@@ -123,20 +123,20 @@ class _History:
         self._step()
 
     def _leave_stragglers_behind(self) -> None:
-        stragglers = self._chance.randint(1, 3)
-        for _ in range(self._chance.randint(1, 8)):
+        stragglers = self._rng.randint(1, 3)
+        for _ in range(self._rng.randint(1, 8)):
             self._race_ahead(stragglers)
 
     def _acquire(self) -> None:
-        tokens = self._call("acquire", next(self._names), self._chance.randint(1, 12))
+        tokens = self._call("acquire", next(self._names), self._rng.randint(1, 12))
         self._granted += [token.id for token in tokens]
 
     def _some_token(self) -> str:
         """Mostly a young lease, so that old ones straggle. At times a spent or a forged one."""
         leased = self._model.having("leased")
-        if leased and self._chance.random() < 0.9:
-            return leased[int(len(leased) * self._chance.random() ** 0.4)].id
-        return self._chance.choice(self._granted[-20:])
+        if leased and self._rng.random() < 0.9:
+            return leased[int(len(leased) * self._rng.random() ** 0.4)].id
+        return self._rng.choice(self._granted[-20:])
 
     def _journal_a_group(self) -> None:
         self._journal(self._some_token())
@@ -152,30 +152,30 @@ class _History:
 
     def _commit(self) -> None:
         if self._journaled:
-            token_id = self._journaled.pop(self._chance.randrange(len(self._journaled)))
+            token_id = self._journaled.pop(self._rng.randrange(len(self._journaled)))
             self._call("commit", self._epoch, token_id)
 
     def _release(self) -> None:
-        reason = self._chance.choice([Reason.FILTERED, Reason.FAILED, Reason.RETURNED])
+        reason = self._rng.choice([Reason.FILTERED, Reason.FAILED, Reason.RETURNED])
         self._call("release", self._some_token(), reason, "")
 
     def _renew(self) -> None:
         recent = self._granted[-20:]
-        self._call("renew", [token_id for token_id in recent if self._chance.random() < 0.9])
+        self._call("renew", [token_id for token_id in recent if self._rng.random() < 0.9])
 
     def _pass_time(self) -> None:
-        if self._chance.random() < 0.1:
+        if self._rng.random() < 0.1:
             self._events["ledger freezes"] += 1
-            self._system.now += (frozen_s := self._chance.randint(1, 100))
+            self._system.now += (frozen_s := self._rng.randint(1, 100))
             self._call("extend_leases", frozen_s)
-        self._system.now += self._chance.randint(1, 6)
+        self._system.now += self._rng.randint(1, 6)
         self._call("expire_leases")
 
     def _evaluate(self) -> None:
         model = self._model
-        name = self._chance.choice(sorted(model.holds) or "ab")
-        digest = model.digest if self._system.is_calm or self._chance.random() < 0.9 else "older"
-        result = Evaluation(name, model.version, digest, self._chance.random(), 1, 0)
+        name = self._rng.choice(sorted(model.holds) or "ab")
+        digest = model.digest if self._system.is_fault_free or self._rng.random() < 0.9 else "older"
+        result = Evaluation(name, model.version, digest, self._rng.random(), 1, 0)
         self._call("release_hold", result)
 
     def _step(self) -> None:
@@ -204,7 +204,7 @@ class _History:
             return
         system.checkpoint, self._saved_weights = self._version, self._weights
         for token_id in list(system.written):
-            if not system.is_calm and self._chance.random() < 0.01:
+            if not system.is_fault_free and self._rng.random() < 0.01:
                 self._restart_trainer()
                 return
             if journal.is_spent(self._call("token", token_id).step, system.checkpoint):
@@ -225,31 +225,31 @@ class _History:
 
     def _call_out_of_turn(self) -> None:
         """A trainer that has been replaced, or one that has lost count."""
-        old, version = self._chance.randrange(self._epoch), self._model.version
+        old, version = self._rng.randrange(self._epoch), self._model.version
         calls = [
             ("commit", old, self._some_token()),
             ("claim_batch", old, version),
-            ("publish", old, version + self._chance.randint(0, 1), "of an old trainer"),
+            ("publish", old, version + self._rng.randint(0, 1), "of an old trainer"),
             ("claim_batch", self._epoch, -1),
             ("publish", self._epoch, version - 1, "a step back"),
         ]
-        answer = self._call(*self._chance.choice(calls))
-        require(answer is FailedPrecondition, "a call out of turn is taken")
+        result = self._call(*self._rng.choice(calls))
+        require(result is FailedPrecondition, "a call out of turn is taken")
 
     def _resume(self) -> None:
         """Everything dies, and the operator changes some limits, at times ones that must stay."""
-        chance, before = self._chance, self._model.limits
-        other = random_limits(chance, steps=max(1, self._model.version + chance.randint(-1, 25)))
+        rng, before = self._rng, self._model.limits
+        other = random_limits(rng, steps=max(1, self._model.version + rng.randint(-1, 25)))
         changes = {
             name: value
             for name, value in vars(other).items()
-            if name != "on_straggler" and chance.random() < (0.9 if name == "steps" else 0.3)
+            if name != "on_straggler" and rng.random() < (0.9 if name == "steps" else 0.3)
         }
         limits = replace(before, **changes)
         limits = replace(limits, lookahead=min(limits.lookahead, limits.max_staleness))
         self._events["failed runs resumed"] += self._model.has_failed
         self._events["resumes" if self._system.reopen(limits) else "resumes refused"] += 1
         self._call("clear_failure")
-        if chance.random() < 0.5:
+        if rng.random() < 0.5:
             self._call("return_leases", "the launcher started again")
         self._restart_trainer()

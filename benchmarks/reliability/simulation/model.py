@@ -1,6 +1,6 @@
 """The ledger's rules, written a second time. It shares no logic with the ledger, and has no disk.
 
-Its methods take the ledger's arguments and give its answers, or raise its refusals.
+Its methods take the ledger's arguments and return its results, or raise its errors.
 """
 
 from collections import Counter
@@ -20,7 +20,7 @@ class Grant:
     granted_at: float
     renewed_at: float
     # The state, or for a released capacity token the reason.
-    fate: str = "leased"
+    outcome: str = "leased"
     # The step that trains it, or before which it ended.
     step: int = 0
 
@@ -53,8 +53,8 @@ class Model:
     def is_running(self) -> bool:
         return not self.is_finished and not self.has_failed
 
-    def having(self, fate: str) -> list[Grant]:
-        return [grant for grant in self.outstanding.values() if grant.fate == fate]
+    def having(self, outcome: str) -> list[Grant]:
+        return [grant for grant in self.outstanding.values() if grant.outcome == outcome]
 
     def free(self) -> int:
         if not self.is_running or not self.digest:
@@ -96,7 +96,7 @@ class Model:
 
     def release(self, token_id: str, reason: str, detail: str) -> Grant:
         grant = self.token(token_id)
-        if grant.fate == "leased":
+        if grant.outcome == "leased":
             self._end(grant, str(reason))
         return grant
 
@@ -124,8 +124,8 @@ class Model:
     def commit(self, epoch: int, token_id: str) -> Grant:
         self._fence(epoch)
         grant = self.token(token_id)
-        if grant.fate == "leased":
-            grant.fate, self._fruitless = "committed", 0
+        if grant.outcome == "leased":
+            grant.outcome, self._fruitless = "committed", 0
         return grant
 
     def claim_batch(self, epoch: int, version: int) -> tuple[list[Grant], list[Grant]]:
@@ -136,7 +136,7 @@ class Model:
             if not (batch := self._ready_batch()):
                 return [], []
             for grant in batch:
-                grant.fate, grant.step = "claimed", version + 1
+                grant.outcome, grant.step = "claimed", version + 1
             self.batches.append(batch)
         return self.batches[version], self._ended_before.get(version + 1, [])
 
@@ -148,7 +148,7 @@ class Model:
             if self.holds:
                 raise Aborted("held")
             for grant in self.batches[-1]:
-                grant.fate = "trained"
+                grant.outcome = "trained"
                 del self.outstanding[grant.id]
             for grant in [late for late in self.outstanding.values() if late.deadline < version]:
                 self._end(grant, "too_old")
@@ -197,18 +197,18 @@ class Model:
         )
         return batch if is_feasible or self.limits.on_straggler == "drop" else []
 
-    def _end(self, grant: Grant, fate: str) -> None:
-        if grant.fate == "leased" and fate != "returned":
+    def _end(self, grant: Grant, outcome: str) -> None:
+        if grant.outcome == "leased" and outcome != "returned":
             self._fruitless += 1
             if self._fruitless >= self.limits.max_fruitless_groups and not self.is_finished:
                 self.has_failed = True
-        if fate in ("failed", "expired"):
+        if outcome in ("failed", "expired"):
             self._lost_attempts[grant.slot] += 1
             is_spent = self._lost_attempts[grant.slot] >= self.limits.max_attempts
             (self.abandoned if is_spent else self._slots_to_retry).add(grant.slot)
-        elif fate == "returned":
+        elif outcome == "returned":
             self._slots_to_retry.add(grant.slot)
-        grant.fate, grant.step = fate, len(self.batches) + 1
+        grant.outcome, grant.step = outcome, len(self.batches) + 1
         self._ended_before.setdefault(grant.step, []).append(grant)
         del self.outstanding[grant.id]
 

@@ -31,16 +31,16 @@ def require(condition: object, promise: str) -> None:
 
 class System:
     def __init__(
-        self, folder: Path, limits: Limits, chance: random.Random, events: Counter[str]
+        self, folder: Path, limits: Limits, rng: random.Random, events: Counter[str]
     ) -> None:
         self.now = 0
-        self.is_calm = False
+        self.is_fault_free = False
         self.model = Model(limits, lambda: self.now)
         # What the journal should hold, and the version of the trainer's checkpoint.
         self.written: dict[str, generation_pb2.Group] = {}
         self.checkpoint = 0
         self._folder = folder
-        self._chance = chance
+        self._rng = rng
         self._events = events
         self._sent: deque[tuple[str, tuple[Any, ...]]] = deque(maxlen=50)
         self._trained_in: dict[int, int] = {}
@@ -51,29 +51,29 @@ class System:
         self.ledger.store.close()
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """As a client that retries until it has an answer. A refusal is returned as its class."""
+        """As a client that retries until it has a response. An error is returned as its class."""
         if method != "take_epoch":
             self._sent.append((method, arguments))
         while True:
-            luck = 1 if self.is_calm else self._chance.random()
-            answer = _attempt(getattr(self.ledger, method), *arguments)
-            if luck < _CRASH_BEFORE_COMMIT:
+            draw = 1 if self.is_fault_free else self._rng.random()
+            result = _attempt(getattr(self.ledger, method), *arguments)
+            if draw < _CRASH_BEFORE_COMMIT:
                 self._events["ledger crashes before a commit"] += 1
                 self.reopen(self.model.limits)
                 continue
             self.ledger.store.commit()
-            self._compare(method, arguments, answer)
-            if luck < _CRASH_BEFORE_COMMIT + _CRASH_BEFORE_REPLY:
+            self._compare(method, arguments, result)
+            if draw < _CRASH_BEFORE_COMMIT + _CRASH_BEFORE_REPLY:
                 self._events["ledger crashes before a reply"] += 1
                 self.reopen(self.model.limits)
-            elif luck < _LOST_REPLY:
+            elif draw < _LOST_REPLY:
                 self._events["lost replies"] += 1
             else:
-                return answer
+                return result
 
     def deliver_late_duplicate(self) -> None:
         self._events["late duplicates"] += 1
-        method, arguments = self._chance.choice(self._sent)
+        method, arguments = self._rng.choice(self._sent)
         self.call(method, *arguments)
 
     def reopen(self, limits: Limits) -> bool:
@@ -101,7 +101,7 @@ class System:
 
     def remove(self, token_id: str) -> None:
         grant = self.model.grants[token_id]
-        is_replayed = grant.fate == "trained" and grant.step > self.checkpoint
+        is_replayed = grant.outcome == "trained" and grant.step > self.checkpoint
         is_needed = is_replayed or token_id in self.model.outstanding
         require(not is_needed, "a group is pruned before a checkpoint covers it")
         self.journal.remove(token_id)
@@ -111,7 +111,7 @@ class System:
     def reopen_journal(self) -> None:
         """After a crash in the middle of a write."""
         folder = self._folder / "journal"
-        (folder / f".torn{PARTIAL}").write_bytes(self._chance.randbytes(self._chance.randrange(40)))
+        (folder / f".torn{PARTIAL}").write_bytes(self._rng.randbytes(self._rng.randrange(40)))
         self.journal = Journal(folder)
         require(set(self.journal.token_ids) == self.written.keys(), "the journal lost a group")
         on_disk = sum(path.stat().st_size for path in folder.iterdir())
@@ -122,7 +122,9 @@ class System:
         """What is too long to compare after each operation."""
         store, model = self.ledger.store, self.model
         for grant in model.grants.values():
-            require(_plain(store.token(grant.id)) == _plain(grant), f"the disk forgot {grant}")
+            require(
+                _comparable(store.token(grant.id)) == _comparable(grant), f"the disk forgot {grant}"
+            )
         results = {(result.version, result.name): result.reward for result in store.evaluations()}
         require(results == model.results, "an evaluation is lost, or a later result won")
         require(store.abandoned_count() == len(model.abandoned), "the abandoned slots differ")
@@ -137,14 +139,16 @@ class System:
         store.commit()
         return True
 
-    def _compare(self, method: str, arguments: tuple[Any, ...], answer: Any) -> None:
-        ids = [[token.id for token in answer]] if method == "acquire" else []
+    def _compare(self, method: str, arguments: tuple[Any, ...], result: Any) -> None:
+        ids = [[token.id for token in result]] if method == "acquire" else []
         expected = _attempt(getattr(self.model, method), *arguments, *ids)
-        if method == "claim_batch" and isinstance(answer, tuple):
-            self._check_batch(answer[0], step=arguments[1] + 1)
-        if _plain(answer) != _plain(expected):
-            raise Violation(f"{method}{arguments} gave {_plain(answer)}, not {_plain(expected)}")
-        self._events["refusals"] += isinstance(answer, type)
+        if method == "claim_batch" and isinstance(result, tuple):
+            self._check_batch(result[0], step=arguments[1] + 1)
+        if _comparable(result) != _comparable(expected):
+            raise Violation(
+                f"{method}{arguments} gave {_comparable(result)}, not {_comparable(expected)}"
+            )
+        self._events["refusals"] += isinstance(result, type)
         self._check()
 
     def _check_batch(self, batch: list[Token], step: int) -> None:
@@ -165,9 +169,9 @@ class System:
         if found != expected:
             raise Violation(f"the run's state is {found}, not {expected}")
         states = {token.id: token.state for token in ledger.outstanding.values()}
-        fates = {grant.id: grant.fate for grant in model.outstanding.values()}
-        if states != fates:
-            raise Violation(f"the outstanding capacity tokens are {states}, not {fates}")
+        outcomes = {grant.id: grant.outcome for grant in model.outstanding.values()}
+        if states != outcomes:
+            raise Violation(f"the outstanding capacity tokens are {states}, not {outcomes}")
         slots = {token.slot for token in ledger.outstanding.values()}
         require(len(slots) == len(states), "a slot is granted twice at once")
         for token in ledger.outstanding.values():
@@ -178,15 +182,17 @@ class System:
 def _attempt(method: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return method(*arguments)
-    except StatusError as refusal:
-        return type(refusal)
+    except StatusError as error:
+        return type(error)
 
 
-def _plain(answer: Any) -> Any:
-    """An answer of the ledger or of the model, in a form that compares."""
-    if isinstance(answer, Token | Grant):
-        fate = answer.fate if isinstance(answer, Grant) else str(answer.reason or answer.state)
-        return answer.slot, answer.floor, answer.deadline, fate, answer.step, answer.id
-    if isinstance(answer, list):
-        return sorted(map(_plain, answer))
-    return tuple(map(_plain, answer)) if isinstance(answer, tuple) else answer
+def _comparable(result: Any) -> Any:
+    """A result of the ledger or of the model, in a form that compares."""
+    if isinstance(result, Token | Grant):
+        outcome = (
+            result.outcome if isinstance(result, Grant) else str(result.reason or result.state)
+        )
+        return result.slot, result.floor, result.deadline, outcome, result.step, result.id
+    if isinstance(result, list):
+        return sorted(map(_comparable, result))
+    return tuple(map(_comparable, result)) if isinstance(result, tuple) else result

@@ -13,6 +13,6 @@ def test_check_and_validation_show_no_key(job, capsys):
     print_summary(config, None)
     assert "hunter" not in (shown := capsys.readouterr().out) and shown.count("h.test/score") == 2
     for mistake in ('reward.kwargs={"api_key": "hunter3"}', 'reward.parts={api_key="hunter3"}'):
-        with pytest.raises(InputError, match=r"reward\.") as refusal:
+        with pytest.raises(InputError, match=r"reward\.") as error:
             job.load(mistake)
-        assert "hunter" not in str(refusal.value)
+        assert "hunter" not in str(error.value)

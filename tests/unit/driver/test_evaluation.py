@@ -1,4 +1,4 @@
-"""An evaluation's figures, and the way of samples into a run's folder."""
+"""An evaluation's metrics, and how its samples reach the run's folder."""
 
 import itertools
 import random
@@ -21,7 +21,7 @@ from rollmesh_trainer.ingest.evaluation_samples import EvaluationRecorder
 
 
 @pytest.mark.parametrize(("on_error", "filled"), [("unscored", None), ("zero", 0.0)])
-def test_no_failure_raises_a_figure_above_the_same_answers_scores(job, on_error, filled):
+def test_no_failure_raises_a_metric_above_that_of_the_same_completions(job, on_error, filled):
     reward = f"eval.heldout.reward.on_error={on_error}"
     (section,) = job.load(reward, "eval.heldout.pass_reward=0.0").eval
     rng = random.Random(0)
@@ -48,11 +48,11 @@ async def record(folder, chunks, name="heldout"):
     async def state():
         return RunState(holds=["heldout"])
 
-    async def pieces():
+    async def requests():
         for chunk in chunks:
             yield RecordEvaluationRequest(run_id="run", name=name, chunk=chunk)
 
-    await EvaluationRecorder(folder, "run", state).record(pieces())
+    await EvaluationRecorder(folder, "run", state).record(requests())
 
 
 async def test_an_evaluation_far_larger_than_a_group_takes_little_memory(tmp_path, monkeypatch):

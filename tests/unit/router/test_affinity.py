@@ -48,14 +48,14 @@ def test_a_turn_finds_its_own_session_behind_a_shared_system_prompt(form, system
     assert index.matches(prefixes(text("other"), text("a")), workers) == ([], 0)
 
 
-def test_the_share_held_is_of_the_prompts_length():
+def test_the_match_rate_is_a_share_of_the_prompts_length():
     index, workers = PrefixIndex(), {"a": WorkerLoad("a")}
     known, new = (prefix_hashes(v1.Prompt(text="s" * 8200 + rest * 57400)) for rest in "xy")
     index.record(known, workers["a"])
     assert index.matches(new, workers)[1] == pytest.approx(1 / 8, rel=0.06)
 
 
-def test_a_short_prompt_has_no_marks_and_a_long_one_has_few():
+def test_a_short_prompt_has_no_prefix_hashes_and_a_long_one_has_few():
     assert prefix_hashes(v1.Prompt(text="x" * (MIN_PREFIX_BYTES - 2))) == []
     assert len(prefix_hashes(v1.Prompt(text="x" * 2**20))) < 200
 
@@ -67,18 +67,18 @@ def test_the_index_forgets_the_least_recently_used():
     assert [index.matches([(digest, 1)], workers)[1] for digest in (1, 2, 3)] == [1, 0, 1]
 
 
-def test_a_holder_is_passed_over_once_it_is_overloaded_or_tried():
-    least, match = WorkerLoad("least", samples=6), WorkerLoad("holder", samples=10)
-    assert choose_worker([least, match], [match], 0.5, ()) is match
-    assert choose_worker([least, match], [match], 0.5, {"holder"}) is least
-    assert choose_worker([least, match], [match], 0.5, {"holder", "least"}) is least
-    match.samples += 1
-    assert choose_worker([least, match], [match], 0.5, ()) is least
-    assert choose_worker([least, match], [match], 1, ()) is match, (
+def test_a_worker_with_the_prefix_is_passed_over_once_it_is_overloaded_or_tried():
+    least, cached = WorkerLoad("least", samples=6), WorkerLoad("cached", samples=10)
+    assert choose_worker([least, cached], [cached], 0.5, ()) is cached
+    assert choose_worker([least, cached], [cached], 0.5, {"cached"}) is least
+    assert choose_worker([least, cached], [cached], 0.5, {"cached", "least"}) is least
+    cached.samples += 1
+    assert choose_worker([least, cached], [cached], 0.5, ()) is least
+    assert choose_worker([least, cached], [cached], 1, ()) is cached, (
         "more of the prompt is worth more"
     )
-    match.samples = 12
-    assert choose_worker([least, match, *[least] * 3], [match], 1, ()) is least, (
+    cached.samples = 12
+    assert choose_worker([least, cached, *[least] * 3], [cached], 1, ()) is least, (
         "far above the mean"
     )
 

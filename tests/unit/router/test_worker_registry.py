@@ -1,4 +1,4 @@
-"""What keeps the router's and the ledger's work small when there are many workers."""
+"""Registration with the router: its pacing, and the wait for workers after a restart."""
 
 import asyncio
 from contextlib import AsyncExitStack
@@ -62,7 +62,9 @@ async def test_a_restarted_router_spreads_its_backlog_over_the_workers_that_retu
     await asyncio.gather(*calls)
 
 
-async def test_gathering_ends_even_if_no_caller_waits_for_all_of_it(stack, monkeypatch):
+async def test_the_wait_for_returning_workers_ends_even_if_no_caller_waits_for_all_of_it(
+    stack, monkeypatch
+):
     monkeypatch.setattr("rollmesh_router.worker_registry._RETURN_WAIT_S", 0.4)
     fleet = await start_fleet(stack, 1)
     address, worker = fleet.servers[0].address, fleet.workers[0]

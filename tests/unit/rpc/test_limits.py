@@ -41,7 +41,7 @@ async def stack():
         yield stack
 
 
-async def test_a_flood_of_evaluations_is_turned_away_and_training_passes_it(stack, monkeypatch):
+async def test_a_flood_of_evaluations_is_rejected_and_training_passes_it(stack, monkeypatch):
     monkeypatch.setattr(limits, "MAX_WORKER_EVALUATIONS", 3)
     monkeypatch.setattr(limits, "MAX_RUNNING_EVALUATION_SAMPLES", 8)
     fleet = await start_fleet(stack, 1)
@@ -164,19 +164,19 @@ async def test_watchers_and_long_polls_fill_only_their_own_rpc(stack, monkeypatc
     assert not (await stub.Renew(renewal)).ended
 
 
-async def test_a_full_intake_turns_a_group_away_until_a_stalled_one_is_ended(stack, monkeypatch):
+async def test_a_full_trainer_rejects_a_group_until_a_stalled_one_is_ended(stack, monkeypatch):
     monkeypatch.setattr(limits, "MAX_INTAKE_BYTES", 8 * limits.MIB)
     receiver, received = Receiver("run", "groups"), []
     arrived = Observable(0)
 
-    async def counted(pieces):
-        async for piece in pieces:
-            yield piece
+    async def counted(chunks):
+        async for chunk in chunks:
+            yield chunk
             arrived.set(arrived.value + 1)
 
     class TrainerServicer(TrainerServiceServicer):
-        async def Submit(self, pieces, context):
-            async with receiver.receive(counted(pieces)) as (_, data):
+        async def Submit(self, chunks, context):
+            async with receiver.receive(counted(chunks)) as (_, data):
                 received.append(v1.Group.FromString(data))
             return trainer_pb2.SubmitResponse()
 
@@ -184,14 +184,14 @@ async def test_a_full_intake_turns_a_group_away_until_a_stalled_one_is_ended(sta
     add_TrainerServiceServicer_to_server(TrainerServicer(), server.grpc)
     await stack.enter_async_context(server.serving(trainer_pb2.DESCRIPTOR))
     stalled = trainer_stub(await stack.enter_async_context(server.connect(server.address))).Submit()
-    piece = trainer_pb2.SubmitRequest(run_id="run", chunk=bytes(2 * limits.MIB))
+    chunk = trainer_pb2.SubmitRequest(run_id="run", chunk=bytes(2 * limits.MIB))
     for _ in range(3):
-        await stalled.write(piece)
+        await stalled.write(chunk)
     await arrived.until(lambda count: count == 3)
 
     group = v1.Group(samples=[v1.Sample(text="x" * limits.MIB)] * 7, slot=1)
     async with Client(trainer=server.address, run_id="run", patience_s=0) as hasty:
-        with refused("RESOURCE_EXHAUSTED", "in the trainer's intake"):
+        with refused("RESOURCE_EXHAUSTED", "bytes of groups in the trainer"):
             await hasty.submit("id", group)
     monkeypatch.setattr(limits, "MAX_STALL_S", 1)
     # This starts the shorter wait. With bytes, it would race the other streams for the room left.

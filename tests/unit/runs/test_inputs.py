@@ -89,9 +89,9 @@ def test_an_edit_is_refused_by_name_until_it_is_accepted(project, file, named):
     folder = claim(project)
     edit(project / file)
     for _ in range(2):
-        with pytest.raises(InputError, match="--accept-changes") as refusal:
+        with pytest.raises(InputError, match="--accept-changes") as error:
             claim(project)
-        assert named in str(refusal.value)
+        assert named in str(error.value)
     claim(project, accept_changes=True)
     claim(project)
     if file.endswith(".py"):
@@ -191,9 +191,9 @@ def test_keys_are_kept_in_private_and_may_be_rotated(project):
     assert read_record(folder.record).config.reward.kwargs["a"] == {"api_key": "hunter2"}
     assert "hunter" not in folder.record.read_text() + repr(open_run(folder))
     for changed in (sets("hunter3", 2), sets("hunter3", mode="b"), sets("hunter3", scorer="b2")):
-        with pytest.raises(InputError, match="may not change") as refusal:
+        with pytest.raises(InputError, match="may not change") as error:
             claim(project, *changed)
-        assert "hunter" not in str(refusal.value)
+        assert "hunter" not in str(error.value)
     (folder.root / "run.private.json").unlink()
     with pytest.raises(InputError, match=r"run\.private\.json"):
         read_record(folder.record, needs_secrets=True)
@@ -218,7 +218,7 @@ def test_a_token_lasts_while_it_is_private_and_gives_way_to_the_configs(project,
     assert bearer_token.credentials_of(folder, open_run(folder).config) == own == Credentials.load()
 
 
-def test_messages_have_a_held_folders_present_name_and_no_key(tmp_path):
+def test_messages_have_a_pinned_folders_current_name_and_no_key(tmp_path):
     with pytest.raises(InputError) as raised, held(tmp_path / "run") as folder:
         assert by_name(folder, tmp_path / "run").root == tmp_path / "run"
         (tmp_path / "run").rename(tmp_path / "old")

@@ -1,3 +1,5 @@
+"""The ledger's rules, one at a time, on a fake clock."""
+
 import shutil
 import sqlite3
 import uuid
@@ -32,7 +34,7 @@ LIMITS = Limits(
 )
 
 
-class Bench:
+class Harness:
     def __init__(self, path, **changes):
         self.path, self.now, self.ledger = path, 0, None
         self.reopen(**changes)
@@ -75,30 +77,30 @@ def slots(tokens):
 
 
 @pytest.fixture
-def bench(tmp_path):
-    return lambda **changes: Bench(tmp_path / "ledger.sqlite", **changes)
+def harness(tmp_path):
+    return lambda **changes: Harness(tmp_path / "ledger.sqlite", **changes)
 
 
 @pytest.mark.parametrize(
     ("changes", "granted"),
     [({}, 4), ({"lookahead": 0}, 2), ({"max_concurrent_groups": 3}, 3), ({"steps": 1}, 2)],
 )
-def test_admission_is_the_smallest_of_its_limits(bench, changes, granted):
-    run = bench(**changes)
+def test_admission_is_the_smallest_of_its_limits(harness, changes, granted):
+    run = harness(**changes)
     assert slots(run.acquire()) == list(range(granted))
     assert run.acquire() == []
 
 
-def test_a_retried_acquire_returns_the_same_tokens_even_after_a_restart(bench):
-    run = bench()
+def test_a_retried_acquire_returns_the_same_tokens_even_after_a_restart(harness):
+    run = harness()
     first = run.ledger.acquire("request", 2)
     run.reopen()
     assert run.ledger.acquire("request", 2) == first
     assert slots(run.acquire()) == [2, 3]
 
 
-def test_a_failed_slot_comes_first_and_is_abandoned_and_a_filtered_one_is_finished(bench):
-    run = bench()
+def test_a_failed_slot_comes_first_and_is_abandoned_and_a_filtered_one_is_finished(harness):
+    run = harness()
     tokens = run.acquire(3)
     run.ledger.release(tokens[0].id, Reason.FILTERED, "flat")
     run.ledger.release(tokens[1].id, Reason.FAILED, "boom")
@@ -112,16 +114,16 @@ def test_a_failed_slot_comes_first_and_is_abandoned_and_a_filtered_one_is_finish
     assert abandoned == [(1, "boom again")]
 
 
-def test_a_returned_token_costs_neither_an_attempt_nor_patience(bench):
-    run = bench()
+def test_a_returned_token_costs_no_attempt_and_is_not_fruitless(harness):
+    run = harness()
     for _ in range(10):
         (token,) = run.acquire(1)
         run.ledger.release(token.id, Reason.RETURNED, "")
     assert (token.slot, run.ledger.run.fruitless) == (0, 0)
 
 
-def test_renewal_keeps_a_lease_but_not_past_the_group_timeout(bench):
-    run = bench()
+def test_renewal_keeps_a_lease_but_not_past_the_group_timeout(harness):
+    run = harness()
     kept, neglected = run.acquire(2)
     for run.now, states in ((9, "leased leased"), (18, "leased expired"), (26, "expired expired")):
         run.ledger.renew([kept.id])
@@ -132,8 +134,8 @@ def test_renewal_keeps_a_lease_but_not_past_the_group_timeout(bench):
     assert slots(run.acquire(2)) == [0, 1]
 
 
-def test_a_reopened_ledger_gives_leases_a_fresh_term(bench):
-    run = bench()
+def test_a_reopened_ledger_gives_leases_a_fresh_term(harness):
+    run = harness()
     (token,) = run.acquire(1)
     run.now = 1000
     run.reopen()
@@ -142,8 +144,8 @@ def test_a_reopened_ledger_gives_leases_a_fresh_term(bench):
     assert run.ledger.token(token.id).state is State.LEASED
 
 
-def test_wait_holds_a_batch_back_for_a_straggler(bench):
-    run = bench()
+def test_wait_holds_a_batch_back_for_a_straggler(harness):
+    run = harness()
     straggler, *others = run.acquire()
     run.commit(others)
     assert run.claim() == [1, 2]
@@ -155,8 +157,8 @@ def test_wait_holds_a_batch_back_for_a_straggler(bench):
     assert run.claim() == [0, 3]
 
 
-def test_drop_never_waits_and_releases_what_is_too_old(bench):
-    run = bench(on_straggler="drop")
+def test_drop_never_waits_and_releases_what_is_too_old(harness):
+    run = harness(on_straggler="drop")
     straggler, *others = run.acquire()
     run.commit(others)
     run.claim()
@@ -169,8 +171,8 @@ def test_drop_never_waits_and_releases_what_is_too_old(bench):
     assert 0 not in slots(run.acquire())
 
 
-def test_a_version_always_returns_the_same_batch(bench):
-    run = bench()
+def test_a_version_always_returns_the_same_batch(harness):
+    run = harness()
     filtered, *tokens = run.acquire()
     run.ledger.release(filtered.id, Reason.FILTERED, "flat")
     run.commit(tokens[1:])
@@ -181,8 +183,8 @@ def test_a_version_always_returns_the_same_batch(bench):
     assert [slots(part) for part in run.ledger.claim_batch(run.epoch, 0)] == [[2, 3], [0]]
 
 
-def test_holds_stop_the_next_version_and_the_end_of_the_run(bench):
-    run = bench(steps=3, evaluations={"often": 2, "ends": None})
+def test_holds_stop_the_next_version_and_the_end_of_the_run(harness):
+    run = harness(steps=3, evaluations={"often": 2, "ends": None})
     assert run.ledger.holds == ["ends", "often"]
     with pytest.raises(Aborted, match="held"):
         run.step()
@@ -202,8 +204,8 @@ def test_holds_stop_the_next_version_and_the_end_of_the_run(bench):
     assert run.ledger.is_finished
 
 
-def test_a_version_is_held_once_the_first_result_wins_and_a_new_digest_restarts(bench):
-    run = bench(evaluations={"heldout": 1})
+def test_a_version_is_held_once_the_first_result_wins_and_a_new_digest_restarts(harness):
+    run = harness(evaluations={"heldout": 1})
     run.ledger.publish(run.epoch, 0, "replayed")
     with pytest.raises(Aborted, match="replayed"):
         run.evaluate("heldout", digest="d0")
@@ -215,8 +217,8 @@ def test_a_version_is_held_once_the_first_result_wins_and_a_new_digest_restarts(
     assert [result.reward for result in run.ledger.store.evaluations()] == [0.25]
 
 
-def test_fruitless_groups_in_a_row_fail_the_run_with_the_cause(bench):
-    run = bench()
+def test_fruitless_groups_in_a_row_fail_the_run_with_the_cause(harness):
+    run = harness()
     for round_ in range(2):
         run.commit(run.acquire(1))
         for _ in range(4 + round_):
@@ -227,8 +229,8 @@ def test_fruitless_groups_in_a_row_fail_the_run_with_the_cause(bench):
     assert run.acquire() == []
 
 
-def test_an_older_trainer_is_refused(bench):
-    run = bench()
+def test_an_older_trainer_is_refused(harness):
+    run = harness()
     tokens = run.acquire()
     assert run.ledger.take_epoch("second") == run.ledger.take_epoch("second") == run.epoch + 1
     for action in (lambda: run.commit(tokens), run.claim, run.publish):
@@ -236,9 +238,9 @@ def test_an_older_trainer_is_refused(bench):
             action()
 
 
-def test_a_version_cannot_be_published_before_its_batch_is_claimed(bench):
+def test_a_version_cannot_be_published_before_its_batch_is_claimed(harness):
     with pytest.raises(FailedPrecondition, match="0 batches are claimed"):
-        bench().publish()
+        harness().publish()
 
 
 @pytest.mark.parametrize(
@@ -249,8 +251,8 @@ def test_a_version_cannot_be_published_before_its_batch_is_claimed(bench):
         ({"steps": 1}, "2 steps are taken or begun"),
     ],
 )
-def test_a_resume_may_not_undercut_what_is_outstanding(bench, changes, words):
-    run = bench()
+def test_a_resume_may_not_undercut_what_is_outstanding(harness, changes, words):
+    run = harness()
     run.step()
     run.commit(run.acquire())
     run.claim()
@@ -258,8 +260,8 @@ def test_a_resume_may_not_undercut_what_is_outstanding(bench, changes, words):
         run.reopen(**changes)
 
 
-def test_a_finished_run_can_be_extended_with_another_batch_size(bench):
-    run = bench(steps=1)
+def test_a_finished_run_can_be_extended_with_another_batch_size(harness):
+    run = harness(steps=1)
     run.step()
     assert run.ledger.is_finished
     run.reopen(steps=5, groups_per_step=3)

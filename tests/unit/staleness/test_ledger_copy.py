@@ -20,20 +20,22 @@ async def test_a_large_ledger_is_copied_whole_in_little_memory(job, tmp_path):
     async def peak_of_a_copy():
         await server.started.wait()
         async with server.connect(server.address) as channel:
-            link = await StalenessClient.take_over(channel, None, asyncio.Event())
+            client = await StalenessClient.take_over(channel, None, asyncio.Event())
             tracemalloc.start()
             try:
-                await link.copy_to(copy)
+                await client.copy_to(copy)
                 return tracemalloc.get_traced_memory()[1]
             finally:
                 tracemalloc.stop()
 
     limits = Limits.of(job.load(), holds=False)
-    with service.open_ledger(tmp_path / "ledger.sqlite", limits, None, clear_failure=False) as book:
+    with service.open_ledger(
+        tmp_path / "ledger.sqlite", limits, None, clear_failure=False
+    ) as ledger:
         for token in tokens:
-            book.store.save_token(token)
-        book.store.commit()
-        peak = await race(peak_of_a_copy(), service.serve(server, book))
+            ledger.store.save_token(token)
+        ledger.store.commit()
+        peak = await race(peak_of_a_copy(), service.serve(server, ledger))
     assert peak < copy.stat().st_size / 10
     with closing(LedgerStore(copy)) as store:
         assert store.all_tokens() == tokens

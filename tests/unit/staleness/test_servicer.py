@@ -23,7 +23,7 @@ async def stack():
         yield stack
 
 
-async def linked(stack, tmp_path, count):
+async def start_with_trainer_client(stack, tmp_path, count):
     server, ledger = await start_ledger(stack, tmp_path, count)
     channel = await stack.enter_async_context(server.connect(server.address))
     stub = staleness_stub(channel)
@@ -39,17 +39,17 @@ async def linked(stack, tmp_path, count):
 
 
 async def test_the_trainers_groups_share_calls_and_an_unknown_one_fails_alone(stack, tmp_path):
-    server, ledger, stub, link, ids = await linked(stack, tmp_path, 4)
+    server, ledger, stub, client, ids = await start_with_trainer_client(stack, tmp_path, 4)
     asked = staleness_pb2.CommitTokensRequest(run_id="run", epoch=ledger.run.epoch, ids=[*ids, "?"])
     with refused("NOT_FOUND", "never granted"):
         await stub.CommitTokens(asked)
     assert ledger.counts[State.LEASED] == 4
 
-    *checks, error = await asyncio.gather(*map(link.check, [*ids, "?"]), return_exceptions=True)
+    *checks, error = await asyncio.gather(*map(client.check, [*ids, "?"]), return_exceptions=True)
     assert [check.token.id for check in checks] == ids
     assert error.code() == grpc.StatusCode.NOT_FOUND
-    assert [token.id for token in await asyncio.gather(*map(link.commit, ids))] == ids
-    checks = await asyncio.gather(*map(link.check, ids))
+    assert [token.id for token in await asyncio.gather(*map(client.commit, ids))] == ids
+    checks = await asyncio.gather(*map(client.check, ids))
     assert {check.token.state for check in checks} == {staleness_pb2.TOKEN_STATE_COMMITTED}
     for method in ("Commit", "CommitTokens", "CheckTokens"):
         labels = {"method": f"StalenessService/{method}", "code": "OK"}
@@ -59,16 +59,16 @@ async def test_the_trainers_groups_share_calls_and_an_unknown_one_fails_alone(st
 async def test_a_check_passes_a_commit_under_way_but_never_tells_of_it(
     stack, tmp_path, monkeypatch
 ):
-    _, ledger, stub, link, (written, other) = await linked(stack, tmp_path, 2)
+    _, ledger, stub, client, (written, other) = await start_with_trainer_client(stack, tmp_path, 2)
     may_commit, commit = threading.Event(), LedgerStore.commit
     stack.callback(may_commit.set)
     monkeypatch.setattr(LedgerStore, "commit", lambda store: may_commit.wait() and commit(store))
-    committing = asyncio.create_task(link.commit(written))
+    committing = asyncio.create_task(client.commit(written))
     while not ledger.counts[State.COMMITTED]:
         await asyncio.sleep(0.01)
     early = stub.CheckToken(staleness_pb2.CheckTokenRequest(run_id="run", capacity_token=written))
     for _ in range(3):
-        assert (await link.check(other)).token.state == staleness_pb2.TOKEN_STATE_LEASED
+        assert (await client.check(other)).token.state == staleness_pb2.TOKEN_STATE_LEASED
     assert not (early.done() or committing.done())
     may_commit.set()
     assert (await early).token == await committing

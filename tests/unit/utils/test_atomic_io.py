@@ -1,3 +1,5 @@
+"""Folders that a crash leaves either complete or absent."""
+
 import os
 
 import pytest
