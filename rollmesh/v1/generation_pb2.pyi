@@ -348,7 +348,7 @@ class SamplingSettings(google.protobuf.message.Message):
     temperature: builtins.float
     """Required. Divides the logits. 0 takes the likeliest token, for evaluation only."""
     max_new_tokens: builtins.int
-    """Required. The most tokens in one answer."""
+    """Required. The most tokens in one completion."""
     top_k: builtins.int
     """Keeps this many of the likeliest tokens."""
     top_p: builtins.float
@@ -358,18 +358,18 @@ class SamplingSettings(google.protobuf.message.Message):
     seed: builtins.int
     """Fixes the random streams: one for each (seed, slot, sample). Absent: they are random."""
     repetition_penalty: builtins.float
-    """Evaluation only. Above 1 it discourages tokens of the prompt and of the answer so far."""
+    """Evaluation only. Above 1 it discourages tokens of the prompt and of the completion so far."""
     presence_penalty: builtins.float
-    """Evaluation only. Subtracted from the logit of each token in the answer so far."""
+    """Evaluation only. Subtracted from the logit of each token in the completion so far."""
     frequency_penalty: builtins.float
-    """Evaluation only. Subtracted once for each time that a token is in the answer so far."""
+    """Evaluation only. Subtracted once for each time that a token is in the completion so far."""
     @property
     def stop(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Strings that end an answer. They stay in it."""
+        """Strings that end a completion. They stay in it."""
 
     @property
     def stop_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Ids that end an answer, besides the model's own end tokens."""
+        """Ids that end a completion, besides the model's own end tokens."""
 
     @property
     def logit_bias(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]:
@@ -590,7 +590,7 @@ global___RewardSettings = RewardSettings
 
 @typing.final
 class AgentSettings(google.protobuf.message.Message):
-    """Makes each answer an episode: a run of an agent, which talks to the model in an
+    """Makes each completion an episode: a run of an agent, which talks to the model in an
     OpenAI-compatible session. A score that the agent returns takes the place of the reward's.
     """
 
@@ -639,7 +639,7 @@ global___AgentSettings = AgentSettings
 
 @typing.final
 class GenerateRequest(google.protobuf.message.Message):
-    """Asks for one group of answers to one prompt. It carries every setting that applies to it."""
+    """Asks for one group of completions of one prompt. It carries every setting that applies to it."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -668,7 +668,7 @@ class GenerateRequest(google.protobuf.message.Message):
     metadata_json: builtins.str
     """A JSON object, for the reward function. May be empty."""
     group_size: builtins.int
-    """Required. The number of answers, at most 1024."""
+    """Required. The number of completions, at most 1024."""
     run_id: builtins.str
     """Required for training, and checked whenever it is given."""
     capacity_token: builtins.str
@@ -689,7 +689,7 @@ class GenerateRequest(google.protobuf.message.Message):
     """
     record_experts: builtins.bool
     """Record the experts that each token is routed to. For training it must be the run's
-    `algorithm.routing_replay`. A worker that cannot record them answers INVALID_ARGUMENT.
+    `algorithm.routing_replay`. A worker that cannot record them returns INVALID_ARGUMENT.
     """
     @property
     def prompt(self) -> global___Prompt:
@@ -713,7 +713,7 @@ class GenerateRequest(google.protobuf.message.Message):
 
     @property
     def agent(self) -> global___AgentSettings:
-        """Absent: each answer is one turn. For training its function must be the run's. A streamed
+        """Absent: each completion is one turn. For training its function must be the run's. A streamed
         request with an agent has no deltas.
         """
 
@@ -904,8 +904,8 @@ class Sample(google.protobuf.message.Message):
     episode_limit: builtins.str
     """The limit that ended the episode, such as "agent.max_turns". Empty when none did."""
     takes_lowest: builtins.bool
-    """Under REWARD_ERROR_POLICY_LOWEST: the answer itself left no score. Its `reward` is then filled
-    in from its group, but never in an evaluation, nor in a group that has no reward at all.
+    """Under REWARD_ERROR_POLICY_LOWEST: the completion itself left no score. Its `reward` is then
+    filled in from its group, but never in an evaluation, nor in a group that has no reward at all.
     """
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -1016,7 +1016,7 @@ global___GroupTiming = GroupTiming
 
 @typing.final
 class Group(google.protobuf.message.Message):
-    """The answers to one prompt, with the settings that were applied to them."""
+    """The completions of one prompt, with the settings that were applied to them."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1055,7 +1055,7 @@ class Group(google.protobuf.message.Message):
     """
     @property
     def samples(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Sample]:
-        """The answers."""
+        """The completions."""
 
     @property
     def prompt_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -1120,7 +1120,7 @@ class GenerateResponse(google.protobuf.message.Message):
     outcome: global___SubmitOutcome.ValueType
     """What the trainer did with a group that the worker sent it."""
     worker: builtins.str
-    """The address of the worker that answered."""
+    """The address of the worker that responded."""
     response_tokens: builtins.int
     """The number of tokens that this call sampled."""
     mean_reward: builtins.float

@@ -112,7 +112,7 @@ class RouterServiceServicer(object):
         whole run. It changes nothing, so it is safe to retry.
 
         FAILED_PRECONDITION: the router was started without the staleness service's address.
-        UNAVAILABLE: that service does not answer. Retry.
+        UNAVAILABLE: that service does not respond. Retry.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

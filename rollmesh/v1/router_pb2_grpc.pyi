@@ -69,7 +69,7 @@ class RouterServiceStub:
     whole run. It changes nothing, so it is safe to retry.
 
     FAILED_PRECONDITION: the router was started without the staleness service's address.
-    UNAVAILABLE: that service does not answer. Retry.
+    UNAVAILABLE: that service does not respond. Retry.
     """
 
 class RouterServiceAsyncStub:
@@ -122,7 +122,7 @@ class RouterServiceAsyncStub:
     whole run. It changes nothing, so it is safe to retry.
 
     FAILED_PRECONDITION: the router was started without the staleness service's address.
-    UNAVAILABLE: that service does not answer. Retry.
+    UNAVAILABLE: that service does not respond. Retry.
     """
 
 class RouterServiceServicer(metaclass=abc.ABCMeta):
@@ -185,7 +185,7 @@ class RouterServiceServicer(metaclass=abc.ABCMeta):
         whole run. It changes nothing, so it is safe to retry.
 
         FAILED_PRECONDITION: the router was started without the staleness service's address.
-        UNAVAILABLE: that service does not answer. Retry.
+        UNAVAILABLE: that service does not respond. Retry.
         """
 
 def add_RouterServiceServicer_to_server(servicer: RouterServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

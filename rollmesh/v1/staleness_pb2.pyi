@@ -293,7 +293,7 @@ class Evaluation(google.protobuf.message.Message):
 
     @property
     def pass_at(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]:
-        """For some k, the chance that at least one of k answers to a prompt passes. At most 16 entries."""
+        """For some k, the chance that any of k completions of a prompt passes. At most 16 entries."""
 
     def __init__(
         self,
