@@ -72,10 +72,8 @@ class Interceptor(grpc.aio.ServerInterceptor):
         is_ours = handler is not None and path.startswith(_PACKAGE_PREFIX)
         # A caller chooses the path, so only one that is served may become a label.
         method = path.removeprefix(_PACKAGE_PREFIX) if is_ours else "other"
-        if not (
-            path.startswith(_HEALTH_PREFIX)
-            or self._is_authenticated(handler_call_details.invocation_metadata)
-        ):
+        metadata = handler_call_details.invocation_metadata
+        if not (path.startswith(_HEALTH_PREFIX) or self._is_authenticated(metadata)):
             self._calls.labels(method, grpc.StatusCode.UNAUTHENTICATED.name).inc()
             # This kind of handler runs before any of the request is read, whatever the method's.
             return grpc.stream_stream_rpc_method_handler(_reject_unauthenticated)
@@ -127,13 +125,9 @@ class Interceptor(grpc.aio.ServerInterceptor):
     @asynccontextmanager
     async def _call_scope(self, method: str, context: _Context) -> AsyncIterator[None]:
         started, code, details = time.monotonic(), grpc.StatusCode.OK, ""
-        is_overloaded = False
+        is_overloaded, is_counted = False, not method.endswith(_SELF_LIMITED)
         try:
-            with (
-                nullcontext()
-                if method.endswith(_SELF_LIMITED)
-                else self._open_calls.hold(key=method)
-            ):
+            with self._open_calls.hold(key=method) if is_counted else nullcontext():
                 yield
         except errors.StatusError as error:
             code = next(code for kind, code in _CODES.items() if isinstance(error, kind))

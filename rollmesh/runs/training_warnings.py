@@ -46,11 +46,9 @@ class Advisor:
 
     def on_step(self, metrics: Record) -> list[str]:
         """Take a record of metrics.jsonl, and return the warnings that are new."""
-        fresh = {
-            text: values for text, values in self._warnings(metrics) if text not in self._issued
-        }
-        self._issued.update(fresh)
-        return [text.format(**values) for text, values in fresh.items()]
+        new = {text: values for text, values in self._warnings(metrics) if text not in self._issued}
+        self._issued.update(new)
+        return [text.format(**values) for text, values in new.items()]
 
     def _warnings(self, metrics: Record) -> Iterator[tuple[str, Record]]:
         config = self._config

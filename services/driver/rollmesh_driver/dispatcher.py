@@ -89,12 +89,9 @@ class Dispatcher:
         place = self._requests.training_row(token.slot).place
         log.info("requested", extra=fields(slot=token.slot, row=place))
         timeout_s, started = self._staleness.group_timeout_s, time.monotonic()
+        attempt = partial(self._client.generate, request, timeout_s=timeout_s)
         try:
-            await with_retries(
-                lambda: self._client.generate(request, timeout_s=timeout_s),
-                timeout_s,
-                is_unreachable,
-            )
+            await with_retries(attempt, timeout_s, is_unreachable)
         except grpc.aio.AioRpcError as error:
             if is_overload(error):
                 # The client has backed off in vain. Unlike an expiry, this costs no attempt.
