@@ -54,3 +54,5 @@ MAX_INTAKE_BYTES = 4096 * MIB
 MAX_RUNNING_EVALUATION_SAMPLES = 1024
 # For one message of a stream, so that a caller who stalls does not keep its quota forever.
 MAX_STALL_S = 300
+# The time between two pings of a peer, and the time that it has to respond to one.
+KEEPALIVE_MS = 10_000

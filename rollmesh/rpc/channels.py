@@ -9,7 +9,7 @@ from typing import Any, Self, cast
 import grpc
 from grpc_health.v1 import health_pb2_grpc
 
-from rollmesh.limits import CHUNK_BYTES, MAX_GROUP_BYTES, MAX_REQUEST_BYTES
+from rollmesh.limits import CHUNK_BYTES, KEEPALIVE_MS, MAX_GROUP_BYTES, MAX_REQUEST_BYTES
 from rollmesh.rpc.credentials import Credentials, authorization_header, channel_tls
 from rollmesh.v1 import (
     rollout_pb2_grpc,
@@ -18,8 +18,6 @@ from rollmesh.v1 import (
     trainer_pb2_grpc,
     weights_pb2_grpc,
 )
-
-KEEPALIVE_MS = 10_000
 
 _OPTIONS = [
     ("grpc.enable_http_proxy", 0),

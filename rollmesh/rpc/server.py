@@ -12,9 +12,9 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from prometheus_client import CollectorRegistry
 
 from rollmesh.errors import InputError
-from rollmesh.limits import MAX_REQUEST_BYTES
+from rollmesh.limits import KEEPALIVE_MS, MAX_REQUEST_BYTES
 from rollmesh.rpc.addresses import split_address
-from rollmesh.rpc.channels import FIXED_WINDOW, KEEPALIVE_MS, Channel
+from rollmesh.rpc.channels import FIXED_WINDOW, Channel
 from rollmesh.rpc.credentials import Credentials, server_tls
 from rollmesh.rpc.interceptor import Interceptor
 from rollmesh.rpc.reflection import enable_reflection, service_names
