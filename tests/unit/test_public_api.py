@@ -11,6 +11,7 @@ import pytest
 import rollmesh
 
 SIGNATURES = {
+    "AdvantageInput": "(rewards, lengths)",
     "AgentTask": "(base_url, api_key, messages, label, metadata, tools)",
     "Client": "(*, router=None, staleness=None, trainer=None, run_id=None, patience_s=60.0, "
     "credentials=None)",
@@ -30,6 +31,7 @@ SIGNATURES = {
     "Credentials.load": "(config=None, environ=os.environ)",
     "LossInput": "(logprobs, proximal_logprobs, behaviour_logprobs, advantages, sample_index, "
     "clip_low, clip_high, behaviour_weight_cap)",
+    "LossOutput": "(losses, metrics=<factory>)",
     "RewardSample": "(prompt, response, messages, label, metadata, token_ids, finish_reason)",
     "run_tools": "async (task, tools, **parameters)",
     "tool_agent": "(*tools)",
