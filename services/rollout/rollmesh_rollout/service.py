@@ -168,8 +168,8 @@ def _transports(
     """In the order in which they are tried."""
     if stage.settings.transport == "broadcast":
         from rollmesh_rollout.engines.server import engine as sglang
+        from rollmesh_rollout.engines.server.weight_senders import TrainerSender
         from rollmesh_rollout.engines.sglang.factory import BroadcastTransport
-        from rollmesh_rollout.engines.sglang.weight_senders import TrainerSender
 
         assert isinstance(engine, sglang.SglangEngine)
         return [

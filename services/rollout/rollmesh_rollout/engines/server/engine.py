@@ -23,11 +23,11 @@ from rollmesh.v1.generation_pb2 import WeightsId
 from rollmesh.weights.buffer import WeightBuffer
 from rollmesh.weights.manifest import require_shapes
 from rollmesh_rollout.engines.base import Chunk
+from rollmesh_rollout.engines.server.client import Api, ServerFailed
 from rollmesh_rollout.engines.server.process import Server
-from rollmesh_rollout.engines.sglang.client import Api, ServerFailed
+from rollmesh_rollout.engines.server.weight_senders import Sender, StageSender
 from rollmesh_rollout.engines.sglang.request import RequestState
 from rollmesh_rollout.engines.sglang.routed_experts import RECORDING_FLAG, ExpertLog
-from rollmesh_rollout.engines.sglang.weight_senders import Sender, StageSender
 from rollmesh_rollout.engines.sglang.weight_update import Superseded, Updater
 
 log = logging.getLogger(__name__)

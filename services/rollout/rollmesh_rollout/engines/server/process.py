@@ -21,8 +21,8 @@ from rollmesh.models.hub import model_folder
 from rollmesh.rpc.credentials import BEARER_TOKEN_VARIABLE, ENGINE_KEY_VARIABLE
 from rollmesh.rpc.retry import PATIENCE_S
 from rollmesh.utils.aio import cancel, race
+from rollmesh_rollout.engines.server.client import Api, ServerFailed
 from rollmesh_rollout.engines.server.interpreter import engine_python
-from rollmesh_rollout.engines.sglang.client import Api, ServerFailed
 from rollmesh_rollout.engines.sglang.routed_experts import RECORDING_FLAG
 
 log = logging.getLogger(__name__)

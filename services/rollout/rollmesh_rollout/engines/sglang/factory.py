@@ -17,7 +17,7 @@ from rollmesh.weights.manifest import total_bytes
 from rollmesh_rollout.engines.server.engine import SglangEngine
 from rollmesh_rollout.engines.server.interpreter import require_engine
 from rollmesh_rollout.engines.server.process import AttachedServer, OwnServer, Server
-from rollmesh_rollout.engines.sglang.weight_senders import TrainerSender
+from rollmesh_rollout.engines.server.weight_senders import TrainerSender
 from rollmesh_rollout.engines.sglang.weight_update import require_known_names
 from rollmesh_rollout.weight_sync.transports import Delivery, Offer
 

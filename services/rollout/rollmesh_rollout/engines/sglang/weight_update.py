@@ -11,8 +11,8 @@ from rollmesh.models.state_dict import stored_parts, weight_files
 from rollmesh.utils.aio import all_of
 from rollmesh.v1 import generation_pb2, weights_pb2
 from rollmesh.weights.broadcast import GROUP_NAME, describe_round, plan_rounds
-from rollmesh_rollout.engines.sglang.client import Api, ServerFailed
-from rollmesh_rollout.engines.sglang.weight_senders import Sender
+from rollmesh_rollout.engines.server.client import Api, ServerFailed
+from rollmesh_rollout.engines.server.weight_senders import Sender
 
 
 class Superseded(Exception):
