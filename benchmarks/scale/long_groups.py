@@ -1,8 +1,8 @@
-"""The memory that long groups take in the worker, the trainer's intake and the trainer's input.
+"""The memory that long groups take in the worker, the trainer's ingest and the trainer's input.
 
-The worker, the gRPC servers, the ledger, the intake and the journal are real. Only sampling
+The worker, the gRPC servers, the ledger, the ingest and the journal are real. Only sampling
 is not: an engine replays synthetic tokens and supports. The input ends with the micro-batches and
-the sample log, before the model's pass. Each figure is a process's peak resident memory during that
+the sample log, before the model's pass. Each number is a process's peak resident memory during that
 work, less what it had before. Linux only.
 """
 
@@ -22,11 +22,11 @@ from pathlib import Path
 import numpy as np
 import transformers as tf
 
-from benchmarks.common.tiny_model import DECODER, make_tokenizer
 from rollmesh import Client, Credentials, v1
 from rollmesh.config.load import load_config
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.generation.model_input import ModelInput
 from rollmesh.generation.proto_convert import mask_to_proto, reward_to_proto, sampling_to_proto
 from rollmesh.generation.settings import Sampling
 from rollmesh.rewards.allowlist import ListedRewards
@@ -53,6 +53,7 @@ from rollmesh_trainer.batching.sequence import TrainSequence
 from rollmesh_trainer.ingest.journal import Journal
 from rollmesh_trainer.ingest.servicer import TrainerServicer
 from rollmesh_trainer.staleness_client import StalenessClient
+from tests.support.models import DECODER, make_tokenizer
 
 SAMPLES, TOP_K, VOCABULARY, PROMPT = 16, 64, 151_936, list(range(200))
 RUN_ID, WEIGHTS = "run", v1.WeightsId(digest="synthetic")
@@ -69,12 +70,14 @@ _TICK_S = 0.01
 class ReplayEngine:
     """Like the torch engine, it yields one token for each sample at a time."""
 
+    is_float32 = False
+
     def __init__(self) -> None:
         self.serving = Observable(WEIGHTS)
 
     async def generate(
         self,
-        prompt: Sequence[int],
+        prompt: ModelInput,
         seeds: Sequence[int],
         sampling: Sampling,
         record_supports: bool,
@@ -118,7 +121,7 @@ def _status_bytes(name: str) -> int:
     return int(re.findall(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
 
-async def be_the_worker(config: RunConfig, tokenizer: Tokenizer, pipe: Connection) -> None:
+async def run_worker(config: RunConfig, tokenizer: Tokenizer, pipe: Connection) -> None:
     ledger, trainer = pipe.recv()
     server, meter = Server("127.0.0.1:0", Credentials()), Meter()
     async with (
@@ -147,7 +150,7 @@ async def be_the_worker(config: RunConfig, tokenizer: Tokenizer, pipe: Connectio
     pipe.send(meter)
 
 
-async def be_the_trainer(config: RunConfig, tokenizer: Tokenizer, pipe: Connection) -> None:
+async def run_trainer(config: RunConfig, tokenizer: Tokenizer, pipe: Connection) -> None:
     """The staleness service and the driver's one call are in this process too."""
     with tempfile.TemporaryDirectory() as run_dir:
         folder, limits = RunDir(Path(run_dir)), Limits.of(config, holds=False)
@@ -163,10 +166,12 @@ async def measure(
     config: RunConfig, tokenizer: Tokenizer, folder: RunDir, ledger: str, pipe: Connection
 ) -> None:
     server, journal = Server("127.0.0.1:0", Credentials()), Journal(folder.journal)
-    link = await StalenessClient.take_over(server.connect(ledger), RUN_ID, server.stopping)
-    await link.publish(WEIGHTS)
+    staleness_client = await StalenessClient.take_over(
+        server.connect(ledger), RUN_ID, server.stopping
+    )
+    await staleness_client.publish(WEIGHTS)
     add_TrainerServiceServicer_to_server(
-        TrainerServicer(config, tokenizer, link, journal, folder), server.grpc
+        TrainerServicer(config, tokenizer, staleness_client, journal, folder), server.grpc
     )
     async with Client(staleness=ledger, credentials=Credentials()) as client:
         (token,) = (await client.acquire(1)).tokens
@@ -184,20 +189,20 @@ async def measure(
 
     def make_input() -> int:
         group = journal.read(token.id)
-        rows = [TrainSequence.of(group, sample, replay_mask=True) for sample in group.samples]
-        (batches,) = balance_across_dp(rows, config.trainer.micro_batch_tokens, 1)
+        sequences = [TrainSequence.of(group, sample, replay_mask=True) for sample in group.samples]
+        (batches,) = balance_across_dp(sequences, config.trainer.micro_batch_tokens, 1)
         tokens = sum(len(row.targets) for batch in batches for row in MicroBatch(batch).rows)
         encode_lines(sample_lines(group))
         return tokens
 
-    trainer_servicer, step_input = Meter(), Meter()
+    ingest, step_input = Meter(), Meter()
     async with server.serving(trainer_pb2.DESCRIPTOR):
         pipe.send((ledger, server.address))
         worker = rollout_stub(server.connect(await asyncio.to_thread(pipe.recv)))
-        async with trainer_servicer.measuring():
+        async with ingest.measuring():
             await worker.Generate(request)
         pipe.send("done")
-        meters = [await asyncio.to_thread(pipe.recv), trainer_servicer, step_input]
+        meters = [await asyncio.to_thread(pipe.recv), ingest, step_input]
         async with step_input.measuring():
             tokens = await asyncio.to_thread(make_input)
 
@@ -210,10 +215,10 @@ async def measure(
 def run_sides(config: RunConfig, tokenizer: Tokenizer) -> None:
     # This process never starts gRPC, so it may fork, which saves importing everything again.
     context, sides = multiprocessing.get_context("fork"), []
-    for be, pipe in zip((be_the_worker, be_the_trainer), context.Pipe(), strict=True):
+    for run, pipe in zip((run_worker, run_trainer), context.Pipe(), strict=True):
         sides.append(
             context.Process(
-                target=lambda be=be, pipe=pipe: asyncio.run(be(config, tokenizer, pipe))
+                target=lambda run=run, pipe=pipe: asyncio.run(run(config, tokenizer, pipe))
             )
         )
         sides[-1].start()
@@ -229,7 +234,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, nargs="+", default=[3277, 32768], help="in a sample")
     args = parser.parse_args()
-    print("| Tokens | Group, MB | Worker | Intake and journal | Input | Longest stall, seconds |")
+    print("| Tokens | Group, MB | Worker | Ingest and journal | Input | Longest stall, seconds |")
     print("|---|---|---|---|---|---|", flush=True)
     with tempfile.TemporaryDirectory() as name:
         job, context = Path(name), len(PROMPT) + max(args.tokens)

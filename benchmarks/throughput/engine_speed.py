@@ -24,6 +24,7 @@ from benchmarks.throughput.roofline import hardware
 from rollmesh.config.load import load_config
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.generation.model_input import ModelInput
 from rollmesh.generation.settings import Sampling
 from rollmesh.models.causal_lm import CausalLM
 from rollmesh.models.cpu.openmp import release_openmp_threads
@@ -32,8 +33,8 @@ from rollmesh.utils.aio import race
 from rollmesh.v1 import WeightsId
 from rollmesh.weights.manifest import manifest_digest
 from rollmesh_cli.runtime.cpu_threads import usable_cores
+from rollmesh_rollout.engines import load_engine
 from rollmesh_rollout.engines.base import Engine
-from rollmesh_rollout.engines.sglang.factory import make_engine
 from rollmesh_rollout.engines.torch.engine import TorchEngine
 
 ROOT = Path(__file__).parents[2]
@@ -55,12 +56,12 @@ def make_work(seed: int, vocabulary: int) -> Work:
 
 
 async def with_engine(engine: Engine, work: Work) -> int:
-    async def answer(seed: int, prompt: list[int], limit: int) -> int:
+    async def complete(seed: int, prompt: list[int], limit: int) -> int:
         sampling = Sampling(max_new_tokens=limit, group_size=1, temperature=1.0, top_k=TOP_K)
-        stream = engine.generate(prompt, [seed], sampling, True)
+        stream = engine.generate(ModelInput(prompt), [seed], sampling, True)
         return sum([len(chunk.token_ids) async for chunks in stream for chunk in chunks])
 
-    return sum(await asyncio.gather(*(answer(seed, *each) for seed, each in enumerate(work))))
+    return sum(await asyncio.gather(*(complete(seed, *each) for seed, each in enumerate(work))))
 
 
 @cache
@@ -90,8 +91,8 @@ def with_generate(get_model: Callable[[], Any], end_ids: frozenset[int], work: W
 
 async def serve(engine: Engine, model: Any, config: RunConfig) -> None:
     """An engine samples only once it has a version."""
-    manifest, block = as_version(model, config.weights)
-    await engine.load_weights(WeightsId(digest=manifest_digest(manifest)), manifest, block)
+    manifest, buffer = as_version(model, config.weights)
+    await engine.load_weights(WeightsId(digest=manifest_digest(manifest)), manifest, buffer)
 
 
 async def alternate(
@@ -113,10 +114,10 @@ async def compare(config: RunConfig, rounds: int) -> dict[str, float]:
     source, device = config.model.source, pick_device(config.rollout.gpus)
     tokenizer, dtype = Tokenizer(source), compute_dtype(config.model.dtype, device)
     print(f"{dtype} on {hardware(device)}")
-    policy = CausalLM(load_model(source, dtype, device))
-    engines: dict[str, Engine] = {OURS: TorchEngine(policy, tokenizer, SEQUENCES)}
+    causal_lm = CausalLM(load_model(source, dtype, device))
+    engines: dict[str, Engine] = {OURS: TorchEngine(causal_lm, tokenizer, SEQUENCES)}
     if config.rollout.engine == "sglang":
-        engines[SGLANG] = make_engine(config, tokenizer, 0)
+        engines[SGLANG] = load_engine(config, tokenizer, 0)
     systems = {name: partial(with_engine, engine) for name, engine in engines.items()}
     get_model = partial(plain_model, source, dtype, device)
     plain = partial(with_generate, get_model, tokenizer.end_token_ids)

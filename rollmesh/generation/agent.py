@@ -14,11 +14,24 @@ ToolParser = Literal["auto", "glm", "hermes", "llama3_json", "mistral", "qwen3_c
 
 
 class Agent(Frozen):
+    """An agent's function, and the limits of its episodes."""
+
     function: str = Field(min_length=1)
     max_turns: int = Field(ge=1, le=MAX_TURNS)
-    max_total_tokens: int | None = Field(default=None, ge=2, le=MAX_TOKENS)
+    max_total_tokens: int | None = Field(
+        default=None,
+        ge=2,
+        le=MAX_TOKENS,
+        description="The most tokens in an episode's conversation, its prompt included. By "
+        "default, the model's context length.",
+    )
     timeout_s: Seconds | None = None
-    tool_parser: ToolParser = "auto"
+    tool_parser: ToolParser = Field(
+        default="auto",
+        description="The format in which the model writes "
+        "[tool calls](../guides/agents.md#tool-calls). `auto` uses the tokenizer's response "
+        "template if it has one, and otherwise takes the format from the chat template.",
+    )
     on_error: OnError
     # The withheld variables that it does get. Only a config has any, never a request.
     env: Variables = ()
@@ -32,6 +45,7 @@ def agent_to_proto(agent: Agent | None) -> pb.AgentSettings | None:
 
 
 def agent_from_proto(request: pb.GenerateRequest) -> Agent | None:
+    """The request's agent, checked, or None if it has none."""
     if not request.HasField("agent"):
         return None
     if request.agent.function == "none":

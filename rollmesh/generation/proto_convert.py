@@ -1,4 +1,4 @@
-"""Settings and prompts, to and from their messages."""
+"""Converts settings and chat messages to and from protobuf. What comes in is checked."""
 
 from typing import Any, TypeVar
 
@@ -54,6 +54,7 @@ def sampling_to_proto(sampling: Sampling, seed: int | None) -> pb.SamplingSettin
 
 
 def sampling_from_proto(message: pb.SamplingSettings, group_size: int | None) -> Sampling:
+    """The checked settings. A field with no neutral value is required."""
     values: dict[str, Any] = {field.name: value for field, value in message.ListFields()}
     values.pop("seed", None)
     values["stop"] = tuple(message.stop)
@@ -69,6 +70,7 @@ def mask_to_proto(records_supports: bool) -> pb.MaskSettings:
 
 
 def mask_from_proto(message: pb.MaskSettings) -> bool:
+    """Whether supports are to be recorded."""
     if message.mode not in (pb.MASK_MODE_OFF, pb.MASK_MODE_RECORD):
         raise InvalidArgument("mask.mode is required: MASK_MODE_OFF or MASK_MODE_RECORD")
     return message.mode == pb.MASK_MODE_RECORD
@@ -162,6 +164,7 @@ def _part_from_proto(message: pb.RewardPart) -> RewardPart:
 
 
 def message_to_proto(message: dict[str, Any]) -> pb.Message:
+    """Convert a chat message. What is neither its role nor its text goes into `extra_json`."""
     extra = dict(message)
     role = extra.pop("role")
     content = extra.pop("content") if isinstance(extra.get("content"), str) else None
@@ -177,6 +180,7 @@ def message_from_proto(message: pb.Message) -> dict[str, Any]:
 
 
 def validated(kind: type[Settings], values: dict[str, Any], section: str) -> Settings:
+    """Validate settings from a request. Raises `InvalidArgument`, naming the field."""
     try:
         return kind.model_validate(values)
     except ValidationError as error:

@@ -18,6 +18,8 @@ _BLOCK_ROWS = 1024
 
 @dataclass(frozen=True)
 class RoutingShape:
+    """Which layers of a model route, among how many experts, and to how many."""
+
     # The indices of the model's layers that have a router.
     layers: tuple[int, ...]
     experts: int
@@ -27,6 +29,7 @@ class RoutingShape:
         return tokens * len(self.layers) * self.experts_per_token * WIRE_TYPE.itemsize
 
     def check(self, rows: Experts, count: int) -> None:
+        """Raise `InvalidArgument` unless these are `count` rows that the model could choose."""
         wanted = (count, len(self.layers), self.experts_per_token)
         if rows.shape != wanted:
             raise InvalidArgument(
@@ -44,7 +47,7 @@ class RoutingShape:
 
 
 class ExpertRows:
-    """The rows of one sample so far."""
+    """The routed experts of one sample so far."""
 
     def __init__(self) -> None:
         self._ids = bytearray()
@@ -66,6 +69,7 @@ class ExpertRows:
 
 
 def experts_from_proto(message: pb.RoutedExperts) -> Experts:
+    """A view of the message's ids, of shape (tokens, layers, experts per token)."""
     ids, layers, width = message.ids, message.layers, message.experts_per_token
     if not ids or min(layers, width) < 1 or len(ids) % (layers * width * WIRE_TYPE.itemsize):
         raise InvalidArgument("routed_experts needs whole rows of layers x experts_per_token int32")

@@ -1,4 +1,4 @@
-"""The supports of a sample's tokens, as two flat arrays."""
+"""The sampling mask of a sample: the support (the kept top-k/top-p set) of each token."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -15,13 +15,14 @@ WIRE_TYPE = np.dtype("<i4")
 
 @dataclass(frozen=True)
 class Supports:
-    """Token i could have been any of `ids[offsets[i]:offsets[i + 1]]`."""
+    """Two flat arrays: token i could have been any of `ids[offsets[i]:offsets[i + 1]]`."""
 
     ids: Ids
     offsets: Ids
 
     @classmethod
     def from_proto(cls, message: pb.Supports) -> Self:
+        """Check the message, and view its arrays without a copy."""
         ids, offsets = message.ids, message.offsets
         if len(ids) % WIRE_TYPE.itemsize or len(offsets) % WIRE_TYPE.itemsize or not offsets:
             raise InvalidArgument("supports are not two arrays of int32")

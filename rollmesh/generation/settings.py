@@ -28,25 +28,76 @@ RewardStyle = Literal["native", "trl", "verl", "slime", "areal"]
 
 
 class Frozen(BaseModel):
+    """The base of all settings: immutable, strict about types, and without unknown keys."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
 
 
 class Sampling(Frozen):
     """How a group is drawn. What has no neutral value has no default."""
 
-    max_new_tokens: int = Field(ge=1, le=limits.MAX_NEW_TOKENS)
-    group_size: GroupSize
-    temperature: Temperature
-    top_k: int | None = Field(default=None, ge=1, lt=2**31)
-    top_p: float | None = Field(default=None, gt=0, le=1)
-    min_p: float | None = Field(default=None, ge=0, le=1)
-    stop: tuple[StopString, ...] = Field(default=(), max_length=limits.MAX_STOPS)
-    stop_token_ids: tuple[TokenId, ...] = Field(default=(), max_length=limits.MAX_STOPS)
-    repetition_penalty: float = Field(default=1.0, ge=0.01, le=100)
-    presence_penalty: LogitShift = 0.0
-    frequency_penalty: LogitShift = 0.0
+    max_new_tokens: int = Field(
+        ge=1, le=limits.MAX_NEW_TOKENS, description="The most tokens in a response."
+    )
+    group_size: GroupSize = Field(
+        description="The number of responses to each prompt. Training on a reward needs at least 2."
+    )
+    temperature: Temperature = Field(
+        description="The softmax temperature. 0 is greedy, which only an evaluation may be."
+    )
+    top_k: int | None = Field(
+        default=None,
+        ge=1,
+        lt=2**31,
+        description="Keeps this many of the likeliest tokens. "
+        f"For training, at most {limits.MAX_SUPPORT}.",
+    )
+    top_p: float | None = Field(
+        default=None,
+        gt=0,
+        le=1,
+        description="Keeps the likeliest tokens that have this share of the probability. For "
+        "training, it needs `top_k`.",
+    )
+    min_p: float | None = Field(
+        default=None,
+        ge=0,
+        le=1,
+        description="Drops tokens whose probability is below this share of the likeliest one's. "
+        "For training, it needs `top_k`.",
+    )
+    stop: tuple[StopString, ...] = Field(
+        default=(),
+        max_length=limits.MAX_STOPS,
+        description="Strings that end a response, and stay in it.",
+    )
+    stop_token_ids: tuple[TokenId, ...] = Field(
+        default=(),
+        max_length=limits.MAX_STOPS,
+        description="Token ids that end a response, and stay in it.",
+    )
+    repetition_penalty: float = Field(
+        default=1.0,
+        ge=0.01,
+        le=100,
+        description="Above 1, makes tokens of the prompt and the response so far less likely, as "
+        "in transformers. For evaluations only.",
+    )
+    presence_penalty: LogitShift = Field(
+        default=0.0,
+        description="Is subtracted from the logit of each token that the response has. For "
+        "evaluations only.",
+    )
+    frequency_penalty: LogitShift = Field(
+        default=0.0,
+        description="Is subtracted from a token's logit for each time that the response has it. "
+        "For evaluations only.",
+    )
     logit_bias: dict[TokenId, LogitShift] = Field(
-        default_factory=dict, max_length=limits.LONG_LISTS["logit_bias"]
+        default_factory=dict,
+        max_length=limits.LONG_LISTS["logit_bias"],
+        description="A table from token ids to what is added to their logits. "
+        "For evaluations only.",
     )
 
     @field_validator("temperature")
@@ -84,12 +135,13 @@ class Sampling(Frozen):
                 "sampling.temperature is 0, which gives training no gradient; "
                 "only an evaluation may be greedy"
             )
-        for name in self.logit_changes:
+        if changes := self.logit_changes:
             raise InvalidArgument(
-                f"sampling.{name} changes the distribution in a way that the trainer cannot "
+                f"sampling.{changes[0]} changes the distribution in a way that the trainer cannot "
                 "replay; only an evaluation may use it"
             )
-        for name in self.truncations:
+        if truncations := self.truncations:
+            name = truncations[0]
             if self.top_k is None:
                 raise InvalidArgument(
                     f"sampling.{name} needs sampling.top_k, which bounds the sampling mask; "
@@ -121,6 +173,7 @@ class Sampling(Frozen):
         return self
 
     def require_in_vocabulary(self, vocabulary_size: int) -> Self:
+        """Refuse token ids that the model lacks."""
         for name, ids in (("stop_token_ids", self.stop_token_ids), ("logit_bias", self.logit_bias)):
             if ids and max(ids) >= vocabulary_size:
                 raise InvalidArgument(
@@ -143,6 +196,8 @@ class RewardCall(Frozen):
 
 
 class RewardPart(RewardCall):
+    """One term of a weighted sum of rewards."""
+
     name: str = Field(min_length=1, max_length=64)
     weight: float = Field(ge=-1e6, le=1e6)
 
@@ -159,4 +214,5 @@ class Reward(RewardCall):
 
     @property
     def calls(self) -> tuple[RewardCall, ...]:
+        """Its parts, or itself if it has none."""
         return self.parts or (self,)

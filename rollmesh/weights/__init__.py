@@ -1,1 +1,1 @@
-"""Weight versions: their manifests and their transports. No torch here."""
+"""Weight versions: manifests, buffers, deltas and streams. Only `broadcast` imports torch."""

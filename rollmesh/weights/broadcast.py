@@ -1,9 +1,8 @@
-"""The sending end of a torch.distributed broadcast to the ranks of one SGLang server."""
+"""The sending end of a torch.distributed broadcast to the ranks of one inference server."""
 
 import os
 import socket
 import uuid
-from collections.abc import Sequence
 from contextlib import nullcontext
 from datetime import timedelta
 from typing import Any
@@ -30,24 +29,14 @@ _TIMEOUT = timedelta(seconds=120)
 
 
 def plan_rounds(manifest: pb.Manifest, bucket_bytes: int) -> list[range]:
-    """Runs of tensors, each within a bucket unless it is one tensor."""
+    """Split the tensors into rounds, each within a bucket unless it is one tensor."""
     sizes = (region.stop - region.start for _, region in regions(manifest))
     rounds = in_buckets(enumerate(sizes), min(bucket_bytes, _MAX_ROUND_BYTES))
     return [range(indices[0], indices[-1] + 1) for indices in rounds]
 
 
-def describe_round(model_type: str, infos: Sequence[pb.TensorInfo]) -> dict[str, list[Any]]:
-    """What the engine is told to expect: the tensors as a checkpoint would hold them."""
-    parts = [(p, info) for info in infos for p in stored_parts(model_type, info.name, info.shape)]
-    return {
-        "names": [part.name for part, _ in parts],
-        "dtypes": [info.dtype for _, info in parts],
-        "shapes": [list(part.shape) for part, _ in parts],
-    }
-
-
 class Broadcaster:
-    """A group apart from the process's own. The sender is its rank 0. Its methods block."""
+    """Rank 0 of a process group of its own, apart from the default one. Its methods block."""
 
     def __init__(self, host: str, receivers: int, device: torch.device, model_type: str) -> None:
         self._host = host.strip("[]")
@@ -76,7 +65,7 @@ class Broadcaster:
         )
 
     def connect(self) -> None:
-        """Returns once every receiver has joined."""
+        """Return once every receiver has joined."""
         # The prefixes that SGLang and torch put before the receivers' keys.
         store: dist.Store = self._store
         for prefix in (GROUP_NAME, f"{GROUP_NAME}/", f"{self._device.type}/"):
@@ -93,7 +82,7 @@ class Broadcaster:
         self._group = gloo(store, 0, self._size, options)
 
     def send(self, manifest: pb.Manifest, buffer: WeightBuffer, indices: range) -> int:
-        """One round. Returns its bytes."""
+        """Send one round, and return its size in bytes."""
         use_device(self._device)
         size = 0
         for info, region in list(regions(manifest))[indices.start : indices.stop]:
@@ -105,13 +94,13 @@ class Broadcaster:
         return size
 
     def close(self) -> None:
-        """gloo's sockets close with the object, but NCCL's kernels would wait for ever."""
+        """Abort an NCCL group, whose kernels would wait for ever. gloo's closes with the object."""
         if self._group is not None and self._device.type == "cuda":
             self._group.abort()
 
 
 def _nccl_group(store: dist.Store, size: int) -> Any:
-    """Its timeouts raise in `wait`. By default they would abort the whole trainer."""
+    """An NCCL group whose timeouts raise in `wait`. By default they abort the whole trainer."""
     nccl: Any = dist.ProcessGroupNCCL
     options = nccl.Options()
     options._timeout = _TIMEOUT

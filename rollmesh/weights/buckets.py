@@ -7,7 +7,7 @@ T = TypeVar("T")
 
 
 def in_buckets(sized: Iterable[tuple[T, int]], bucket_bytes: int) -> Iterator[list[T]]:
-    """Each list is within a bucket, unless it has one item."""
+    """Group consecutive items into lists that fit a bucket, unless they have one item."""
     items: list[T] = []
     total = 0
     for item, size in sized:

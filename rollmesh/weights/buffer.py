@@ -22,10 +22,12 @@ from rollmesh.v1 import weights_pb2 as pb
 
 
 class WeightBuffer:
+    """A memory-mapped buffer for one version, owned by this process or borrowed from another."""
+
     def __init__(
         self, size: int, settings: ResolvedWeights, *, borrowing: pb.SharedMemory | None = None
     ) -> None:
-        """Borrowing raises OSError if that block is out of reach, or is being written."""
+        """Allocate, or borrow. Borrowing raises OSError if it is unreachable, or being written."""
         self.size = size
         self.handle: pb.SharedMemory | None = None
         self.is_borrowed = borrowing is not None
@@ -41,7 +43,7 @@ class WeightBuffer:
         weakref.finalize(self, os.close, descriptor)
         if self.is_borrowed:
             if os.fstat(descriptor).st_size != size:
-                raise OSError("the block that was offered is not the size of its manifest")
+                raise OSError("the buffer that was offered is not the size of its manifest")
             fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
         else:
             os.ftruncate(descriptor, size)
@@ -60,11 +62,12 @@ class WeightBuffer:
         return True
 
     def unlock(self) -> None:
-        """For a borrower, this gives the block back."""
+        """Release the lock. For a borrower, this gives the buffer back."""
         fcntl.flock(self._descriptor, fcntl.LOCK_UN)
 
     @contextmanager
     def part(self, region: slice) -> Iterator[memoryview]:
+        """A view of some bytes. On the disk, their pages are dropped after the block."""
         try:
             yield memoryview(self._map)[region]
         finally:
@@ -74,20 +77,22 @@ class WeightBuffer:
                 self._map.madvise(mmap.MADV_DONTNEED, start, region.stop - start)
 
     def spans(self, length: int) -> list[slice]:
+        """Consecutive slices of this length that cover the buffer."""
         starts = range(0, self.size, length)
         return [slice(start, min(start + length, self.size)) for start in starts]
 
 
 def _locate(handle: pb.SharedMemory) -> Path:
-    """Raises OSError when the block is on another host, in another container or gone."""
+    """The buffer's path. Raises OSError if it is on another host, in another container or gone."""
     path = Path(f"/proc/{handle.pid}/fd/{handle.fd}")
-    # The handle came over the network, so it may name nothing but one of these blocks.
+    # The handle came over the network, so it may name nothing but one of these buffers.
     if Path(os.readlink(path)).name.removeprefix("memfd:") != f"{_name(handle.nonce)} (deleted)":
-        raise FileNotFoundError(f"{path} is not the block that was offered")
+        raise FileNotFoundError(f"{path} is not the buffer that was offered")
     return path
 
 
 def scratch_file(settings: ResolvedWeights, name: str, size: int = 0) -> int:
+    """The descriptor of a new, unlinked file in `weights.scratch_dir`."""
     folder = Path(settings.scratch_path or tempfile.gettempdir())
     try:
         descriptor = os.open(folder / name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)

@@ -33,19 +33,19 @@ def encode_span(new: memoryview, old: memoryview) -> pb.FetchWeightsResponse:
     return pb.FetchWeightsResponse(chunk=bytes(new))
 
 
-def apply_span(piece: pb.FetchWeightsResponse, span: memoryview) -> None:
+def apply_span(message: pb.FetchWeightsResponse, span: memoryview) -> None:
     """Turn a span of the base into that of the new version."""
-    if not piece.delta:
-        if len(chunk := piece.chunk) != len(span):
+    if not message.delta:
+        if len(chunk := message.chunk) != len(span):
             raise CorruptWeights("a chunk is not as long as its span")
         span[:] = chunk
         return
     words = np.frombuffer(span, _WORD)
     try:
-        size = zstandard.frame_content_size(piece.delta)
+        size = zstandard.frame_content_size(message.delta)
         if not 0 <= size <= len(words) * _ENTRY_BYTES or size % _ENTRY_BYTES:
             raise CorruptWeights("a delta is not the size of any change to its span")
-        planes = zstandard.decompress(piece.delta)
+        planes = zstandard.decompress(message.delta)
     except zstandard.ZstdError as error:
         raise CorruptWeights(f"a delta does not decompress: {error}") from None
     split = size // _ENTRY_BYTES * _GAP.itemsize
@@ -67,8 +67,8 @@ class Delta:
     def __len__(self) -> int:
         return len(self._offsets) - 1
 
-    def append(self, piece: pb.FetchWeightsResponse) -> None:
-        data = piece.SerializeToString()
+    def append(self, message: pb.FetchWeightsResponse) -> None:
+        data = message.SerializeToString()
         if os.pwrite(self._file, data, self._offsets[-1]) != len(data):
             raise OSError("the disk of weights.scratch_dir is full")
         self._offsets.append(self._offsets[-1] + len(data))
@@ -81,7 +81,7 @@ class Delta:
 def make_delta(
     new: WeightBuffer, old: WeightBuffer, base_digest: str, settings: ResolvedWeights
 ) -> Delta | None:
-    """None when a sample shows that too much has changed."""
+    """The delta from `old` to `new`, or None when a sample shows that too much has changed."""
     spans = new.spans(CHUNK_BYTES)
     changed = []
     for span in spans[:: max(1, len(spans) // _SPANS_TO_SAMPLE)]:
@@ -92,9 +92,9 @@ def make_delta(
     delta = Delta(base_digest, settings)
     for span in spans:
         with new.part(span) as after, old.part(span) as before:
-            piece = encode_span(after, before)
-        piece.is_of_delta = True
-        delta.append(piece)
+            message = encode_span(after, before)
+        message.is_of_delta = True
+        delta.append(message)
     return delta
 
 

@@ -1,4 +1,4 @@
-"""How a version's tensors lie in one block of bytes, and their digests."""
+"""How a version's tensors lie in one buffer of bytes, and their digests."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,6 +23,7 @@ class WrongModel(Exception):
 
 
 def regions(manifest: pb.Manifest) -> Iterator[tuple[pb.TensorInfo, slice]]:
+    """Each tensor, with the slice of a buffer that holds it."""
     start = 0
     for tensor in manifest.tensors:
         if tensor.dtype not in ITEM_BYTES or min(tensor.shape, default=0) < 0:
@@ -35,6 +36,7 @@ def regions(manifest: pb.Manifest) -> Iterator[tuple[pb.TensorInfo, slice]]:
 
 
 def total_bytes(manifest: pb.Manifest) -> int:
+    """The size of a buffer for this manifest."""
     end: int = max((region.stop for _, region in regions(manifest)), default=0)
     if not end:
         raise CorruptWeights("the manifest is empty")
@@ -55,11 +57,13 @@ def parts(
 
 
 def manifest_digest(manifest: pb.Manifest) -> str:
+    """A version's digest, over its tensors' names, dtypes, shapes and digests."""
     lines = (f"{t.name} {t.dtype} {list(t.shape)} {t.digest}\n" for t in manifest.tensors)
     return xxhash.xxh3_128_hexdigest("".join(lines).encode())
 
 
 def verify(manifest: pb.Manifest, buffer: WeightBuffer) -> None:
+    """Raise `CorruptWeights` unless each tensor's bytes match its digest."""
     for tensor, data in parts(manifest, buffer):
         if tensor_digest(data) != tensor.digest:
             raise CorruptWeights(f"the bytes of {tensor.name} do not match their digest")
@@ -68,7 +72,8 @@ def verify(manifest: pb.Manifest, buffer: WeightBuffer) -> None:
 def require_shapes(manifest: pb.Manifest, shapes: Mapping[str, Sequence[int]]) -> None:
     """Raise WrongModel unless the manifest has exactly these tensors."""
     offered = {tensor.name: list(tensor.shape) for tensor in manifest.tensors}
-    for name in sorted(offered.keys() ^ shapes.keys()):
+    if unmatched := offered.keys() ^ shapes.keys():
+        name = min(unmatched)
         raise WrongModel(f"the tensor {name} is {'unknown' if name in offered else 'missing'}")
     for name, shape in shapes.items():
         if offered[name] != list(shape):

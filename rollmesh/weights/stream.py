@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class WeightSnapshot:
-    """One version in a block. The next holding of that block begins by revoking this one."""
+    """One version in a buffer. It is revoked before the buffer is written again."""
 
     buffer: WeightBuffer
     manifest: pb.Manifest
@@ -32,11 +32,14 @@ class WeightSnapshot:
     readers: Observable[int] = field(default_factory=lambda: Observable(0))
 
     def require_whole(self) -> None:
+        """Raise `NotFound` if the snapshot has been revoked."""
         if self.is_revoked:
             raise NotFound("a later version has replaced those weights")
 
 
 class Sender:
+    """Streams snapshots for `FetchWeights`, and counts the bytes."""
+
     def __init__(self, registry: CollectorRegistry) -> None:
         self.sent_bytes = Counter(
             "rollmesh_weight_sent_bytes", "Bytes of weights sent to workers", registry=registry
@@ -45,17 +48,18 @@ class Sender:
     async def stream(
         self, snapshot: WeightSnapshot, request: pb.FetchWeightsRequest
     ) -> AsyncGenerator[pb.FetchWeightsResponse, None]:
+        """The delta if the caller has its base, and otherwise the whole version."""
         delta, size = snapshot.delta, 0
         if delta is not None and delta.base_digest == request.base_digest:
-            pieces = _delta_pieces(delta)
+            messages = _delta_messages(delta)
         else:
-            pieces = _whole_pieces(snapshot)
+            messages = _full_messages(snapshot)
         try:
-            async with aclosing(pieces):
-                async for piece in pieces:
-                    size += piece.ByteSize()
-                    self.sent_bytes.inc(piece.ByteSize())
-                    yield piece
+            async with aclosing(messages):
+                async for message in messages:
+                    size += message.ByteSize()
+                    self.sent_bytes.inc(message.ByteSize())
+                    yield message
         finally:
             log_sent(request.weights.version, size)
 
@@ -64,12 +68,12 @@ def log_sent(version: int, size: int) -> None:
     log.info("sent weights", extra=fields(version=version, bytes=size))
 
 
-async def _delta_pieces(delta: Delta) -> AsyncGenerator[pb.FetchWeightsResponse, None]:
+async def _delta_messages(delta: Delta) -> AsyncGenerator[pb.FetchWeightsResponse, None]:
     for index in range(len(delta)):
         yield await asyncio.to_thread(delta.read, index)
 
 
-async def _whole_pieces(snapshot: WeightSnapshot) -> AsyncGenerator[pb.FetchWeightsResponse, None]:
+async def _full_messages(snapshot: WeightSnapshot) -> AsyncGenerator[pb.FetchWeightsResponse, None]:
     def read(span: slice) -> pb.FetchWeightsResponse:
         with snapshot.buffer.part(span) as data:
             return pb.FetchWeightsResponse(chunk=bytes(data))
@@ -77,8 +81,8 @@ async def _whole_pieces(snapshot: WeightSnapshot) -> AsyncGenerator[pb.FetchWeig
     snapshot.readers.set(snapshot.readers.value + 1)
     try:
         for span in snapshot.buffer.spans(CHUNK_BYTES):
-            piece = await asyncio.to_thread(read, span)
+            message = await asyncio.to_thread(read, span)
             snapshot.require_whole()
-            yield piece
+            yield message
     finally:
         snapshot.readers.set(snapshot.readers.value - 1)

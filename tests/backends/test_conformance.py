@@ -1,15 +1,19 @@
 """What the worker may rely on, of every engine. The model has tied embeddings."""
 
 import asyncio
+import json
 from collections import Counter
 
 import pytest
 import pytest_asyncio
 import torch
+import transformers as tf
 
-from rollmesh.v1 import FinishReason, WeightsId
+from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.v1 import FinishReason, Group, WeightsId
 from rollmesh.weights.manifest import WrongModel
 from rollmesh_rollout.sample_builder import SampleBuilder
+from rollmesh_trainer.batching.sequence import TrainSequence
 from tests.support.engines import (
     WEIGHTS,
     as_version,
@@ -22,7 +26,15 @@ from tests.support.engines import (
 )
 from tests.support.jobs import Job
 from tests.support.models import CONTEXT, END, TOKENIZER_SIZE, VOCABULARY, reference_logits
-from tests.support.sessions import assert_episodes_are_token_exact
+from tests.support.sessions import (
+    behaviour_logprobs,
+    caller_folder,
+    reference_logprobs,
+    sampled_text,
+    setting_for,
+    three_turns,
+)
+from tests.support.training import trainer
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -103,7 +115,7 @@ async def test_tokens_are_drawn_as_often_as_their_probability_says(rig, tiny):
     assert shares == pytest.approx(logits.softmax(-1).tolist(), abs=0.06)
 
 
-async def test_an_answer_ends_at_an_end_token_a_stop_token_or_its_length(rig):
+async def test_a_response_ends_at_an_end_token_a_stop_token_or_its_length(rig):
     async def ending(**settings):
         (sample,) = await rig.generate(PROMPT, sampling(**settings))
         return list(sample.token_ids), FinishReason.Name(sample.finish_reason)
@@ -113,7 +125,7 @@ async def test_an_answer_ends_at_an_end_token_a_stop_token_or_its_length(rig):
     assert await ending(logit_bias={7: 100.0}) == ([7] * 12, "FINISH_REASON_LENGTH")
 
 
-async def test_an_answer_may_fill_the_context(rig, tiny):
+async def test_a_response_may_fill_the_context(rig, tiny):
     prompt = [index % 200 for index in range(CONTEXT - 3)]
     (sample,) = await rig.generate(prompt, sampling(max_new_tokens=3, logit_bias=NEVER_ENDS))
     assert len(sample.token_ids) == 3
@@ -124,15 +136,15 @@ async def test_a_request_goes_on_across_an_update_and_a_new_one_uses_no_old_cach
     prompt, length = random_prompts(1, longest=60)[0], 400
     # Enough to keep the end token out of every support, which leaves the others as they are.
     settings = sampling(top_k=20, group_size=2, max_new_tokens=length, logit_bias=NEVER_ENDS)
-    drafts, update = [SampleBuilder(rig.tokenizer) for _ in range(2)], None
-    async for chunks in rig.engine.generate(prompt, range(2), settings, True):
+    builders, update = [SampleBuilder(rig.tokenizer) for _ in range(2)], None
+    async for chunks in rig.stream(prompt, range(2), settings, True):
         for chunk in chunks:
-            drafts[chunk.sample].extend(chunk)
+            builders[chunk.sample].extend(chunk)
         if update is None and any(chunk.sample == 1 for chunk in chunks):
             update = asyncio.create_task(rig.load(new, version=1))
     await update
 
-    for sample in (draft.to_sample(1.0) for draft in drafts):
+    for sample in (builder.to_sample(1.0) for builder in builders):
         before, after = sample.version_spans
         assert (before.version, after.version, after.start, after.end) == (0, 1, before.end, length)
         assert sample.finish_reason == FinishReason.FINISH_REASON_LENGTH
@@ -188,7 +200,7 @@ async def test_extreme_settings_harm_no_other_request(rig, tiny, extreme):
     assert plain.token_ids == greedy_reference(tiny.reference("llama"), PROMPT, 12)
 
 
-async def test_a_seed_repeats_its_answer_whatever_else_is_in_the_batch(rig):
+async def test_a_seed_repeats_its_response_whatever_else_is_in_the_batch(rig):
     settings = sampling(group_size=8)
     alone = await rig.generate(PROMPT, settings, seed=1)
     other, again = await asyncio.gather(
@@ -208,7 +220,7 @@ async def test_an_id_past_the_tokenizer_stays_has_no_text_and_is_valid_input(rig
     assert later.token_ids == greedy_reference(tiny.reference("llama"), PROMPT + [gap] * 3, 12)
 
 
-async def test_a_stop_string_over_several_tokens_ends_the_answer_and_stays_in_it(rig):
+async def test_a_stop_string_over_several_tokens_ends_the_response_and_stays_in_it(rig):
     letters = dict.fromkeys(rig.tokenizer.encode("abcdefgh")[1:], 50.0)
     settings = {"logit_bias": letters, "max_new_tokens": 30, "temperature": 3.0}
     (free,) = await rig.generate(PROMPT, sampling(**settings))
@@ -221,17 +233,36 @@ async def test_a_stop_string_over_several_tokens_ends_the_answer_and_stays_in_it
 
 
 async def test_streamed_text_adds_up_to_the_whole_text(rig):
-    drafts = [SampleBuilder(rig.tokenizer) for _ in range(16)]
-    shards = [[] for _ in drafts]
+    builders = [SampleBuilder(rig.tokenizer) for _ in range(16)]
+    texts = [[] for _ in builders]
     settings = sampling(group_size=16, max_new_tokens=60, temperature=2.0)
-    async for chunks in rig.engine.generate(PROMPT, range(16), settings, False):
+    async for chunks in rig.stream(PROMPT, range(16), settings, False):
         for chunk in chunks:
-            drafts[chunk.sample].extend(chunk)
-            shards[chunk.sample].append(drafts[chunk.sample].delta(chunk).text)
+            builders[chunk.sample].extend(chunk)
+            texts[chunk.sample].append(builders[chunk.sample].delta(chunk).text)
 
-    assert ["".join(text) for text in shards] == [draft.to_sample(2.0).text for draft in drafts]
-    assert sum(map(bool, shards[0])) > 1
+    assert ["".join(text) for text in texts] == [
+        builder.to_sample(2.0).text for builder in builders
+    ]
+    assert sum(map(bool, texts[0])) > 1
 
 
 async def test_the_trainer_scores_an_episode_with_tool_calls_as_it_was_sampled(rig, tiny, job):
-    await assert_episodes_are_token_exact(rig, tiny, job)
+    folder = caller_folder(tiny)
+    model, tokenizer = tf.AutoModelForCausalLM.from_pretrained(folder), Tokenizer(str(folder))
+    await rig.load(model, version=1)
+    context = setting_for(rig.engine, tokenizer)
+    samples = await asyncio.gather(*(three_turns(context, seed) for seed in range(6)))
+    assert len({tuple(sample.token_ids) for sample in samples}) == 6
+
+    sequences = [TrainSequence.of(Group(), sample, replay_mask=True) for sample in samples]
+    scored = trainer(folder, job.load())[1].compute_logprobs(sequences)
+    for sample, sequence in zip(samples, sequences, strict=True):
+        assert sample.finish_reason == FinishReason.FINISH_REASON_STOP
+        assert len(sample.version_spans) == 3
+        assert sum(len(support) > 1 for support in supports_of(sample)) >= 12
+        for got in (torch.from_numpy(scored[sequence]), reference_logprobs(model, sample)):
+            torch.testing.assert_close(got, behaviour_logprobs(sample), rtol=0, atol=1e-4)
+        # The template would have dropped the reasoning that the model wrote, and then saw.
+        assert "<think>" not in tokenizer.render(json.loads(sample.messages_json)[:-1], {})
+        assert sampled_text(tokenizer, sample).count("<think>") == 3

@@ -10,16 +10,11 @@ import psutil
 import pytest
 from prometheus_client import CollectorRegistry
 
-from rollmesh import RewardSample
-from rollmesh.config.resume import require_resumable
 from rollmesh.errors import InputError, Internal, InvalidArgument
 from rollmesh.generation.agent import agent_to_proto
 from rollmesh.generation.proto_convert import mask_to_proto, reward_to_proto, sampling_to_proto
-from rollmesh.rewards.adapters.styles import Call, score_with
 from rollmesh.rewards.allowlist import ListedRewards
-from rollmesh.rewards.builtin.judge import JudgeQuestion
 from rollmesh.rewards.pool import RewardPool
-from rollmesh.rewards.types import SampleContext
 from rollmesh.runs.jsonl import sample_lines
 from rollmesh.runs.samples import response_text
 from rollmesh.utils.aio import Observable
@@ -61,8 +56,8 @@ def working(job, tiny):
             running_episodes(config, registry) as episodes,
         ):
             await rig.engine.rename_weights(WeightsId(digest=rig.engine.digest))
-            listed = ListedRewards(config.rewards.values())
-            scorer = GroupScorer(rewards, listed, rig.tokenizer, Observable(RunState()))
+            allowlist = ListedRewards(config.rewards.values())
+            scorer = GroupScorer(rewards, allowlist, rig.tokenizer, Observable(RunState()))
             metrics = WorkerMetrics(registry)
             worker = Worker(
                 "", "run", rig.engine, rig.tokenizer, scorer, episodes, None, None, metrics
@@ -89,7 +84,7 @@ def working(job, tiny):
 
 async def test_an_agent_that_misbehaves_harms_no_other_episode(working):
     vices = "raises", "crashes", "blocks", "insists", "silent", "babbles", "scores"
-    async with working("agent.timeout_s=8") as (generate, registry):
+    async with working("agent.timeout_s=4") as (generate, registry):
         lines = sample_lines(await generate(9, *vices))
         wait_until(
             lambda: (
@@ -126,7 +121,7 @@ async def test_an_agent_that_misbehaves_harms_no_other_episode(working):
     assert ended == {"returned": 4, "limit": 1, "timeout": 1, "error": 3}
 
 
-async def test_an_episode_of_several_rows_counts_once(working, job):
+async def test_an_episode_of_several_samples_counts_once(working, job):
     async with working() as (generate, _):
         group = await generate(3, "forks")
     check_content(group, 288, 512)
@@ -180,48 +175,3 @@ async def test_a_retry_starts_clean_even_after_the_agents_parent_has_died(workin
 async def test_check_names_an_agent_that_cannot_run(job, function, message):
     with pytest.raises(InputError, match=f"agent.function = .*{message}"):
         await check_job(job.load(f"agent.function={function}"), with_driver=False)
-
-
-def test_an_evaluation_runs_the_runs_agent_unless_it_names_its_own(job):
-    unscored = "eval.heldout.reward.function=none"
-    config = job.load(*SETTINGS, unscored)
-    assert (config.eval[0].agent.max_turns, list(config.rewards)) == (6, ["reward"])
-    own = job.load(*SETTINGS, "eval.heldout.agent.function=other.py:run").eval[0].agent
-    assert (own.function, own.max_turns) == ("other.py:run", 16)
-    with pytest.raises(InputError, match="must name a reward"):
-        job.load(*SETTINGS, unscored, "eval.heldout.agent.function=none")
-    require_resumable(config, job.load(*SETTINGS, "agent.timeout_s=5"))
-    for change, message in (("max_turns=2", "max_turns was 6"), ("function=none", "nor remove")):
-        with pytest.raises(InputError, match=message):
-            require_resumable(config, job.load(*SETTINGS, f"agent.{change}"))
-
-
-def test_the_judge_and_other_systems_rewards_see_whole_episodes(job):
-    question, last = {"role": "user", "content": "go"}, {"role": "assistant", "content": "done"}
-    samples = [
-        RewardSample(
-            [question],
-            "done",
-            [question, last, {"role": "tool", "content": found}, last],
-            None,
-            {},
-            [],
-            "stop",
-        )
-        for found in "ab"
-    ]
-    judge = job.load("reward.function=judge", 'reward.kwargs={url="http://127.0.0.1:1", model="m"}')
-    contexts = [SampleContext.without_model(sample) for sample in samples]
-    material = json.loads(
-        JudgeQuestion(judge.reward, samples, contexts).body["messages"][1]["content"]
-    )
-    assert material["conversation"] == [question, last]
-    assert sorted(material["answers"].values()) == [f"tool: {n}\nassistant: done" for n in "ab"]
-
-    def score(function, style):
-        context = SampleContext("", [], "", "", prompt_message_count=1)
-        call = Call(function, style, "per_sample", {}, "score")
-        return score_with(call, samples[:1], [context], None)[0].reward
-
-    assert score(lambda completions, **_: [len(completions[0])], "trl") == 3
-    assert score(lambda extra_info, **_: extra_info["num_turns"], "verl") == 4

@@ -10,6 +10,7 @@ import torch
 from benchmarks.common.versions import as_version
 from rollmesh.config.resolve import ResolvedWeights
 from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.generation.model_input import ModelInput
 from rollmesh.generation.sampling_mask import Supports
 from rollmesh.generation.settings import Sampling
 from rollmesh.models.causal_lm import CausalLM
@@ -17,7 +18,7 @@ from rollmesh.models.loading import load_model, pick_device
 from rollmesh.utils.aio import cancel
 from rollmesh.v1 import WeightsId
 from rollmesh.weights.manifest import manifest_digest
-from rollmesh_rollout.engines.sglang.factory import make_engine
+from rollmesh_rollout.engines import load_engine
 from rollmesh_rollout.engines.torch.engine import TorchEngine
 from rollmesh_rollout.sample_builder import SampleBuilder
 from tests.support.tools import sglang_settings
@@ -53,18 +54,23 @@ def random_prompts(count, longest=30):
 
 
 class Rig:
+    """An engine, with short ways to call it."""
+
     def __init__(self, engine, tokenizer, policy=None):
         self.engine = engine
         self.tokenizer = tokenizer
         self.policy = policy
 
+    def stream(self, prompt, *args, **options):
+        return self.engine.generate(ModelInput(prompt), *args, **options)
+
     async def generate(self, prompt, settings, seed=0, record=False, experts_from=None):
         seeds = [1000 * seed + index for index in range(settings.group_size)]
-        drafts = [SampleBuilder(self.tokenizer) for _ in seeds]
-        async for chunks in self.engine.generate(prompt, seeds, settings, record, experts_from):
+        builders = [SampleBuilder(self.tokenizer) for _ in seeds]
+        async for chunks in self.stream(prompt, seeds, settings, record, experts_from):
             for chunk in chunks:
-                drafts[chunk.sample].extend(chunk)
-        return [draft.to_sample(settings.temperature) for draft in drafts]
+                builders[chunk.sample].extend(chunk)
+        return [builder.to_sample(settings.temperature) for builder in builders]
 
     async def load(self, model, version):
         manifest, buffer = as_version(model, WEIGHTS)
@@ -74,10 +80,10 @@ class Rig:
     def parameter(self, name):
         if name in self.policy.parameters:
             return self.policy.parameters[name]
-        load = self.engine._parameters._loaders[name][0]
+        load = self.engine._engine_weights._loaders[name][0]
         fused, (index,) = load.func.__self__, load.args
-        bands = [fused._weight] if torch.is_tensor(fused._weight) else fused._weight._bands
-        return torch.cat([band.to_dense() for band in bands]).split(fused._widths)[index]
+        slices = [fused._weight] if torch.is_tensor(fused._weight) else fused._weight._slices
+        return torch.cat([row_slice.to_dense() for row_slice in slices]).split(fused._widths)[index]
 
     def watch_passes(self, on_pass):
         """Calls `on_pass` with the number of tokens in each forward pass."""
@@ -110,4 +116,4 @@ def running_engine(folder, max_samples=256, dtype=torch.float32):
 def running_sglang(job, *assignments):
     config = job.load(*sglang_settings(), *assignments)
     tokenizer = Tokenizer(config.model.source)
-    return running(Rig(make_engine(config, tokenizer, 0), tokenizer))
+    return running(Rig(load_engine(config, tokenizer, 0), tokenizer))

@@ -1,3 +1,5 @@
+"""Generate requests, and the errors that refuse them."""
+
 from contextlib import contextmanager
 
 import grpc

@@ -1,31 +1,28 @@
 """Sessions in the test's own process, and a tiny model that has learnt to call a tool."""
 
-import asyncio
-import json
 import random
 import shutil
 from contextlib import asynccontextmanager
 from string import ascii_lowercase
 
+import numpy as np
 import openai
 import torch
-import transformers as tf
 
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.generation.agent import Agent
-from rollmesh.v1 import FinishReason, Group, WeightsId
+from rollmesh.v1 import Group, WeightsId
 from rollmesh_rollout.engines.base import Chunk
 from rollmesh_rollout.engines.stop_conditions import finish_reason
 from rollmesh_rollout.openai_api.server import SessionServer
 from rollmesh_rollout.openai_api.session import EpisodeContext, Session
 from rollmesh_rollout.request import ParsedRequest, Prompt
-from rollmesh_trainer.batching.sequence import TrainSequence
 from rollmesh_trainer.ingest.validation import check_content
-from tests.support.engines import sampling, supports_of
+from tests.support.engines import sampling
 from tests.support.models import make_tokenizer
-from tests.support.training import naive_terms, trainer
+from tests.support.training import naive_terms
 
-# Like Qwen3's: a newline follows the end token, results in a row share a turn of the user's, and
+# Like Qwen3's: a newline follows the end token, results in a sample share a turn of the user's, and
 # only the last message keeps its reasoning.
 TEMPLATE = (
     "{% if tools %}{% for t in tools %}{{ t.function.name }};{% endfor %}{% endif %}"
@@ -50,8 +47,8 @@ def user(text):
     return {"role": "user", "content": text}
 
 
-def all_ids(row):
-    return [*row.prompt_token_ids, *row.token_ids]
+def all_ids(sample):
+    return [*sample.prompt_token_ids, *sample.token_ids]
 
 
 def call_text(key):
@@ -98,20 +95,22 @@ def caller_folder(tiny, kind="llama"):
 class Script:
     """An engine that says what it is told to, a token at a time, under the engines' stop rule."""
 
+    is_float32 = False
+
     def __init__(self, tokenizer, replies):
         self._tokenizer = tokenizer
         self._replies = iter(replies)
         self.requests = []
 
     async def generate(self, prompt, seeds, settings, record_supports, **_):
-        self.requests.append((list(prompt), settings))
-        reply, answer = next(self._replies), []
+        self.requests.append((list(prompt.token_ids), settings))
+        reply, response = next(self._replies), []
         if isinstance(reply, Exception):
             raise reply
         for token in self._tokenizer.encode(f"{reply}<end>")[1:] if type(reply) is str else reply:
-            answer.append(token)
-            reason = finish_reason(answer, settings, self._tokenizer)
-            supports = [torch.tensor([token]).numpy()] * record_supports
+            response.append(token)
+            reason = finish_reason(response, settings, self._tokenizer)
+            supports = [np.array([token])] * record_supports
             yield [Chunk(0, [token], [-0.5], supports, WeightsId(), reason)]
             if reason:
                 return
@@ -122,14 +121,14 @@ def setting_for(engine, tokenizer, *, training=True, draw=MASKED, experts=False,
     limits = Agent(**{"function": "agent.py:run", "max_turns": 16, "on_error": "unscored"} | agent)
     prompt = Prompt([0], QUESTION, {}, "go")
     masked = training and bool(settings.truncations)
-    order = ParsedRequest(training, prompt, None, {}, settings, 0, masked, None, limits)
-    return EpisodeContext(engine, tokenizer, order, limits, experts, lambda _: None)
+    parsed = ParsedRequest(training, prompt, None, {}, settings, 0, masked, None, limits)
+    return EpisodeContext(engine, tokenizer, parsed, limits, experts, lambda _: None)
 
 
 @asynccontextmanager
-async def open_session(setting, seed=0):
+async def open_session(context, seed=0):
     """The session, and the official client on it."""
-    server, session = SessionServer("tiny"), Session(setting, seed)
+    server, session = SessionServer("tiny"), Session(context, seed)
     async with server.serving():
         with server.open(session) as (url, key):
             http = openai.DefaultAsyncHttpxClient(trust_env=False, verify=False)
@@ -144,27 +143,29 @@ async def ask(client, messages=QUESTION, **parameters):
 
 def with_results(messages, reply, *results):
     calls = zip(reply.tool_calls, results, strict=True)
-    answers = [{"role": "tool", "tool_call_id": call.id, "content": text} for call, text in calls]
-    return [*messages, reply.model_dump(exclude_none=True), *answers]
+    tool_messages = [
+        {"role": "tool", "tool_call_id": call.id, "content": text} for call, text in calls
+    ]
+    return [*messages, reply.model_dump(exclude_none=True), *tool_messages]
 
 
-def rows_of(session, temperature=MASKED["temperature"]):
+def samples_of(session, temperature=MASKED["temperature"]):
     """They are held to all that the trainer asks of a sample."""
-    rows = session.trajectory.to_samples(temperature)
-    group = Group(samples=rows)
-    group.mask.mode = 2 if rows and rows[0].HasField("supports") else 1
+    samples = session.trajectory.to_samples(temperature)
+    group = Group(samples=samples)
+    group.mask.mode = 2 if samples and samples[0].HasField("supports") else 1
     check_content(group, 288, 512)
-    return rows
+    return samples
 
 
-def sampled_text(tokenizer, row):
+def sampled_text(tokenizer, sample):
     return tokenizer.decode(
-        [t for t, kept in zip(row.token_ids, row.loss_mask, strict=True) if kept]
+        [t for t, kept in zip(sample.token_ids, sample.loss_mask, strict=True) if kept]
     )
 
 
-async def three_turns(setting, seed, before_the_last=None):
-    async with open_session(setting, seed) as (session, client):
+async def three_turns(context, seed, before_the_last=None):
+    async with open_session(context, seed) as (session, client):
         messages = QUESTION
         for result in "?!":
             reply = (await ask(client, messages, tools=TOOLS)).message
@@ -172,37 +173,16 @@ async def three_turns(setting, seed, before_the_last=None):
         if before_the_last:
             await before_the_last()
         assert (await ask(client, messages, tools=TOOLS)).finish_reason == "stop"
-    (row,) = rows_of(session)
-    row.reward = seed
-    return row
+    (sample,) = samples_of(session)
+    sample.reward = seed
+    return sample
 
 
-def reference_logprobs(model, row):
+def reference_logprobs(model, sample):
     """By plain transformers, of the sampled tokens alone."""
-    group = Group(prompt_token_ids=row.prompt_token_ids, samples=[row])
+    group = Group(prompt_token_ids=sample.prompt_token_ids, samples=[sample])
     return naive_terms(model, [group])[0][0].detach()
 
 
-def behaviour_logprobs(row):
-    return torch.tensor(row.logprobs)[torch.tensor(row.loss_mask)]
-
-
-async def assert_episodes_are_token_exact(rig, tiny, job):
-    folder = caller_folder(tiny)
-    model, tokenizer = tf.AutoModelForCausalLM.from_pretrained(folder), Tokenizer(str(folder))
-    await rig.load(model, version=1)
-    setting = setting_for(rig.engine, tokenizer)
-    samples = await asyncio.gather(*(three_turns(setting, seed) for seed in range(6)))
-    assert len({tuple(sample.token_ids) for sample in samples}) == 6
-
-    rows = [TrainSequence.of(Group(), sample, replay_mask=True) for sample in samples]
-    scored = trainer(folder, job.load())[1].compute_logprobs(rows)
-    for sample, row in zip(samples, rows, strict=True):
-        assert sample.finish_reason == FinishReason.FINISH_REASON_STOP
-        assert len(sample.version_spans) == 3
-        assert sum(len(support) > 1 for support in supports_of(sample)) >= 12
-        for got in (torch.from_numpy(scored[row]), reference_logprobs(model, sample)):
-            torch.testing.assert_close(got, behaviour_logprobs(sample), rtol=0, atol=1e-4)
-        # The template would have dropped the reasoning that the model wrote, and then saw.
-        assert "<think>" not in tokenizer.render(json.loads(sample.messages_json)[:-1], {})
-        assert sampled_text(tokenizer, sample).count("<think>") == 3
+def behaviour_logprobs(sample):
+    return torch.tensor(sample.logprobs)[torch.tensor(sample.loss_mask)]

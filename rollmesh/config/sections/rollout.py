@@ -1,28 +1,25 @@
 """The keys of `[rollout]`."""
 
 import shlex
-from typing import Annotated, Literal
+from collections.abc import Callable
+from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
+from rollmesh.config.engines import ENGINES, SERVER_KEYS, EngineSpec
 from rollmesh.config.sections.weights import WeightsSection
 from rollmesh.config.types import Count, Natural, Ranks, Text, check_url
 from rollmesh.errors import InputError
 from rollmesh.generation.settings import Frozen, Seconds
 
-_OF_OWN_SERVER = ("gpus", "tensor_parallel", "engine_args", "engine_python")
-_OF_SGLANG = ("tensor_parallel", "engine_args", "engine_python", "engine_url")
-# What the worker decides, and the key that a user sets in its place.
-_RESERVED_FLAGS = {
-    **dict.fromkeys(["--model", "--model-path"], "model.name"),
-    **dict.fromkeys(["--tp", "--tp-size", "--tensor-parallel-size"], "rollout.tensor_parallel"),
-    **dict.fromkeys(["--dp", "--dp-size", "--data-parallel-size"], "rollout.workers"),
-    **dict.fromkeys(["--host", "--port", "--api-key", "--admin-api-key"], "rollout.engine_url"),
-    **dict.fromkeys(["--pp-size", "--pipeline-parallel-size"], "rollout.tensor_parallel"),
-    "--dtype": "model.dtype",
-    "--base-gpu-id": "rollout.gpus",
-    "--preferred-sampling-params": "[sampling]",
-}
+# They have no meaning for a server that someone else has started.
+_LAUNCH_KEYS = ("workers", "gpus", "tensor_parallel", "engine_args", "engine_python")
+
+
+def _require_registered(name: str) -> str:
+    if name not in ENGINES:
+        raise ValueError(f"must be {' or '.join(map(repr, ENGINES))}")
+    return name
 
 
 def _as_flags(value: object) -> object:
@@ -38,36 +35,82 @@ def _as_flags(value: object) -> object:
 
 
 class RolloutSection(Frozen):
-    engine: Literal["torch", "sglang"] = "torch"
-    workers: int = Field(default=1, ge=1, le=1024)
-    gpus: tuple[Natural, ...] | None = None
-    max_batch_samples: Count = 256
-    drain_s: Seconds = 60.0
-    tensor_parallel: Ranks = 1
-    engine_args: Annotated[tuple[str, ...], BeforeValidator(_as_flags)] = ()
-    engine_python: Text | None = None
-    engine_url: Text | None = None
-    engine_timeout_s: Seconds = 300.0
+    """The rollout workers and their inference engines.
+
+    `torch` runs inside the worker. A server engine, such as [SGLang](../guides/scaling.md#sglang),
+    is a process of its own, which the worker starts or attaches to.
+    """
+
+    engine: Annotated[str, AfterValidator(_require_registered)] = Field(
+        default="torch",
+        description=f"The inference engine: {' or '.join(f'`{name}`' for name in ENGINES)}.",
+    )
+    workers: int = Field(
+        default=1, ge=1, le=1024, description="The number of workers that `train` and `up` start."
+    )
+    gpus: tuple[Natural, ...] | None = Field(
+        default=None,
+        description="The ids of the GPUs that the workers take in turn, `tensor_parallel` each. "
+        "`[]` is the CPU. By default, the first GPU if there is one.",
+    )
+    max_batch_samples: Count = Field(
+        default=256,
+        description="The most samples that one worker decodes at once. On a CPU the torch engine "
+        "takes no more than one step's samples, or 32 if that is more. It queues the rest, as it "
+        "does when its KV cache could outgrow memory.",
+    )
+    drain_s: Seconds = Field(
+        default=60.0, description="How long a worker goes on with its groups after SIGTERM."
+    )
+    tensor_parallel: Ranks = Field(
+        default=1, description="For a server engine: the number of GPUs that one server uses."
+    )
+    engine_args: Annotated[tuple[str, ...], BeforeValidator(_as_flags)] = Field(
+        default=(),
+        description="For a server engine: further command-line flags, as a list, a string or a "
+        "table.",
+    )
+    engine_python: Text | None = Field(
+        default=None,
+        description="For a server engine: the Python interpreter that has it installed. By "
+        "default, rollmesh's own. `ROLLMESH_ENGINE_PYTHON` overrides this key.",
+    )
+    engine_url: Text | None = Field(
+        default=None,
+        description="For a server engine: the URL of a server that runs already. The worker then "
+        "attaches to it, with the key in `ROLLMESH_ENGINE_KEY`, and starts none.",
+    )
+    engine_timeout_s: Seconds = Field(
+        default=300.0,
+        description="How long an engine may have work and sample nothing, or a server may take "
+        "over one call.",
+    )
+
+    @property
+    def engine_spec(self) -> EngineSpec:
+        """The registry's entry for `engine`."""
+        return ENGINES[self.engine]
 
 
 def check_rollout(rollout: RolloutSection, weights: WeightsSection) -> None:
+    """Refuse keys that the engine does not take, or that contradict each other."""
+    spec = rollout.engine_spec
     changed = [key for key, value in rollout if value != RolloutSection.model_fields[key].default]
-    if rollout.engine != "sglang":
-        for key in (key for key in changed if key in _OF_SGLANG):
-            raise InputError(f'rollout.{key} needs rollout.engine = "sglang"')
-        if weights.transport == "broadcast":
-            raise InputError('weights.transport = "broadcast" needs rollout.engine = "sglang"')
+    if foreign := [key for key in changed if key in SERVER_KEYS and key not in spec.keys]:
+        raise _needs_engine(f"rollout.{foreign[0]}", lambda other: foreign[0] in other.keys)
+    if weights.transport == "broadcast" and not spec.takes_broadcast:
+        raise _needs_engine('weights.transport = "broadcast"', lambda other: other.takes_broadcast)
     if rollout.engine_url:
         check_url("rollout.engine_url", rollout.engine_url, "ROLLMESH_ENGINE_KEY")
-        for key in (key for key in changed if key in (*_OF_OWN_SERVER, "workers")):
+        if key := next((key for key in changed if key in _LAUNCH_KEYS), None):
             raise InputError(
                 f"rollout.{key} does not go with rollout.engine_url: that server is set up "
                 "already, and serves one worker"
             )
     for flag in (word.partition("=")[0] for word in rollout.engine_args):
-        if flag in _RESERVED_FLAGS:
+        if flag in spec.reserved_flags:
             raise InputError(
-                f"rollout.engine_args may not have {flag}; set {_RESERVED_FLAGS[flag]}"
+                f"rollout.engine_args may not have {flag}; set {spec.reserved_flags[flag]}"
             )
 
     gpus, each = len(rollout.gpus or ()), rollout.tensor_parallel
@@ -79,6 +122,11 @@ def check_rollout(rollout: RolloutSection, weights: WeightsSection) -> None:
         raise InputError(f"rollout.gpus must list a multiple of rollout.tensor_parallel, {each}")
 
 
+def _needs_engine(setting: str, takes_it: Callable[[EngineSpec], bool]) -> InputError:
+    names = " or ".join(f'"{name}"' for name, spec in ENGINES.items() if takes_it(spec))
+    return InputError(f"{setting} needs rollout.engine = {names}")
+
+
 def check_gpu_sharing(
     rollout: RolloutSection,
     weights: WeightsSection,
@@ -87,9 +135,9 @@ def check_gpu_sharing(
     *,
     has_gpus: bool,
 ) -> None:
-    """For a mesh on one machine. An SGLang server takes most of its GPU's memory."""
-    each = rollout.tensor_parallel
-    if rollout.engine != "sglang" or rollout.engine_url:
+    """Refuse a mesh on one machine in which a server would crowd another process off its GPU."""
+    server, each = rollout.engine_spec.server, rollout.tensor_parallel
+    if server is None or rollout.engine_url:
         return
 
     def used(listed: tuple[int, ...] | None, count: int) -> set[int]:
@@ -98,9 +146,9 @@ def check_gpu_sharing(
     engines, trainer = used(rollout.gpus, each), used(trainer_gpus, ranks)
     if engines & trainer and weights.transport == "broadcast":
         raise InputError("a broadcast needs rollout.gpus and trainer.gpus that do not overlap")
-    is_limited = any(word.startswith("--mem-fraction-static") for word in rollout.engine_args)
+    is_limited = any(word.startswith(server.memory_flag) for word in rollout.engine_args)
     if not is_limited and (engines & trainer or 0 < len(engines) < rollout.workers * each):
         raise InputError(
-            "an SGLang server would share its GPU: give each its own with rollout.gpus and "
-            "trainer.gpus, or limit it with --mem-fraction-static in rollout.engine_args"
+            f"{server.title} would share its GPU: give each server its own with rollout.gpus and "
+            f"trainer.gpus, or limit it with {server.memory_flag} in rollout.engine_args"
         )

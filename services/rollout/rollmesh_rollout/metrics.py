@@ -11,6 +11,8 @@ from rollmesh.telemetry.metrics import SECONDS_BUCKETS, PhaseClock
 
 
 class GroupStage(StrEnum):
+    """What a group in the worker is waiting for."""
+
     # Until the worker has weights that are new enough.
     WEIGHTS = "weights"
     # Until the engine has sampled its first token.
@@ -21,6 +23,8 @@ class GroupStage(StrEnum):
 
 
 class WorkerMetrics:
+    """The worker's Prometheus metrics."""
+
     def __init__(self, registry: CollectorRegistry) -> None:
         self.tokens = Counter("rollmesh_sampled_tokens", "Tokens sampled", registry=registry)
         self.version_lag = Gauge(
@@ -54,13 +58,13 @@ class WorkerMetrics:
         for stage in GroupStage:
             groups.labels(stage).set_function(partial(self._groups.__getitem__, stage))
 
-    def synced(self, transport: str, size: int, seconds: float) -> None:
+    def observe_weight_sync(self, transport: str, size: int, seconds: float) -> None:
         self._sync_bytes.labels(transport).inc(size)
         self._sync_seconds.labels(transport).observe(seconds)
 
     @contextmanager
-    def tracking_a_group(self) -> Iterator[Callable[[GroupStage], None]]:
-        """Yields the function that moves the group on."""
+    def track_group(self) -> Iterator[Callable[[GroupStage], None]]:
+        """Count a group while the block runs. Yields the function that moves it to a stage."""
         current: GroupStage | None = None
 
         def enter(stage: GroupStage | None) -> None:

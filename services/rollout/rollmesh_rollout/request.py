@@ -1,4 +1,4 @@
-"""A `GenerateRequest`, checked and read. Nothing here comes from the worker's own config."""
+"""Parses and checks a `GenerateRequest`. No setting comes from the worker's own config."""
 
 import secrets
 from dataclasses import dataclass
@@ -25,6 +25,8 @@ from rollmesh.v1 import generation_pb2 as pb
 
 @dataclass(frozen=True)
 class Prompt:
+    """A request's prompt, rendered and tokenized."""
+
     token_ids: list[int]
     messages: Messages
     # For the chat template.
@@ -35,6 +37,8 @@ class Prompt:
 
 @dataclass(frozen=True)
 class ParsedRequest:
+    """A `GenerateRequest` that has passed every check, in Python's types."""
+
     is_training: bool
     prompt: Prompt
     label: Any
@@ -46,7 +50,7 @@ class ParsedRequest:
     agent: Agent | None
 
     def seeds(self, slot: int | None) -> list[int]:
-        """A random stream for each (seed, slot, sample)."""
+        """A seed for each sample's random stream, which depends on (seed, slot, sample) alone."""
         return [
             xxhash.xxh3_64_intdigest(f"{self.seed} {slot} {index}".encode())
             for index in range(self.sampling.group_size)
@@ -54,8 +58,9 @@ class ParsedRequest:
 
 
 def parse_request(
-    request: pb.GenerateRequest, tokenizer: Tokenizer, listed_rewards: ListedRewards
+    request: pb.GenerateRequest, tokenizer: Tokenizer, allowlist: ListedRewards
 ) -> ParsedRequest:
+    """Raise `InvalidArgument`, naming the field, unless the request can be served."""
     if request.purpose not in (pb.PURPOSE_TRAIN, pb.PURPOSE_EVAL):
         raise InvalidArgument("purpose is required: PURPOSE_TRAIN or PURPOSE_EVAL")
     is_training = request.purpose == pb.PURPOSE_TRAIN
@@ -69,15 +74,13 @@ def parse_request(
 
     if is_training:
         sampling.require_replayable(records_supports=record_supports)
-        _check_training_fields(
-            request, is_trainable=bool(reward or agent or listed_rewards.allows_none)
-        )
+        _check_training_fields(request, is_trainable=bool(reward or agent or allowlist.allows_none))
     elif request.capacity_token:
         raise InvalidArgument("capacity_token is for training, but the purpose is PURPOSE_EVAL")
     sampling.require_bounded(records_supports=record_supports)
     sampling.require_in_vocabulary(tokenizer.vocabulary_size)
     if reward:
-        listed_rewards.require(reward)
+        allowlist.require(reward)
 
     prompt = _read_prompt(request.prompt, tokenizer, sampling.max_new_tokens)
     texts = to_json(prompt.source), request.label_json, request.metadata_json

@@ -1,4 +1,4 @@
-"""Samples while they are being generated."""
+"""Builds a sample from an engine's chunks."""
 
 from array import array
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from rollmesh_rollout.engines.base import Chunk
 
 
 class SampleBuilder:
-    """It keeps flat arrays: an object for each token would take several times the memory."""
+    """A sample under way, in flat arrays: an object for each token would take far more memory."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -25,10 +25,10 @@ class SampleBuilder:
         self._experts = ExpertRows()
         self._spans: list[pb.VersionSpan] = []
         self._finish_reason = pb.FINISH_REASON_UNSPECIFIED
-        # For streaming: the text sent so far, and where its last piece began and ended.
+        # For streaming: the text sent so far, and where its last delta began and ended.
         self._characters_sent = 0
-        self._piece_start = 0
-        self._piece_end = 0
+        self._delta_start = 0
+        self._delta_end = 0
 
     @property
     def expert_rows(self) -> int:
@@ -36,13 +36,14 @@ class SampleBuilder:
         return len(self._experts)
 
     def insert(self, token_ids: Sequence[int]) -> None:
-        """Tokens of a tool or of the template, which have no loss, support or version."""
+        """Append tokens of a tool or of the template, which have no loss, support or version."""
         self._token_ids.extend(token_ids)
         self._loss_mask += bytes(len(token_ids))
         self._logprobs.extend([0.0] * len(token_ids))
         self._support_offsets.extend(self._support_offsets[-1:] * len(token_ids))
 
     def extend(self, chunk: Chunk) -> None:
+        """Append sampled tokens."""
         last = self._spans[-1] if self._spans else None
         if not last or (last.version, last.end) != (chunk.weights.version, len(self._token_ids)):
             self._spans.append(
@@ -69,7 +70,7 @@ class SampleBuilder:
         )
 
     def to_sample(self, temperature: float) -> pb.Sample:
-        """Call it once: it gives up the supports, so that a long group is never held twice."""
+        """The finished sample. Call it once: it frees the supports, which would be held twice."""
         sample = pb.Sample(
             token_ids=self._token_ids,
             text=self._tokenizer.decode_response(self._token_ids),
@@ -91,12 +92,12 @@ class SampleBuilder:
     def _new_text(self) -> str:
         if self._finish_reason:
             return self._tokenizer.decode_response(self._token_ids)[self._characters_sent :]
-        # A token's text depends on the one before it, so decoding starts one piece back.
-        known = self._tokenizer.decode(self._token_ids[self._piece_start : self._piece_end])
-        longer = self._tokenizer.decode(self._token_ids[self._piece_start :])
+        # A token's text depends on the one before it, so decoding starts one delta back.
+        known = self._tokenizer.decode(self._token_ids[self._delta_start : self._delta_end])
+        longer = self._tokenizer.decode(self._token_ids[self._delta_start :])
         if len(longer) <= len(known) or longer.endswith("\N{REPLACEMENT CHARACTER}"):
             # A character is still incomplete.
             return ""
-        self._piece_start, self._piece_end = self._piece_end, len(self._token_ids)
+        self._delta_start, self._delta_end = self._delta_end, len(self._token_ids)
         self._characters_sent += len(longer) - len(known)
         return longer[len(known) :]

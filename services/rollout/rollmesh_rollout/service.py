@@ -1,21 +1,16 @@
-"""Puts a rollout worker together."""
+"""Wires up a rollout worker: engine, weight updates, rewards, agents and gRPC."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
-import math
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import NoReturn
-
-import torch
+from typing import NoReturn, cast
 
 from rollmesh.client import Client
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
-from rollmesh.models.causal_lm import CausalLM
-from rollmesh.models.loading import compute_dtype, load_model, pick_device
 from rollmesh.rewards.allowlist import ListedRewards
 from rollmesh.rewards.pool import RewardPool
 from rollmesh.rpc.channels import Channel, staleness_stub, weights_stub
@@ -28,8 +23,9 @@ from rollmesh.utils.aio import Observable, race
 from rollmesh.v1 import rollout_pb2, staleness_pb2, weights_pb2, weights_pb2_grpc
 from rollmesh.v1.rollout_pb2_grpc import add_RolloutServiceServicer_to_server
 from rollmesh.v1.weights_pb2_grpc import add_WeightsServiceServicer_to_server
+from rollmesh_rollout.engines import load_engine
 from rollmesh_rollout.engines.base import Engine
-from rollmesh_rollout.engines.torch.engine import TorchEngine
+from rollmesh_rollout.engines.server.weight_senders import BroadcastReceiver, TrainerSender
 from rollmesh_rollout.metrics import WorkerMetrics
 from rollmesh_rollout.openai_api.episodes import running_episodes
 from rollmesh_rollout.partition_watchdog import end_if_cut_off
@@ -38,6 +34,7 @@ from rollmesh_rollout.servicer import RolloutServicer
 from rollmesh_rollout.weight_sync.staging import RelayServicer, StagingBuffer
 from rollmesh_rollout.weight_sync.transports import (
     AlreadyStaged,
+    BroadcastTransport,
     GrpcTransport,
     SharedMemoryTransport,
     Transport,
@@ -46,8 +43,6 @@ from rollmesh_rollout.weight_sync.updater import WeightUpdater
 from rollmesh_rollout.worker import Worker
 
 log = logging.getLogger(__name__)
-
-_CPU_BATCH_SAMPLES = 32
 
 
 async def serve(
@@ -60,8 +55,9 @@ async def serve(
     run_id: str | None,
     index: int,
 ) -> None:
-    """From the config come the model, the worker's resources and the names of rewards and agents.
+    """Run a rollout worker until it has drained.
 
+    From the config come the model, the worker's resources and the names of rewards and agents.
     How to sample and score comes from each request alone.
     """
     async with (
@@ -72,27 +68,27 @@ async def serve(
         server.connect(trainer) as trainer_channel,
     ):
         await rewards.check(config.rewards)
-        listed = ListedRewards(
+        allowlist = ListedRewards(
             config.rewards.values(), allows_none=config.algorithm.trains_unscored
         )
         tokenizer = Tokenizer(config.model.source)
-        engine = _load_engine(config, tokenizer, index)
+        engine = load_engine(config, tokenizer, index)
 
         ledger = staleness_stub(staleness_channel)
         status = await call(ledger.GetStatus, staleness_pb2.GetStatusRequest(run_id=run_id or ""))
         run, run_id = Observable(status.run), status.run.run_id
-        holder = weights_stub(trainer_channel)
-        stage, metrics = StagingBuffer(engine, config.weights), WorkerMetrics(server.registry)
+        trainer_weights = weights_stub(trainer_channel)
+        staging, metrics = StagingBuffer(engine, config.weights), WorkerMetrics(server.registry)
         relays = config.weights.relay and config.weights.transport != "broadcast"
-        follower = WeightUpdater(
+        updater = WeightUpdater(
             engine,
             run,
-            holder,
-            _transports(server, engine, stage, holder, run),
+            trainer_weights,
+            _transports(server, engine, staging, trainer_weights, run),
             metrics,
             relay_address=server.address if relays else "",
         )
-        relay = RelayServicer(stage, run, server.registry)
+        relay = RelayServicer(staging, run, server.registry)
         add_WeightsServiceServicer_to_server(relay, server.grpc)
 
         async with Client(
@@ -103,12 +99,11 @@ async def serve(
                 run_id=run_id,
                 engine=engine,
                 tokenizer=tokenizer,
-                scorer=GroupScorer(rewards, listed, tokenizer, run),
+                scorer=GroupScorer(rewards, allowlist, tokenizer, run),
                 episodes=episodes,
                 staleness=ledger,
                 trainer=submitter,
                 metrics=metrics,
-                is_float32=_samples_in_float32(config, index),
             )
             servicer = RolloutServicer(worker)
             add_RolloutServiceServicer_to_server(servicer, server.grpc)
@@ -124,18 +119,18 @@ async def serve(
                 await race(
                     _report_health(server, engine, partial(follow_run, ledger, run), peer),
                     engine.run(),
-                    follower.follow(),
+                    updater.run(),
                     end_if_cut_off(staleness_channel, router_channel, trainer_channel),
                     serve_until_drained(),
                 )
 
 
-async def _drain(server: Server, servicer: RolloutServicer, patience_s: float) -> None:
-    """The router starts whatever is unfinished again on another worker, at no cost to its slot."""
+async def _drain(server: Server, servicer: RolloutServicer, timeout_s: float) -> None:
+    """Finish the groups in flight. The router restarts what is left elsewhere, at no cost."""
     log.info("draining", extra=fields(groups=servicer.in_flight.value))
     await server.report_unhealthy()
     try:
-        await asyncio.wait_for(servicer.drain(), patience_s)
+        await asyncio.wait_for(servicer.drain(), timeout_s)
     except TimeoutError:
         log.warning("rollout.drain_s is over, and %d groups move on", servicer.in_flight.value)
 
@@ -161,58 +156,22 @@ async def _report_health(
 def _transports(
     server: Server,
     engine: Engine,
-    stage: StagingBuffer,
+    staging: StagingBuffer,
     trainer: weights_pb2_grpc.WeightsServiceAsyncStub,
     run: Observable[staleness_pb2.RunState],
 ) -> list[Transport]:
-    """In the order in which they are tried."""
-    if stage.settings.transport == "broadcast":
-        from rollmesh_rollout.engines.server import engine as sglang
-        from rollmesh_rollout.engines.server.weight_senders import TrainerSender
-        from rollmesh_rollout.engines.sglang.factory import BroadcastTransport
-
-        assert isinstance(engine, sglang.SglangEngine)
-        return [
-            BroadcastTransport(engine, TrainerSender(trainer, run.value.run_id, server.address))
-        ]
-    nearby = [SharedMemoryTransport(stage)] if stage.settings.transport == "auto" else []
-    network = GrpcTransport(stage, trainer, server.connect, lambda its: its == run.value.weights)
-    return [AlreadyStaged(stage), *nearby, network]
-
-
-def _load_engine(config: RunConfig, tokenizer: Tokenizer, index: int) -> Engine:
-    if config.rollout.engine == "sglang":
-        from rollmesh_rollout.engines.sglang.factory import make_engine
-
-        return make_engine(config, tokenizer, index)
-    device = pick_device(config.rollout.gpus, index)
-    dtype = compute_dtype(config.model.dtype, device)
-    policy = CausalLM(load_model(config.model.source, dtype, device))
-    log.info("sampling in %s on %s, with %d threads", dtype, device, torch.get_num_threads())
-    sharing = math.ceil(config.rollout.workers / len(config.rollout.gpus or [device]))
-    max_samples = config.rollout.max_batch_samples
-    if device.type == "cpu":
-        # A wider batch is hardly faster there, and would hold up the step that is due first.
-        step_samples = config.run.groups_per_step * config.sampling.group_size
-        max_samples = min(max_samples, max(step_samples, _CPU_BATCH_SAMPLES))
-    return TorchEngine(
-        policy,
-        tokenizer,
-        max_samples,
-        engines_on_device=sharing,
-        timeout_s=config.rollout.engine_timeout_s,
-    )
-
-
-def _samples_in_float32(config: RunConfig, index: int) -> bool:
-    if config.rollout.engine != "torch":
-        return False
-    device = pick_device(config.rollout.gpus, index)
-    return compute_dtype(config.model.dtype, device) == torch.float32
+    """The weight transports, in the order in which they are tried."""
+    if staging.settings.transport == "broadcast":
+        # Validation has made sure that the engine's spec says `takes_broadcast`.
+        sender = TrainerSender(trainer, run.value.run_id, server.address)
+        return [BroadcastTransport(cast(BroadcastReceiver, engine), sender)]
+    nearby = [SharedMemoryTransport(staging)] if staging.settings.transport == "auto" else []
+    network = GrpcTransport(staging, trainer, server.connect, lambda its: its == run.value.weights)
+    return [AlreadyStaged(staging), *nearby, network]
 
 
 async def _stay_registered(worker: Worker, channel: Channel) -> NoReturn:
-    """A late worker catches up before it gets traffic."""
+    """Register with the router, but only while serving: a late worker catches up first."""
 
     async def version() -> int:
         return (await worker.engine.serving.until(lambda weights: weights.digest)).version

@@ -1,4 +1,4 @@
-"""RolloutService."""
+"""The gRPC servicer of `RolloutService`."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -15,6 +15,8 @@ from rollmesh_rollout.worker import Worker
 
 
 class RolloutServicer(RolloutServiceServicer):
+    """Admits requests to a `Worker`, and counts them so that it can drain."""
+
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._is_draining = False
@@ -46,7 +48,7 @@ class RolloutServicer(RolloutServiceServicer):
         try:
             with self._admission.admit(request):
                 async with (
-                    self._turn(request),
+                    self._queued(request),
                     aclosing(self._worker.generate(request, stream_tokens=stream_tokens)) as events,
                 ):
                     async for event in events:
@@ -55,7 +57,7 @@ class RolloutServicer(RolloutServiceServicer):
             self.in_flight.set(self.in_flight.value - 1)
 
     @asynccontextmanager
-    async def _turn(self, request: pb.GenerateRequest) -> AsyncIterator[None]:
+    async def _queued(self, request: pb.GenerateRequest) -> AsyncIterator[None]:
         """Evaluations queue here, so that the queues of the engine and the rewards stay short."""
         if is_training(request):
             yield

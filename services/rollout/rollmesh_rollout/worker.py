@@ -1,4 +1,4 @@
-"""The path of one group through a worker."""
+"""The path of one group through a worker: check, sample, score, submit."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from rollmesh.client import Client
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import Aborted, FailedPrecondition, InvalidArgument, require_run
 from rollmesh.generation.groups import episode_rows
+from rollmesh.generation.model_input import ModelInput
 from rollmesh.limits import MAX_CALLS_PER_RPC
 from rollmesh.rpc.quotas import Quota
 from rollmesh.rpc.retry import call
@@ -22,13 +23,12 @@ from rollmesh.utils.json import to_json
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh.v1 import staleness_pb2, staleness_pb2_grpc
 from rollmesh_rollout.engines.base import Chunk, Engine
-from rollmesh_rollout.failed_answers import fill_in_lowest, record_early_stops
 from rollmesh_rollout.metrics import GroupStage, WorkerMetrics
 from rollmesh_rollout.openai_api.episodes import Episodes
 from rollmesh_rollout.openai_api.session import EpisodeContext
 from rollmesh_rollout.request import ParsedRequest, parse_request
 from rollmesh_rollout.sample_builder import SampleBuilder
-from rollmesh_rollout.scoring import GroupScorer
+from rollmesh_rollout.scoring import GroupScorer, fill_in_lowest, record_early_stops
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +41,8 @@ _ALREADY_COMMITTED = (
 
 @dataclass(frozen=True)
 class Worker:
+    """The core of a rollout worker, without gRPC."""
+
     address: str
     run_id: str
     engine: Engine
@@ -50,7 +52,6 @@ class Worker:
     staleness: staleness_pb2_grpc.StalenessServiceAsyncStub
     trainer: Client
     metrics: WorkerMetrics
-    is_float32: bool = False
     _unchecked: Quota = field(
         default_factory=lambda: Quota(MAX_CALLS_PER_RPC, "requests that await their check")
     )
@@ -58,9 +59,9 @@ class Worker:
     async def generate(
         self, request: pb.GenerateRequest, *, stream_tokens: bool
     ) -> AsyncGenerator[pb.GenerateStreamResponse, None]:
-        """The last event has the result."""
+        """Serve one request. The last event has the result."""
         follow_request(request)
-        order, token = await self._check(request)
+        parsed, token = await self._check(request)
         last = pb.GenerateStreamResponse(result=pb.GenerateResponse(worker=self.address))
         result = last.result
         pinned = request.pinned_weights if request.HasField("pinned_weights") else None
@@ -72,7 +73,7 @@ class Worker:
                 return
             slot, floor = token.slot, token.floor
 
-        with self.metrics.tracking_a_group() as enter:
+        with self.metrics.track_group() as enter:
             enter(GroupStage.WEIGHTS)
             if pinned is not None:
                 await self._await_pinned(pinned)
@@ -92,45 +93,47 @@ class Worker:
 
             samples: Iterable[pb.Sample]
             early_stops: dict[int, str] = {}
-            if order.agent:
-                setting = EpisodeContext(
+            if parsed.agent:
+                context = EpisodeContext(
                     self.engine,
                     self.tokenizer,
-                    order,
-                    order.agent,
+                    parsed,
+                    parsed.agent,
                     request.record_experts,
                     on_chunks,
                 )
-                samples, early_stops = await self.episodes.run(setting, order.seeds(slot))
+                samples, early_stops = await self.episodes.run(context, parsed.seeds(slot))
             else:
-                drafts = [SampleBuilder(self.tokenizer) for _ in range(order.sampling.group_size)]
+                builders = [
+                    SampleBuilder(self.tokenizer) for _ in range(parsed.sampling.group_size)
+                ]
                 generation = self.engine.generate(
-                    order.prompt.token_ids,
-                    order.seeds(slot),
-                    order.sampling,
-                    order.record_supports,
+                    ModelInput(parsed.prompt.token_ids),
+                    parsed.seeds(slot),
+                    parsed.sampling,
+                    parsed.record_supports,
                     experts_from=0 if request.record_experts else None,
                 )
                 async with aclosing(generation):
                     async for chunks in generation:
                         on_chunks(chunks)
-                        if deltas := _extend(drafts, chunks, stream_tokens):
+                        if deltas := _add_chunks(builders, chunks, stream_tokens):
                             yield pb.GenerateStreamResponse(deltas=deltas)
-                samples = (draft.to_sample(order.sampling.temperature) for draft in drafts)
+                samples = (builder.to_sample(parsed.sampling.temperature) for builder in builders)
 
             enter(GroupStage.SCORING)
             timing.sampled = time.time()
-            group = await asyncio.to_thread(_assemble, request, order, samples, slot)
-            group.is_float32 = self.is_float32
-            await self.scorer.score(request, order, group)
+            group = await asyncio.to_thread(_assemble, request, parsed, samples, slot)
+            group.is_float32 = self.engine.is_float32
+            await self.scorer.score(request, parsed, group)
             record_early_stops(group, early_stops)
-            if order.is_training:
+            if parsed.is_training:
                 # In an evaluation, a borrowed score could flatter the model.
                 fill_in_lowest(group)
             timing.scored = time.time()
             group.timing.CopyFrom(timing)
             _summarize(group, result)
-            if order.is_training and not request.return_group:
+            if parsed.is_training and not request.return_group:
                 enter(GroupStage.SUBMITTING)
                 result.outcome = await self.trainer.submit(request.capacity_token, group)
             else:
@@ -140,26 +143,26 @@ class Worker:
     async def _check(
         self, request: pb.GenerateRequest
     ) -> tuple[ParsedRequest, staleness_pb2.CapacityToken | None]:
-        """Past this, the staleness service's budget bounds the training requests."""
+        """Parse the request and check its capacity token, past which the ledger bounds training."""
         with self._unchecked.hold():
-            order = await asyncio.to_thread(
-                parse_request, request, self.tokenizer, self.scorer.listed
+            parsed = await asyncio.to_thread(
+                parse_request, request, self.tokenizer, self.scorer.allowlist
             )
             require_run(request.run_id or self.run_id, self.run_id)
-            if order.agent:
-                self.episodes.pool.require(order.agent)
+            if parsed.agent:
+                self.episodes.pool.require(parsed.agent)
             if request.record_experts:
-                tokens = len(order.prompt.token_ids) + order.sampling.max_new_tokens
-                order.sampling.require_bounded(
-                    records_supports=order.record_supports,
+                tokens = len(parsed.prompt.token_ids) + parsed.sampling.max_new_tokens
+                parsed.sampling.require_bounded(
+                    records_supports=parsed.record_supports,
                     expert_bytes=self.engine.require_routing().size_in_bytes(tokens),
                 )
-            if not order.is_training:
-                return order, None
+            if not parsed.is_training:
+                return parsed, None
             check = staleness_pb2.CheckTokenRequest(
                 run_id=self.run_id, capacity_token=request.capacity_token
             )
-            return order, (await call(self.staleness.CheckToken, check)).token
+            return parsed, (await call(self.staleness.CheckToken, check)).token
 
     async def _await_pinned(self, pinned: pb.WeightsId) -> None:
         """Wait while this worker lags behind the pinned weights."""
@@ -173,27 +176,27 @@ class Worker:
             await self.engine.serving.other_than(serving)
 
 
-def _extend(
-    drafts: list[SampleBuilder], chunks: list[Chunk], with_deltas: bool
+def _add_chunks(
+    builders: list[SampleBuilder], chunks: list[Chunk], with_deltas: bool
 ) -> list[pb.SampleDelta]:
     deltas = []
     for chunk in chunks:
-        drafts[chunk.sample].extend(chunk)
+        builders[chunk.sample].extend(chunk)
         if with_deltas:
-            deltas.append(drafts[chunk.sample].delta(chunk))
+            deltas.append(builders[chunk.sample].delta(chunk))
     return deltas
 
 
 def _assemble(
     request: pb.GenerateRequest,
-    order: ParsedRequest,
+    parsed: ParsedRequest,
     samples: Iterable[pb.Sample],
     slot: int | None,
 ) -> pb.Group:
     return pb.Group(
         samples=samples,
-        prompt_token_ids=order.prompt.token_ids,
-        prompt_json=to_json(order.prompt.source),
+        prompt_token_ids=parsed.prompt.token_ids,
+        prompt_json=to_json(parsed.prompt.source),
         label_json=request.label_json,
         metadata_json=request.metadata_json,
         purpose=request.purpose,
@@ -202,29 +205,29 @@ def _assemble(
         mask=request.mask,
         record_experts=request.record_experts,
         reward=request.reward,
-        agent=request.agent if order.agent else None,
+        agent=request.agent if parsed.agent else None,
         source=request.source,
     )
 
 
 def _summarize(group: pb.Group, result: pb.GenerateResponse) -> None:
     result.response_tokens = sum(sum(sample.loss_mask) for sample in group.samples)
-    episodes = (group.samples[rows[-1]] for rows in episode_rows(group))
+    episodes = (group.samples[indices[-1]] for indices in episode_rows(group))
     if rewards := [sample.reward for sample in episodes if sample.HasField("reward")]:
         result.mean_reward = statistics.fmean(rewards)
-    about = fields(
+    details = fields(
         tokens=result.response_tokens,
         reward=result.mean_reward if rewards else None,
         sampling_seconds=round(group.timing.sampled - group.timing.started, 3),
         scoring_seconds=round(group.timing.scored - group.timing.sampled, 3),
     )
-    log.info("generated", extra=about)
+    log.info("generated", extra=details)
 
 
 def _earlier_outcome(
     token: staleness_pb2.CapacityToken, wants_group: bool
 ) -> pb.SubmitOutcome.ValueType:
-    """The answer to a retry whose first reply was lost."""
+    """The reply to a retry whose first reply was lost."""
     if token.state in _ALREADY_COMMITTED and not wants_group:
         return pb.SUBMIT_OUTCOME_DUPLICATE
     if token.reason == staleness_pb2.RELEASE_REASON_FILTERED and not wants_group:

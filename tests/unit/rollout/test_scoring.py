@@ -1,7 +1,5 @@
-"""The scores of answers and episodes that fail, and the trials that `check` makes."""
+"""The scores of responses and episodes that fail."""
 
-import json
-import sys
 from dataclasses import replace
 
 import pytest
@@ -9,9 +7,7 @@ from prometheus_client import CollectorRegistry
 
 from rollmesh import RewardSample
 from rollmesh.config.sections.reward import RewardSection
-from rollmesh.data.dataset import load_run_data
 from rollmesh.data.tokenizer import Tokenizer
-from rollmesh.errors import InputError
 from rollmesh.generation.agent import agent_to_proto
 from rollmesh.generation.proto_convert import mask_to_proto, reward_to_proto, sampling_to_proto
 from rollmesh.rewards.allowlist import ListedRewards
@@ -27,18 +23,13 @@ from rollmesh.v1 import (
     Sample,
     WeightsId,
 )
-from rollmesh_cli.commands.check.rewards import try_job
-from rollmesh_cli.commands.score import score_file
-from rollmesh_rollout.failed_answers import fill_in_lowest
 from rollmesh_rollout.metrics import WorkerMetrics
 from rollmesh_rollout.openai_api.episodes import running_episodes
 from rollmesh_rollout.request import parse_request
-from rollmesh_rollout.scoring import GroupScorer, write_score
+from rollmesh_rollout.scoring import GroupScorer, fill_in_lowest, write_score
 from rollmesh_rollout.worker import Worker
 from rollmesh_trainer.algorithms.advantages import dr_grpo, group_advantages
-from rollmesh_trainer.algorithms.custom import Functions, try_functions
 from rollmesh_trainer.algorithms.filters import GroupFilter
-from tests.support.jobs import write_rows
 from tests.support.sessions import Script, call_text, chat_folder
 
 OWN = """
@@ -70,18 +61,18 @@ def job(job):
     return job
 
 
-async def test_an_answer_that_leaves_no_score_gets_its_groups_lowest(job):
+async def test_a_response_that_leaves_no_score_gets_its_groups_lowest(job):
     async def grade(texts, function="one", **keys):
         reward = RewardSection(function=f"own.py:{function}", timeout_s=0.5, retries=0, **keys)
-        samples = [RewardSample("", text, [], None, {}, [], "stop") for text in texts.split()]
-        group = Group(samples=[Sample() for _ in samples])
-        for row, score in zip(group.samples, await pool.score(reward, samples), strict=True):
-            write_score(row, score)
+        inputs = [RewardSample("", text, [], None, {}, [], "stop") for text in texts.split()]
+        group = Group(samples=[Sample() for _ in inputs])
+        for sample, score in zip(group.samples, await pool.score(reward, inputs), strict=True):
+            write_score(sample, score)
         fill_in_lowest(group)
         return group
 
     def rewards(group):
-        return [row.reward if row.HasField("reward") else None for row in group.samples]
+        return [sample.reward if sample.HasField("reward") else None for sample in group.samples]
 
     async with RewardPool(job.folder, 1) as pool:
         looped = await grade("1 loop x x")
@@ -90,10 +81,10 @@ async def test_an_answer_that_leaves_no_score_gets_its_groups_lowest(job):
         assert rewards(await grade("5 3 x down skip")) == [5, 3, 3, None, None]
         assert rewards(await grade("0 0 x")) == [0, 0, -1]
         assert rewards(await grade("5 3 x", on_error="unscored")) == [5, 3, None]
-        # One answer spoils a group's call, and the others are still scored.
+        # One response spoils a group's call, and the others are still scored.
         spoilt = await grade("5 x 3", "batch", mode="group")
         assert rewards(spoilt) == [5, 3, 3]
-        assert [bool(row.reward_error) for row in spoilt.samples] == [False, True, False]
+        assert [bool(sample.reward_error) for sample in spoilt.samples] == [False, True, False]
         broken = [await grade("x y"), await grade("x y", "batch", mode="group")]
     for group in broken:
         assert "could not convert" in GroupFilter(job.load()).cause_to_drop(group)
@@ -127,14 +118,14 @@ async def generate(job, tiny, monkeypatch, agent, replies, size, is_training=Tru
         agent=agent_to_proto(config.agent),
         return_group=True,
     )
-    listed = ListedRewards(config.rewards.values())
+    allowlist = ListedRewards(config.rewards.values())
 
     async def without_a_ledger(*_):
-        return replace(parse_request(request, tokenizer, listed), is_training=is_training), None
+        return replace(parse_request(request, tokenizer, allowlist), is_training=is_training), None
 
     monkeypatch.setattr(Worker, "_check", without_a_ledger)
     async with RewardPool(job.folder, 1) as pool, running_episodes(config) as episodes:
-        scorer = GroupScorer(pool, listed, tokenizer, Observable(RunState()))
+        scorer = GroupScorer(pool, allowlist, tokenizer, Observable(RunState()))
         metrics = WorkerMetrics(CollectorRegistry())
         worker = Worker("", "run", engine, tokenizer, scorer, episodes, None, None, metrics)
         (last,) = [event async for event in worker.generate(request, stream_tokens=False)]
@@ -149,14 +140,14 @@ async def test_an_episode_that_stops_early_is_scored_as_it_stands(
     job, tiny, monkeypatch, is_training, expected
 ):
     replies = ["9", "4", "2.0", "x.0", "babble", "outage"]
-    rows = await generate(job, tiny, monkeypatch, "own.py:agent", replies, 6, is_training)
-    assert [row.reward if row.HasField("reward") else None for row in rows] == expected
-    assert [bool(row.reward_error) for row in rows] == [False] * 2 + [True] * 4
-    assert "Max turns" in rows[3].reward_error and "could not convert" in rows[3].reward_error
+    samples = await generate(job, tiny, monkeypatch, "own.py:agent", replies, 6, is_training)
+    assert [sample.reward if sample.HasField("reward") else None for sample in samples] == expected
+    assert [bool(sample.reward_error) for sample in samples] == [False] * 2 + [True] * 4
+    assert "Max turns" in samples[3].reward_error and "could not convert" in samples[3].reward_error
 
     # An agent that raises in every episode still stops the run.
     groups = GroupFilter(job.load("staleness.max_fruitless_groups=1"))
-    causes = [groups.cause_to_drop(Group(samples=[rows[2]] * 2)) for _ in range(2)]
+    causes = [groups.cause_to_drop(Group(samples=[samples[2]] * 2)) for _ in range(2)]
     assert causes[0] is None and "Max turns exceeded" in causes[1]
 
 
@@ -182,74 +173,3 @@ async def test_a_loop_that_the_agents_sdk_ends_is_trained_against(job, tiny, mon
     done, looped = await generate(job, tiny, monkeypatch, "sdk.py:run", replies, 2)
     assert (done.reward, looped.HasField("reward"), looped.reward) == (1, True, 0)
     assert "MaxTurnsExceeded" in looped.reward_error
-
-
-def test_a_loss_and_an_advantage_may_use_relative_imports(job, monkeypatch):
-    monkeypatch.setattr("sys.meta_path", [*sys.meta_path])
-    monkeypatch.setattr("sys.path", [*sys.path])
-    (package := job.folder / "own_method").mkdir()
-    (package / "scales.py").write_text("SCALE = 3")
-    (package / "steps.py").write_text(
-        "from .scales import SCALE\n"
-        "def advantage(rewards): return [SCALE * reward for reward in rewards]\n"
-        "def loss(batch): return -SCALE * batch.logprobs * batch.advantages"
-    )
-    keys = (f"algorithm.{key}=own_method/steps.py:{key}" for key in ("advantage", "loss"))
-    try_functions(config := job.load(*keys))
-    assert Functions.of(config).advantage([1, 2]) == [3, 6]
-
-
-async def trial(job, *assignments):
-    config = job.load(*assignments, unset=["eval"])
-    return await try_job(config, load_run_data(config, Tokenizer(config.model.source)))
-
-
-async def test_check_shows_a_rewards_scores_and_warns_of_0_for_the_label(job):
-    write_rows(job.folder / "train.jsonl", [{"prompt": "Who?", "label": ["Ada", "Lovelace"]}])
-    right = await trial(job, "reward.function=exact_match")
-    shown = right.facts["reward trial"]
-    assert shown.startswith("1 for the label; ") and shown.endswith("0 for a wrong answer")
-    assert not right.warnings
-    zero = await trial(job, "reward={function='rewards.py:constant',kwargs={value=0}}")
-    assert ["0 even for the label" in warning for warning in zero.warnings] == [True]
-
-
-async def test_check_tries_an_agent_on_scripted_replies(job, tiny):
-    async def try_agent(body):
-        (job.folder / "tried.py").write_text(
-            f"import json\nfrom rollmesh import run_tools\nasync def run(task):\n    {body}"
-        )
-        model = f"model.name={chat_folder(tiny)}"
-        return await trial(job, model, "agent.function=tried.py:run", "sampling.max_new_tokens=30")
-
-    write_rows(job.folder / "train.jsonl", [{"prompt": "Who?", "label": "Ada"}])
-    reply = "(await run_tools(task, []))[-1]['content']"
-    sound = await try_agent(f"return {reply} == task.label")
-    assert (sound.facts["agent trial"], sound.warnings) == (
-        "it returned 1 after 1 scripted reply",
-        [],
-    )
-    (odd,) = (await try_agent(f"return json.loads({reply})['action']")).warnings
-    assert "with scripted replies, " in odd
-    with pytest.raises(InputError, match=r"line 1: KeyError: 'level' \(.*tried\.py, line 4\)"):
-        await try_agent("task.metadata['level']")
-    with pytest.raises(InputError, match="NameError"):
-        await try_agent(f"return {reply} == lable")
-
-
-async def test_score_gives_a_reward_a_stored_episode_whole(tmp_path, capsys):
-    (tmp_path / "own.py").write_text(
-        "def native(sample):\n    print('seen')\n"
-        "    return {'score': len(sample.messages), 'ratio': float('nan')}\n"
-        "def trl(completions, **_): return [len(completions[0])]"
-    )
-    turns = [{"role": role, "content": "a"} for role in ("user", "assistant", "tool", "assistant")]
-    line = {"prompt": turns[:1], "response": "a", "messages": turns, "prompt_message_count": 1}
-    with_reference = {"response": "b", "messages": turns[:2]}
-    write_rows(path := tmp_path / "step-1.jsonl", [line, with_reference])
-    for style in ("native", "trl"):
-        reward = RewardSection(function=f"{tmp_path}/own.py:{style}", style=style)
-        await score_file(reward, path, "label")
-    printed = capsys.readouterr()
-    assert [json.loads(line)["reward"] for line in printed.out.splitlines()] == [4, 1, 3, 1]
-    assert "printed: seen" in printed.err and "line 1: component 'ratio': nan" in printed.err

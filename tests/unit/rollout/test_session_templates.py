@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from rollmesh.data.tokenizer import Tokenizer
-from rollmesh_rollout.openai_api.chat_template import Template
+from rollmesh_rollout.openai_api.chat_template import SessionTemplate
 from rollmesh_rollout.openai_api.session import Session
-from rollmesh_rollout.openai_api.tool_parsers import Call, tool_format
+from rollmesh_rollout.openai_api.tool_parsers import ToolCall, tool_format
 from tests.support.models import make_tokenizer
 from tests.support.sessions import QUESTION, Script, setting_for
 
@@ -18,6 +18,17 @@ PARAMETERS = {"type": "object", "properties": {"key": {"type": "string"}}}
 TOOLS = [
     {"type": "function", "function": {"name": "f", "description": "", "parameters": PARAMETERS}}
 ]
+
+
+def published(tiny, folder, name, end, response_template=None):
+    config = json.loads((tiny.folder("llama") / "config.json").read_text())
+    config |= {"max_position_embeddings": 9999, "eos_token_id": None}
+    (folder / "config.json").write_text(json.dumps(config))
+    saved = make_tokenizer((TEMPLATES / f"{name}.jinja").read_text())
+    saved.add_special_tokens({"eos_token": end})
+    saved.response_template = response_template
+    saved.save_pretrained(folder)
+    return Tokenizer(str(folder))
 
 
 @pytest.mark.parametrize(
@@ -36,19 +47,13 @@ TOOLS = [
 async def test_what_follows_a_reply_is_what_the_template_writes_there(
     tiny, tmp_path, name, end, parser, call_count
 ):
-    config = json.loads((tiny.folder("llama") / "config.json").read_text())
-    config |= {"max_position_embeddings": 9999, "eos_token_id": None}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    saved = make_tokenizer((TEMPLATES / f"{name}.jinja").read_text())
-    saved.add_special_tokens({"eos_token": end})
-    saved.save_pretrained(tmp_path)
-    tokenizer = Tokenizer(str(tmp_path))
+    tokenizer = published(tiny, tmp_path, name, end)
     tools = tool_format("auto", tokenizer.template_source)
     assert tools is tool_format(parser, "")
 
-    template = Template(tokenizer, tools, TOOLS, {})
+    template = SessionTemplate(tokenizer, tools, TOOLS, {})
     thought = "hm</think>" if template.render(QUESTION).rstrip().endswith("<think>") else ""
-    calls = tools.write([Call("f", {"key": key}) for key in "ab"[:call_count]])
+    calls = tools.write([ToolCall("f", {"key": key}) for key in "ab"[:call_count]])
     replies = calls.replace('"f"', '"g"').replace("=f>", "=g>"), calls, "Oslo", "Yes"
     engine = Script(tokenizer, [tokenizer.encode(thought + text + end)[1:] for text in replies])
     session, messages = (
@@ -63,19 +68,19 @@ async def test_what_follows_a_reply_is_what_the_template_writes_there(
         results = [{"role": "tool", "tool_call_id": call["id"], "content": "7"} for call in made]
         messages += [choice.message, *(results or [{"role": "user", "content": "Sure?"}])]
 
-    (row,) = session.trajectory.to_samples(1.0)
-    seen = json.loads(row.messages_json)
+    (sample,) = session.trajectory.to_samples(1.0)
+    seen = json.loads(sample.messages_json)
     # A wrong call is stored with its text, which Llama's template would get as one more turn.
     seen = [message | {"content": ""} if "tool_calls" in message else message for message in seen]
     places = [place for place, message in enumerate(seen) if message["role"] == "assistant"]
-    assert len(places) == len(row.version_spans) == 4
+    assert len(places) == len(sample.version_spans) == 4
     for place, later, reply, following in zip(
-        places, places[1:], row.version_spans, row.version_spans[1:], strict=False
+        places, places[1:], sample.version_spans, sample.version_spans[1:], strict=False
     ):
         # The template's text from the end token that closes the reply to where the next begins.
         ends_before = template.render(seen[:place]).count(end)
         expected = template.render(seen[:later]).split(end, ends_before + 1)[-1]
-        assert list(row.token_ids[reply.end : following.start]) == tokenizer.encode(expected)[1:]
+        assert list(sample.token_ids[reply.end : following.start]) == tokenizer.encode(expected)[1:]
         assert (
             "Sure?" if place == places[2] else "7" if place == places[1] else "Error"
         ) in expected

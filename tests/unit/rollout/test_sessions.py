@@ -14,7 +14,7 @@ from rollmesh.errors import Unavailable
 from rollmesh_rollout.openai_api.request import ApiError
 from rollmesh_rollout.openai_api.server import SessionServer
 from rollmesh_rollout.openai_api.session import Session
-from rollmesh_rollout.openai_api.tool_parsers import Call, tool_format
+from rollmesh_rollout.openai_api.tool_parsers import ToolCall, tool_format
 from tests.support.models import END, TAG
 from tests.support.models import TEMPLATE as PLAIN_TEMPLATE
 from tests.support.sessions import (
@@ -27,8 +27,8 @@ from tests.support.sessions import (
     call_text,
     chat_folder,
     open_session,
-    rows_of,
     sampled_text,
+    samples_of,
     setting_for,
     user,
     with_results,
@@ -89,16 +89,16 @@ async def test_inserted_ids_are_the_templates_own_and_carry_no_loss(scripted, ti
         messages = with_results(QUESTION, (await ask(client, tools=TOOLS)).message, "1", "2")
         await ask(client, messages, tools=TOOLS)
         await ask(client, [*messages, assistant("so"), user("sure?")], tools=TOOLS)
-    (row,) = rows_of(session)
-    assert sampled_text(tokenizer, row) == f"{calls}<end>so<end>yes<end>"
+    (sample,) = samples_of(session)
+    assert sampled_text(tokenizer, sample) == f"{calls}<end>so<end>yes<end>"
     if knows_tools:
-        text = tokenizer.render(json.loads(row.messages_json)[:-1], {"tools": TOOLS})
-        assert all_ids(row) == tokenizer.encode(f"{text}yes<end>")
+        text = tokenizer.render(json.loads(sample.messages_json)[:-1], {"tools": TOOLS})
+        assert all_ids(sample) == tokenizer.encode(f"{text}yes<end>")
         assert "<end>\n<tag>user\n<tool_response>1</tool_response>\n<tool_response>2" in text
     else:
-        assert '{"name": "look_up"' in tokenizer.decode(row.prompt_token_ids)
+        assert '{"name": "look_up"' in tokenizer.decode(sample.prompt_token_ids)
         results = "\n".join(f"<tool_response>\n{n}\n</tool_response>" for n in "12")
-        assert tokenizer.decode(row.token_ids) == (
+        assert tokenizer.decode(sample.token_ids) == (
             f"{calls}<end>user: {results}<end>assistant:so<end>user: sure?<end>assistant:yes<end>"
         )
 
@@ -139,7 +139,7 @@ async def test_published_templates_show_the_tools_and_take_whatever_the_model_wr
     scripted, tiny, name, end, parser, seam
 ):
     tokenizer, draw = published(tiny, name, end), MASKED | {"max_new_tokens": 300}
-    calls = tool_format(parser, "").write([Call("look_up", {"key": key}) for key in "ab"])
+    calls = tool_format(parser, "").write([ToolCall("look_up", {"key": key}) for key in "ab"])
     async with scripted("", calls, "ok", tokenizer=tokenizer, draw=draw) as (_, client, engine):
         messages = [*QUESTION, (await ask(client, tools=TOOLS)).message, user("well?")]
         reply = (await ask(client, messages, tools=TOOLS)).message
@@ -167,7 +167,7 @@ async def test_of_replies_that_read_the_same_the_one_that_is_sent_back_is_contin
     async with scripted(*replies) as (session, client, _):
         first, _ = [(await ask(client, tools=TOOLS)).message for _ in range(2)]
         await ask(client, [*QUESTION, first, user("on")], tools=TOOLS)
-    assert sampled_text(tokenizer, rows_of(session)[-1]) == f"{replies[0]}<end>ok<end>"
+    assert sampled_text(tokenizer, samples_of(session)[-1]) == f"{replies[0]}<end>ok<end>"
 
 
 async def test_a_turn_that_ends_just_after_its_episode_is_not_added(tokenizer):
@@ -192,7 +192,7 @@ async def test_sampled_ids_are_kept_where_their_text_would_tokenize_otherwise(sc
     assert tokenizer.encode(text)[1:] != ids[:-1]
     (first, _), (second, _) = engine.requests
     assert second[: len(first) + len(ids)] == first + ids
-    assert len(rows_of(session)) == 1
+    assert len(samples_of(session)) == 1
 
 
 async def test_a_history_that_branches_or_is_rewritten_trains_each_token_once(scripted, tokenizer):
@@ -202,13 +202,13 @@ async def test_a_history_that_branches_or_is_rewritten_trains_each_token_once(sc
         await ask(client, [*QUESTION, assistant("a"), user("right")])
         await ask(client, [*QUESTION, assistant("a summary"), user("on")])
         await ask(client, [user("two")], n=2)
-    rows = rows_of(session)
-    texts = [sampled_text(tokenizer, row).replace("<end>", "") for row in rows]
+    samples = samples_of(session)
+    texts = [sampled_text(tokenizer, sample).replace("<end>", "") for sample in samples]
     assert texts[:3] == ["ab", "c", "d"] and sorted(texts[3:]) == ["e", "f"]
     contexts = [
-        all_ids(row)[: span.start - len(row.token_ids)]
-        for row in rows
-        for span in row.version_spans
+        all_ids(sample)[: span.start - len(sample.token_ids)]
+        for sample in samples
+        for span in sample.version_spans
     ]
     assert contexts == [prompt for prompt, _ in engine.requests]
 
@@ -231,8 +231,8 @@ async def test_the_model_hears_of_a_broken_call_and_the_episode_goes_on(
         messages = with_results(QUESTION, (await ask(client, tools=TOOLS)).message, "1")
         assert (await ask(client, messages, tools=TOOLS)).message.content == "ok"
     assert told in tokenizer.decode(engine.requests[1][0]).partition("<tool_response>Error: ")[2]
-    (row,) = rows_of(session)
-    assert sampled_text(tokenizer, row) == f"{broken}<end>{call_text('a')}<end>ok<end>"
+    (sample,) = samples_of(session)
+    assert sampled_text(tokenizer, sample) == f"{broken}<end>{call_text('a')}<end>ok<end>"
 
 
 @pytest.mark.parametrize(
@@ -244,17 +244,17 @@ async def test_a_stop_string_keeps_the_model_from_inventing_a_result(
     async with scripted(f"{call_text('a')}<tool_response>42", "ok") as (session, client, _):
         reply = (await ask(client, tools=TOOLS, **parameters)).message
         await ask(client, with_results(QUESTION, reply, "7"), tools=TOOLS)
-    (row,) = rows_of(session)
-    assert sampled_text(tokenizer, row) == f"{call_text('a')}{kept}ok<end>"
-    assert f"{kept}<end>\n<tag>user\n<tool_response>7<" in tokenizer.decode(row.token_ids)
+    (sample,) = samples_of(session)
+    assert sampled_text(tokenizer, sample) == f"{call_text('a')}{kept}ok<end>"
+    assert f"{kept}<end>\n<tag>user\n<tool_response>7<" in tokenizer.decode(sample.token_ids)
 
 
 async def test_a_stop_string_stays_in_the_ids_and_is_left_out_of_the_reply(scripted, tokenizer):
     async with scripted("act\nSeen: 42", "ok") as (session, client, _):
         text = (await ask(client, stop="Seen:")).message.content
         await ask(client, [*QUESTION, assistant(text), user("7")])
-    (row,) = rows_of(session)
-    assert (text, sampled_text(tokenizer, row)) == ("act\n", "act\nSeen:ok<end>")
+    (sample,) = samples_of(session)
+    assert (text, sampled_text(tokenizer, sample)) == ("act\n", "act\nSeen:ok<end>")
 
 
 async def test_a_required_call_is_opened_for_the_model_without_loss(scripted, tokenizer):
@@ -262,7 +262,7 @@ async def test_a_required_call_is_opened_for_the_model_without_loss(scripted, to
     async with scripted(' {"key": 1}}</tool_call>') as (session, client, _):
         (call,) = (await ask(client, tools=TOOLS, tool_choice=choice)).message.tool_calls
     assert (call.function.name, call.function.arguments) == ("look_up", '{"key": 1}')
-    assert tokenizer.decode(rows_of(session)[0].prompt_token_ids).endswith('"arguments":')
+    assert tokenizer.decode(samples_of(session)[0].prompt_token_ids).endswith('"arguments":')
 
 
 @pytest.mark.parametrize(
@@ -284,7 +284,7 @@ async def test_a_limit_ends_the_episode_at_its_last_sampled_token(
         assert (last.finish_reason, last.message.content, session.limit) == ("length", "", limit)
         with pytest.raises(openai.BadRequestError, match="the episode is over"):
             await ask(client)
-    assert tokenizer.decode(rows_of(session)[0].token_ids) == f"{call_text('a')}<end>"
+    assert tokenizer.decode(samples_of(session)[0].token_ids) == f"{call_text('a')}<end>"
 
 
 async def test_a_call_is_filled_from_the_request_and_may_only_narrow_its_length(scripted):
@@ -360,7 +360,7 @@ async def test_bad_input_gets_an_error_in_openais_shape_and_spoils_nothing(scrip
 
 
 async def test_a_key_works_for_its_own_episode_and_only_while_that_lasts(tokenizer):
-    server, setting = SessionServer("tiny"), setting_for(Script(tokenizer, "ab"), tokenizer)
+    server, context = SessionServer("tiny"), setting_for(Script(tokenizer, "ab"), tokenizer)
 
     async def status(url, key):
         async with (
@@ -370,8 +370,8 @@ async def test_a_key_works_for_its_own_episode_and_only_while_that_lasts(tokeniz
             return reply.status
 
     async with server.serving():
-        with server.open(Session(setting, 0)) as (url, key):
-            with server.open(Session(setting, 1)) as (other_url, other_key):
+        with server.open(Session(context, 0)) as (url, key):
+            with server.open(Session(context, 1)) as (other_url, other_key):
                 assert url.startswith("http://127.0.0.1:")
                 assert [await status(url, k) for k in (other_key, "", key)] == [401, 401, 200]
             assert await status(other_url, other_key) == 401
@@ -397,11 +397,11 @@ async def test_the_tool_loop_checks_arguments_and_reports_what_a_function_raises
     first, second, third = (m["content"] for m in messages if m["role"] == "tool")
     assert first.startswith("Error: key: Input should be a valid integer")
     assert second.startswith("Error: ZeroDivisionError")
-    assert (third, messages[-1]["content"], len(rows_of(session))) == ('{"share": 4}', "done", 1)
+    assert (third, messages[-1]["content"], len(samples_of(session))) == ('{"share": 4}', "done", 1)
 
 
 @pytest.mark.parametrize("streams", [False, True])
-async def test_the_openai_agents_sdk_makes_one_row_of_an_episode(scripted, tokenizer, streams):
+async def test_the_openai_agents_sdk_makes_one_sample_of_an_episode(scripted, tokenizer, streams):
     import agents
 
     agents.set_tracing_disabled(True)
@@ -420,7 +420,9 @@ async def test_the_openai_agents_sdk_makes_one_row_of_an_episode(scripted, token
             assert [event async for event in result.stream_events()]
         else:
             result = await agents.Runner.run(agent, "go")
-    (row,) = rows_of(session)
+    (sample,) = samples_of(session)
     assert result.final_output == "done"
-    assert sampled_text(tokenizer, row) == "<end>".join((*replies, ""))
-    assert [m["content"] for m in json.loads(row.messages_json) if m["role"] == "tool"] == [*"ABC"]
+    assert sampled_text(tokenizer, sample) == "<end>".join((*replies, ""))
+    assert [m["content"] for m in json.loads(sample.messages_json) if m["role"] == "tool"] == [
+        *"ABC"
+    ]

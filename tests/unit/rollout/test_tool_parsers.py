@@ -2,7 +2,7 @@
 
 import pytest
 
-from rollmesh_rollout.openai_api.tool_parsers import Call, tool_format
+from rollmesh_rollout.openai_api.tool_parsers import ToolCall, tool_format
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ from rollmesh_rollout.openai_api.tool_parsers import Call, tool_format
     ],
 )
 def test_each_format_is_told_by_the_template_and_never_raises(sign, text):
-    tools, call = tool_format("auto", sign), Call("f", {"n": 1, "s": "2"})
+    tools, call = tool_format("auto", sign), ToolCall("f", {"n": 1, "s": "2"})
     schemas = {"f": {"properties": {"n": {"type": "integer"}, "s": {"type": "string"}}}}
     assert tools.parse(text, schemas) == ("", [call])
     assert tools.parse(tools.write([call, call]), schemas)[1] == [call, call]

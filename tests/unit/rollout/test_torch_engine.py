@@ -1,3 +1,5 @@
+"""The `torch` engine, against plain transformers."""
+
 import asyncio
 import threading
 from collections import Counter
@@ -117,10 +119,10 @@ async def test_a_group_is_prefilled_once_and_finished_samples_leave_the_batch(ti
         rig.watch_passes(passes.append)
         group = await rig.generate(PROMPT, settings)
 
-    answers = [tuple(sample.token_ids) for sample in group]
+    responses = [tuple(sample.token_ids) for sample in group]
     distinct_unfinished = [
-        len({answer[:length] for answer in answers if len(answer) > length})
-        for length in range(1, max(map(len, answers)))
+        len({response[:length] for response in responses if len(response) > length})
+        for length in range(1, max(map(len, responses)))
     ]
     assert passes == [len(PROMPT), *distinct_unfinished]
     assert passes[-1] < passes[1]
@@ -199,7 +201,7 @@ async def test_the_repetition_penalty_is_that_of_transformers(tiny):
     assert sample.token_ids != greedy_reference(model, PROMPT, 20)
 
 
-async def test_presence_and_frequency_penalties_count_the_answer_so_far(tiny):
+async def test_presence_and_frequency_penalties_count_the_response_so_far(tiny):
     settings = sampling(presence_penalty=-4.0, frequency_penalty=0.7, max_new_tokens=20)
     async with running_engine(tiny.folder("llama")) as rig:
         (sample,) = await rig.generate(PROMPT, settings)
@@ -216,7 +218,7 @@ async def test_closing_a_stream_takes_its_rows_out_of_the_batch(tiny):
     passes = []
     async with running_engine(tiny.folder("llama")) as rig:
         endless = sampling(group_size=8, max_new_tokens=400, logit_bias=NEVER_ENDS)
-        stream = rig.engine.generate(PROMPT, range(8), endless, False)
+        stream = rig.stream(PROMPT, range(8), endless, False)
         await anext(stream)
         await stream.aclose()
         await rig.generate([1], sampling(max_new_tokens=2))

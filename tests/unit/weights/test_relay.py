@@ -1,4 +1,4 @@
-"""A trainer's shelf and eight workers' followers, over real gRPC in one process."""
+"""A trainer's weight publisher and eight workers' updaters, over real gRPC in one process."""
 
 import asyncio
 import os
@@ -28,7 +28,7 @@ from tests.support.training import trainer
 class Fleet:
     def __init__(self, stack, job, tiny):
         self._stack, self._folder = stack, tiny.folder("llama")
-        # Every block is then on the disk.
+        # Every buffer is then on the disk.
         self._config = job.load("weights.bucket_mb=0.01")
         self.backend, worker_group = trainer(self._folder, self._config)
         self.publisher = WeightPublisher(worker_group, self._config.weights)
@@ -58,21 +58,21 @@ class Fleet:
 
     async def add_worker(self, *first_transports):
         rig = await self._stack.enter_async_context(running_engine(self._folder))
-        stage = StagingBuffer(rig.engine, self._config.weights)
-        rig.server = await self.serve(lambda registry: RelayServicer(stage, self.run, registry))
+        staging = StagingBuffer(rig.engine, self._config.weights)
+        rig.server = await self.serve(lambda registry: RelayServicer(staging, self.run, registry))
         channel = await self._stack.enter_async_context(rig.server.connect(self.trainer.address))
         stub = weights_stub(channel)
         transports = [
-            *(make(stage) for make in first_transports),
-            GrpcTransport(stage, stub, rig.server.connect, lambda w: w == self.run.value.weights),
+            *(make(staging) for make in first_transports),
+            GrpcTransport(staging, stub, rig.server.connect, lambda w: w == self.run.value.weights),
         ]
         metrics = WorkerMetrics(rig.server.registry)
-        follower = WeightUpdater(
+        updater = WeightUpdater(
             rig.engine, self.run, stub, transports, metrics, relay_address=rig.server.address
         )
-        self._stack.push_async_callback(cancel, asyncio.create_task(follower.follow()))
+        self._stack.push_async_callback(cancel, asyncio.create_task(updater.run()))
         self.workers.append(rig)
-        return stage
+        return staging
 
     @torch.no_grad()
     def change(self, share):
@@ -124,10 +124,10 @@ async def test_the_trainer_sends_two_copies_of_a_delta_or_of_the_whole(fleet):
 
 
 async def test_a_borrowed_version_stays_whole_however_far_the_trainer_goes(fleet, monkeypatch):
-    stage = await fleet.add_worker(SharedMemoryTransport)
-    stage.is_relay = True
+    staging = await fleet.add_worker(SharedMemoryTransport)
+    staging.is_relay = True
     await fleet.caught_up()
-    held = stage.snapshot.value
+    held = staging.snapshot.value
     assert held.buffer.is_borrowed
     for version in (2, 3, 4):
         fleet.change(1)
@@ -139,29 +139,29 @@ async def test_a_borrowed_version_stays_whole_however_far_the_trainer_goes(fleet
     monkeypatch.setattr(os, "readlink", lambda path: "elsewhere")
     fleet.change(0.01)
     await fleet.publish()
-    assert not stage.snapshot.value.buffer.is_borrowed
+    assert not staging.snapshot.value.buffer.is_borrowed
 
 
-async def test_one_block_does_until_a_worker_needs_it_for_longer(job, tiny):
+async def test_one_buffer_does_until_a_worker_needs_it_for_longer(job, tiny):
     async with AsyncExitStack() as stack:
         fleet = Fleet(stack, job, tiny)
         await fleet.start(workers=0)
-        stages = [await fleet.add_worker(SharedMemoryTransport) for _ in range(2)]
+        stagings = [await fleet.add_worker(SharedMemoryTransport) for _ in range(2)]
         for _ in range(3):
             fleet.change(1)
             assert await fleet.publish() == 0
-            for stage in stages:
-                await asyncio.wait_for(stage.snapshot.until(lambda held: held is None), 20)
+            for staging in stagings:
+                await asyncio.wait_for(staging.snapshot.until(lambda held: held is None), 20)
         assert len(fleet.publisher.blocks) == 1
 
-        # A worker of another host is sent to one that has given the block back.
+        # A worker of another host is sent to one that has given the buffer back.
         await fleet.add_worker()
         await fleet.caught_up()
         assert fleet.sent(fleet.trainer) == pytest.approx(fleet.size, rel=0.01)
         fleet.change(0.01)
         await fleet.publish()
         assert len(fleet.publisher.blocks) == 2
-        assert any(stage.is_relay and stage.snapshot.value for stage in stages)
+        assert any(staging.is_relay and staging.snapshot.value for staging in stagings)
 
 
 async def test_workers_whose_relay_is_dead_fall_back_on_the_trainer(fleet):
@@ -172,17 +172,17 @@ async def test_workers_whose_relay_is_dead_fall_back_on_the_trainer(fleet):
 
 
 @pytest.mark.parametrize("share", [0.01, 1])
-async def test_a_corrupt_piece_reaches_no_engine(fleet, monkeypatch, share):
+async def test_a_corrupt_message_reaches_no_engine(fleet, monkeypatch, share):
     stream, spoiled = Sender.stream, []
 
     async def spoil_the_first_streams(self, snapshot, request):
-        async for piece in stream(self, snapshot, request):
+        async for message in stream(self, snapshot, request):
             if len(spoiled) < 4:
-                spoiled.append(field := "delta" if piece.delta else "chunk")
-                data = bytearray(getattr(piece, field))
+                spoiled.append(field := "delta" if message.delta else "chunk")
+                data = bytearray(getattr(message, field))
                 data[-9] ^= 1
-                setattr(piece, field, bytes(data))
-            yield piece
+                setattr(message, field, bytes(data))
+            yield message
 
     monkeypatch.setattr(Sender, "stream", spoil_the_first_streams)
     fleet.change(share)

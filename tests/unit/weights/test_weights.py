@@ -1,4 +1,4 @@
-"""Blocks, digests and deltas."""
+"""Buffers, digests and deltas."""
 
 import os
 
@@ -21,7 +21,7 @@ ON_DISK = ResolvedWeights(bucket_bytes=1, scratch_path=None)
 seeded = settings(derandomize=True, deadline=None, max_examples=200)
 
 
-def block_of(data, where=IN_MEMORY):
+def buffer_of(data, where=IN_MEMORY):
     buffer = WeightBuffer(len(data), where)
     with buffer.part(slice(0, len(data))) as view:
         view[:] = data
@@ -35,7 +35,7 @@ def bytes_of(buffer):
 
 def test_one_wrong_bit_in_a_version_is_found():
     manifest = Manifest(tensors=[TensorInfo(name=n, dtype="bfloat16", shape=[3, 5]) for n in "ab"])
-    buffer = block_of(os.urandom(total_bytes(manifest)))
+    buffer = buffer_of(os.urandom(total_bytes(manifest)))
     for info, data in parts(manifest, buffer):
         info.digest = tensor_digest(data)
     verify(manifest, buffer)
@@ -45,8 +45,8 @@ def test_one_wrong_bit_in_a_version_is_found():
 
 
 @pytest.mark.parametrize("where", [IN_MEMORY, ON_DISK])
-def test_a_handle_opens_its_own_block_and_no_other_file(tmp_path, where):
-    buffer = block_of(b"1234", where)
+def test_a_handle_opens_its_own_buffer_and_no_other_file(tmp_path, where):
+    buffer = buffer_of(b"1234", where)
     assert bytes_of(WeightBuffer(4, where, borrowing=buffer.handle)) == b"1234"
     with (tmp_path / "secret").open("w") as file, pytest.raises(FileNotFoundError):
         other = SharedMemory(pid=os.getpid(), fd=file.fileno(), nonce=buffer.handle.nonce)
@@ -56,8 +56,8 @@ def test_a_handle_opens_its_own_block_and_no_other_file(tmp_path, where):
 
 
 @pytest.mark.parametrize("where", [IN_MEMORY, ON_DISK])
-def test_a_block_is_never_written_and_borrowed_at_once(where):
-    buffer = block_of(b"1234", where)
+def test_a_buffer_is_never_written_and_borrowed_at_once(where):
+    buffer = buffer_of(b"1234", where)
     borrowed = WeightBuffer(4, where, borrowing=buffer.handle)
     assert not buffer.try_to_lock()
     borrowed.unlock()
@@ -66,7 +66,7 @@ def test_a_block_is_never_written_and_borrowed_at_once(where):
         WeightBuffer(4, where, borrowing=buffer.handle)
 
 
-def test_a_block_beyond_a_bucket_keeps_no_part_mapped_and_leaves_no_file(tmp_path):
+def test_a_buffer_beyond_a_bucket_keeps_no_part_mapped_and_leaves_no_file(tmp_path):
     def resident_kb():
         with open("/proc/self/smaps") as maps:
             mine = maps.read().split(buffer.handle.nonce)[1]
@@ -89,19 +89,19 @@ def test_a_delta_is_lossless_and_never_larger(words, share, seed):
     rng = np.random.default_rng(seed)
     old = rng.integers(0, 2**16, words, np.uint16)
     new = np.where(rng.random(words) < share, rng.integers(0, 2**16, words, np.uint16), old)
-    piece, span = encode_span(new.data.cast("B"), old.data.cast("B")), bytearray(old.tobytes())
-    apply_span(piece, memoryview(span))
+    message, span = encode_span(new.data.cast("B"), old.data.cast("B")), bytearray(old.tobytes())
+    apply_span(message, memoryview(span))
     assert span == new.tobytes()
-    assert len(piece.delta) + len(piece.chunk) <= len(span)
+    assert len(message.delta) + len(message.chunk) <= len(span)
 
 
 @seeded
 @given(planes=st.binary(max_size=60), is_compressed=st.booleans())
 def test_any_bytes_as_a_delta_are_applied_or_called_corrupt(planes, is_compressed):
-    piece = FetchWeightsResponse(delta=zstandard.compress(planes) if is_compressed else planes)
+    message = FetchWeightsResponse(delta=zstandard.compress(planes) if is_compressed else planes)
     memory = bytearray(32)
     try:
-        apply_span(piece, memoryview(memory)[:16])
+        apply_span(message, memoryview(memory)[:16])
     except CorruptWeights:
         assert not any(memory)
     assert not any(memory[16:])
@@ -117,13 +117,13 @@ def test_a_version_has_a_delta_only_if_most_of_it_stayed():
     old = np.random.default_rng(0).integers(0, 2**16, 3 * CHUNK_BYTES // 2 + 32, np.uint16)
     new = old.copy()
     new[::100] += 1
-    base, target = block_of(old.tobytes()), block_of(new.tobytes())
-    assert make_delta(block_of((old + 1).tobytes()), base, "base", IN_MEMORY) is None
+    base, target = buffer_of(old.tobytes()), buffer_of(new.tobytes())
+    assert make_delta(buffer_of((old + 1).tobytes()), base, "base", IN_MEMORY) is None
 
     delta = make_delta(target, base, "base", IN_MEMORY)
-    shards = [delta.read(index) for index in range(len(delta))]
-    for piece, span in zip(shards, base.spans(CHUNK_BYTES), strict=True):
+    messages = [delta.read(index) for index in range(len(delta))]
+    for message, span in zip(messages, base.spans(CHUNK_BYTES), strict=True):
         with base.part(span) as view:
-            apply_span(piece, view)
+            apply_span(message, view)
     assert bytes_of(base) == new.tobytes()
-    assert sum(piece.ByteSize() for piece in shards) < 0.02 * base.size
+    assert sum(message.ByteSize() for message in messages) < 0.02 * base.size

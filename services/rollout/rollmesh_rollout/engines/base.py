@@ -1,9 +1,10 @@
-"""What the worker needs of an engine."""
+"""The `Engine` protocol: what a worker needs of an inference engine."""
 
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from typing import NoReturn, Protocol
 
+from rollmesh.generation.model_input import ModelInput
 from rollmesh.generation.routed_experts import Experts, RoutingShape
 from rollmesh.generation.sampling_mask import Ids
 from rollmesh.generation.settings import Sampling
@@ -16,6 +17,7 @@ from rollmesh.weights.buffer import WeightBuffer
 class Chunk:
     """New tokens of one sample, all from one set of weights."""
 
+    # The place of the sample's seed in the request.
     sample: int
     token_ids: Sequence[int]
     logprobs: Sequence[float]
@@ -28,22 +30,26 @@ class Chunk:
 
 
 class Engine(Protocol):
+    """An inference engine whose weights can change while requests are in flight."""
+
     # The weights that it samples with. The digest is empty while it serves nothing.
     serving: Observable[generation_pb2.WeightsId]
+    # Whether it computes wholly in float32, so that the trainer may expect close agreement.
+    is_float32: bool
 
     async def run(self) -> NoReturn:
-        """Requests and updates make progress while this runs."""
+        """The engine's main loop. Requests and updates make progress while it runs."""
 
     @property
     def digest(self) -> str:
         """The digest of the weights that it holds."""
 
     def require_routing(self) -> RoutingShape:
-        """Raises `InvalidArgument`, with the cause, if it cannot record experts."""
+        """The shape of its routed experts. Raises `InvalidArgument` if it cannot record them."""
 
     def generate(
         self,
-        prompt: Sequence[int],
+        prompt: ModelInput,
         seeds: Sequence[int],
         sampling: Sampling,
         record_supports: bool,
@@ -60,7 +66,7 @@ class Engine(Protocol):
         rows that the caller has already, and so less than the prompt's length.
 
         `shares_prefix` says that other requests may begin as this one does, or continue its
-        answer, so its cache is worth keeping until the weights change.
+        response, so its cache is worth keeping until the weights change.
         """
 
     async def load_weights(
@@ -69,7 +75,7 @@ class Engine(Protocol):
         manifest: weights_pb2.Manifest,
         buffer: WeightBuffer,
     ) -> None:
-        """Swap between two decode steps: the whole version, or nothing.
+        """Swap the weights between two decode steps: the whole version, or nothing.
 
         Raises `WrongModel` for tensors that are not exactly the model's.
 

@@ -1,1 +1,1 @@
-"""OpenAI-compatible sessions, in which an agent talks to the model token for token."""
+"""The OpenAI-compatible API through which an agent calls the model. Token ids are kept exact."""

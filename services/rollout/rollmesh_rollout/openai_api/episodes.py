@@ -29,7 +29,9 @@ _OUTCOMES = ("returned", "limit", "timeout", "error")
 
 @dataclass(frozen=True)
 class Episode:
-    # The row with its last turn comes last. None at all if the model sampled nothing.
+    """The outcome of one run of an agent."""
+
+    # The sample with its last turn comes last. None at all if the model sampled nothing.
     rows: list[pb.Sample]
     score: Score
     limit: str
@@ -40,6 +42,8 @@ class Episode:
 
 
 class Episodes:
+    """Runs episodes: an agent's process on one side, and a `Session` on the other."""
+
     def __init__(
         self, pool: AgentPool, server: SessionServer, registry: CollectorRegistry | None = None
     ) -> None:
@@ -54,26 +58,27 @@ class Episodes:
             self._ended.labels(outcome)
 
     async def run(
-        self, setting: EpisodeContext, seeds: list[int]
+        self, context: EpisodeContext, seeds: list[int]
     ) -> tuple[list[pb.Sample], dict[int, str]]:
-        """The rows of all episodes, in order. Each has the score that its agent gave, if any.
+        """The samples of all episodes, in order. Each has the score that its agent gave, if any.
 
         Also, by episode, the causes that `record_early_stops` takes.
         """
-        episodes = await all_of(*(self.run_one(setting, seed) for seed in seeds))
-        if setting.order.is_training and not any(episode.rows for episode in episodes):
+        episodes = await all_of(*(self.run_one(context, seed) for seed in seeds))
+        if context.parsed.is_training and not any(episode.rows for episode in episodes):
             raise Internal(episodes[0].score.error or why_silent(episodes[0]))
-        samples = await asyncio.to_thread(_samples, episodes, setting.order.is_training)
+        samples = await asyncio.to_thread(_group_samples, episodes, context.parsed.is_training)
         return samples, {index: episode.early_stop for index, episode in enumerate(episodes)}
 
-    async def run_one(self, setting: EpisodeContext, seed: int) -> Episode:
-        agent, order, session = setting.agent, setting.order, Session(setting, seed)
+    async def run_one(self, context: EpisodeContext, seed: int) -> Episode:
+        """Run one episode, and apply `agent.on_error` to it."""
+        agent, parsed, session = context.agent, context.parsed, Session(context, seed)
         failure, score = None, None
         async with self.pool.process(agent) as process:
             with self._server.open(session) as (url, key):
-                tools = order.prompt.variables.get("tools") or []
+                tools = parsed.prompt.variables.get("tools") or []
                 task = AgentTask(
-                    url, key, order.prompt.messages, order.label, order.metadata, tools
+                    url, key, parsed.prompt.messages, parsed.label, parsed.metadata, tools
                 )
                 try:
                     score = await race(process.run(task), session.until_stopped())
@@ -86,36 +91,38 @@ class Episodes:
             # What an agent raises at a limit is only its way of ending.
             failure = None
             outcome = "timeout" if session.limit == "agent.timeout_s" else "limit"
-            if score is None and order.reward is None:
+            if score is None and parsed.reward is None:
                 cause = f"agent {agent.function} reached {session.limit} before it gave a score"
         elif failure:
             outcome, cause = "error", f"agent {agent.function} failed: {failure}"
             log.warning("%s", cause, extra=fields(exception=failure.traceback))
         self._ended.labels(outcome).inc()
         self._turns.inc(session.turns)
-        rows = await asyncio.to_thread(session.trajectory.to_samples, order.sampling.temperature)
+        samples = await asyncio.to_thread(
+            session.trajectory.to_samples, parsed.sampling.temperature
+        )
         early_stop = ""
         if cause:
             if agent.on_error == "fail":
                 raise Internal(cause)
             is_outage = failure is not None and failure.is_outage
-            takes_lowest = agent.on_error == "lowest" and bool(rows) and not is_outage
+            takes_lowest = agent.on_error == "lowest" and bool(samples) and not is_outage
             # One that returns nonsense has not stopped early, and meant to give the score itself.
-            if takes_lowest and order.reward and failure and failure.kind != "result":
+            if takes_lowest and parsed.reward and failure and failure.kind != "result":
                 early_stop = cause
             else:
                 reward = 0.0 if agent.on_error == "zero" else None
                 score = Score(reward, error=cause, takes_lowest=takes_lowest)
         score = score or Score(None)
         self._complaints.log(f"agent {agent.function}", [score])
-        return Episode(rows, score, session.limit, session.turns, failure, early_stop)
+        return Episode(samples, score, session.limit, session.turns, failure, early_stop)
 
 
 @asynccontextmanager
 async def running_episodes(
     config: RunConfig, registry: CollectorRegistry | None = None
 ) -> AsyncIterator[Episodes]:
-    """A worker without an agent opens no port, and refuses every request for one."""
+    """Start the agents and their API. Without an agent it opens no port, and refuses episodes."""
     server = SessionServer(config.model.name)
     most = config.agent.max_concurrent if config.agent else DEFAULT_CONCURRENT
     async with (
@@ -127,24 +134,25 @@ async def running_episodes(
 
 
 def why_silent(episode: Episode) -> str:
+    """Why an episode sampled nothing."""
     if episode.limit:
         return f"the episode reached {episode.limit} before its first turn"
     return "the agent never called the model at task.base_url"
 
 
-def _samples(episodes: list[Episode], is_training: bool) -> list[pb.Sample]:
-    samples = []
+def _group_samples(episodes: list[Episode], is_training: bool) -> list[pb.Sample]:
+    all_samples = []
     for index, episode in enumerate(episodes):
-        rows, score = episode.rows, episode.score
-        if not (rows or is_training):
+        samples, score = episode.rows, episode.score
+        if not (samples or is_training):
             # It has nothing to train on, but an evaluation counts it.
-            rows = [pb.Sample(finish_reason=pb.FINISH_REASON_STOP, messages_json="[]")]
+            samples = [pb.Sample(finish_reason=pb.FINISH_REASON_STOP, messages_json="[]")]
             if score.reward is None and not score.error:
                 score = replace(score, error=why_silent(episode))
-        for row in rows:
-            row.episode = index
-            write_score(row, score)
+        for sample in samples:
+            sample.episode = index
+            write_score(sample, score)
             if episode.limit:
-                row.finish_reason, row.episode_limit = pb.FINISH_REASON_LENGTH, episode.limit
-        samples += rows
-    return samples
+                sample.finish_reason, sample.episode_limit = pb.FINISH_REASON_LENGTH, episode.limit
+        all_samples += samples
+    return all_samples

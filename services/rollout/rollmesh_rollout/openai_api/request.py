@@ -1,4 +1,4 @@
-"""The body of a chat completion request, checked and read."""
+"""Parses and checks the body of a chat completion request."""
 
 import json
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ _SAMPLING = Sampling.model_fields.keys() - {"max_new_tokens", "group_size"}
 
 
 class ApiError(Exception):
-    """The agent gets it in OpenAI's shape."""
+    """An error that the agent gets, in OpenAI's shape."""
 
     def __init__(
         self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None
@@ -42,20 +42,20 @@ class ApiError(Exception):
         self.code = code
 
 
-class _Shape(BaseModel):
+class _Strict(BaseModel):
     model_config = ConfigDict(strict=True)
 
 
-class _Function(_Shape):
+class _Function(_Strict):
     name: str = Field(min_length=1)
 
 
-class _Tool(_Shape):
+class _Tool(_Strict):
     type: Literal["function"]
     function: _Function
 
 
-class _Message(_Shape):
+class _Message(_Strict):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Any = None
     refusal: str | None = None
@@ -68,11 +68,11 @@ class _Message(_Shape):
     tool_call_id: str | None = None
 
 
-class _StreamOptions(_Shape):
+class _StreamOptions(_Strict):
     include_usage: bool | None = None
 
 
-class _Body(_Shape):
+class _Body(_Strict):
     model: str = ""
     messages: list[_Message] = Field(min_length=1, max_length=LONG_LISTS["messages"])
     tools: list[_Tool] = []
@@ -90,6 +90,8 @@ class _Body(_Shape):
 
 @dataclass(frozen=True)
 class ChatRequest:
+    """A chat completion request that has passed every check."""
+
     model: str
     # In the form that `normalize` gives.
     messages: Messages
@@ -107,9 +109,9 @@ class ChatRequest:
 
 
 def read_chat_request(
-    data: bytes, order: ParsedRequest, vocabulary_size: int, between_parts: str = ""
+    data: bytes, parsed: ParsedRequest, vocabulary_size: int, between_parts: str = ""
 ) -> ChatRequest:
-    """What the call leaves out comes from the order."""
+    """Parse a body, or raise `ApiError`. What it leaves out comes from the group's request."""
     try:
         raw = parse_json(data)
     except ValueError as error:
@@ -122,20 +124,20 @@ def read_chat_request(
             raise ApiError(f"{name} is not supported", name, code="unsupported_parameter")
     try:
         body = _Body.model_validate(given)
-        sampling = _read_sampling(given, body, order)
+        sampling = _read_sampling(given, body, parsed)
     except ValidationError as error:
         problem = max(error.errors(), key=lambda each: len(each["loc"]))
         # The other steps name the branches of a union.
         path = [str(step) for step in problem["loc"] if str(step).replace("_", "").isalnum()]
         raise ApiError(f"{'.'.join(path)}: {problem['msg']}", path[0]) from None
-    _check_sampling(sampling, order, vocabulary_size)
+    _check_sampling(sampling, parsed, vocabulary_size)
 
     choice = body.tool_choice
     required = None if isinstance(choice, str) else choice.function.name
     names = [tool.function.name for tool in body.tools]
     if (choice == "required" and not names) or (required and required not in names):
         raise ApiError("tool_choice asks for a tool that is not among tools", "tool_choice")
-    variables = order.prompt.variables | body.chat_template_kwargs
+    variables = parsed.prompt.variables | body.chat_template_kwargs
     return ChatRequest(
         model=body.model,
         messages=_read_messages(body.messages, between_parts),
@@ -147,18 +149,18 @@ def read_chat_request(
         sampling=sampling,
         choices=body.n,
         # One seed would make all episodes of a training group the same.
-        seed=None if order.is_training else body.seed,
+        seed=None if parsed.is_training else body.seed,
         wants_logprobs=body.logprobs,
         stream=body.stream,
         streams_usage=bool(body.stream_options.include_usage),
     )
 
 
-def _read_sampling(given: dict[str, Any], body: _Body, order: ParsedRequest) -> Sampling:
-    values = order.sampling.model_dump() | {name: given[name] for name in _SAMPLING & given.keys()}
+def _read_sampling(given: dict[str, Any], body: _Body, parsed: ParsedRequest) -> Sampling:
+    values = parsed.sampling.model_dump() | {name: given[name] for name in _SAMPLING & given.keys()}
     for name in {"stop", "stop_token_ids"} & given.keys():
         own = given[name] if isinstance(given[name], list) else [given[name]]
-        values[name] = [*dict(order.sampling)[name], *own]
+        values[name] = [*dict(parsed.sampling)[name], *own]
     if values["top_k"] in (-1, 0):
         values["top_k"] = None
     limits = (values["max_new_tokens"], body.max_tokens, body.max_completion_tokens)
@@ -166,24 +168,24 @@ def _read_sampling(given: dict[str, Any], body: _Body, order: ParsedRequest) -> 
     return Sampling.model_validate_json(json.dumps(values))
 
 
-def _check_sampling(sampling: Sampling, order: ParsedRequest, vocabulary_size: int) -> None:
-    if order.is_training and sampling.temperature != order.sampling.temperature:
+def _check_sampling(sampling: Sampling, parsed: ParsedRequest, vocabulary_size: int) -> None:
+    if parsed.is_training and sampling.temperature != parsed.sampling.temperature:
         raise ApiError(
             f"temperature is {sampling.temperature:g}, but training samples and scores at "
-            f"{order.sampling.temperature:g}; leave it out",
+            f"{parsed.sampling.temperature:g}; leave it out",
             "temperature",
         )
-    if order.is_training and not order.record_supports:
-        for name in sampling.truncations:
-            raise ApiError(
-                f"{name} truncates, but this run has no sampling mask to replay it with; "
-                "leave it out, or set sampling.top_k in the config",
-                name,
-            )
+    if parsed.is_training and not parsed.record_supports and sampling.truncations:
+        name = sampling.truncations[0]
+        raise ApiError(
+            f"{name} truncates, but this run has no sampling mask to replay it with; "
+            "leave it out, or set sampling.top_k in the config",
+            name,
+        )
     try:
-        if order.is_training:
-            sampling.require_replayable(records_supports=order.record_supports)
-        sampling.require_bounded(records_supports=order.record_supports)
+        if parsed.is_training:
+            sampling.require_replayable(records_supports=parsed.record_supports)
+        sampling.require_bounded(records_supports=parsed.record_supports)
         sampling.require_in_vocabulary(vocabulary_size)
     except InvalidArgument as error:
         message = str(error).replace("sampling.", "")

@@ -21,6 +21,8 @@ _BACKLOG = 4096
 
 
 class SessionServer:
+    """Serves each open session under a URL and a key of its own."""
+
     def __init__(self, model: str) -> None:
         self._model = model
         self._address = ""
@@ -28,6 +30,7 @@ class SessionServer:
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
+        """Listen on a free port while the block runs."""
         app = web.Application(client_max_size=MAX_REQUEST_BYTES, middlewares=[_errors_as_json])
         app.router.add_post("/{episode}/v1/chat/completions", self._chat)
         app.router.add_get("/{episode}/v1/models", self._models)
@@ -45,7 +48,7 @@ class SessionServer:
 
     @contextmanager
     def open(self, session: Session) -> Iterator[tuple[str, str]]:
-        """Yields the session's base URL and key, which work until the block ends."""
+        """Yield the session's base URL and key, which work until the block ends."""
         episode, key = secrets.token_hex(8), f"sk-{secrets.token_hex(24)}"
         self._sessions[episode] = key, session
         try:

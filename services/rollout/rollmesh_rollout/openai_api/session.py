@@ -1,4 +1,4 @@
-"""One episode's talk with the model: its calls, its turns and its limits."""
+"""One episode's session with the model: its calls, its turns and its limits."""
 
 import asyncio
 import logging
@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
+from functools import partial
 
 import xxhash
 
@@ -13,16 +14,20 @@ from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import Internal, InvalidArgument, StatusError, first_line
 from rollmesh.generation.agent import Agent
 from rollmesh.generation.groups import context_of
+from rollmesh.generation.model_input import ModelInput
 from rollmesh.generation.settings import Sampling
 from rollmesh.limits import MAX_GROUP_BYTES, MAX_GROUP_SIZE
 from rollmesh.utils.aio import Observable, all_of, race
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh_rollout.engines.base import Chunk, Engine
-from rollmesh_rollout.openai_api.chat_template import Template
+from rollmesh_rollout.openai_api.chat_template import SessionTemplate
 from rollmesh_rollout.openai_api.request import ApiError, ChatRequest, read_chat_request
 from rollmesh_rollout.openai_api.response import Choice, read_reply
-from rollmesh_rollout.openai_api.tool_parsers import tool_format
-from rollmesh_rollout.openai_api.trajectory import Context, Row, Trajectory
+from rollmesh_rollout.openai_api.tool_parsers import (
+    ToolCall,
+    tool_format,
+)
+from rollmesh_rollout.openai_api.trajectory import TokenSequence, Trajectory, TurnInput
 from rollmesh_rollout.request import ParsedRequest
 
 log = logging.getLogger(__name__)
@@ -40,7 +45,7 @@ class EpisodeContext:
 
     engine: Engine
     tokenizer: Tokenizer
-    order: ParsedRequest
+    parsed: ParsedRequest
     agent: Agent
     record_experts: bool
     # It sees all that is sampled, and may raise a `StatusError`, which fails the group.
@@ -52,11 +57,13 @@ class _LimitReached(Exception):
 
 
 class Session:
-    def __init__(self, setting: EpisodeContext, seed: int) -> None:
-        self._setting = setting
+    """Serves the chat completions of one episode, and records them in a `Trajectory`."""
+
+    def __init__(self, context: EpisodeContext, seed: int) -> None:
+        self._context = context
         self._seed = seed
-        self._format = tool_format(setting.agent.tool_parser, setting.tokenizer.template_source)
-        self.trajectory = Trajectory(setting.tokenizer)
+        self._format = tool_format(context.agent.tool_parser, context.tokenizer.template_source)
+        self.trajectory = Trajectory(context.tokenizer)
         self.turns = 0
         # The limit that has ended the episode, if one has.
         self.limit = ""
@@ -65,24 +72,24 @@ class Session:
         self._failure = Observable[StatusError | None](None)
         self._is_closed = Observable(False)
 
-        context = context_of(setting.tokenizer.context_length)
-        self._max_tokens = min(context, setting.agent.max_total_tokens or context)
-        self._bytes_left = MAX_GROUP_BYTES // setting.order.sampling.group_size
-        self._rows_left = MAX_GROUP_SIZE // setting.order.sampling.group_size
+        length = context_of(context.tokenizer.context_length)
+        self._max_tokens = min(length, context.agent.max_total_tokens or length)
+        self._bytes_left = MAX_GROUP_BYTES // context.parsed.sampling.group_size
+        self._sequences_left = MAX_GROUP_SIZE // context.parsed.sampling.group_size
         self._token_bytes = _TOKEN_BYTES
-        if setting.record_experts:
-            size = setting.engine.require_routing().size_in_bytes
+        if context.record_experts:
+            size = context.engine.require_routing().size_in_bytes
             self._token_bytes += size(2) - size(1)
 
     async def complete(self, body: bytes) -> tuple[ChatRequest, list[Choice]]:
-        """Answer one call. Raises `ApiError`."""
+        """Serve one call. Raises `ApiError`."""
         if self.limit:
             self._refusals.set(self._refusals.value + 1)
             raise ApiError(f"the episode is over: it reached {self.limit}", code="episode_over")
-        order, tokenizer = self._setting.order, self._setting.tokenizer
+        parsed, tokenizer = self._context.parsed, self._context.tokenizer
         between_parts = tokenizer.chat_template.between_parts
         request = await asyncio.to_thread(
-            read_chat_request, body, order, tokenizer.vocabulary_size, between_parts
+            read_chat_request, body, parsed, tokenizer.vocabulary_size, between_parts
         )
         self._calls.set(self._calls.value + 1)
         try:
@@ -94,30 +101,30 @@ class Session:
         return request, result
 
     async def until_stopped(self) -> None:
-        """Returns when the agent must be stopped, and raises what fails the whole group."""
+        """Return when the agent must be stopped, or raise what fails the whole group."""
         await race(
             self._failure.until(bool),
             self._refusals.until(lambda count: count >= _MAX_REFUSALS),
-            self._run_out_of_time(),
+            self._until_timeout(),
         )
         self.require_no_failure()
 
     def require_no_failure(self) -> None:
-        """A fault of the engine is not the agent's, even if the agent catches the error."""
+        """Raise a fault of the engine, which is not the agent's even if the agent caught it."""
         if self._failure.value:
             raise self._failure.value
 
     def close(self) -> None:
-        """Turns that are still being sampled are given up."""
+        """End the session. Turns that are still being sampled are given up."""
         self._is_closed.set(True)
 
     def _require_open(self) -> None:
         if self._is_closed.value:
             raise ApiError("the episode is over", code="episode_over")
 
-    async def _run_out_of_time(self) -> None:
-        """The clock stands while the model works, so a busy engine cuts no episode short."""
-        left_s = self._setting.agent.timeout_s
+    async def _until_timeout(self) -> None:
+        """Wait out `agent.timeout_s`. The clock stands while the model works, however slowly."""
+        left_s = self._context.agent.timeout_s
         while True:
             await self._calls.until(lambda count: not count)
             started = time.monotonic()
@@ -131,9 +138,9 @@ class Session:
                 left_s -= time.monotonic() - started
 
     async def _choice(self, request: ChatRequest, index: int) -> Choice:
-        """A tool call that cannot be made never reaches the agent: the model hears why."""
-        tokenizer, is_required = self._setting.tokenizer, request.tool_choice == "required"
-        template = Template(tokenizer, self._format, request.tools, request.variables)
+        """Sample a reply. A broken tool call never reaches the agent: the model is told why."""
+        tokenizer, is_required = self._context.tokenizer, request.tool_choice == "required"
+        template = SessionTemplate(tokenizer, self._format, request.tools, request.variables)
         opening = self._format.opening(request.required_tool) if is_required else ""
         continued, added = self.trajectory.find(request.messages, template)
         parent, new, sampled = continued, added, 0
@@ -143,26 +150,28 @@ class Session:
                 if await asyncio.to_thread(tokenizer.is_far_longer, texts, self._max_tokens):
                     raise _LimitReached(self._token_limit)
                 try:
-                    context = await asyncio.to_thread(Context.of, parent, template, new, opening)
+                    turn_input = await asyncio.to_thread(
+                        TurnInput.of, parent, template, new, opening
+                    )
                 except InvalidArgument as error:
                     raise ApiError(str(error), "messages") from None
-                row = self.trajectory.row_for(context)
-                chunks = await self._sample(request, index, context, row)
-                # The rows may already be on their way out.
+                sequence = self.trajectory.sequence_for(turn_input)
+                chunks = await self._sample(request, index, turn_input, sequence)
+                # The samples may already be on their way out.
                 self._require_open()
                 ids = [token for chunk in chunks for token in chunk.token_ids]
                 sampled += len(ids)
                 text = tokenizer.decode_response(ids)
                 is_cut = chunks[-1].finish_reason == pb.FINISH_REASON_LENGTH
-                is_thinking = context.ends_in_open_reasoning
+                is_thinking = turn_input.ends_in_open_reasoning
                 reply, new = read_reply(
                     opening + _before_stop(text, request.sampling.stop),
                     request,
-                    self._format,
+                    partial(self._parse_calls, request, ids[-1], is_cut),
                     is_thinking=is_thinking,
                     is_cut=is_cut,
                 )
-                parent = self.trajectory.add(row, context, chunks, reply, opening + text)
+                parent = self.trajectory.add(sequence, turn_input, chunks, reply, opening + text)
                 if not new:
                     break
         except _LimitReached as limit:
@@ -171,36 +180,44 @@ class Session:
             return Choice({"role": "assistant", "content": ""}, "length", 0, sampled)
         self.trajectory.remember(parent, continued, added)
         reason = "tool_calls" if "tool_calls" in reply else "length" if is_cut else "stop"
-        drawn = [
+        logprobs = [
             (tokenizer.decode([token]), float(logprob))
             for chunk in (chunks if request.wants_logprobs else ())
             for token, logprob in zip(chunk.token_ids, chunk.logprobs, strict=True)
         ]
-        return Choice(reply, reason, len(context.ids) + len(ids) - sampled, sampled, drawn)
+        return Choice(reply, reason, len(turn_input.ids) + len(ids) - sampled, sampled, logprobs)
+
+    def _parse_calls(
+        self, request: ChatRequest, last_id: int, is_cut: bool, text: str
+    ) -> tuple[str, list[ToolCall]]:
+        """By the tokenizer's response template if there is one, and otherwise by our formats."""
+        _tokenizer, text = self._context.tokenizer, text.removesuffix(self._format.result_start)
+        schemas = {t["function"]["name"]: t["function"].get("parameters") for t in request.tools}
+        return self._format.parse(text, schemas)
 
     async def _sample(
-        self, request: ChatRequest, index: int, context: Context, row: Row
+        self, request: ChatRequest, index: int, turn_input: TurnInput, sequence: TokenSequence
     ) -> list[Chunk]:
-        setting, chunks = self._setting, []
-        support = (request.sampling.top_k or 1) if setting.order.record_supports else 0
+        context, chunks = self._context, []
+        support = (request.sampling.top_k or 1) if context.parsed.record_supports else 0
         sampled_bytes = self._token_bytes + _SUPPORT_ID_BYTES * support
-        inserted_bytes = self._token_bytes * (len(context.ids) - len(row.ids))
-        sampling = self._take_turn(request, context, row, inserted_bytes, sampled_bytes)
+        inserted_bytes = self._token_bytes * (len(turn_input.ids) - len(sequence.ids))
+        sampling = self._admit_turn(request, turn_input, sequence, inserted_bytes, sampled_bytes)
         stream = (self._seed, self.turns) if request.seed is None else (request.seed, index)
-        generation = setting.engine.generate(
-            context.ids,
+        generation = context.engine.generate(
+            ModelInput(turn_input.ids),
             [xxhash.xxh3_64_intdigest(str(stream).encode())],
             sampling,
-            setting.order.record_supports,
-            experts_from=row.draft.expert_rows if setting.record_experts else None,
+            context.parsed.record_supports,
+            experts_from=sequence.builder.expert_rows if context.record_experts else None,
             shares_prefix=True,
         )
-        row.is_taken = True
+        sequence.is_busy = True
         self._bytes_left -= inserted_bytes + sampled_bytes * sampling.max_new_tokens
         try:
             async with aclosing(generation):
                 async for fresh in generation:
-                    setting.on_chunks(fresh)
+                    context.on_chunks(fresh)
                     chunks += fresh
         except Exception as error:
             if not isinstance(error, StatusError):
@@ -210,28 +227,28 @@ class Session:
             )
             raise ApiError(str(error), status=503) from None
         finally:
-            row.is_taken = False
+            sequence.is_busy = False
             unused = sampling.max_new_tokens - sum(len(chunk.token_ids) for chunk in chunks)
             self._bytes_left += sampled_bytes * unused
         return chunks
 
-    def _take_turn(
+    def _admit_turn(
         self,
         request: ChatRequest,
-        context: Context,
-        row: Row,
+        turn_input: TurnInput,
+        sequence: TokenSequence,
         inserted_bytes: int,
         sampled_bytes: int,
     ) -> Sampling:
         """How to sample the turn, if the limits allow one more."""
-        room = self._max_tokens - len(context.ids)
+        room = self._max_tokens - len(turn_input.ids)
         affordable = (self._bytes_left - inserted_bytes) // sampled_bytes
-        self._rows_left -= not row.ids
-        if self.turns >= self._setting.agent.max_turns:
+        self._sequences_left -= not sequence.ids
+        if self.turns >= self._context.agent.max_turns:
             raise _LimitReached("agent.max_turns")
         if room < 1:
             raise _LimitReached(self._token_limit)
-        if affordable < 1 or self._rows_left < 0:
+        if affordable < 1 or self._sequences_left < 0:
             raise _LimitReached("its share of the largest group")
         self.turns += 1
 
@@ -247,10 +264,10 @@ class Session:
 
     @property
     def _token_limit(self) -> str:
-        is_chosen = self._max_tokens == self._setting.agent.max_total_tokens
+        is_chosen = self._max_tokens == self._context.agent.max_total_tokens
         return "agent.max_total_tokens" if is_chosen else "the end of the model's context"
 
 
 def _before_stop(text: str, stops: Sequence[str]) -> str:
-    """As in OpenAI's API. Only the reply loses the stop string: the ids stay as they were."""
+    """Cut at a stop string, as OpenAI's API does. The token ids stay as they were."""
     return text[: min((text.index(stop) for stop in stops if stop in text), default=len(text))]

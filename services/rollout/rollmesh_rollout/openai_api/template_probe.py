@@ -1,4 +1,4 @@
-"""What a chat template does with tools, found by trying it. Its source would mislead."""
+"""Probes what a chat template does with tools, by rendering. Its source would mislead."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -7,9 +7,9 @@ from rollmesh.data.chat.messages import tool_call
 from rollmesh.data.example import Messages
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InvalidArgument
-from rollmesh_rollout.openai_api.tool_parsers import Call, ToolFormat
+from rollmesh_rollout.openai_api.tool_parsers import ToolCall, ToolFormat
 
-_CALL = Call("trial_tool", {"key": "trial_value"})
+_CALL = ToolCall("trial_tool", {"key": "trial_value"})
 _QUESTION, _RESULT = "trial_question", "trial_result"
 _KEY = {"type": "string", "description": "A key."}
 _SCHEMA = {"type": "object", "properties": {"key": _KEY}, "required": ["key"]}
@@ -17,16 +17,18 @@ _FUNCTION = {"name": _CALL.name, "description": "A tool.", "parameters": _SCHEMA
 
 
 @dataclass(frozen=True)
-class Abilities:
-    """Each is false for a template that asks for calls in a format other than the session's."""
+class ToolSupport:
+    """What a template renders itself. Calls in a format other than the session's do not count."""
 
-    list_tools: bool
-    write_calls: bool
-    write_parallel_calls: bool
+    lists_tools: bool
+    writes_calls: bool
+    writes_parallel_calls: bool
 
 
 @lru_cache(maxsize=16)
-def abilities_of(tokenizer: Tokenizer, tool_format: ToolFormat) -> Abilities:
+def probe_tool_support(tokenizer: Tokenizer, tool_format: ToolFormat) -> ToolSupport:
+    """Render a tool, and one and two calls of it, and see what can be read back."""
+
     def render(later: Messages) -> str:
         tools = [{"type": "function", "function": _FUNCTION}]
         try:
@@ -50,10 +52,10 @@ def abilities_of(tokenizer: Tokenizer, tool_format: ToolFormat) -> Abilities:
             _CALL in tool_format.parse(tail, {_CALL.name: _SCHEMA})[1] for tail in tails
         )
 
-    listing, write_calls = render([]), writes(1)
-    shows_format = bool(tool_format.call_end) and tool_format.call_end in listing
-    return Abilities(
-        list_tools=_CALL.name in listing and (write_calls or shows_format),
-        write_calls=write_calls,
-        write_parallel_calls=writes(2),
+    with_tools, writes_calls = render([]), writes(1)
+    shows_format = bool(tool_format.call_end) and tool_format.call_end in with_tools
+    return ToolSupport(
+        lists_tools=_CALL.name in with_tools and (writes_calls or shows_format),
+        writes_calls=writes_calls,
+        writes_parallel_calls=writes(2),
     )

@@ -1,4 +1,4 @@
-"""How models write tool calls."""
+"""Reads and writes the tool calls of each model family."""
 
 import json
 import re
@@ -15,7 +15,9 @@ Schemas = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Call:
+class ToolCall:
+    """A call that the model wrote."""
+
     name: str
     arguments: dict[str, Any]
     # What the model is told when the call cannot be made.
@@ -23,27 +25,28 @@ class Call:
 
 
 class ToolFormat(PlainTools):
-    """The base is Hermes' format, which Qwen2.5 and Qwen3 use too."""
+    """A format of tool calls. The base is Hermes', which Qwen2.5 and Qwen3 use too."""
 
     # Empty in a format that has no such tag.
     call_end = "</tool_call>"
 
-    def parse(self, text: str, schemas: Schemas) -> tuple[str, list[Call]]:
+    def parse(self, text: str, schemas: Schemas) -> tuple[str, list[ToolCall]]:
         """The text before the first call, and the calls."""
         content, *blocks = text.split("<tool_call>")
         return content, [self._read(block, schemas) for block in blocks]
 
-    def write(self, calls: list[Call]) -> str:
+    def write(self, calls: list[ToolCall]) -> str:
+        """The calls as the model would write them."""
         return super().write_functions([{"name": c.name, "arguments": c.arguments} for c in calls])
 
     def write_functions(self, functions: list[dict[str, Any]]) -> str:
-        return self.write([Call(**function) for function in functions])
+        return self.write([ToolCall(**function) for function in functions])
 
     def opening(self, name: str | None) -> str:
         """How a call begins, of this tool or of any."""
         return "<tool_call>\n" + _json_opening(name, "arguments")
 
-    def _read(self, block: str, schemas: Schemas) -> Call:
+    def _read(self, block: str, schemas: Schemas) -> ToolCall:
         try:
             # The closing tag may also stand inside a string, so the JSON decides where it ends.
             value, rest = _leading_json(block)
@@ -55,29 +58,31 @@ class ToolFormat(PlainTools):
 
 
 class Llama3Json(ToolFormat):
+    """Llama 3's format: bare JSON objects, perhaps behind `<|python_tag|>`."""
+
     call_end = result_start = result_end = ""
 
-    def parse(self, text: str, schemas: Schemas) -> tuple[str, list[Call]]:
+    def parse(self, text: str, schemas: Schemas) -> tuple[str, list[ToolCall]]:
         content, tag, rest = text.partition("<|python_tag|>")
         if not tag:
-            # Without the tag, only its keys tell a call from an answer in JSON.
+            # Without the tag, only its keys tell a call from a response in JSON.
             if not re.match(r'\s*\{\s*"(name"|type"\s*:\s*"function")', text):
                 return text, []
             content, rest = "", text
-        calls: list[Call] = []
+        calls: list[ToolCall] = []
         while (rest := rest.lstrip("; \n")).startswith("{") or not calls:
             try:
                 value, rest = _leading_json(rest)
             except ValueError as error:
                 return content, [*calls, _not_json(error)]
             if not tag and value.keys().isdisjoint({"parameters", "arguments"}):
-                is_answer = not calls and _call_of(value).name not in schemas
-                if is_answer:
+                is_plain_json = not calls and _call_of(value).name not in schemas
+                if is_plain_json:
                     return text, []
             calls.append(_call_of(value))
         return content, calls
 
-    def write(self, calls: list[Call]) -> str:
+    def write(self, calls: list[ToolCall]) -> str:
         return "; ".join(_as_json(call, "parameters") for call in calls)
 
     def opening(self, name: str | None) -> str:
@@ -85,22 +90,22 @@ class Llama3Json(ToolFormat):
 
 
 class Mistral(ToolFormat):
-    """A JSON list of calls, or in later models `name[ARGS]{...}` for each."""
+    """Mistral's format: a JSON list of calls, or in later models `name[ARGS]{...}` for each."""
 
     call_end = ""
     result_start, result_end = "[TOOL_RESULTS]", "[/TOOL_RESULTS]"
 
-    def parse(self, text: str, schemas: Schemas) -> tuple[str, list[Call]]:
+    def parse(self, text: str, schemas: Schemas) -> tuple[str, list[ToolCall]]:
         content, *blocks = text.split("[TOOL_CALLS]")
         return content, [call for block in blocks for call in self._calls(block)]
 
-    def write(self, calls: list[Call]) -> str:
+    def write(self, calls: list[ToolCall]) -> str:
         return f"[TOOL_CALLS] [{', '.join(map(_as_json, calls))}]"
 
     def opening(self, name: str | None) -> str:
         return "[TOOL_CALLS]" + (f" [{_json_opening(name, 'arguments')}" if name else "")
 
-    def _calls(self, block: str) -> Iterator[Call]:
+    def _calls(self, block: str) -> Iterator[ToolCall]:
         named = re.match(r"\s*([\w.-]+)(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?", block)
         try:
             value, _ = _leading_json(block[named.end() :] if named else block)
@@ -113,8 +118,10 @@ class Mistral(ToolFormat):
 
 
 class Qwen3Coder(ToolFormat):
-    def write(self, calls: list[Call]) -> str:
-        def block(call: Call) -> str:
+    """Qwen3-Coder's format: `<function=...>` with a `<parameter=...>` for each argument."""
+
+    def write(self, calls: list[ToolCall]) -> str:
+        def block(call: ToolCall) -> str:
             parameters = "".join(
                 f"<parameter={key}>\n{_as_text(value)}\n</parameter>\n"
                 for key, value in call.arguments.items()
@@ -126,24 +133,26 @@ class Qwen3Coder(ToolFormat):
     def opening(self, name: str | None) -> str:
         return "<tool_call>\n" + (f"<function={name}>\n" if name else "")
 
-    def _read(self, block: str, schemas: Schemas) -> Call:
+    def _read(self, block: str, schemas: Schemas) -> ToolCall:
         function = re.match(r"\s*<function=([^>\n]+)>(.*)</function>", block, re.DOTALL)
         if not function:
-            return Call("", {}, "the tool call is not <function=NAME>...</function>")
+            return ToolCall("", {}, "the tool call is not <function=NAME>...</function>")
         name, arguments = function[1], {}
         for part in function[2].split("<parameter=")[1:]:
             key, _, rest = part.partition(">")
             value, end, _ = rest.rpartition("</parameter>")
             if not end:
-                return Call(name, {}, "a parameter of the tool call lacks </parameter>")
+                return ToolCall(name, {}, "a parameter of the tool call lacks </parameter>")
             value = value.removeprefix("\n").removesuffix("\n")
             arguments[key] = _typed(value, _get(schemas, name, "properties", key))
-        return Call(name, arguments)
+        return ToolCall(name, arguments)
 
 
 class Glm(ToolFormat):
-    def write(self, calls: list[Call]) -> str:
-        def block(call: Call) -> str:
+    """GLM's format: the name, then an `<arg_key>` and an `<arg_value>` for each argument."""
+
+    def write(self, calls: list[ToolCall]) -> str:
+        def block(call: ToolCall) -> str:
             pairs = "".join(
                 f"\n<arg_key>{key}</arg_key>\n<arg_value>{_as_text(value)}</arg_value>"
                 for key, value in call.arguments.items()
@@ -155,19 +164,19 @@ class Glm(ToolFormat):
     def opening(self, name: str | None) -> str:
         return f"<tool_call>{name or ''}"
 
-    def _read(self, block: str, schemas: Schemas) -> Call:
+    def _read(self, block: str, schemas: Schemas) -> ToolCall:
         inside, end, _ = block.rpartition(self.call_end)
         head, *pairs = inside.split("<arg_key>")
         if not end:
-            return Call("", {}, "the tool call lacks </tool_call>")
+            return ToolCall("", {}, "the tool call lacks </tool_call>")
         name, arguments = head.strip(), {}
         for pair in pairs:
             key, _, rest = pair.partition("</arg_key>")
             value, end, _ = rest.partition("<arg_value>")[2].rpartition("</arg_value>")
             if not end:
-                return Call(name, {}, "an <arg_key> of the tool call lacks its <arg_value>")
+                return ToolCall(name, {}, "an <arg_key> of the tool call lacks its <arg_value>")
             arguments[key] = _typed(value, _get(schemas, name, "properties", key))
-        return Call(name, arguments)
+        return ToolCall(name, arguments)
 
 
 _FORMATS = {
@@ -177,8 +186,8 @@ _FORMATS = {
     "mistral": Mistral(),
     "qwen3_coder": Qwen3Coder(),
 }
-# The first of these that a template has tells its format.
-_SIGNS = {
+# The first of these markers that a chat template has tells its format.
+_MARKERS = {
     "<function=": "qwen3_coder",
     "<arg_key>": "glm",
     "<tool_call>": "hermes",
@@ -188,11 +197,13 @@ _SIGNS = {
 
 
 def tool_format(parser: ToolParser, template: str) -> ToolFormat:
-    detected = next((name for sign, name in _SIGNS.items() if sign in template), "hermes")
+    """The format that `parser` names or, for `auto`, that the chat template's source shows."""
+    detected = next((name for marker, name in _MARKERS.items() if marker in template), "hermes")
     return _FORMATS[detected if parser == "auto" else parser]
 
 
 def _leading_json(text: str) -> tuple[Any, str]:
+    """The JSON value that the text begins with, and the rest. Raises ValueError."""
     text = text.lstrip()
     try:
         _, end = json.JSONDecoder().raw_decode(text)
@@ -204,20 +215,20 @@ def _leading_json(text: str) -> tuple[Any, str]:
     return parse_json(text[:end], max_depth=48), text[end:]
 
 
-def _not_json(error: ValueError) -> Call:
-    return Call("", {}, f"the tool call is not valid JSON: {error}")
+def _not_json(error: ValueError) -> ToolCall:
+    return ToolCall("", {}, f"the tool call is not valid JSON: {error}")
 
 
-def _call_of(value: Any) -> Call:
+def _call_of(value: Any) -> ToolCall:
     if not isinstance(name := _get(value, "name"), str):
-        return Call("", {}, 'a tool call is a JSON object with a "name"')
+        return ToolCall("", {}, 'a tool call is a JSON object with a "name"')
     arguments = value.get("arguments", value.get("parameters", {}))
     if isinstance(arguments, str):
         # Some models write them as a string, as OpenAI's API does.
         arguments = _typed(arguments, {"type": "object"})
     if not isinstance(arguments, dict):
-        return Call(name, {}, "the arguments of a tool call must be a JSON object")
-    return Call(name, arguments)
+        return ToolCall(name, {}, "the arguments of a tool call must be a JSON object")
+    return ToolCall(name, arguments)
 
 
 def _typed(text: str, schema: Any) -> Any:
@@ -244,7 +255,7 @@ def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else to_json(value)
 
 
-def _as_json(call: Call, key: str = "arguments") -> str:
+def _as_json(call: ToolCall, key: str = "arguments") -> str:
     return to_json({"name": call.name, key: call.arguments})
 
 

@@ -1,4 +1,4 @@
-"""The ids of an episode. What was sampled is kept and appended to, never rebuilt from text."""
+"""The token ids of an episode. What was sampled is kept, never rebuilt from text."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,27 +9,29 @@ from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.utils.json import to_json
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh_rollout.engines.base import Chunk
-from rollmesh_rollout.openai_api.chat_template import Template
+from rollmesh_rollout.openai_api.chat_template import SessionTemplate
 from rollmesh_rollout.sample_builder import SampleBuilder
 
 
 @dataclass(eq=False)
-class Row:
-    """One sequence to train on. Only whole turns are added, so its arrays always line up."""
+class TokenSequence:
+    """A chain of turns, which becomes one sample. Only whole turns are added to it."""
 
     prompt_length: int
-    draft: SampleBuilder
+    builder: SampleBuilder
     ids: list[int] = field(default_factory=list)
     # While a turn is being sampled onto its end.
-    is_taken: bool = False
+    is_busy: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class Turn:
-    row: Row
-    # The length of the row when this turn ended.
+    """One sampled reply, and the conversation up to it."""
+
+    sequence: TokenSequence
+    # The length of the sequence when this turn ended.
     end: int
-    template: Template
+    template: SessionTemplate
     # All that the model has seen and written, with this turn's reply last.
     messages: Messages
     text: str
@@ -38,89 +40,108 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class Context:
-    """What the model is to continue."""
+class TurnInput:
+    """What the model is to continue in a turn."""
 
     parent: Turn | None
-    template: Template
+    template: SessionTemplate
     messages: Messages
     ids: list[int]
     ends_in_open_reasoning: bool
 
     @classmethod
-    def of(cls, parent: Turn | None, template: Template, new: Messages, opening: str) -> "Context":
-        """`new` follows the parent's reply, and `opening` begins the next one."""
+    def of(
+        cls, parent: Turn | None, template: SessionTemplate, new: Messages, opening: str
+    ) -> "TurnInput":
+        """Add `new` to the parent's reply, and begin the next reply with `opening`."""
         if parent is None:
             messages, kept = new, []
             text = template.render(messages)
         else:
-            messages, kept = [*parent.messages, *new], parent.row.ids[: parent.end]
+            messages, kept = [*parent.messages, *new], parent.sequence.ids[: parent.end]
             text = template.after_reply(messages, len(parent.messages) - 1, kept[-1])
         is_thinking = text.rstrip().endswith("<think>") or _stops_in_reasoning(messages[-1], text)
         if is_thinking and opening:
             # A call cannot begin inside the reasoning.
             text, is_thinking = f"{text}\n</think>\n\n", False
-        encode = template.encode_piece if parent else template.tokenizer.encode
+        encode = template.encode_suffix if parent else template.tokenizer.encode
         return cls(parent, template, messages, kept + encode(text + opening), is_thinking)
 
 
 class Trajectory:
+    """The turns of one episode. A history that forks makes several sequences."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        # Each row's last turn, with the newest last.
-        self._last_turns: dict[Row, Turn] = {}
+        # Each sequence's last turn, with the newest last.
+        self._last_turns: dict[TokenSequence, Turn] = {}
         # The turns that the agent was given, each with the conversation as the agent holds it.
-        self._given: dict[Turn, list[Any]] = {}
+        self._returned: dict[Turn, list[Any]] = {}
 
-    def find(self, messages: Messages, template: Template) -> tuple[Turn | None, Messages]:
+    def find(self, messages: Messages, template: SessionTemplate) -> tuple[Turn | None, Messages]:
         """The latest of the longest turns that these messages continue, and what they add."""
         # A last message of the assistant's is to be continued, even if it was sampled.
-        gist = [_gist(message) for message in messages[: -1 if is_prefill(messages[-1]) else None]]
-        fitting = [
-            (len(held), _is_echo(messages[len(held) - 1], turn.messages[-1]), age, turn)
-            for age, (turn, held) in enumerate(self._given.items())
-            if held == gist[: len(held)] and turn.template == template
+        normalized = [
+            _normalized(message) for message in messages[: -1 if is_prefill(messages[-1]) else None]
         ]
-        length, _, _, found = max(fitting, default=(0, False, 0, None))
+        matches = [
+            (len(held), _is_echo(messages[len(held) - 1], turn.messages[-1]), age, turn)
+            for age, (turn, held) in enumerate(self._returned.items())
+            if held == normalized[: len(held)] and turn.template == template
+        ]
+        length, _, _, found = max(matches, default=(0, False, 0, None))
         return found, messages[length:]
 
     def remember(self, turn: Turn, continued: Turn | None, added: Messages) -> None:
-        """Each call repeats the whole history, of which only the first copy is kept."""
-        earlier = self._given[continued] if continued else []
-        self._given[turn] = earlier + [_gist(m) for m in (*added, turn.messages[-1])]
+        """Note a turn that the agent was given, so that `find` knows its history again."""
+        earlier = self._returned[continued] if continued else []
+        self._returned[turn] = earlier + [_normalized(m) for m in (*added, turn.messages[-1])]
 
-    def row_for(self, context: Context) -> Row:
-        """The parent's row if that still ends with the parent. Otherwise the history forks.
+    def sequence_for(self, turn_input: TurnInput) -> TokenSequence:
+        """The parent's sequence if that still ends with the parent. Otherwise the history forks.
 
         A fork has the earlier turns as its prompt, so no token is trained twice.
         """
-        parent = context.parent
-        if parent and parent.end == len(parent.row.ids) and not parent.row.is_taken:
-            return parent.row
-        return Row(len(context.ids), SampleBuilder(self._tokenizer))
+        parent = turn_input.parent
+        if parent and parent.end == len(parent.sequence.ids) and not parent.sequence.is_busy:
+            return parent.sequence
+        return TokenSequence(len(turn_input.ids), SampleBuilder(self._tokenizer))
 
     def add(
-        self, row: Row, context: Context, chunks: list[Chunk], reply: dict[str, Any], text: str
+        self,
+        sequence: TokenSequence,
+        turn_input: TurnInput,
+        chunks: list[Chunk],
+        reply: dict[str, Any],
+        text: str,
     ) -> Turn:
-        row.draft.insert(context.ids[max(len(row.ids), row.prompt_length) :])
-        row.ids += context.ids[len(row.ids) :]
+        """Append a sampled turn to its sequence."""
+        sequence.builder.insert(turn_input.ids[max(len(sequence.ids), sequence.prompt_length) :])
+        sequence.ids += turn_input.ids[len(sequence.ids) :]
         for chunk in chunks:
-            row.draft.extend(chunk)
-            row.ids += chunk.token_ids
-        self._last_turns.pop(row, None)
-        first = context.parent.first_reply if context.parent else len(context.messages)
-        turn = Turn(row, len(row.ids), context.template, [*context.messages, reply], text, first)
-        self._last_turns[row] = turn
+            sequence.builder.extend(chunk)
+            sequence.ids += chunk.token_ids
+        self._last_turns.pop(sequence, None)
+        first = turn_input.parent.first_reply if turn_input.parent else len(turn_input.messages)
+        turn = Turn(
+            sequence,
+            len(sequence.ids),
+            turn_input.template,
+            [*turn_input.messages, reply],
+            text,
+            first,
+        )
+        self._last_turns[sequence] = turn
         return turn
 
     def to_samples(self, temperature: float) -> list[pb.Sample]:
-        """Call it once. The row with the episode's last turn comes last."""
+        """A sample for each sequence, with that of the last turn last. Call it once."""
         samples = []
-        for row, turn in self._last_turns.items():
-            sample = row.draft.to_sample(temperature)
+        for sequence, turn in self._last_turns.items():
+            sample = sequence.builder.to_sample(temperature)
             sample.text, sample.messages_json = turn.text, to_json(turn.messages)
             sample.prompt_message_count = turn.first_reply
-            sample.prompt_token_ids.extend(row.ids[: row.prompt_length])
+            sample.prompt_token_ids.extend(sequence.ids[: sequence.prompt_length])
             samples.append(sample)
         return samples
 
@@ -138,8 +159,8 @@ def _is_echo(sent: dict[str, Any], reply: dict[str, Any]) -> bool:
     return bool(sent.get("reasoning_content", "") == reply.get("reasoning_content", ""))
 
 
-def _gist(message: dict[str, Any]) -> Any:
-    """Without what clients drop or respell when they send a reply back."""
+def _normalized(message: dict[str, Any]) -> Any:
+    """A message without what clients drop or respell when they send a reply back."""
     if message["role"] != "assistant":
         return message
     return message["content"].strip(), [call["function"] for call in message.get("tool_calls", ())]

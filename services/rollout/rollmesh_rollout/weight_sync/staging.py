@@ -1,4 +1,4 @@
-"""The version that a worker holds: verified before its engine sees it, and relayed to others."""
+"""A worker's staging buffer: a version is verified there, and relayed from there to others."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -24,9 +24,11 @@ _WAIT_FOR_VERSION_S = 300
 
 
 class StagingBuffer:
+    """The worker's copy of one version, in memory of its own or borrowed from the trainer."""
+
     def __init__(self, engine: Engine, settings: ResolvedWeights) -> None:
         self.settings = settings
-        # None while the block is empty or being written.
+        # None while the buffer is empty or being written.
         self.snapshot = Observable[WeightSnapshot | None](None)
         self.is_relay = False
         self.engine = engine
@@ -38,12 +40,12 @@ class StagingBuffer:
 
     @property
     def base_digest(self) -> str:
-        """What a delta can be applied to."""
+        """The digest of the version that a delta can be applied to, if any."""
         is_own = self._buffer is not None and not self._buffer.is_borrowed
         return self.digest if is_own and self.settings.delta else ""
 
     async def begin(self, manifest: pb.Manifest) -> WeightBuffer:
-        """The block to write in. It still has the bytes of `base_digest`."""
+        """Revoke the version, and return the buffer to write in. It still has the old bytes."""
         await self._retire()
         if self._buffer is None or self._buffer.size != total_bytes(manifest):
             self._buffer = await asyncio.to_thread(
@@ -52,11 +54,12 @@ class StagingBuffer:
         return self._buffer
 
     async def borrow(self, buffer: WeightBuffer) -> None:
+        """Revoke the version, and use the trainer's buffer for the next."""
         await self._retire()
         self._buffer = buffer
 
-    async def give_back(self) -> None:
-        """The trainer can then reuse its block. A worker from which others fetch keeps it."""
+    async def release_borrowed(self) -> None:
+        """Let the trainer reuse its buffer, unless other workers fetch from this one."""
         if self._buffer is not None and self._buffer.is_borrowed and not self.is_relay:
             await self._retire()
 
@@ -71,24 +74,27 @@ class StagingBuffer:
             self._buffer = None
 
     async def complete(self, manifest: pb.Manifest, delta: Delta | None = None) -> None:
+        """Verify the buffer's bytes, and offer them as a version."""
         assert self._buffer is not None
         await asyncio.to_thread(verify, manifest, self._buffer)
         self.snapshot.set(WeightSnapshot(self._buffer, manifest, manifest_digest(manifest), delta))
 
-    async def hand_to_engine(self, weights: generation_pb2.WeightsId) -> None:
+    async def load_into_engine(self, weights: generation_pb2.WeightsId) -> None:
         snapshot = self.snapshot.value
         assert snapshot is not None and snapshot.digest == weights.digest
         await self.engine.load_weights(weights, snapshot.manifest, snapshot.buffer)
 
 
 class RelayServicer(WeightsServiceServicer):
+    """A worker's `WeightsService`, from which other workers fetch."""
+
     def __init__(
         self,
-        stage: StagingBuffer,
+        staging: StagingBuffer,
         run: Observable[staleness_pb2.RunState],
         registry: CollectorRegistry,
     ) -> None:
-        self._stage = stage
+        self._staging = staging
         self._run = run
         self._sender = Sender(registry)
 
@@ -96,8 +102,8 @@ class RelayServicer(WeightsServiceServicer):
         self, request: pb.FetchWeightsRequest, context: Context
     ) -> AsyncIterator[pb.FetchWeightsResponse]:
         require_run(request.run_id, self._run.value.run_id)
-        wanted, snapshot = request.weights, self._stage.snapshot
-        self._stage.is_relay = True
+        wanted, snapshot = request.weights, self._staging.snapshot
+        self._staging.is_relay = True
 
         def is_replaced(run: staleness_pb2.RunState) -> bool:
             """By a later version, or by a replay of this one."""
@@ -106,15 +112,15 @@ class RelayServicer(WeightsServiceServicer):
         with suppress(TimeoutError):
             async with asyncio.timeout(_WAIT_FOR_VERSION_S):
                 await race(
-                    snapshot.until(lambda _: self._stage.digest == wanted.digest),
-                    self._stage.engine.serving.until(lambda its: its.digest == wanted.digest),
+                    snapshot.until(lambda _: self._staging.digest == wanted.digest),
+                    self._staging.engine.serving.until(lambda its: its.digest == wanted.digest),
                     self._run.until(is_replaced),
                 )
         if snapshot.value is None or snapshot.value.digest != wanted.digest:
             raise NotFound(f"this worker does not hold version {wanted.version} with that digest")
-        async with aclosing(self._sender.stream(snapshot.value, request)) as pieces:
-            async for piece in pieces:
-                yield piece
+        async with aclosing(self._sender.stream(snapshot.value, request)) as messages:
+            async for message in messages:
+                yield message
 
     async def GetManifest(
         self, request: pb.GetManifestRequest, context: Context

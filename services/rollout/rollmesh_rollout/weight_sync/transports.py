@@ -1,4 +1,4 @@
-"""The ways in which a version reaches a worker's engine."""
+"""The transports by which a version reaches a worker's engine."""
 
 from __future__ import annotations
 
@@ -19,63 +19,70 @@ from rollmesh.v1 import weights_pb2 as pb
 from rollmesh.weights.buffer import WeightBuffer
 from rollmesh.weights.delta import Delta, apply_span
 from rollmesh.weights.manifest import CorruptWeights, total_bytes
+from rollmesh_rollout.engines.server.weight_senders import BroadcastReceiver, BroadcastSender
 from rollmesh_rollout.weight_sync.staging import StagingBuffer
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Offer:
+class VersionInfo:
     """A version, as the trainer described it."""
 
     run_id: str
     weights: generation_pb2.WeightsId
-    description: pb.GetManifestResponse
+    reply: pb.GetManifestResponse
 
 
 @dataclass(frozen=True)
-class Delivery:
-    way: str
+class Transfer:
+    """How a version came, for metrics and logs."""
+
+    transport: str
     size: int
 
 
 class Transport(Protocol):
-    async def deliver(self, offer: Offer) -> Delivery | None:
-        """Have the engine serve the version, or return None if this way cannot reach it."""
+    """One way to fetch a version."""
+
+    async def deliver(self, version: VersionInfo) -> Transfer | None:
+        """Have the engine serve the version, or return None if this transport cannot reach it."""
 
 
 class AlreadyStaged:
-    """For an engine that has been restarted."""
+    """From the staging buffer, for an engine that has been restarted."""
 
-    def __init__(self, stage: StagingBuffer) -> None:
-        self._stage = stage
+    def __init__(self, staging: StagingBuffer) -> None:
+        self._staging = staging
 
-    async def deliver(self, offer: Offer) -> Delivery | None:
-        if self._stage.digest != offer.weights.digest:
+    async def deliver(self, version: VersionInfo) -> Transfer | None:
+        if self._staging.digest != version.weights.digest:
             return None
-        await self._stage.hand_to_engine(offer.weights)
-        await self._stage.give_back()
-        return Delivery("staged", 0)
+        await self._staging.load_into_engine(version.weights)
+        await self._staging.release_borrowed()
+        return Transfer("staged", 0)
 
 
 class SharedMemoryTransport:
-    def __init__(self, stage: StagingBuffer) -> None:
-        self._stage = stage
+    """From the trainer's own buffer, on the same host."""
 
-    async def deliver(self, offer: Offer) -> Delivery | None:
-        manifest, handle = offer.description.manifest, offer.description.shared_memory
+    def __init__(self, staging: StagingBuffer) -> None:
+        self._staging = staging
+
+    async def deliver(self, version: VersionInfo) -> Transfer | None:
+        manifest, handle = version.reply.manifest, version.reply.shared_memory
         try:
-            buffer = WeightBuffer(total_bytes(manifest), self._stage.settings, borrowing=handle)
+            buffer = WeightBuffer(total_bytes(manifest), self._staging.settings, borrowing=handle)
         except BlockingIOError:
             raise Unavailable("the trainer is writing a later version in its place") from None
         except OSError as error:
-            log.debug("the trainer's memory is out of reach: %s", error)
+            log.debug("the trainer's memory cannot be opened: %s", error)
             return None
-        await self._stage.borrow(buffer)
-        await self._stage.complete(manifest)
-        await self._stage.hand_to_engine(offer.weights)
-        await self._stage.give_back()
-        return Delivery("shared_memory", buffer.size)
+        await self._staging.borrow(buffer)
+        await self._staging.complete(manifest)
+        await self._staging.load_into_engine(version.weights)
+        await self._staging.release_borrowed()
+        return Transfer("shared_memory", buffer.size)
 
 
 class GrpcTransport:
@@ -83,65 +90,77 @@ class GrpcTransport:
 
     def __init__(
         self,
-        stage: StagingBuffer,
+        staging: StagingBuffer,
         trainer: weights_pb2_grpc.WeightsServiceAsyncStub,
         connect: Callable[[str], Channel],
         is_newest: Callable[[generation_pb2.WeightsId], bool],
     ) -> None:
-        self._stage = stage
+        self._staging = staging
         self._trainer = trainer
         self._connect = connect
         self._is_newest = is_newest
 
-    async def deliver(self, offer: Offer) -> Delivery | None:
-        delivery = None
-        if source := offer.description.source:
+    async def deliver(self, version: VersionInfo) -> Transfer | None:
+        transfer = None
+        if source := version.reply.source:
             try:
                 async with self._connect(source) as channel:
-                    delivery = await self._fetch(weights_stub(channel), offer)
+                    transfer = await self._fetch(weights_stub(channel), version)
             except (grpc.aio.AioRpcError, CorruptWeights) as error:
                 cause = describe(error) if isinstance(error, grpc.aio.AioRpcError) else error
-                if not self._is_newest(offer.weights):
+                if not self._is_newest(version.weights):
                     kind = CorruptWeights if isinstance(error, CorruptWeights) else Unavailable
                     raise kind(f"a later version has come: {cause}") from error
                 log.warning("the worker %s did not relay the weights: %s", source, cause)
-        delivery = delivery or await self._fetch(self._trainer, offer)
-        await self._stage.hand_to_engine(offer.weights)
-        return delivery
+        transfer = transfer or await self._fetch(self._trainer, version)
+        await self._staging.load_into_engine(version.weights)
+        return transfer
 
     async def _fetch(
-        self, holder: weights_pb2_grpc.WeightsServiceAsyncStub, offer: Offer
-    ) -> Delivery:
-        manifest, settings = offer.description.manifest, self._stage.settings
-        base = self._stage.base_digest
+        self, source: weights_pb2_grpc.WeightsServiceAsyncStub, version: VersionInfo
+    ) -> Transfer:
+        manifest, settings = version.reply.manifest, self._staging.settings
+        base = self._staging.base_digest
         request = pb.FetchWeightsRequest(
-            run_id=offer.run_id, weights=offer.weights, base_digest=base
+            run_id=version.run_id, weights=version.weights, base_digest=base
         )
-        replies = holder.FetchWeights(request, timeout=BULK_TIMEOUT_S)
+        replies = source.FetchWeights(request, timeout=BULK_TIMEOUT_S)
         buffer, delta, size = None, None, 0
         try:
-            async for piece in replies:
+            async for message in replies:
                 # Only now, so that a call which fails at once leaves the base for the next.
                 if buffer is None:
-                    buffer = await self._stage.begin(manifest)
+                    buffer = await self._staging.begin(manifest)
                     spans = iter(buffer.spans(CHUNK_BYTES))
-                    delta = Delta(base, settings) if piece.is_of_delta else None
+                    delta = Delta(base, settings) if message.is_of_delta else None
                 if (span := next(spans, None)) is None:
                     raise CorruptWeights("the stream is longer than its manifest")
-                await asyncio.to_thread(_apply, piece, buffer, span, delta)
-                size += piece.ByteSize()
+                await asyncio.to_thread(_apply, message, buffer, span, delta)
+                size += message.ByteSize()
         finally:
             replies.cancel()
         if buffer is None:
             raise CorruptWeights("the stream is empty")
-        await self._stage.complete(manifest, delta)
-        return Delivery("grpc" if delta is None else "grpc_delta", size)
+        await self._staging.complete(manifest, delta)
+        return Transfer("grpc" if delta is None else "grpc_delta", size)
+
+
+class BroadcastTransport:
+    """From the trainer straight into a server engine. The worker never sees the bytes."""
+
+    def __init__(self, engine: BroadcastReceiver, sender: BroadcastSender) -> None:
+        self._engine = engine
+        self._sender = sender
+
+    async def deliver(self, version: VersionInfo) -> Transfer | None:
+        await self._engine.receive_weights(version.weights, version.reply.manifest, self._sender)
+        return Transfer("broadcast", total_bytes(version.reply.manifest))
 
 
 def _apply(
-    piece: pb.FetchWeightsResponse, buffer: WeightBuffer, span: slice, kept: Delta | None
+    message: pb.FetchWeightsResponse, buffer: WeightBuffer, span: slice, delta: Delta | None
 ) -> None:
     with buffer.part(span) as data:
-        apply_span(piece, data)
-    if kept is not None:
-        kept.append(piece)
+        apply_span(message, data)
+    if delta is not None:
+        delta.append(message)

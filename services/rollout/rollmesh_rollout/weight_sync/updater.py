@@ -18,14 +18,16 @@ from rollmesh.v1 import generation_pb2, staleness_pb2, weights_pb2, weights_pb2_
 from rollmesh.weights.manifest import CorruptWeights, WrongModel, manifest_digest
 from rollmesh_rollout.engines.base import Engine
 from rollmesh_rollout.metrics import WorkerMetrics
-from rollmesh_rollout.weight_sync.transports import Offer, Transport
+from rollmesh_rollout.weight_sync.transports import Transport, VersionInfo
 
 log = logging.getLogger(__name__)
 
-_WORTH_A_RETRY = (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.ABORTED)
+_RETRYABLE = (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.ABORTED)
 
 
 class WeightUpdater:
+    """Loads each version that the staleness service publishes, by the first transport that can."""
+
     def __init__(
         self,
         engine: Engine,
@@ -46,7 +48,7 @@ class WeightUpdater:
             lambda: run.value.weights.version - engine.serving.value.version
         )
 
-    async def follow(self) -> NoReturn:
+    async def run(self) -> NoReturn:
         last_problem = ""
         while True:
             run, serving = self._run.value, self._engine.serving.value
@@ -71,13 +73,13 @@ class WeightUpdater:
             except Unavailable as error:
                 problem = str(error)
             except grpc.aio.AioRpcError as error:
-                if not (is_transient(error) or error.code() in _WORTH_A_RETRY):
+                if not (is_transient(error) or error.code() in _RETRYABLE):
                     raise
                 problem = describe(error)
             # Most often a later version has replaced it, and is about to be published.
             await race(asyncio.sleep(RETRY_PAUSE_S), self._run.other_than(run))
             if problem != last_problem and self._run.value.weights == run.weights:
-                log.warning("version %d is not to be had yet: %s", run.weights.version, problem)
+                log.warning("version %d is not available yet: %s", run.weights.version, problem)
                 last_problem = problem
 
     async def _load(self, run_id: str, weights: generation_pb2.WeightsId) -> None:
@@ -85,18 +87,18 @@ class WeightUpdater:
         request = weights_pb2.GetManifestRequest(
             run_id=run_id, weights=weights, relay=self._relay_address
         )
-        description = await self._trainer.GetManifest(request, timeout=CALL_TIMEOUT_S)
-        if manifest_digest(description.manifest) != weights.digest:
+        reply = await self._trainer.GetManifest(request, timeout=CALL_TIMEOUT_S)
+        if manifest_digest(reply.manifest) != weights.digest:
             raise CorruptWeights("the manifest does not match the published digest")
         for transport in self._transports:
-            if delivery := await transport.deliver(Offer(run_id, weights, description)):
+            if transfer := await transport.deliver(VersionInfo(run_id, weights, reply)):
                 seconds = time.monotonic() - started
-                self._metrics.synced(delivery.way, delivery.size, seconds)
-                about = fields(
+                self._metrics.observe_weight_sync(transfer.transport, transfer.size, seconds)
+                details = fields(
                     version=weights.version,
-                    transport=delivery.way,
-                    bytes=delivery.size,
+                    transport=transfer.transport,
+                    bytes=transfer.size,
                     seconds=round(seconds, 3),
                 )
-                log.info("loaded weights", extra=about)
+                log.info("loaded weights", extra=details)
                 return

@@ -1,1 +1,1 @@
-"""What every engine that is an HTTP server needs."""
+"""What every engine that is an HTTP server needs. One adds only a `ServerKind` (see `base`)."""

@@ -1,4 +1,4 @@
-"""Finds the Python that has SGLang. It imports no torch."""
+"""Finds the Python that has the server installed. The launcher imports this, and has no torch."""
 
 import os
 import shutil
@@ -10,11 +10,11 @@ from rollmesh.errors import InputError
 from rollmesh.rpc.credentials import ENGINE_KEY_VARIABLE
 
 _PYTHON_VARIABLE = "ROLLMESH_ENGINE_PYTHON"
-_HAS_SGLANG = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('sglang'))"
+_HAS_PACKAGE = "import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))"
 
 
 def engine_python(config: RunConfig) -> str:
-    """The variable wins, so that an image can run a config that was written elsewhere."""
+    """The server's interpreter. The variable wins, so that an image can run any config."""
     name = config.rollout.engine_python
     if name and os.sep in name:
         name = str(config.locate(name)[0])
@@ -22,19 +22,22 @@ def engine_python(config: RunConfig) -> str:
 
 
 def require_engine(config: RunConfig) -> None:
-    if config.rollout.engine != "sglang":
+    """Raise `InputError` if the engine is a server that can be neither started nor attached to."""
+    if (server := config.rollout.engine_spec.server) is None:
         return
     if config.rollout.engine_url:
         if not os.environ.get(ENGINE_KEY_VARIABLE):
             raise InputError(
-                f"rollout.engine_url needs {ENGINE_KEY_VARIABLE}: SGLang takes new weights only "
-                "with its --admin-api-key"
+                f"rollout.engine_url needs {ENGINE_KEY_VARIABLE}: {server.title} takes new weights "
+                f"only with its {server.key_flag}"
             )
         return
     python = engine_python(config)
     if not shutil.which(python):
         raise InputError(f"rollout.engine_python: there is no program {python}")
-    if subprocess.run([python, "-P", "-c", _HAS_SGLANG], capture_output=True).returncode:
+    probe = [python, "-P", "-c", _HAS_PACKAGE, server.package]
+    if subprocess.run(probe, capture_output=True).returncode:
         raise InputError(
-            f"{python} has no SGLang; name an interpreter that has it in rollout.engine_python"
+            f"{python} has no {server.title}; "
+            "name an interpreter that has it in rollout.engine_python"
         )

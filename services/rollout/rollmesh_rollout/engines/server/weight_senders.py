@@ -1,4 +1,4 @@
-"""Who broadcasts a version into the server: this worker from its stage, or the trainer."""
+"""Who broadcasts a version into a server: this worker from its staging buffer, or the trainer."""
 
 from __future__ import annotations
 
@@ -20,23 +20,35 @@ from rollmesh.weights.buffer import WeightBuffer
 from rollmesh_rollout.engines.server.client import ServerFailed
 
 
-class Sender(Protocol):
+class BroadcastSender(Protocol):
+    """Rank 0 of a torch.distributed group whose other ranks are the server's."""
+
     async def invite(self, server_url: str, receivers: int) -> pb.BroadcastInvitation:
         """Open a new group, in place of any earlier one."""
 
     async def connect(self) -> None:
-        """Returns once the receivers have joined."""
+        """Return once the receivers have joined."""
 
     @property
     def is_connected(self) -> bool: ...
 
     async def send(
         self, weights: generation_pb2.WeightsId, manifest: pb.Manifest, indices: range
-    ) -> None: ...
+    ) -> bool:
+        """Send these tensors. False if a later version has replaced them meanwhile."""
 
 
-class StageSender:
-    """Over gloo, which unlike NCCL needs no GPU of its own, and can still fill one."""
+class BroadcastReceiver(Protocol):
+    """An engine that can take a version straight from a sender."""
+
+    async def receive_weights(
+        self, weights: generation_pb2.WeightsId, manifest: pb.Manifest, sender: BroadcastSender
+    ) -> None:
+        """Like `Engine.load_weights`. Raises `Unavailable` if it is left serving nothing."""
+
+
+class WorkerSender:
+    """Sends from `buffer`, over gloo: unlike NCCL it needs no GPU of its own, and can fill one."""
 
     def __init__(self, model_type: str) -> None:
         self.buffer: WeightBuffer | None = None
@@ -58,16 +70,19 @@ class StageSender:
 
     async def send(
         self, weights: generation_pb2.WeightsId, manifest: pb.Manifest, indices: range
-    ) -> None:
+    ) -> bool:
         group, buffer = self._group, self.buffer
         assert buffer is not None
         try:
             await on_own_thread(lambda: group.send(manifest, buffer, indices))
         except RuntimeError as error:
             raise ServerFailed(f"the broadcast failed: {first_line(error)}") from error
+        return True
 
 
 class TrainerSender:
+    """Has the trainer send, so that the worker never sees the bytes."""
+
     def __init__(
         self, trainer: weights_pb2_grpc.WeightsServiceAsyncStub, run_id: str, worker: str
     ) -> None:
@@ -100,7 +115,7 @@ class TrainerSender:
 
     async def send(
         self, weights: generation_pb2.WeightsId, manifest: pb.Manifest, indices: range
-    ) -> None:
+    ) -> bool:
         request = pb.BroadcastRequest(
             run_id=self._run_id,
             group=self._group,
@@ -108,7 +123,13 @@ class TrainerSender:
             start=indices.start,
             end=indices.stop,
         )
-        await self._trainer.Broadcast(request, timeout=BULK_TIMEOUT_S)
+        try:
+            await self._trainer.Broadcast(request, timeout=BULK_TIMEOUT_S)
+        except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.ABORTED:
+                return False
+            raise ServerFailed(f"the trainer's broadcast failed: {error.details()}") from error
+        return True
 
     async def _next_reply(self) -> pb.OpenBroadcastResponse:
         assert self._call is not None

@@ -1,1 +1,1 @@
-"""The `sglang` engine: an SGLang server, driven over HTTP."""
+"""The `sglang` engine: SGLang's command line and wire format, for `engines.server`."""

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 
 def install() -> None:
+    """Apply all shims. Call it before SGLang's modules are imported."""
     declare_torchvision_ops()
     stub_vllm()
     replace_seed_hash()
@@ -45,13 +46,13 @@ def murmur_hash32(
     """MurmurHash3 of (64-bit seed, position, column): a row per seed, an entry per column."""
     seeds = seed.numpy().astype(np.uint64)[:, None]
     state = np.zeros((1, 1), dtype=np.uint32)
-    for buffer in (
+    for block in (
         seeds,
         seeds >> np.uint64(32),
         positions.numpy()[:, None],
         columns.numpy()[None, :],
     ):
-        word = rotate_left(buffer.astype(np.uint32) * np.uint32(0xCC9E2D51), 15) * np.uint32(
+        word = rotate_left(block.astype(np.uint32) * np.uint32(0xCC9E2D51), 15) * np.uint32(
             0x1B873593
         )
         state = rotate_left(state ^ word, 13) * np.uint32(5) + np.uint32(0xE6546B64)
@@ -62,14 +63,14 @@ def murmur_hash32(
 
 
 def replace_seed_hash() -> None:
-    """Seeded sampling otherwise needs the compiled sgl_kernel package."""
+    """Hash seeds in numpy, which otherwise needs the compiled sgl_kernel package."""
     from sglang.kernels.ops.sampling import murmur_hash
 
     murmur_hash.murmur_hash32 = murmur_hash32
 
 
 def unpin_host_memory() -> None:
-    """The buffer of routed experts would otherwise be registered with CUDA."""
+    """Keep the buffer of routed experts from being registered with CUDA."""
     from sglang.srt.mem_cache.pool_host.common import ALLOC_MEMORY_FUNCS
 
     ALLOC_MEMORY_FUNCS["cpu"] = lambda shape, dtype, **_: torch.empty(shape, dtype=dtype)

@@ -1,69 +1,73 @@
-"""Makes the SGLang engine that a config describes, and its transport from the trainer."""
+"""Makes the `sglang` engine, and the command that starts its server."""
 
-from __future__ import annotations
-
+from functools import partial
 from pathlib import Path
-
-import torch
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
-from rollmesh.errors import InputError
-from rollmesh.generation.routed_experts import RoutingShape
-from rollmesh.models.loading import compute_dtype, empty_model
-from rollmesh.models.routing_replay import RoutingReplay, Unroutable
-from rollmesh.models.tensors import shapes_of
-from rollmesh.weights.manifest import total_bytes
-from rollmesh_rollout.engines.server.engine import SglangEngine
-from rollmesh_rollout.engines.server.interpreter import require_engine
-from rollmesh_rollout.engines.server.process import AttachedServer, OwnServer, Server
-from rollmesh_rollout.engines.server.weight_senders import TrainerSender
+from rollmesh.models.loading import empty_model
+from rollmesh_rollout.engines.server.base import LaunchOptions, ServerKind
+from rollmesh_rollout.engines.server.engine import ServerEngine
+from rollmesh_rollout.engines.sglang.api import RECORDING_FLAG, connect
 from rollmesh_rollout.engines.sglang.weight_update import require_known_names
-from rollmesh_rollout.weight_sync.transports import Delivery, Offer
+
+# SGLang keeps the last few places of the context free, where we would go on with a response.
+_CONTEXT_MARGIN = 8
+_CPU_FLAGS = (
+    "--device=cpu",
+    "--attention-backend=torch_native",
+    # Unused, but naming one skips a search that binds every interface.
+    "--nccl-port=0",
+    # Or the cache takes most of the free memory.
+    "--max-total-tokens=16384",
+    # Or its scheduler spins on a core that the trainer needs.
+    "--sleep-on-idle",
+)
 
 
-def make_engine(config: RunConfig, tokenizer: Tokenizer, index: int) -> SglangEngine:
-    require_engine(config)
-    rollout, source = config.rollout, config.model.source
-    outline = empty_model(source)
-    shapes = shapes_of(dict(outline.named_parameters()))
+def make_engine(config: RunConfig, tokenizer: Tokenizer, worker_index: int) -> ServerEngine:
+    """The registry's factory for `sglang`."""
+    kind = ServerKind(
+        command=partial(_command, config, tokenizer.context_length),
+        ready_path="model_info",
+        connect=partial(connect, config, tokenizer),
+    )
+    source = config.model.source
+    meta_model = empty_model(source)
+    engine = ServerEngine(kind, config, tokenizer, meta_model, worker_index)
     # The worker of an attached server does not download a model just to read its names.
-    if not rollout.engine_url or Path(source).is_dir():
-        require_known_names(source, outline.config.model_type, outline.base_model_prefix, shapes)
-    server: Server
-    if rollout.engine_url:
-        server = AttachedServer(rollout.engine_url, rollout.engine_timeout_s)
-    else:
-        gpus = _own_gpus(rollout.gpus, rollout.tensor_parallel, index)
-        dtype = compute_dtype(config.model.dtype, torch.device("cuda" if gpus else "cpu"))
-        name = str(dtype).removeprefix("torch.")
-        server = OwnServer(config, gpus, name, tokenizer.context_length)
-    routing: RoutingShape | Unroutable
-    try:
-        routing = RoutingReplay(outline).shape
-    except Unroutable as error:
-        routing = error
-    return SglangEngine(server, config, tokenizer, shapes, routing)
+    if not config.rollout.engine_url or Path(source).is_dir():
+        require_known_names(source, meta_model)
+    return engine
 
 
-def _own_gpus(listed: tuple[int, ...] | None, count: int, index: int) -> tuple[int, ...]:
-    """Workers take the listed GPUs in turn. With no list, the first ones if there are any."""
-    available = torch.cuda.device_count()
-    if listed is None:
-        listed = tuple(range(count)) if available else ()
-    if listed and max(listed) >= available:
-        raise InputError(f"the engine needs the GPUs {list(listed)}, but torch finds {available}")
-    return listed[index * count % (len(listed) or 1) :][:count]
-
-
-class BroadcastTransport:
-    """From the trainer straight into the server. The worker never sees the bytes."""
-
-    def __init__(self, engine: SglangEngine, sender: TrainerSender) -> None:
-        self._engine = engine
-        self._sender = sender
-
-    async def deliver(self, offer: Offer) -> Delivery | None:
-        manifest = offer.description.manifest
-        await self._engine.receive_weights(offer.weights, manifest, self._sender)
-        return Delivery("broadcast", total_bytes(manifest))
+def _command(
+    config: RunConfig, context_length: int | None, options: LaunchOptions
+) -> tuple[list[str], dict[str, str]]:
+    arguments = [
+        str(Path(__file__).with_name("launch.py")),
+        *(_CPU_FLAGS if options.on_cpu else ()),
+        *([f"--context-length={context_length + _CONTEXT_MARGIN}"] if context_length else []),
+        "--log-level=warning",
+        "--skip-server-warmup",
+        *([RECORDING_FLAG] if config.algorithm.routing_replay else []),
+        *config.rollout.engine_args,
+        f"--model-path={options.model_folder}",
+        f"--dtype={options.dtype}",
+        f"--tp-size={config.rollout.tensor_parallel}",
+        "--host=127.0.0.1",
+        f"--port={options.port}",
+        "--skip-tokenizer-init",
+        "--incremental-streaming-output",
+    ]
+    environment = {
+        # SGLang's processes can name themselves only while their first variable is untouched.
+        "ROLLMESH_SGLANG": "1",
+        **options.environment,
+        **({"ROLLMESH_SGLANG_ON_CPU": "1"} if options.on_cpu else {}),
+        "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",
+        # A TCP rendezvous would listen on every interface, and a file opens no port.
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": (options.scratch / "store").as_uri(),
+        "SGLANG_HOST_IP": "127.0.0.1",
+    }
+    return arguments, environment

@@ -1,43 +1,39 @@
-"""Loads a version into a server, which would accept a part of one and can fail half way."""
+"""SGLang's weight routes. It would accept a part of a version, and can fail half way."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
-import grpc
 from safetensors import safe_open
 
 from rollmesh.errors import InputError
 from rollmesh.models.state_dict import stored_parts, weight_files
 from rollmesh.utils.aio import all_of
 from rollmesh.v1 import generation_pb2, weights_pb2
-from rollmesh.weights.broadcast import GROUP_NAME, describe_round, plan_rounds
-from rollmesh_rollout.engines.server.client import Api, ServerFailed
-from rollmesh_rollout.engines.server.weight_senders import Sender
+from rollmesh.weights.broadcast import GROUP_NAME, plan_rounds
+from rollmesh_rollout.engines.server.base import Superseded
+from rollmesh_rollout.engines.server.client import HttpClient, ServerFailed
+from rollmesh_rollout.engines.server.weight_senders import BroadcastSender
 
 
-class Superseded(Exception):
-    """The server is in order and paused, but has parts of two versions."""
+class SglangWeightsApi:
+    """The half of `ServerApi` that updates the weights of one SGLang server."""
 
-
-class Updater:
-    """For one life of a server."""
-
-    def __init__(self, api: Api, ranks: int, model_type: str, bucket_bytes: int) -> None:
-        self._api = api
+    def __init__(self, http: HttpClient, ranks: int, model_type: str, bucket_bytes: int) -> None:
+        self.http = http
         self._ranks = ranks
         self._model_type = model_type
         self._bucket_bytes = bucket_bytes
-        self._sender: Sender | None = None
+        self._sender: BroadcastSender | None = None
 
-    async def join(self, sender: Sender) -> None:
-        """It leaves the weights as they are, so requests may still run."""
+    async def join(self, sender: BroadcastSender) -> None:
         if sender is self._sender and sender.is_connected:
             return
         self._sender = None
         with suppress(ServerFailed):
-            await self._api.post("destroy_weights_update_group", group_name=GROUP_NAME)
-        invitation = await sender.invite(self._api.url, self._ranks)
-        joining = self._api.post(
+            await self.http.post("destroy_weights_update_group", group_name=GROUP_NAME)
+        invitation = await sender.invite(self.http.url, self._ranks)
+        joining = self.http.post(
             "init_weights_update_group",
             master_address=invitation.host,
             master_port=invitation.port,
@@ -49,53 +45,48 @@ class Updater:
         await all_of(joining, sender.connect())
         self._sender = sender
 
-    async def update(
+    async def update_weights(
         self, weights: generation_pb2.WeightsId, manifest: weights_pb2.Manifest
     ) -> None:
-        """The server samples again only after every tensor is in, and its cache is emptied."""
         assert self._sender is not None
-        await self._api.post("pause_generation", mode="abort")
-        await self._api.post("begin_weight_update")
+        await self.http.post("pause_generation", mode="abort")
+        await self.http.post("begin_weight_update")
         rounds = plan_rounds(manifest, self._bucket_bytes)
         for indices in rounds:
-            receiving = self._api.post(
+            receiving = self.http.post(
                 "update_weights_from_distributed",
-                **describe_round(self._model_type, manifest.tensors[indices.start : indices.stop]),
+                **self._describe(manifest.tensors[indices.start : indices.stop]),
                 group_name=GROUP_NAME,
                 weight_version=weights.digest,
                 flush_cache=indices is rounds[-1],
             )
-            _, is_current = await all_of(receiving, self._send(weights, manifest, indices))
+            _, is_current = await all_of(receiving, self._sender.send(weights, manifest, indices))
             if not is_current:
-                await self._api.post("end_weight_update")
+                await self.http.post("end_weight_update")
                 raise Superseded
-        await self._api.post("end_weight_update")
-        await self._api.post("continue_generation")
+        await self.http.post("end_weight_update")
+        await self.http.post("continue_generation")
 
-    async def _send(
-        self, weights: generation_pb2.WeightsId, manifest: weights_pb2.Manifest, indices: range
-    ) -> bool:
-        assert self._sender is not None
-        try:
-            await self._sender.send(weights, manifest, indices)
-        except grpc.aio.AioRpcError as error:
-            if error.code() == grpc.StatusCode.ABORTED:
-                return False
-            raise ServerFailed(f"the trainer's broadcast failed: {error.details()}") from error
-        return True
+    def _describe(self, infos: Sequence[weights_pb2.TensorInfo]) -> dict[str, list[Any]]:
+        """What the server is told to expect: the tensors as a checkpoint would hold them."""
+        parts = [(p, i) for i in infos for p in stored_parts(self._model_type, i.name, i.shape)]
+        return {
+            "names": [part.name for part, _ in parts],
+            "dtypes": [info.dtype for _, info in parts],
+            "shapes": [list(part.shape) for part, _ in parts],
+        }
 
 
-def require_known_names(
-    source: str, model_type: str, base_prefix: str, shapes: Mapping[str, tuple[int, ...]]
-) -> None:
-    """SGLang passes over a name that it does not know. Those of the model's files it does know."""
+def require_known_names(source: str, meta_model: Any) -> None:
+    """Refuse a model with a tensor that its files do not name: SGLang would silently skip it."""
     stored: set[str] = set()
     for path in weight_files(source):
         with safe_open(path, "pt") as file:
             stored.update(file.keys())
-    for name, shape in shapes.items():
-        for part in stored_parts(model_type, name, shape):
-            if stored.isdisjoint([part.name, part.name.removeprefix(f"{base_prefix}.")]):
+    model_type, prefix = meta_model.config.model_type, f"{meta_model.base_model_prefix}."
+    for name, parameter in meta_model.named_parameters():
+        for part in stored_parts(model_type, name, tuple(parameter.shape)):
+            if stored.isdisjoint([part.name, part.name.removeprefix(prefix)]):
                 raise InputError(
                     f'rollout.engine = "sglang" cannot update this {model_type} model: '
                     f"its files have no tensor named {part.name}"

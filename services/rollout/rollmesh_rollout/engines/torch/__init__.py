@@ -1,1 +1,1 @@
-"""The engine for transformers causal models, on a CPU or a GPU."""
+"""The `torch` engine: transformers causal models inside the worker, on a CPU or a GPU."""

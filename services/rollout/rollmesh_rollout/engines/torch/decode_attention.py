@@ -1,4 +1,4 @@
-"""Attention of one new token in each row, over its prompt and then its own answer."""
+"""Attention of one new token in each row, over its prompt and then its own response."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class DecodeAttention:
-    """The rows of one prompt read its keys together, in one product."""
+    """One decode step's attention. The rows of one prompt read its keys in one product."""
 
     def __init__(self, rows: Ints, prompt_count: int, device: torch.device) -> None:
         """Each row has its prompt's place in the cache, that prompt's length, and its own."""
@@ -22,34 +22,34 @@ class DecodeAttention:
         self._prompt_count = prompt_count
         self._prompts, prompt_lengths, lengths = rows.T
         self._newest = lengths - 1
-        self._prompt_width, self._answer_width = int(prompt_lengths.max()), int(lengths.max())
+        self._prompt_width, self._response_width = int(prompt_lengths.max()), int(lengths.max())
 
         # How far back each cached key lies from the row's new token. Padding gets less than 0.
         to_prompt_end = prompt_lengths[:, None] - np.arange(self._prompt_width)
         in_prompt = np.where(to_prompt_end > 0, to_prompt_end + self._newest[:, None], -1)
-        in_answer = self._newest[:, None] - np.arange(self._answer_width)
-        self._distances = np.concatenate([in_prompt, in_answer], axis=1)
-        self._found: dict[tuple[object, ...], Any] = {}
+        in_response = self._newest[:, None] - np.arange(self._response_width)
+        self._distances = np.concatenate([in_prompt, in_response], axis=1)
+        self._memo: dict[tuple[object, ...], Any] = {}
 
     def attend(
         self,
         inputs: list[Tensor],
         prompt_cache: list[Tensor],
-        answer_cache: list[Tensor],
+        response_cache: list[Tensor],
         scale: float,
         window: int | None,
     ) -> Tensor:
-        """The inputs are [rows, heads, size], and the result is [1, heads, rows, size]."""
+        """One layer, from inputs of [rows, heads, size] to a result of [1, heads, rows, size]."""
         query, key, value = inputs
         count, heads, size = query.shape
-        for stored, new in zip(answer_cache, (key, value), strict=True):
+        for stored, new in zip(response_cache, (key, value), strict=True):
             slots = self._once(self._new_slots, *stored.shape[1:3])
             stored.flatten(0, 2).index_copy_(0, slots, new.flatten(0, 1))
         prompt_keys, prompt_values = (
             stored[: self._prompt_count, :, : self._prompt_width].flatten(0, 1)
             for stored in prompt_cache
         )
-        keys, values = (s[:count, :, : self._answer_width].flatten(0, 1) for s in answer_cache)
+        keys, values = (s[:count, :, : self._response_width].flatten(0, 1) for s in response_cache)
         to_prompts, to_rows = self._once(self._regrouping, key.shape[1])
 
         def times_prompt(by_row: Tensor, by_prompt: Tensor) -> Tensor:
@@ -59,21 +59,21 @@ class DecodeAttention:
 
         query = (query * scale).reshape(len(keys), -1, size)
         scores = torch.cat([times_prompt(query, prompt_keys.mT), query.bmm(keys.mT)], dim=-1)
-        scores.view(count, heads, -1).masked_fill_(self._once(self._hidden, window), -torch.inf)
+        scores.view(count, heads, -1).masked_fill_(self._once(self._mask, window), -torch.inf)
         weights = scores.softmax(-1, dtype=torch.float32).to(value.dtype)
-        on_prompt, on_answer = weights.tensor_split([self._prompt_width], dim=-1)
-        output = times_prompt(on_prompt.contiguous(), prompt_values) + on_answer.bmm(values)
+        on_prompt, on_response = weights.tensor_split([self._prompt_width], dim=-1)
+        output = times_prompt(on_prompt.contiguous(), prompt_values) + on_response.bmm(values)
         return output.view(1, count, heads, -1).transpose(1, 2)
 
-    def _once(self, find: Callable[..., T], *arguments: int | None) -> T:
-        """Most layers ask for the same."""
-        key = find.__name__, *arguments
-        if key not in self._found:
-            self._found[key] = find(*arguments)
-        found: T = self._found[key]
+    def _once(self, compute: Callable[..., T], *arguments: int | None) -> T:
+        """Memoize for this step, since most layers ask for the same."""
+        key = compute.__name__, *arguments
+        if key not in self._memo:
+            self._memo[key] = compute(*arguments)
+        found: T = self._memo[key]
         return found
 
-    def _hidden(self, window: int | None) -> Tensor:
+    def _mask(self, window: int | None) -> Tensor:
         is_too_far = False if window is None else self._distances >= window
         return self._tensor((self._distances < 0) | is_too_far)[:, None]
 

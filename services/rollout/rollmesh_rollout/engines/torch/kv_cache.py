@@ -1,4 +1,4 @@
-"""Keys and values, stored so that one batched product serves all rows."""
+"""The KV cache of the running batch, stored so that one batched product serves all rows."""
 
 from collections.abc import Sequence
 

@@ -14,10 +14,12 @@ from rollmesh.generation.settings import Sampling
 
 @dataclass(frozen=True, slots=True)
 class RowToSample:
+    """What the sampler needs to know of one row of logits."""
+
     sampling: Sampling
     record_support: bool
     prompt: Sequence[int]
-    answer: Sequence[int]
+    response: Sequence[int]
     # A number from [0, 1) for each sample that shares this row. Each comes from that sample's own
     # stream, so what a sample draws does not depend on what else is in the batch.
     uniforms: list[float]
@@ -25,13 +27,15 @@ class RowToSample:
 
 @dataclass(frozen=True, slots=True)
 class Draws:
+    """The tokens drawn from one row: one for each sample that shares it."""
+
     tokens: list[int]
     logprobs: list[float]
     support: Ids | None
 
 
 def sample(logits: Tensor, rows: Sequence[RowToSample]) -> list[Draws]:
-    """`logits` is float32, with a row for each of `rows`. It is changed in place."""
+    """Draw from each row of the float32 `logits`, which are changed in place."""
     alike: dict[tuple[object, ...], list[int]] = defaultdict(list)
     for index, row in enumerate(rows):
         sampling = row.sampling
@@ -100,13 +104,14 @@ def _distribution(logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor | 
 
 
 def _change_logits(logits: Tensor, row: RowToSample) -> None:
+    """Apply the penalties and the logit bias."""
     sampling, device = row.sampling, logits.device
-    seen = torch.tensor([*row.prompt, *row.answer], device=device).unique()
+    seen = torch.tensor([*row.prompt, *row.response], device=device).unique()
     penalty = sampling.repetition_penalty
     logits[seen] = torch.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
 
-    answer = torch.tensor(row.answer, dtype=torch.long, device=device)
-    ids, counts = answer.unique(return_counts=True)
+    response = torch.tensor(row.response, dtype=torch.long, device=device)
+    ids, counts = response.unique(return_counts=True)
     logits[ids] -= sampling.presence_penalty + sampling.frequency_penalty * counts
 
     if bias := sampling.logit_bias:

@@ -19,62 +19,62 @@ from rollmesh.models.prefix_tree import PrefixTree
 from rollmesh.models.tensors import shapes_of
 
 _USUAL_ROWS = 32
-_BAND_BYTES = 8 * MIB
+_SLICE_BYTES = 8 * MIB
 # A multiple of the blocks in oneDNN's layouts, which it would otherwise pad.
 _BLOCK_ROWS = 192
 _PROBE = PrefixTree.of([np.array([3, 5, 7])])
 
 
 class EngineWeights:
-    """It takes the policy's parameters over.
+    """Owns the model's parameters, and loads new values into them.
 
     A CPU rearranges a weight before each product, which for the few rows of a decode step takes
     about as long as the product. So linear layers keep theirs in oneDNN's layout instead.
     """
 
-    def __init__(self, policy: CausalLM) -> None:
-        model = policy.model
-        self.shapes = shapes_of(policy.parameters)
-        self._plain = policy.parameters
+    def __init__(self, causal_lm: CausalLM) -> None:
+        model = causal_lm.model
+        self.shapes = shapes_of(causal_lm.parameters)
+        self._unfused = causal_lm.parameters
         self._loaders: dict[str, list[Callable[[Tensor], None]]] = defaultdict(list)
-        self._names = {id(parameter): name for name, parameter in self._plain.items()}
+        self._names = {id(parameter): name for name, parameter in self._unfused.items()}
         self._uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
-        self._prepacks = _can_prepack(policy)
-        policy.use_fused_llama(model.dtype, self._take_over)
+        self._prepacks = _can_prepack(causal_lm)
+        causal_lm.use_fused_llama(model.dtype, self._fuse)
         layers: list[Any] = [m for m in model.modules() if type(m) is Linear]
-        if policy.lean:
+        if causal_lm.lean:
             layers = [model.get_output_embeddings()]
-        if self._prepacks and (policy.lean or _are_only_called(layers, policy)):
+        if self._prepacks and (causal_lm.lean or _are_only_called(layers, causal_lm)):
             for layer in layers:
-                layer.forward = self._take_over([layer]).multiply
+                layer.forward = self._fuse([layer]).multiply
         # One parameter that still lay in the model's file would keep all of that in memory.
-        for parameter in self._plain.values():
+        for parameter in self._unfused.values():
             if parameter.is_cpu:
                 parameter.data = parameter.data.clone()
 
     @torch.no_grad()
     def load(self, name: str, values: Tensor) -> None:
-        """The model is whole again once every tensor of a version has been loaded."""
-        if name in self._plain:
-            self._plain[name].copy_(values)
+        """Load one tensor. The model is whole again once all of a version's are in."""
+        if name in self._unfused:
+            self._unfused[name].copy_(values)
         for load in self._loaders[name]:
             load(values)
 
     @torch.no_grad()
-    def _take_over(self, layers: list[Linear]) -> "_Fused":
-        fused = _Fused(layers, prepacks=self._prepacks)
+    def _fuse(self, layers: list[Linear]) -> "_FusedLinear":
+        fused = _FusedLinear(layers, prepacks=self._prepacks)
         for index, layer in enumerate(layers):
             name = self._names[id(layer.weight)]
             self._loaders[name].append(partial(fused.load, index))
             if layer.bias is not None:
                 self._loaders[self._names[id(layer.bias)]].append(partial(fused.load_bias, index))
             if self._uses[id(layer.weight)] == 1:
-                del self._plain[name]
-            layer.weight = _stand_in(layer.weight)
+                del self._unfused[name]
+            layer.weight = _placeholder(layer.weight)
         return fused
 
 
-class _Fused:
+class _FusedLinear:
     """Linear layers that read one input, as one product."""
 
     def __init__(self, layers: list[Linear], *, prepacks: bool) -> None:
@@ -92,7 +92,7 @@ class _Fused:
         if isinstance(self._weight, Tensor):
             self._weight.split(self._widths)[index].copy_(values)
             return
-        # `values` is only lent. And some routers stay in float32, whatever the version's type.
+        # `values` is only lent. And some routers stay in float32, whatever the version's dtype.
         is_last = len(self._arrived) + 1 == len(self._widths)
         self._arrived[index] = values.to(self._dtype, copy=not is_last)
         if is_last:
@@ -108,55 +108,55 @@ class _Fused:
             return linear(inputs, self._weight, self._bias)
         return self._weight.multiply(inputs, self._bias)
 
-    def __call__(self, prelude: Callable[..., Tensor], *inputs: Tensor) -> Sequence[Tensor]:
-        output = self.multiply(prelude(*inputs).to(self._dtype))
+    def __call__(self, preprocess: Callable[..., Tensor], *inputs: Tensor) -> Sequence[Tensor]:
+        output = self.multiply(preprocess(*inputs).to(self._dtype))
         return output.split_with_sizes(self._widths, dim=1) if len(self._widths) > 1 else [output]
 
 
 class _Prepacked:
-    """A large weight is kept in bands of rows. Whole, it would take fresh pages at each load."""
+    """A weight in oneDNN's layout, in row slices: whole, it would take fresh pages at each load."""
 
     def __init__(self, weight: Tensor) -> None:
-        self._rows = _BLOCK_ROWS * max(1, _BAND_BYTES // (_BLOCK_ROWS * weight[0].nbytes))
-        self._bands = list(self._packed(weight))
+        self._rows = _BLOCK_ROWS * max(1, _SLICE_BYTES // (_BLOCK_ROWS * weight[0].nbytes))
+        self._slices = list(self._packed(weight))
 
     def load(self, weight: Tensor) -> None:
-        for band, values in zip(self._bands, self._packed(weight), strict=True):
-            band.copy_(values)
+        for row_slice, values in zip(self._slices, self._packed(weight), strict=True):
+            row_slice.copy_(values)
 
     def multiply(self, inputs: Tensor, bias: Tensor | None) -> Tensor:
         biases = repeat(None) if bias is None else bias.split(self._rows)
         outputs = [
-            torch.ops.mkldnn._linear_pointwise(inputs, band, its_bias, "none", [], "")
-            for band, its_bias in zip(self._bands, biases, strict=False)
+            torch.ops.mkldnn._linear_pointwise(inputs, row_slice, its_bias, "none", [], "")
+            for row_slice, its_bias in zip(self._slices, biases, strict=False)
         ]
         return _joined(outputs, -1)
 
     def _packed(self, weight: Tensor) -> Iterator[Tensor]:
-        for band in weight.split(self._rows):
-            yield torch.ops.mkldnn._reorder_linear_weight(band, _USUAL_ROWS)
+        for row_slice in weight.split(self._rows):
+            yield torch.ops.mkldnn._reorder_linear_weight(row_slice, _USUAL_ROWS)
 
 
 def _joined(parts: list[Tensor], dim: int = 0) -> Tensor:
     return torch.cat(parts, dim) if len(parts) > 1 else parts[0]
 
 
-def _can_prepack(policy: CausalLM) -> bool:
+def _can_prepack(causal_lm: CausalLM) -> bool:
     is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    if not (policy.supports_packing and policy.device.type == "cpu" and is_x86):
+    if not (causal_lm.supports_packing and causal_lm.device.type == "cpu" and is_x86):
         return False
     return bool(
         torch.backends.mkldnn.is_available()
-        and (policy.model.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
+        and (causal_lm.model.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
     )
 
 
 @torch.no_grad()
-def _are_only_called(layers: list[Linear], policy: CausalLM) -> bool:
+def _are_only_called(layers: list[Linear], causal_lm: CausalLM) -> bool:
     """Whether the model does without reading these layers' weights itself."""
-    expected = policy.hidden_states(_PROBE)
+    expected = causal_lm.hidden_states(_PROBE)
     with _weights_hidden(layers):
-        return torch.equal(policy.hidden_states(_PROBE), expected)
+        return torch.equal(causal_lm.hidden_states(_PROBE), expected)
 
 
 @contextmanager
@@ -164,7 +164,7 @@ def _weights_hidden(layers: list[Any]) -> Iterator[None]:
     weights = [layer.weight for layer in layers]
     for layer in layers:
         layer.forward = partial(linear, weight=layer.weight, bias=layer.bias)
-        layer.weight = _stand_in(layer.weight)
+        layer.weight = _placeholder(layer.weight)
     try:
         yield
     finally:
@@ -173,6 +173,6 @@ def _weights_hidden(layers: list[Any]) -> Iterator[None]:
             layer.weight = weight
 
 
-def _stand_in(weight: Tensor) -> Parameter:
-    """It has the weight's shape and type, takes no memory, and spoils whatever reads it."""
+def _placeholder(weight: Tensor) -> Parameter:
+    """A NaN of the weight's shape and dtype. It takes no memory, and spoils whatever reads it."""
     return Parameter(weight.new_full((), torch.nan).expand(weight.shape), requires_grad=False)

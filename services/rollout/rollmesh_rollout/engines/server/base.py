@@ -1,0 +1,103 @@
+"""What differs between inference servers: how one is started, and its wire format."""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from rollmesh.generation.model_input import ModelInput
+from rollmesh.generation.routed_experts import Experts, RoutingShape
+from rollmesh.generation.settings import Sampling
+from rollmesh.limits import MAX_SUPPORT
+from rollmesh.v1 import generation_pb2, weights_pb2
+from rollmesh_rollout.engines.server.client import HttpClient
+from rollmesh_rollout.engines.server.weight_senders import BroadcastSender
+
+
+class Superseded(Exception):
+    """A later version arrived during an update. The server is paused, with parts of two."""
+
+
+@dataclass(frozen=True)
+class ServerRequest:
+    """One call to a server, for one sample. It never spans a weight update."""
+
+    id: str
+    # The prompt, and what earlier calls have sampled.
+    input: ModelInput
+    # What is left of `sampling.max_new_tokens`.
+    max_new_tokens: int
+    sampling: Sampling
+    seed: int
+    # The model's routed experts, if they are recorded, and the first token to record them for.
+    routing: RoutingShape | None
+    experts_from: int
+
+    @property
+    def wants_supports(self) -> bool:
+        """Only with the support are log-probabilities normalised as the token was drawn."""
+        top_k = self.sampling.top_k
+        return self.sampling.temperature == 0 or (top_k is not None and top_k <= MAX_SUPPORT)
+
+
+@dataclass(frozen=True)
+class ServerEvent:
+    """What is new in one event of a request's stream, not yet checked."""
+
+    token_ids: Sequence[int]
+    logprobs: Sequence[float | None]
+    # None unless the request wants them.
+    supports: Sequence[Sequence[int] | None] | None
+    # What the server calls its weights: the digest that the last update gave it.
+    weights_digest: str | None
+    is_last: bool
+    # In the last event: the rows from `experts_from` on, if the server has them.
+    experts: Experts | None = None
+
+
+class ServerApi(Protocol):
+    """The wire format of one running server. Each call raises `ServerFailed` if it is gone."""
+
+    def require_routed_experts(self) -> None:
+        """Raise `InvalidArgument` if the server does not record them."""
+
+    def generate(self, request: ServerRequest) -> AsyncGenerator[ServerEvent, None]:
+        """Stream one request."""
+
+    async def abort(self, request_id: str) -> None:
+        """End a request. Its stream still gets a last event."""
+
+    async def join(self, sender: BroadcastSender) -> None:
+        """Get ready to receive weights from the sender. Requests may still run meanwhile."""
+
+    async def update_weights(
+        self, weights: generation_pb2.WeightsId, manifest: weights_pb2.Manifest
+    ) -> None:
+        """End all requests, load the whole version and empty the cache, or raise `Superseded`."""
+
+
+@dataclass(frozen=True)
+class LaunchOptions:
+    """What the worker has chosen for a server that it is about to start."""
+
+    model_folder: str
+    dtype: str
+    on_cpu: bool
+    # On loopback.
+    port: int
+    # A private folder that lasts as long as the server.
+    scratch: Path
+    # It has the server's GPUs, and its key in `ENGINE_KEY_VARIABLE`.
+    environment: dict[str, str]
+
+
+@dataclass(frozen=True)
+class ServerKind:
+    """All that `ServerEngine` needs to know of one kind of server."""
+
+    # Gives the arguments of the server's interpreter, and its whole environment.
+    command: Callable[[LaunchOptions], tuple[list[str], dict[str, str]]]
+    # A GET of it succeeds once the server is up.
+    ready_path: str
+    # Checks a server that has come up, and raises `InputError` if it does not suit the run.
+    connect: Callable[[HttpClient], Awaitable[ServerApi]]

@@ -1,0 +1,128 @@
+"""SGLang's HTTP API: the requests that it takes, and the events that it streams."""
+
+import base64
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from typing import Any
+
+import numpy as np
+
+from rollmesh.config.resolve import RunConfig
+from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.errors import InputError, Internal, InvalidArgument
+from rollmesh.generation.routed_experts import Experts, RoutingShape
+from rollmesh.generation.sampling_mask import WIRE_TYPE
+from rollmesh_rollout.engines.server.base import ServerEvent, ServerRequest
+from rollmesh_rollout.engines.server.client import HttpClient, ServerFailed
+from rollmesh_rollout.engines.sglang.weight_update import SglangWeightsApi
+
+RECORDING_FLAG = "--enable-return-routed-experts"
+
+
+class SglangApi(SglangWeightsApi):
+    """The `ServerApi` of one SGLang server."""
+
+    def __init__(
+        self, http: HttpClient, server_info: dict[str, Any], tokenizer: Tokenizer, bucket_bytes: int
+    ) -> None:
+        model_type = tokenizer.model_config.model_type
+        super().__init__(http, server_info["tp_size"], model_type, bucket_bytes)
+        self.records_experts = bool(server_info.get("enable_return_routed_experts"))
+        self._sends_only_new_tokens = server_info["incremental_streaming_output"]
+        self._tokenizer = tokenizer
+
+    def require_routed_experts(self) -> None:
+        # The server would ignore the request's field, and say nothing.
+        if not self.records_experts:
+            raise InvalidArgument(f"record_experts: SGLang runs without {RECORDING_FLAG}")
+
+    async def generate(self, request: ServerRequest) -> AsyncGenerator[ServerEvent, None]:
+        seen = 0
+        async with aclosing(self.http.stream("generate", self._body(request))) as events:
+            async for event in events:
+                yield self._read_event(event, request, seen)
+                seen = 0 if self._sends_only_new_tokens else len(event["output_ids"])
+
+    async def abort(self, request_id: str) -> None:
+        await self.http.post("abort_request", rid=request_id)
+
+    def _body(self, request: ServerRequest) -> dict[str, Any]:
+        """Every setting is given, since SGLang would fill a gap from the model's defaults."""
+        sampling, tokenizer = request.sampling, self._tokenizer
+        bias = {str(token): shift for token, shift in sampling.logit_bias.items()}
+        experts = {"return_routed_experts": True, "routed_experts_start_len": request.experts_from}
+        return {
+            **(experts if request.routing else {}),
+            "rid": request.id,
+            "stream": True,
+            "input_ids": request.input.token_ids,
+            "return_logprob": not request.wants_supports,
+            "return_sampling_mask": request.wants_supports,
+            "sampling_params": {
+                "max_new_tokens": request.max_new_tokens,
+                "temperature": sampling.temperature,
+                "top_k": min(sampling.top_k, tokenizer.vocabulary_size) if sampling.top_k else -1,
+                "top_p": sampling.top_p or 1.0,
+                "min_p": sampling.min_p or 0.0,
+                "repetition_penalty": sampling.repetition_penalty,
+                "presence_penalty": sampling.presence_penalty,
+                "frequency_penalty": sampling.frequency_penalty,
+                "logit_bias": bias or None,
+                "stop_token_ids": sorted({*tokenizer.end_token_ids, *sampling.stop_token_ids}),
+                # It is hashed with the position, so a continuation keeps to the same stream.
+                "sampling_seed": request.seed % 2**63,
+            },
+        }
+
+    def _read_event(self, event: dict[str, Any], request: ServerRequest, seen: int) -> ServerEvent:
+        # A stream's errors arrive inside its HTTP 200.
+        if error := event.get("error"):
+            raise self.http.refusal(error.get("code"), error.get("message"))
+        meta = event["meta_info"]
+        ending = meta.get("finish_reason") or {}
+        if ending.get("type") == "abort" and ending.get("status_code"):
+            raise self.http.refusal(ending["status_code"], ending.get("message"))
+
+        def unseen(name: str) -> list[Any]:
+            """The last event of an aborted request may lack the field."""
+            return list((meta.get(name) or ())[seen:])
+
+        supports, experts = None, None
+        if request.wants_supports:
+            logprobs = unseen("output_token_sampling_logprobs")
+            supports = unseen("output_token_sampling_mask")
+        else:
+            logprobs = [logprob for logprob, *_ in unseen("output_token_logprobs")]
+        # A request that was aborted while it had no cache comes back without rows.
+        if ending and request.routing and (encoded := meta.get("routed_experts")):
+            layers = self._tokenizer.model_config.get_text_config().num_hidden_layers
+            experts = decode_routed_experts(encoded, request.routing, layers)
+        tokens, digest = event["output_ids"][seen:], meta.get("weight_version")
+        return ServerEvent(tokens, logprobs, supports, digest, bool(ending), experts)
+
+
+async def connect(config: RunConfig, tokenizer: Tokenizer, http: HttpClient) -> SglangApi:
+    """Check that a server suits the run, and return its API."""
+    if config.rollout.engine_url:
+        # A worker before this one may have died in the middle of an update.
+        with suppress(ServerFailed):
+            await http.post("end_weight_update")
+    model_info, server_info = await http.get("model_info"), await http.get("server_info")
+    ours = tokenizer.model_config.model_type
+    if (theirs := model_info.get("model_type", ours)) != ours:
+        raise InputError(f"{http} serves a {theirs} model, but model.name is a {ours}")
+    if (server_info.get("dp_size") or 1) * (server_info.get("pp_size") or 1) > 1:
+        raise InputError(f"{http} may use tensor parallelism, but no other kind")
+    api = SglangApi(http, server_info, tokenizer, config.weights.bucket_bytes)
+    if config.algorithm.routing_replay and not api.records_experts:
+        raise InputError(f"algorithm.routing_replay needs {http} to run with {RECORDING_FLAG}")
+    return api
+
+
+def decode_routed_experts(encoded: str, routing: RoutingShape, all_layers: int) -> Experts:
+    """The routed layers' part of SGLang's array, which has ids for dense layers too."""
+    try:
+        ids = np.frombuffer(base64.b64decode(encoded, validate=True), WIRE_TYPE)
+        return ids.reshape(-1, all_layers, routing.experts_per_token)[:, routing.layers]
+    except (ValueError, TypeError) as error:
+        raise Internal(f"SGLang's routed experts are unusable: {error}") from None

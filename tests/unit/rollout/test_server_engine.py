@@ -1,0 +1,146 @@
+"""What server engines share, on a toy server with a wire format of its own. And SGLang's events."""
+
+import asyncio
+import base64
+import json
+from contextlib import aclosing
+
+import numpy as np
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer as HttpServer
+
+from rollmesh.config.engines import ENGINES, SERVER_KEYS, EngineSpec, ServerSpec
+from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.errors import Internal, InvalidArgument, Unavailable
+from rollmesh.generation.model_input import ModelInput
+from rollmesh.generation.routed_experts import RoutingShape
+from rollmesh.models.loading import empty_model
+from rollmesh.v1 import WeightsId
+from rollmesh_rollout.engines import load_engine
+from rollmesh_rollout.engines.server.base import ServerEvent, ServerKind
+from rollmesh_rollout.engines.server.engine import ServerEngine
+from rollmesh_rollout.engines.server.sample_state import SampleState
+from rollmesh_rollout.engines.sglang.api import decode_routed_experts
+from tests.support.engines import Rig, running, sampling
+
+
+class CountingServer:
+    """It counts on from the last id, but after three tokens it waits until it is interrupted."""
+
+    def __init__(self):
+        self.digest, self.interrupted = "", asyncio.Event()
+
+    async def count(self, request):
+        body, reply = await request.json(), web.StreamResponse()
+        await reply.prepare(request)
+        interrupted, digest = self.interrupted, self.digest
+        for step in range(1, min(body["count"], 3) + 1):
+            event = {"id": body["ids"][-1] + step, "of": digest, "end": step == body["count"]}
+            await reply.write(f"data: {json.dumps(event)}\n\n".encode())
+        if body["count"] > 3:
+            await interrupted.wait()
+        return reply
+
+    async def load(self, request):
+        self.interrupted.set()
+        self.digest, self.interrupted = (await request.json())["digest"], asyncio.Event()
+        return web.json_response({})
+
+    async def acknowledge(self, request):
+        return web.json_response({})
+
+
+class CountingApi:
+    def __init__(self, http):
+        self._http = http
+
+    async def generate(self, request):
+        body = {"ids": request.input.token_ids, "count": request.max_new_tokens}
+        async with aclosing(self._http.stream("count", body)) as events:
+            async for event in events:
+                yield ServerEvent([event["id"]], [-1.0], None, event["of"], event["end"])
+
+    async def abort(self, request_id):
+        await self._http.post("ok")
+
+    async def join(self, sender):
+        pass
+
+    async def update_weights(self, weights, manifest):
+        await self._http.post("load", digest=weights.digest)
+
+
+@pytest.fixture
+async def counting(job, tiny, monkeypatch):
+    async def connect(http):
+        return CountingApi(http)
+
+    spec = EngineSpec("", SERVER_KEYS, server=ServerSpec("Counter", "counter", "--key", "--memory"))
+    monkeypatch.setitem(ENGINES, "counter", spec)
+    monkeypatch.setenv("ROLLMESH_ENGINE_KEY", "key")
+    server, app = CountingServer(), web.Application()
+    app.add_routes([web.post("/count", server.count), web.post("/load", server.load)])
+    app.router.add_route("*", "/ok", server.acknowledge)
+    async with HttpServer(app) as http:
+        config = job.load("rollout.engine=counter", f"rollout.engine_url={http.make_url('')}")
+        tokenizer, model = Tokenizer(config.model.source), empty_model(config.model.source)
+        engine = ServerEngine(ServerKind(None, "ok", connect), config, tokenizer, model, 0)
+        async with running(Rig(engine, tokenizer)) as rig:
+            await rig.load(tiny.reference("llama"), version=0)
+            yield rig, server
+            server.interrupted.set()
+
+
+async def test_a_request_that_an_update_ends_is_continued_under_the_new_version(counting, tiny):
+    (rig, _), seen = counting, []
+    async for chunks in rig.stream([10], [0], sampling(max_new_tokens=5), False):
+        seen += [(*chunk.token_ids, chunk.weights.version) for chunk in chunks]
+        if len(seen) == 3:
+            await rig.load(tiny.reference("llama", seed=1), version=1)
+    assert seen == [(11, 0), (12, 0), (13, 0), (14, 1), (15, 1)]
+
+
+async def test_a_server_whose_weights_changed_behind_our_back_is_given_up(counting, tiny):
+    (rig, server), short = counting, sampling(max_new_tokens=2)
+    server.digest = "another"
+    with pytest.raises(Unavailable, match=r"Counter failed: .* changed its weights"):
+        await rig.generate([10], short)
+    await rig.engine.serving.until(lambda weights: not weights.digest)
+    await rig.load(tiny.reference("llama"), version=0)
+    assert (await rig.generate([10], short))[0].token_ids == [11, 12]
+
+
+async def test_sglang_is_sent_no_request_that_would_switch_its_batch_to_long_frequencies(
+    job, tiny, monkeypatch
+):
+    monkeypatch.setenv("ROLLMESH_ENGINE_KEY", "key")
+    # The engine never runs, so nothing connects to this address.
+    attached = "rollout.engine=sglang", "rollout.engine_url=http://127.0.0.1:1"
+    config = job.load(f"model.name={tiny.folder('longrope')}", *attached)
+    engine = load_engine(config, Tokenizer(config.model.source), 0)
+    with pytest.raises(InvalidArgument, match="longrope"):
+        await anext(engine.generate(ModelInput([1] * 5), [0], sampling(max_new_tokens=12), False))
+
+
+def test_sglangs_rows_of_dense_layers_and_of_later_tokens_are_dropped_and_bad_ones_refused():
+    class NoEndToken:
+        end_token_ids = frozenset()
+
+    def encoded(ids):
+        return base64.b64encode(np.array(ids, np.int32).tobytes()).decode()
+
+    def take(rows):
+        """For a sample of 8 tokens, the first 5 of which have their rows."""
+        routing, two = RoutingShape((1,), 4, 2), sampling(max_new_tokens=2)
+        sample = SampleState(0, 0, ModelInput([1] * 6), two, False, NoEndToken, routing, 5)
+        list(sample.add_tokens(ServerEvent([2, 3], [-1.0] * 2, None, "", True), WeightsId()))
+        (chunk,) = sample.add_experts(decode_routed_experts(rows, routing, all_layers=2))
+        return sample.experts_from, chunk.experts.tolist()
+
+    rows = encoded([[[0, 0], [1, 2]], [[0, 0], [3, 0]], [[0, 0], [2, 1]]])
+    assert take(rows) == (7, [[[1, 2]], [[3, 0]]])
+    # Not base64, no whole rows, too few, and a buffer that nothing wrote to.
+    for rows in ("?", encoded([1]), encoded([0, 0, 1, 2]), encoded([0] * 8)):
+        with pytest.raises(Internal, match="unusable"):
+            take(rows)
