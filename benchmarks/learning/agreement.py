@@ -18,13 +18,11 @@ from benchmarks.throughput.engine_speed import ROOT, serve
 from rollmesh.config.load import load_config
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
-from rollmesh.models.causal_lm import CausalLM
+from rollmesh.generation.model_input import ModelInput
 from rollmesh.models.loading import compute_dtype, load_model, pick_device
 from rollmesh.utils.aio import race
 from rollmesh.v1 import Group
-from rollmesh_rollout.engines.base import Engine
-from rollmesh_rollout.engines.sglang.factory import make_engine
-from rollmesh_rollout.engines.torch.engine import TorchEngine
+from rollmesh_rollout.engines import load_engine
 from rollmesh_rollout.sample_builder import SampleBuilder
 from rollmesh_trainer.checks.agreement import Agreement, Comparison, probe_sequences
 from rollmesh_trainer.distributed.comm import Ranks
@@ -44,29 +42,24 @@ async def sample(config: RunConfig) -> list[Group]:
     tokenizer, device = Tokenizer(config.model.source), pick_device(config.rollout.gpus)
     dtype, sampling = compute_dtype(config.model.dtype, device), config.sampling
     model = load_model(config.model.source, dtype, device)
-    is_torch = config.rollout.engine == "torch"
-    engine: Engine = (
-        TorchEngine(CausalLM(model), tokenizer, 256)
-        if is_torch
-        else make_engine(config, tokenizer, 0)
-    )
+    engine = load_engine(config, tokenizer, 0)
 
     async def group(index: int, prompt: str) -> Group:
         ids = tokenizer.encode(tokenizer.render([{"role": "user", "content": prompt}], {}))
         builders = [SampleBuilder(tokenizer) for _ in range(sampling.group_size)]
         seeds = [index * len(builders) + n for n in range(len(builders))]
-        stream = engine.generate(ids, seeds, sampling, sampling.use_rollout_sampling_mask)
+        stream = engine.generate(
+            ModelInput(ids), seeds, sampling, sampling.use_rollout_sampling_mask
+        )
         async with aclosing(stream):
             async for chunks in stream:
                 for chunk in chunks:
                     builders[chunk.sample].extend(chunk)
         samples = [builder.to_sample(sampling.temperature) for builder in builders]
-        is_float32 = is_torch and dtype is torch.float32
-        return Group(prompt_token_ids=ids, samples=samples, is_float32=is_float32)
+        return Group(prompt_token_ids=ids, samples=samples, is_float32=engine.is_float32)
 
     async def groups() -> list[Group]:
-        if not is_torch:
-            await serve(engine, model, config)
+        await serve(engine, model, config)
         return await asyncio.gather(*map(group, range(len(PROMPTS)), PROMPTS))
 
     return await race(groups(), engine.run())

@@ -10,6 +10,7 @@ import psutil
 import pytest
 from prometheus_client import CollectorRegistry
 
+from rollmesh.algorithms.advantages.dr_grpo import dr_grpo
 from rollmesh.errors import InputError, Internal, InvalidArgument
 from rollmesh.generation.agent import agent_to_proto
 from rollmesh.generation.proto_convert import mask_to_proto, reward_to_proto, sampling_to_proto
@@ -24,7 +25,7 @@ from rollmesh_rollout.metrics import WorkerMetrics
 from rollmesh_rollout.openai_api.episodes import running_episodes
 from rollmesh_rollout.scoring import GroupScorer
 from rollmesh_rollout.worker import Worker
-from rollmesh_trainer.algorithms.advantages import dr_grpo, group_advantages
+from rollmesh_trainer.algorithms.advantages import compute_advantages
 from rollmesh_trainer.ingest.validation import check_content, check_settings
 from tests.support.engines import running_engine
 from tests.support.jobs import wait_until
@@ -129,7 +130,7 @@ async def test_an_episode_of_several_samples_counts_once(working, job):
     assert (len(group.samples), len(lines)) == (4, 3)
     mean = sum(line["reward"] for line in lines) / 3
     expected = [sample.reward - mean for sample in group.samples]
-    assert group_advantages(group, dr_grpo) == pytest.approx(expected)
+    assert compute_advantages([group], dr_grpo)[0] == pytest.approx(expected)
     (forked,) = (response_text(line) for line in lines if line["reward"] == 5)
     assert forked.startswith("[row 1 of 2]\nassistant: <think>") and "\ntool: !\n" in forked
 

@@ -4,22 +4,16 @@ import shlex
 from collections.abc import Callable
 from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import BeforeValidator, Field
 
 from rollmesh.config.engines import ENGINES, SERVER_KEYS, EngineSpec
 from rollmesh.config.sections.weights import WeightsSection
-from rollmesh.config.types import Count, Natural, Ranks, Text, check_url
+from rollmesh.config.types import Count, Natural, Ranks, Text, check_url, one_of
 from rollmesh.errors import InputError
 from rollmesh.generation.settings import Frozen, Seconds
 
 # They have no meaning for a server that someone else has started.
 _LAUNCH_KEYS = ("workers", "gpus", "tensor_parallel", "engine_args", "engine_python")
-
-
-def _require_registered(name: str) -> str:
-    if name not in ENGINES:
-        raise ValueError(f"must be {' or '.join(map(repr, ENGINES))}")
-    return name
 
 
 def _as_flags(value: object) -> object:
@@ -41,7 +35,7 @@ class RolloutSection(Frozen):
     is a process of its own, which the worker starts or attaches to.
     """
 
-    engine: Annotated[str, AfterValidator(_require_registered)] = Field(
+    engine: Annotated[str, one_of(ENGINES)] = Field(
         default="torch",
         description=f"The inference engine: {' or '.join(f'`{name}`' for name in ENGINES)}.",
     )

@@ -2,7 +2,9 @@
 
 import sys
 
-from rollmesh_trainer.algorithms.custom import Functions, try_functions
+from rollmesh import AdvantageInput
+from rollmesh_trainer.algorithms.algorithm import Algorithm
+from rollmesh_trainer.preflight.algorithm import dry_run_algorithm
 
 
 def test_a_loss_and_an_advantage_may_use_relative_imports(job, monkeypatch):
@@ -16,5 +18,5 @@ def test_a_loss_and_an_advantage_may_use_relative_imports(job, monkeypatch):
         "def loss(batch): return -SCALE * batch.logprobs * batch.advantages"
     )
     keys = (f"algorithm.{key}=own_method/steps.py:{key}" for key in ("advantage", "loss"))
-    try_functions(config := job.load(*keys))
-    assert Functions.of(config).advantage([1, 2]) == [3, 6]
+    dry_run_algorithm(config := job.load(*keys))
+    assert Algorithm(config).advantages(AdvantageInput([[1, 2]], [[1, 1]])) == [[3, 6]]

@@ -58,7 +58,7 @@ async def test_a_registered_engine_gets_the_trainers_weights_and_serves_requests
 @pytest.mark.parametrize(
     ("assignments", "message"),
     [
-        (["engine=other"], "rollout.engine must be 'torch' or 'sglang' or 'echo'; got 'other'"),
+        (["engine=other"], "rollout.engine must be 'torch', 'sglang' or 'echo'; got 'other'"),
         (["engine_args=--x"], 'engine_args needs rollout.engine = "sglang" or "echo"'),
         (["engine=echo", "tensor_parallel=2"], 'needs rollout.engine = "sglang"$'),
         (["engine=echo", "engine_args=--width=3"], "may not have --width; set rollout.workers"),

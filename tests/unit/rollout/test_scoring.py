@@ -6,6 +6,7 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from rollmesh import RewardSample
+from rollmesh.algorithms.advantages.dr_grpo import dr_grpo
 from rollmesh.config.sections.reward import RewardSection
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.generation.agent import agent_to_proto
@@ -28,7 +29,7 @@ from rollmesh_rollout.openai_api.episodes import running_episodes
 from rollmesh_rollout.request import parse_request
 from rollmesh_rollout.scoring import GroupScorer, fill_in_lowest, write_score
 from rollmesh_rollout.worker import Worker
-from rollmesh_trainer.algorithms.advantages import dr_grpo, group_advantages
+from rollmesh_trainer.algorithms.advantages import compute_advantages
 from rollmesh_trainer.algorithms.filters import GroupFilter
 from tests.support.sessions import Script, call_text, chat_folder
 
@@ -76,7 +77,7 @@ async def test_a_response_that_leaves_no_score_gets_its_groups_lowest(job):
 
     async with RewardPool(job.folder, 1) as pool:
         looped = await grade("1 loop x x")
-        assert group_advantages(looped, dr_grpo) == [0.75, -0.25, -0.25, -0.25]
+        assert compute_advantages([looped], dr_grpo)[0] == [0.75, -0.25, -0.25, -0.25]
         assert "timed out" in looped.samples[1].reward_error
         assert rewards(await grade("5 3 x down skip")) == [5, 3, 3, None, None]
         assert rewards(await grade("0 0 x")) == [0, 0, -1]

@@ -108,8 +108,8 @@ class _FusedLinear:
             return linear(inputs, self._weight, self._bias)
         return self._weight.multiply(inputs, self._bias)
 
-    def __call__(self, preprocess: Callable[..., Tensor], *inputs: Tensor) -> Sequence[Tensor]:
-        output = self.multiply(preprocess(*inputs).to(self._dtype))
+    def __call__(self, make_input: Callable[..., Tensor], *inputs: Tensor) -> Sequence[Tensor]:
+        output = self.multiply(make_input(*inputs).to(self._dtype))
         return output.split_with_sizes(self._widths, dim=1) if len(self._widths) > 1 else [output]
 
 
