@@ -45,7 +45,7 @@ def set_aside(record: Record, folder: RunDir, samples_file: Path) -> Record:
 
 
 def with_values(record: Record, values: Record) -> Record:
-    """The record with `values`, as from `set_aside`, in place of its label and metadata."""
+    """The record with these `values` in place of its label and metadata."""
     return {k: v for k, v in record.items() if k in values or k not in _REPLACED} | values
 
 

@@ -19,14 +19,14 @@ _UNSCORED = (
     "does the {scorer} return its score?"
 )
 _FLAT = (
-    "the reward never varies: in each of {groups} groups all answers got the same reward "
-    "(mean {mean:g}), so it gives no gradient. Read the answers with `rollmesh samples`, and try "
+    "the reward never varies: in each of {groups} groups all samples got the same reward "
+    "(mean {mean:g}), so it gives no gradient. Read the samples with `rollmesh samples`, and try "
     "the reward on one with `rollmesh score`. If it is right, try partial credit, easier or "
     "harder prompts, or a higher sampling.temperature or sampling.group_size"
 )
 _CUT_OFF = (
-    "{share:.0%} of the answers were cut off at sampling.max_new_tokens = {limit}. Raise it, ask "
-    "for brevity in data.system_prompt, or set sampling.stop if the model never ends its answer"
+    "{share:.0%} of the completions were cut off at sampling.max_new_tokens = {limit}. Raise it, "
+    "ask for brevity in data.system_prompt, or set sampling.stop if the model never stops"
 )
 _EPISODES_CUT_OFF = (
     "{share:.0%} of the episodes reached a limit of [agent], or their last turn was cut off at "
