@@ -1,26 +1,61 @@
-"""Tiny random models with a byte-level tokenizer."""
+"""Tiny random models with a byte-level tokenizer. The benchmarks use them too."""
 
 from types import SimpleNamespace
 
 import torch
 import transformers as tf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from benchmarks.common.tiny_model import (
-    BOS,
-    COMMON,
-    CONTEXT,
-    DECODER,
-    END,
-    TAG,
-    TEMPLATE,
-    TOKENIZER_SIZE,
-    VOCABULARY,
-    llama,
-    make_tokenizer,
-    save_random_model,
+BOS, END, TAG = 256, 257, 258
+TOKENIZER_SIZE = 259
+# Wider than the tokenizer, as many real output layers are.
+VOCABULARY = 288
+CONTEXT = 512
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}assistant{{ mark | default(':') }}{% endif %}"
 )
 
-__all__ = ["BOS", "END", "TAG", "TEMPLATE", "TOKENIZER_SIZE", "make_tokenizer"]
+# As in many published models, the token that ends a turn is also the padding.
+COMMON = {"vocab_size": VOCABULARY, "bos_token_id": BOS, "eos_token_id": END, "pad_token_id": END}
+DECODER = COMMON | {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": CONTEXT,
+}
+
+
+def llama():
+    return tf.LlamaConfig(**DECODER, tie_word_embeddings=True)
+
+
+def make_tokenizer(template=TEMPLATE):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({piece: index for index, piece in enumerate(alphabet)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(["<bos>", "<end>", "<tag>"])
+    core.post_processor = processors.TemplateProcessing("<bos> $A", None, [("<bos>", BOS)])
+    return tf.PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<bos>", eos_token="<end>", chat_template=template
+    )
+
+
+def save_random_model(config, folder, seed=0):
+    torch.manual_seed(seed)
+    # transformers would zero the padding's embedding, which a published model has trained.
+    padding, config.pad_token_id = config.pad_token_id, None
+    model = tf.AutoModelForCausalLM.from_config(config)
+    model.config.pad_token_id = padding
+    # Default norms are all ones and default weights tiny, which would hide mistakes.
+    for parameter in model.parameters():
+        parameter.data.add_(torch.randn_like(parameter), alpha=0.2)
+    model.save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+
 
 _LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -60,7 +95,7 @@ CONFIGS = {
     "longrope": lambda: tf.Phi3Config(
         **DECODER, original_max_position_embeddings=ROPE_SWITCH, rope_parameters=dict(_LONGROPE)
     ),
-    # These cannot share a row: a recurrence, attention of its own, and scaled logits.
+    # These cannot be packed: a recurrence, attention of its own, and scaled logits.
     "mamba": lambda: tf.MambaConfig(**COMMON, hidden_size=32, num_hidden_layers=2, state_size=4),
     "bloom": lambda: tf.BloomConfig(**COMMON, hidden_size=32, n_layer=2, n_head=4),
     "granite": lambda: tf.GraniteConfig(**DECODER, logits_scaling=2.0),
@@ -85,9 +120,9 @@ class TinyModels:
 
 
 @torch.no_grad()
-def reference_logits(model, prompt, answer):
-    """The logits from which each token of the answer was drawn."""
-    ids = torch.tensor([[*prompt, *answer]])
+def reference_logits(model, prompt, completion):
+    """The logits from which each token of the completion was drawn."""
+    ids = torch.tensor([[*prompt, *completion]])
     return model(ids).logits[0, len(prompt) - 1 : -1]
 
 
