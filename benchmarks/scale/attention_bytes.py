@@ -72,5 +72,5 @@ if __name__ == "__main__":
     print(f"tokens x samples | rollmesh MB | causal MB | ratio | rollmesh GB in {LAYERS} layers")
     for length, samples in cases[:2] if is_real else cases:
         ours, plain = measure(length, samples, is_real=is_real)
-        figures = f"{ours / 1e6:.0f} | {plain / 1e6:.0f} | {ours / plain:.1f}"
-        print(f"{length} x {samples} | {figures} | {ours * LAYERS / 1e9:.1f}")
+        sizes = f"{ours / 1e6:.0f} | {plain / 1e6:.0f} | {ours / plain:.1f}"
+        print(f"{length} x {samples} | {sizes} | {ours * LAYERS / 1e9:.1f}")

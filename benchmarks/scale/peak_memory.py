@@ -3,7 +3,7 @@
     python -m benchmarks.scale.peak_memory RANKS TOKENS SAMPLES [--recompute] [--layers N]
 
 One micro-batch of SAMPLES samples of TOKENS tokens goes through transformers' model with rollmesh's
-attention (its CUDA branch) and scoring, sharded as rollmesh shards it. Tensors are fake, and so is
+attention (its CUDA branch) and logits, sharded as rollmesh shards it. Tensors are fake, and so is
 the process group.
 
 Limits: it counts tensors, not the allocator's waste, the CUDA context or NCCL's buffers, which add
@@ -47,12 +47,14 @@ class Root(torch.nn.Module):
 
 
 def micro_batch(length: int, samples: int) -> MicroBatch:
-    rows, answer = [], np.arange(PROMPT, length)
+    sequences, completion = [], np.arange(PROMPT, length)
     for index in range(samples):
         tokens = np.where(np.arange(length) < PROMPT, 0, index + 1)
-        logprobs = np.zeros(len(answer), np.float32)
-        rows.append(TrainSequence(tokens, answer - 1, tokens[answer], logprobs, None, None, 1.0))
-    return MicroBatch(rows)
+        logprobs = np.zeros(len(completion), np.float32)
+        sequences.append(
+            TrainSequence(tokens, completion - 1, tokens[completion], logprobs, None, None, 1.0)
+        )
+    return MicroBatch(sequences)
 
 
 def peak_bytes(args: argparse.Namespace) -> tuple[int, int]:
@@ -71,8 +73,8 @@ def peak_bytes(args: argparse.Namespace) -> tuple[int, int]:
     def loss() -> torch.Tensor:
         ids, places = (torch.from_numpy(x)[None] for x in (batch.tree.tokens, batch.tree.positions))
         output = model.model(ids, position_ids=places, use_cache=False, rollmesh_attention=attend)
-        view = HiddenStates(output.last_hidden_state[0], LinearHead(model.lm_head.weight, None))
-        return compute_logprobs(batch, view, {}).logprobs.sum()
+        states = HiddenStates(output.last_hidden_state[0], LinearHead(model.lm_head.weight, None))
+        return compute_logprobs(batch, states, {}).logprobs.sum()
 
     with FakeTensorMode(allow_non_fake_inputs=True):
         for module in model.modules():

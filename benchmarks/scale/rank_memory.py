@@ -1,6 +1,6 @@
 """What the first of two ranks holds beyond its share while it loads, publishes, saves and exports.
 
-Each figure is the peak of a rank's resident memory during that work, less what it has afterwards.
+Each number is the peak of a rank's resident memory during that work, less what it has afterwards.
 The bucket is set far below the model's size, as it would be for a large model. Linux only.
 """
 
@@ -42,22 +42,22 @@ def be_a_rank(rank: int, job: Path, layout: str, sets: list[str]) -> None:
     config = load_config(job / "config.toml", sets)
     rank_info = RankInfo(rank, RANKS, rank, RANKS, (job / "store").as_uri())
     ranks, loaded = Ranks(rank_info, config.trainer), []
-    figures = {"load": passing_mb(lambda: loaded.append(load_worker_group(config, ranks)))}
+    peaks = {"load": passing_mb(lambda: loaded.append(load_worker_group(config, ranks)))}
     (worker_group,) = loaded
     if rank:
         worker_group.follow()
         return
     manifest = worker_group.manifest()
-    block = WeightBuffer(total_bytes(manifest), config.weights)
+    buffer = WeightBuffer(total_bytes(manifest), config.weights)
     for name in ("checkpoint", "export"):
         (job / name).mkdir()
-    figures["publish"] = passing_mb(lambda: worker_group.write_weights(block))
-    figures["save"] = passing_mb(lambda: worker_group.save_checkpoint(job / "checkpoint"))
-    figures["resume"] = passing_mb(lambda: worker_group.load_checkpoint(job / "checkpoint"))
-    figures["export"] = passing_mb(lambda: worker_group.export(job / "export"))
+    peaks["publish"] = passing_mb(lambda: worker_group.write_weights(buffer))
+    peaks["save"] = passing_mb(lambda: worker_group.save_checkpoint(job / "checkpoint"))
+    peaks["resume"] = passing_mb(lambda: worker_group.load_checkpoint(job / "checkpoint"))
+    peaks["export"] = passing_mb(lambda: worker_group.export(job / "export"))
     worker_group.shutdown(is_finished=True)
     largest = max(region.stop - region.start for _, region in regions(manifest))
-    sizes = [block.size / 1e6, largest / 1e6, *figures.values()]
+    sizes = [buffer.size / 1e6, largest / 1e6, *peaks.values()]
     print(f"| {layout} | {' | '.join(f'{size:.0f}' for size in sizes)} |")
 
 

@@ -57,12 +57,13 @@ class CausalLM:
 
     @property
     def head(self) -> LMHead:
+        """What turns this model's hidden states into logits."""
         if self.supports_packing:
             return self._linear_head()
         return self._scaled_head() if self._has_own_head else IdentityHead()
 
     def use_sparse_gradients(self) -> None:
-        """For the rows that a pass reads of the embeddings and of the output layer.
+        """Give the embeddings and the LM head sparse gradients, of the rows that a pass reads.
 
         They are added to dense ones, which spares each pass two tensors of the vocabulary's size.
         """
@@ -70,12 +71,12 @@ class CausalLM:
 
     @torch.no_grad()
     def use_fused_llama(self, dtype: torch.dtype, make: MakeFusedLinear) -> None:
-        """Set `lean` and compute with it, if the model has that form and it proves the same."""
+        """Switch to `FusedLlama`, if the model has that form and a probe shows it equal."""
         if not (self.supports_packing and has_fused_form(self.model)):
             return
         tree = PrefixTree.of(self._probe)
         expected = self.hidden_states(tree).float()
-        self.lean = FusedLlama(self.model, self._windows, self.model.dtype, _plain_projection)
+        self.lean = FusedLlama(self.model, self._windows, self.model.dtype, _plain_fused_linear)
         gap = (self.hidden_states(tree) - expected).norm()
         self.lean = None
         if gap <= _PROBE_TOLERANCE[self.model.dtype] * expected.norm():
@@ -98,6 +99,7 @@ class CausalLM:
         return torch.cat([run(tokens[:switch]), run(longer)[switch:]])
 
     def forward(self, tokens: Ints, positions: Ints, attend: Attention) -> Tensor:
+        """The hidden states of packed tokens, which see each other as `attend` decides."""
         ids, places = (torch.from_numpy(ints).to(self.device) for ints in (tokens, positions))
         if self.lean:
             return self.lean(ids, places, attend)
@@ -123,8 +125,12 @@ class CausalLM:
         return module(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
 
     def _scaled_head(self) -> ScaledHead:
-        scale = (_fact(self.model, "logit_scale") or 1) / (_fact(self.model, "logits_scaling") or 1)
-        return ScaledHead(self._linear_head(), scale, _fact(self.model, "final_logit_softcapping"))
+        scale = (_config_value(self.model, "logit_scale") or 1) / (
+            _config_value(self.model, "logits_scaling") or 1
+        )
+        return ScaledHead(
+            self._linear_head(), scale, _config_value(self.model, "final_logit_softcapping")
+        )
 
     @torch.no_grad()
     def _head_matches(self) -> bool:
@@ -179,44 +185,50 @@ class CausalLM:
         hidden_states = self.forward(tree.tokens, tree.positions, observed)
         logits = self._linear_head()(hidden_states[np.concatenate(tree.paths)])
 
-        if len(windows) != _fact(self.model, "num_hidden_layers"):
+        if len(windows) != _config_value(self.model, "num_hidden_layers"):
             return "not all of its layers use transformers' attention interface"
-        slides = "sliding_attention" in (_fact(self.model, "layer_types") or ["sliding_attention"])
-        if _fact(self.model, "sliding_window") and slides and not any(windows):
+        slides = "sliding_attention" in (
+            _config_value(self.model, "layer_types") or ["sliding_attention"]
+        )
+        if _config_value(self.model, "sliding_window") and slides and not any(windows):
             return "its layers do not tell attention of their sliding window"
         if not (logits - expected).norm() <= _PROBE_TOLERANCE[self.model.dtype] * expected.norm():
             return "a packed sequence does not score as it does alone"
         return None
 
 
-def _plain_projection(layers: list[Linear]) -> FusedLinear:
-    def project(prelude: Callable[..., Tensor], *inputs: Tensor) -> list[Tensor]:
-        return [layer(prelude(*inputs).to(layer.weight.dtype)) for layer in layers]
+def _plain_fused_linear(layers: list[Linear]) -> FusedLinear:
+    def call(make_input: Callable[..., Tensor], *inputs: Tensor) -> list[Tensor]:
+        return [layer(make_input(*inputs).to(layer.weight.dtype)) for layer in layers]
 
-    return project
+    return call
 
 
 def _known_obstacle(model: Any) -> str | None:
-    """What a short probe could miss."""
-    if others := set(_fact(model, "layer_types") or ()) - _PACKABLE_LAYERS:
+    """A reason not to pack that a short probe could miss."""
+    if others := set(_config_value(model, "layer_types") or ()) - _PACKABLE_LAYERS:
         return f"it has layers of the kind {', '.join(sorted(others))}"
-    if any(kind in str(_fact(model, "rope_parameters")) for kind in _LENGTH_DEPENDENT_ROPE):
+    if any(kind in str(_config_value(model, "rope_parameters")) for kind in _LENGTH_DEPENDENT_ROPE):
         return "its position encoding depends on the sequence's length"
     for key in ("final_logit_softcapping", "attn_temperature_tuning"):
-        if _fact(model, key):
+        if _config_value(model, key):
             return f"it uses {key}"
     return None
 
 
 def _cache_bytes_at_most(model: Any) -> int:
-    """For each token, as if every layer kept a key and a value."""
-    heads = _fact(model, "num_key_value_heads")
-    width = heads * _fact(model, "head_dim") if heads and _fact(model, "head_dim") else None
-    layers = _fact(model, "num_hidden_layers") or 1
-    return int(2 * layers * (width or _fact(model, "hidden_size")) * model.dtype.itemsize)
+    """The KV cache of one token, as if every layer kept a key and a value."""
+    heads = _config_value(model, "num_key_value_heads")
+    width = (
+        heads * _config_value(model, "head_dim")
+        if heads and _config_value(model, "head_dim")
+        else None
+    )
+    layers = _config_value(model, "num_hidden_layers") or 1
+    return int(2 * layers * (width or _config_value(model, "hidden_size")) * model.dtype.itemsize)
 
 
-def _fact(model: Any, name: str) -> Any:
-    """None where the architecture has no such feature."""
+def _config_value(model: Any, name: str) -> Any:
+    """A value of the model's config, or None where the architecture has no such key."""
     architecture = model.config.get_text_config()
     return getattr(architecture, name, None)

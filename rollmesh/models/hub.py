@@ -126,7 +126,7 @@ class _Snapshot:
         return any(path.suffix in (".safetensors", ".bin") for path in self.folder.iterdir())
 
     def _note_absent(self, name: str) -> None:
-        """The library does so only if the answer names the commit. A cache may be read-only."""
+        """The library does so only if the response names the commit. A cache may be read-only."""
         note = self.folder.parents[1] / ".no_exist" / self.commit / name
         with suppress(OSError):
             note.parent.mkdir(parents=True, exist_ok=True)
@@ -137,8 +137,8 @@ def _is_absent(error: Exception) -> bool:
     """The hub says that it is the file which is missing, and a mirror may say a bare 404."""
     if isinstance(error, errors.RemoteEntryNotFoundError):
         return True
-    answer = error.__cause__
-    return type(answer) is errors.HfHubHTTPError and answer.response.status_code == 404
+    cause = error.__cause__
+    return type(cause) is errors.HfHubHTTPError and cause.response.status_code == 404
 
 
 class _Unfetched(Exception):
@@ -167,7 +167,7 @@ def _explained(table: str, source: str) -> Iterator[None]:
 
 
 def _cause(error: BaseException) -> str:
-    """The library wraps the hub's answer in advice about the connection."""
+    """The library wraps the hub's response in advice about the connection."""
     if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
         error = error.__cause__
     if isinstance(error, errors.OfflineModeIsEnabled):

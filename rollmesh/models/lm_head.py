@@ -1,4 +1,4 @@
-"""From a model's features to logits, for the whole vocabulary or a part of it."""
+"""From a model's hidden states to logits, for the whole vocabulary or a part of it."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -8,8 +8,10 @@ from torch.nn.functional import embedding, linear
 
 
 class LMHead(Protocol):
+    """A model's output layer, run apart from the model so that logits can be made in chunks."""
+
     def __call__(self, hidden_states: Tensor) -> Tensor:
-        """Logits in float32, a row for each row of features."""
+        """Logits in float32, a row for each row of hidden states."""
 
     def restricted(self, columns: Tensor) -> "LMHead":
         """The head that makes only these columns of this one's logits."""
@@ -17,6 +19,8 @@ class LMHead(Protocol):
 
 @dataclass(frozen=True)
 class LinearHead:
+    """The usual head: one linear layer."""
+
     weight: Tensor
     bias: Tensor | None
     has_sparse_gradient: bool = False
@@ -31,7 +35,7 @@ class LinearHead:
 
 @dataclass(frozen=True)
 class ScaledHead:
-    """For models that scale their logits, or bend them towards a cap."""
+    """The head of models that scale their logits, or bend them towards a cap."""
 
     inner: LMHead
     scale: float
@@ -47,7 +51,7 @@ class ScaledHead:
 
 @dataclass(frozen=True)
 class IdentityHead:
-    """For features that are logits already."""
+    """The head for hidden states that are logits already."""
 
     columns: Tensor | None = None
 

@@ -1,4 +1,4 @@
-"""Picks a device and a compute type, and loads a transformers model."""
+"""Picks a device and a compute dtype, and loads a transformers model."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
 
 def pick_device(gpus: tuple[int, ...] | None, index: int = 0) -> torch.device:
-    """Processes take the listed GPUs in turn. With no list, the first GPU if there is one."""
+    """The device of process `index`: the listed GPUs in turn, or else the first if there is one."""
     available = torch.cuda.device_count()
     if gpus is None:
         gpus = (0,) if available else ()
@@ -29,20 +29,21 @@ def pick_device(gpus: tuple[int, ...] | None, index: int = 0) -> torch.device:
 
 
 def use_device(device: torch.device) -> None:
-    """CUDA's current device belongs to a thread, so each thread that computes must call this."""
+    """Make it CUDA's current device, which each thread that computes must do for itself."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
 
 
 def compute_dtype(setting: str, device: torch.device) -> torch.dtype:
+    """The dtype for `model.dtype`. `auto` is bfloat16 where the device has it natively."""
     if setting != "auto":
         return DTYPES[setting]
     # Emulated bfloat16 is many times slower than float32.
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        hidden_states = torch.cpu.get_capabilities()
-        native = bool(hidden_states.get("avx512_bf16") or hidden_states.get("amx_bf16"))
+        capabilities = torch.cpu.get_capabilities()
+        native = bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
     return torch.bfloat16 if native else torch.float32
 
 

@@ -12,7 +12,10 @@ Ints = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class PrefixTree:
-    """Nodes are in depth-first order, so node j is an ancestor of i when j <= i < ends[j]."""
+    """Token sequences whose common prefixes are stored once.
+
+    Nodes are in depth-first order, so node j is an ancestor of i when j <= i < ends[j].
+    """
 
     tokens: Ints
     positions: Ints
@@ -22,7 +25,7 @@ class PrefixTree:
 
     @classmethod
     def of(cls, sequences: Sequence[Ints], keys: Sequence[Ints] | None = None) -> Self:
-        """With `keys`, one for each token, sequences share nodes only while those agree."""
+        """Merge sequences. With `keys`, one for each token, they share nodes while those agree."""
         tokens, positions, paths = [], [], {}
         ends = np.empty(sum(map(len, sequences)), np.int64)
         path, size = np.empty(0, np.int64), 0
@@ -41,7 +44,7 @@ class PrefixTree:
         return len(self.tokens)
 
     def padded(self, multiple: int) -> Self:
-        """With enough further roots, which nothing attends to, for its size to be a multiple."""
+        """The tree padded to a multiple of that size, with roots that nothing attends to."""
         added = np.arange(len(self), len(self) + -len(self) % multiple)
         return replace(
             self,
@@ -51,11 +54,12 @@ class PrefixTree:
         )
 
     def within(self, vocabulary: int) -> Self:
-        """For a model with a narrower output layer. The ids that it lacks have no text."""
+        """The tree for a model with a smaller vocabulary. The ids that it lacks have no text."""
         return replace(self, tokens=self.tokens.clip(max=vocabulary - 1))
 
     @property
     def is_chain(self) -> bool:
+        """Whether the tree is a single sequence."""
         return bool(self.positions[-1] == len(self) - 1)
 
 

@@ -21,9 +21,9 @@ _FULL_PRECISION = ("F64", "F32", "F16", "BF16")
 
 
 def require_unquantized(source: str, model_config: Any) -> None:
-    """By the config, and by the headers of the weight files if they need no download."""
-    for facts in (model_config.to_dict(), model_config.get_text_config().to_dict()):
-        for key in filter(facts.get, _CONFIG_KEYS):
+    """Check the config, and the headers of the weight files if they need no download."""
+    for fields in (model_config.to_dict(), model_config.get_text_config().to_dict()):
+        if key := next(filter(fields.get, _CONFIG_KEYS), None):
             raise _refusal(source, f"its config has a {key}")
     # The loader reports a file that is missing or damaged.
     with suppress(FileNotFoundError, SafetensorError):
@@ -39,6 +39,7 @@ def listed_weights(folder: Path) -> list[Path]:
 
 
 def require_unquantized_files(source: str, files: Iterable[Path]) -> None:
+    """Refuse safetensors files that have scales, or weights in a quantized dtype."""
     for path in files:
         with safe_open(path, "numpy") as file:
             names = file.keys()
@@ -49,7 +50,8 @@ def require_unquantized_files(source: str, files: Iterable[Path]) -> None:
 
 
 def require_no_scales(source: str, names: Iterable[str]) -> None:
-    for name in filter(_SCALE.search, sorted(names)):
+    """Refuse tensor names that only a quantized model has."""
+    if name := min(filter(_SCALE.search, names), default=None):
         raise _refusal(source, f"it has the tensor {name}")
 
 

@@ -26,6 +26,7 @@ def longrope_switch(model_config: Any) -> int | None:
 
 
 def rope_limit(config: RunConfig, model_config: Any) -> RopeLimit | None:
+    """The limit that a model's RoPE sets on this job's sequences, if any."""
     if _ropes(model_config, "dynamic"):
         tokens = model_config.get_text_config().max_position_embeddings
         return RopeLimit(tokens, "past which its dynamic rope scaling changes with every token")

@@ -24,13 +24,18 @@ _PROBE_TOKENS = 32
 
 
 class Unroutable(InputError):
+    """The model's routing cannot be recorded or replayed."""
+
     def __init__(self, obstacle: str) -> None:
         super().__init__(f"algorithm.routing_replay: {obstacle}")
         self.obstacle = obstacle
 
 
 class RoutingReplay:
-    """Raises `Unroutable` unless a probe shows that they obey. The model may have no weights."""
+    """Records a model's choice of experts, or forces a recorded one on it.
+
+    It raises `Unroutable` unless a probe shows that the routers obey. The probe needs no weights.
+    """
 
     def __init__(self, model: Any) -> None:
         family = model.config.model_type
@@ -55,7 +60,7 @@ class RoutingReplay:
         self._device: torch.device = model.device
 
     def record(self, work: Callable[[], Tensor]) -> tuple[Tensor, Experts]:
-        """Also returns a row for each token of each forward pass that `work` makes, in order."""
+        """Run `work`, and also return the experts of each token of each of its forward passes."""
         chosen: list[list[Tensor]] = [[] for _ in self._blocks]
         hooks = [
             block.experts.register_forward_pre_hook(partial(_note_ids, passes))
@@ -71,7 +76,7 @@ class RoutingReplay:
 
     @contextmanager
     def replaying(self, rows: Experts | None) -> Iterator[None]:
-        """For one forward pass. Its backward pass belongs inside too, as it may recompute."""
+        """Force the experts of one forward pass, and of its backward pass, which may recompute."""
         if rows is None:
             yield
             return

@@ -35,5 +35,5 @@ def shapes_of(tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
 
 
 def as_tensor(info: pb.TensorInfo, data: memoryview) -> Tensor:
-    """It shares the memory of `data`."""
+    """The tensor that `info` describes, in the memory of `data`."""
     return torch.frombuffer(data, dtype=DTYPES[info.dtype]).view(tuple(info.shape))

@@ -115,15 +115,15 @@ async def assert_records_experts(rig, old):
     assert_switches(rows, history + second.token_ids[:-1], at=known)
 
     await rig.load(old, version=2)
-    draft, is_updated = SampleBuilder(rig.tokenizer), False
+    builder, is_updated = SampleBuilder(rig.tokenizer), False
     long = sampling(max_new_tokens=300, logit_bias=NEVER_ENDS)
     async for chunks in rig.engine.generate(PROMPT, [0], long, False, 0):
         for chunk in chunks:
-            draft.extend(chunk)
+            builder.extend(chunk)
         if not is_updated:
             is_updated = True
             await rig.load(new, version=3)
-    sample = draft.to_sample(1.0)
+    sample = builder.to_sample(1.0)
     _, later = sample.version_spans
     # The token that a version sampled last is fed to the next one.
     assert_switches(rows_of(sample), PROMPT + sample.token_ids[:-1], len(PROMPT) + later.start - 1)

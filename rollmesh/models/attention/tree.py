@@ -15,6 +15,8 @@ _UNSUPPORTED_ARGUMENTS = ("softcap", "s_aux", "position_bias")
 
 
 class Attention(Protocol):
+    """What a packed forward pass calls in place of the model's own attention."""
+
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
     ) -> Tensor:
@@ -22,16 +24,20 @@ class Attention(Protocol):
 
 
 class TreeAttention:
-    """Each node attends to its ancestors.
+    """Attention in which each node of a prefix tree sees its ancestors.
 
     Queries go in blocks. In depth-first order a block needs only its own keys and those of its
     first node's ancestors, so the cost does not grow with the square of the tree's size.
     """
 
-    def __init__(self, tree: PrefixTree, device: torch.device, asking: Ints | None = None) -> None:
-        """`asking` has in order the nodes that have a query, if not all do. All have keys."""
+    def __init__(
+        self, tree: PrefixTree, device: torch.device, query_nodes: Ints | None = None
+    ) -> None:
+        """`query_nodes` lists in order the nodes that have a query, if not all of them do."""
         self._tree = tree
-        self._asking = torch.arange(len(tree)) if asking is None else torch.from_numpy(asking)
+        self._query_nodes = (
+            torch.arange(len(tree)) if query_nodes is None else torch.from_numpy(query_nodes)
+        )
         self._device = device
         self._block_size = 64 if device.type == "cpu" else 1024
         self._blocks: dict[int | None, list[Block]] = {}
@@ -53,7 +59,7 @@ class TreeAttention:
         return output.to(value.dtype)
 
     def _is_causal(self, window: int | None) -> bool:
-        is_square = self._tree.is_chain and len(self._asking) == len(self._tree)
+        is_square = self._tree.is_chain and len(self._query_nodes) == len(self._tree)
         return is_square and (window is None or len(self._tree) <= window)
 
     def _attend(
@@ -74,14 +80,14 @@ class TreeAttention:
 
     def _plan(self, window: int | None) -> list[Block]:
         if window not in self._blocks:
-            starts = range(0, len(self._asking), self._block_size)
+            starts = range(0, len(self._query_nodes), self._block_size)
             self._blocks[window] = [
                 self._plan_block(slice(start, start + self._block_size), window) for start in starts
             ]
         return self._blocks[window]
 
     def _plan_block(self, rows: slice, window: int | None) -> Block:
-        queries = self._asking[rows]
+        queries = self._query_nodes[rows]
         ends, positions = torch.from_numpy(self._tree.ends), torch.from_numpy(self._tree.positions)
         seen = (ends[: int(queries[-1]) + 1] > queries[0]).nonzero()[:, 0]
         visible = (seen <= queries[:, None]) & (queries[:, None] < ends[seen])
@@ -93,11 +99,12 @@ class TreeAttention:
 
 
 def widened(tensor: Tensor) -> Tensor:
-    """On a CPU, attention's many small products are faster in float32 than in bfloat16."""
+    """The tensor in float32 if it is on a CPU, where that makes small products faster."""
     return tensor.float() if tensor.is_cpu else tensor
 
 
 def register() -> None:
+    """Make `IMPLEMENTATION` an attention implementation that transformers accepts."""
     AttentionInterface.register(IMPLEMENTATION, _attend)
 
 

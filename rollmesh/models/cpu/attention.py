@@ -1,4 +1,4 @@
-"""Blocks of attention on a CPU, computed in float32 but kept in the compute type."""
+"""Blocks of attention on a CPU, computed in float32 but kept in the compute dtype."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +17,7 @@ Block = tuple[slice, Tensor, Tensor]
 def attend_in_blocks(
     query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[Block], scale: float
 ) -> Tensor:
-    """All tensors are [1, heads, tokens, size]."""
+    """Attention, one block of queries at a time. All tensors are [1, heads, tokens, size]."""
     output: Tensor = _InBlocks.apply(query, key, value, blocks, scale)  # type: ignore[no-untyped-call]
     return output
 
@@ -48,10 +48,10 @@ class _InBlocks(torch.autograd.Function):
         queries, keys, values, outputs, gradients = (
             tensor.float() for tensor in (query, key, value, output, gradient)
         )
-        of_query = _by_token(query)
-        of_key, of_value = _by_token(keys).zero_(), _by_token(values).zero_()
+        grad_query = _by_token(query)
+        grad_key, grad_value = _by_token(keys).zero_(), _by_token(values).zero_()
         for (rows, seen, mask), log_sum in zip(context.blocks, log_sums, strict=True):
-            of_query[:, :, rows], *parts = _BACKWARD(
+            grad_query[:, :, rows], *parts = _BACKWARD(
                 *(gradients[:, :, rows], queries[:, :, rows]),
                 *(_taken(keys, seen), _taken(values, seen), outputs[:, :, rows], log_sum),
                 dropout_p=0.0,
@@ -59,9 +59,9 @@ class _InBlocks(torch.autograd.Function):
                 attn_mask=_additive(mask),
                 scale=context.scale,
             )
-            for total, part in zip((of_key, of_value), parts, strict=True):
+            for total, part in zip((grad_key, grad_value), parts, strict=True):
                 total[0].transpose(0, 1).index_add_(0, seen, part[0].transpose(0, 1))
-        return of_query, of_key.to(key.dtype), of_value.to(value.dtype), None, None
+        return grad_query, grad_key.to(key.dtype), grad_value.to(value.dtype), None, None
 
 
 def _additive(visible: Tensor) -> Tensor:

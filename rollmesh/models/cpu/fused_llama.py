@@ -1,7 +1,7 @@
 """The layers of Llama and its close kin, in fewer operations than transformers takes.
 
-The linear layers that read one input form a projection. The engine and the trainer each bring
-their own kind, and the rest of the arithmetic is the same for both.
+The linear layers that read one input form a *fused linear*. The engine and the trainer each
+bring their own kind, and the rest of the arithmetic is the same for both.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,10 +18,12 @@ _MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 
 
 class FusedLinear(Protocol):
-    def __call__(self, prelude: Callable[..., Tensor], *inputs: Tensor) -> Sequence[Tensor]:
-        """Each linear layer's output for `prelude(*inputs)`, in the compute type.
+    """Linear layers that read the same input."""
 
-        The prelude is cheap, so a backward pass may repeat it rather than keep its result.
+    def __call__(self, make_input: Callable[..., Tensor], *inputs: Tensor) -> Sequence[Tensor]:
+        """Each linear layer's output for `make_input(*inputs)`, in the compute dtype.
+
+        `make_input` is cheap, so a backward pass may repeat it rather than keep its result.
         """
 
 
@@ -29,15 +31,16 @@ MakeFusedLinear = Callable[[list[Linear]], FusedLinear]
 
 
 def has_fused_form(model: Any) -> bool:
+    """Whether `FusedLlama` knows this model's layers."""
     if model.config.model_type not in _MODEL_TYPES or model.config.hidden_act != "silu":
         return False
-    # A projection reads only weights and biases, so it would miss what a quantized layer adds.
+    # A fused linear reads only weights and biases, and would miss what a quantized layer adds.
     layers = [module for name, module in model.named_modules() if name.endswith("_proj")]
     return all(type(layer) is Linear for layer in (*layers, model.get_output_embeddings()))
 
 
 class FusedLlama:
-    """The residual stream and the norms are in float32, whatever the compute type."""
+    """A model's layers up to the LM head. The residual stream and the norms are in float32."""
 
     def __init__(
         self, model: Any, windows: Sequence[int | None], dtype: torch.dtype, make: MakeFusedLinear
@@ -66,32 +69,32 @@ class _Layer:
         attention, mlp = layer.self_attn, layer.mlp
         self._epsilon, self._window = config.rms_norm_eps, window
         self._head_size, self._scale = attention.head_dim, attention.scaling
-        self._before_attention = layer.input_layernorm.weight
-        self._before_mlp = layer.post_attention_layernorm.weight
-        self._head_norms = None
+        self._attention_norm = layer.input_layernorm.weight
+        self._mlp_norm = layer.post_attention_layernorm.weight
+        self._qk_norms = None
         if config.model_type == "qwen3":
-            self._head_norms = attention.q_norm.weight, attention.k_norm.weight
-        self._into_attention = make([attention.q_proj, attention.k_proj, attention.v_proj])
-        self._out_of_attention = make([attention.o_proj])
-        self._into_mlp = make([mlp.gate_proj, mlp.up_proj])
-        self._out_of_mlp = make([mlp.down_proj])
+            self._qk_norms = attention.q_norm.weight, attention.k_norm.weight
+        self._qkv_proj = make([attention.q_proj, attention.k_proj, attention.v_proj])
+        self._o_proj = make([attention.o_proj])
+        self._gate_up_proj = make([mlp.gate_proj, mlp.up_proj])
+        self._down_proj = make([mlp.down_proj])
 
     def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, attend: Attention) -> Tensor:
         query, key, value = (
             part.view(len(hidden), -1, self._head_size)
-            for part in self._into_attention(self._normed, hidden, self._before_attention)
+            for part in self._qkv_proj(self._normed, hidden, self._attention_norm)
         )
-        if self._head_norms:
-            query = self._normed(query.float(), self._head_norms[0]).to(value.dtype)
-            key = self._normed(key.float(), self._head_norms[1]).to(value.dtype)
+        if self._qk_norms:
+            query = self._normed(query.float(), self._qk_norms[0]).to(value.dtype)
+            key = self._normed(key.float(), self._qk_norms[1]).to(value.dtype)
         query, key, value = (
             part.transpose(0, 1)[None]
             for part in (_rotated(query, cos, sin), _rotated(key, cos, sin), value)
         )
         attended = attend(query, key, value, self._scale, self._window)
-        hidden = hidden + self._out_of_attention(_heads_joined, attended)[0]
-        gate, up = self._into_mlp(self._normed, hidden, self._before_mlp)
-        return hidden + self._out_of_mlp(_gated, gate, up)[0]
+        hidden = hidden + self._o_proj(_heads_joined, attended)[0]
+        gate, up = self._gate_up_proj(self._normed, hidden, self._mlp_norm)
+        return hidden + self._down_proj(_swiglu, gate, up)[0]
 
     def _normed(self, hidden: Tensor, weight: Tensor) -> Tensor:
         return _normed(hidden, weight, self._epsilon)
@@ -109,5 +112,5 @@ def _heads_joined(attended: Tensor) -> Tensor:
     return attended.transpose(1, 2).reshape(attended.shape[2], -1)
 
 
-def _gated(gate: Tensor, up: Tensor) -> Tensor:
+def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return silu(gate) * up

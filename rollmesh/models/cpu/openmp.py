@@ -7,7 +7,7 @@ _SOFT_PAUSE = 1
 
 
 def release_openmp_threads() -> None:
-    """For a thread that has loaded a model, and leaves the computing to another.
+    """End the OpenMP helpers of a thread that has loaded a model, and will not compute.
 
     Each thread that computes gets helpers of its own from GNU OpenMP. Once there are more of those
     than CPUs, all sleep between two operations, and waking them slows the many small ones.
