@@ -32,6 +32,8 @@ _CLAIM_WAIT_S = 10.0
 
 
 class StalenessClient:
+    """The trainer's view of the ledger. `run` has its state, which `follow` keeps current."""
+
     def __init__(
         self,
         stub: staleness_pb2_grpc.StalenessServiceAsyncStub,
@@ -48,7 +50,7 @@ class StalenessClient:
 
     @classmethod
     async def take_over(cls, channel: Channel, run_id: str | None, stopping: asyncio.Event) -> Self:
-        """From here on, the ledger refuses any older trainer."""
+        """Connect and take a new epoch, so that the ledger refuses any older trainer."""
         stub = staleness_stub(channel)
         status = await call(stub.GetStatus, pb.GetStatusRequest())
         if run_id not in (None, status.run.run_id):
@@ -61,17 +63,19 @@ class StalenessClient:
         return cls(stub, await call(stub.TakeEpoch, request), stopping)
 
     async def follow(self, address: str) -> NoReturn:
+        """Keep `run` current, and announce the trainer's address."""
         await follow_run(self._stub, self.run, pb.Peer(role=pb.ROLE_TRAINER, address=address))
 
     async def current_state(self) -> pb.RunState:
-        """`run` can lag behind it."""
+        """The ledger's state right now, which `run` can lag behind."""
         return (await self._call(self._stub.GetStatus, pb.GetStatusRequest(run_id=self.run_id))).run
 
     async def check(self, token_id: str) -> pb.CheckTokenResponse:
+        """The state of a capacity token. Concurrent checks share a call."""
         return await _shared_or_alone(token_id, self._checks, self._check_all)
 
     async def step_of(self, token_id: str) -> int | None:
-        """0 until the capacity token is claimed or has ended, and None if it was never granted."""
+        """A capacity token's step: 0 until it is claimed or has ended, None if never granted."""
         try:
             return (await self.check(token_id)).token.step
         except grpc.aio.AioRpcError as error:
@@ -80,9 +84,11 @@ class StalenessClient:
             return None
 
     async def commit(self, token_id: str) -> pb.CapacityToken:
+        """Record that a capacity token's group is in the journal. Commits share calls too."""
         return await _shared_or_alone(token_id, self._commits, self._commit_all)
 
     async def filter(self, token_id: str, cause: str) -> pb.CapacityToken:
+        """Release a capacity token whose group will not be trained."""
         request = pb.ReleaseRequest(
             run_id=self.run_id,
             capacity_token=token_id,
@@ -92,6 +98,7 @@ class StalenessClient:
         return (await self._call(self._stub.Release, request)).token
 
     async def claim(self, version: int) -> pb.ClaimBatchResponse:
+        """Wait for the batch of the step after `version`. A replay gets the same one again."""
         request = pb.ClaimBatchRequest(
             run_id=self.run_id, epoch=self._epoch, version=version, wait_s=_CLAIM_WAIT_S
         )
@@ -101,10 +108,12 @@ class StalenessClient:
                 return batch
 
     async def publish(self, weights: generation_pb2.WeightsId) -> None:
+        """Make these weights the version that workers sample with."""
         request = pb.PublishRequest(run_id=self.run_id, epoch=self._epoch, weights=weights)
         await self._call(self._stub.Publish, request)
 
     async def fail(self, cause: str) -> None:
+        """Stop the whole run, with this cause."""
         cause = with_names(redact_text(cause))
         await self._call(self._stub.FailRun, pb.FailRunRequest(run_id=self.run_id, cause=cause))
 
@@ -113,7 +122,7 @@ class StalenessClient:
         return list((await self._call(self._stub.ListEvaluations, request)).evaluations)
 
     async def copy_to(self, path: Path) -> None:
-        """The ledger grows with the run, so it is never in memory as a whole."""
+        """Stream a copy of the ledger, which grows with the run, to a file."""
 
         async def attempt() -> None:
             request = pb.CopyLedgerRequest(run_id=self.run_id)
@@ -128,18 +137,12 @@ class StalenessClient:
         await briefly_once(self._stopping, with_retries(attempt))
 
     async def _check_all(self, ids: list[str]) -> Sequence[pb.CheckTokenResponse]:
-        if len(ids) == 1:
-            one = pb.CheckTokenRequest(run_id=self.run_id, capacity_token=ids[0])
-            return [await self._call(self._stub.CheckToken, one)]
-        several = pb.CheckTokensRequest(run_id=self.run_id, ids=ids)
-        return (await self._call(self._stub.CheckTokens, several)).checks
+        request = pb.CheckTokensRequest(run_id=self.run_id, ids=ids)
+        return (await self._call(self._stub.CheckTokens, request)).checks
 
     async def _commit_all(self, ids: list[str]) -> Sequence[pb.CapacityToken]:
-        if len(ids) == 1:
-            one = pb.CommitRequest(run_id=self.run_id, epoch=self._epoch, capacity_token=ids[0])
-            return [(await self._call(self._stub.Commit, one)).token]
-        several = pb.CommitTokensRequest(run_id=self.run_id, epoch=self._epoch, ids=ids)
-        return (await self._call(self._stub.CommitTokens, several)).tokens
+        request = pb.CommitTokensRequest(run_id=self.run_id, epoch=self._epoch, ids=ids)
+        return (await self._call(self._stub.CommitTokens, request)).tokens
 
     async def _call(
         self, method: grpc.aio.UnaryUnaryMultiCallable[Request, Reply], request: Request
