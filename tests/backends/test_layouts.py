@@ -1,4 +1,4 @@
-"""Every layout of both training back ends, on real ranks, against plain transformers.
+"""Every layout of both training backends, on real ranks, against plain transformers.
 
 After one step with no clipping, AdamW's first moment is a tenth of the gradient, so each gradient
 is read from a checkpoint.
@@ -11,6 +11,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from rollmesh.config.sections.optimizer import OptimizerSection
 from rollmesh.models.loading import load_model
 from rollmesh.models.tensors import digest_of
 from rollmesh.v1 import Group
@@ -18,6 +19,7 @@ from rollmesh_trainer.checkpoint.shards import TensorShard, as_matrix
 from rollmesh_trainer.checkpoint.storage import ShardFiles
 from tests.support.jobs import Job
 from tests.support.models import END, token_by_token
+from tests.support.optimizers import BUILDERS
 from tests.support.rank_pool import RATE, run_cases
 from tests.support.routing import reroute, with_forced_routing
 from tests.support.training import naive_kl, naive_loss, naive_terms, sampled_groups
@@ -55,7 +57,7 @@ LAYOUTS = {
     "megatron pp2 ep2": (4, [MEGATRON, PP, EP]),
 }
 DENSE = [layout for layout in LAYOUTS if "ep2" not in layout]
-# (model, layout, batch). "lone" is one row, so that all data ranks but one have nothing to train.
+# (model, layout, batch). "lone" is one sequence, which leaves all data ranks but one idle.
 GRADIENTS = [
     *(("llama", layout, "whole") for layout in DENSE),
     *(("moe", layout, "whole") for layout in LAYOUTS if "recompute" not in layout),
@@ -75,7 +77,7 @@ GRADIENTS = [
 RELAY = ["megatron 1", "fsdp 2", "megatron ep2", "megatron tp2", "megatron pp2 ep2", "fsdp 4"]
 SEVERAL = ["fsdp 2", "megatron dp2", "megatron tp2", "megatron pp2"]
 # (model, teacher, layout)
-ANCHORED = [
+DISTILLED = [
     *(("llama", "qwen2", layout) for layout in ("megatron 1", *SEVERAL, "megatron tp2 pp2")),
     ("llama", "granite", "fsdp 2 recompute"),
     ("qwen2", "moe", "megatron tp2 recompute"),
@@ -92,6 +94,9 @@ REPLAYED = [
     ("moe", "fsdp 2 recompute", "routed lone"),
     ("moe", "megatron ep2 recompute", "routed lone"),
 ]
+# (optimizer, the layout of the first step, the layout that resumes for the second)
+OTHER_OPTIMIZERS = [("sgd", "fsdp 1", "megatron tp2"), ("normalized", "fsdp 1", "fsdp 2")]
+FROZEN = ["model.embed_tokens.weight", "model.layers.1.mlp.up_proj.weight"]
 
 
 class Outcomes:
@@ -173,9 +178,9 @@ def outcomes(tmp_path_factory, tiny):
             outcomes.plan(f"odd {layout}", "llama", layout, ["whole", "spoiled", "flat"])
             sets = ["model.dtype=bfloat16", "algorithm.kl_loss_coef=1"]
             outcomes.plan(f"bf16 {layout}", "llama", layout, ["whole"], *sets, publishes=True)
-        for kind, teacher, layout in ANCHORED:
+        for kind, teacher, layout in DISTILLED:
             sets = ["algorithm.kl_loss_coef=50", f"teacher.name={tiny.folder(teacher)}"]
-            outcomes.plan(f"anchored {teacher} {layout}", kind, layout, ["whole", "lone"], *sets)
+            outcomes.plan(f"distilled {teacher} {layout}", kind, layout, ["whole", "lone"], *sets)
         for kind, layout, batch in REPLAYED:
             name = f"{kind} {layout} {batch}"
             outcomes.plan(name, kind, layout, [batch], REPLAY, "algorithm.kl_loss_coef=1")
@@ -184,6 +189,11 @@ def outcomes(tmp_path_factory, tiny):
             outcomes.plan(f"routed updates {layout}", "moe", layout, ["routed"], *sets)
         for layout in LONGROPE:
             outcomes.plan(f"longrope {layout}", "longrope", layout, ["short"])
+        for name, first, second in OTHER_OPTIMIZERS:
+            chosen, before = f"optimizer.name={name}", f"{name} 1/1"
+            outcomes.plan(f"{name} 1", "llama", first, ["whole"], chosen)
+            outcomes.plan(f"{name} 2", "llama", second, ["whole"], chosen, checkpoint=before)
+        outcomes.plan("frozen", "llama", "fsdp 2", ["whole"], frozen=FROZEN, publishes=True)
         outcomes.run()
         yield outcomes
 
@@ -211,10 +221,10 @@ def test_the_gradient_is_the_naive_one_and_the_export_is_the_published_model(
     name, model = f"{kind} {layout} {batch}", tiny.reference(kind)
     loss, gradient = naive_gradient(model, outcomes.groups(kind, batch))
     assert_close(outcomes.stored(name, 1, "exp_avg", model), gradient, 1e-4, factor=10)
-    (figures,) = outcomes.result(name)["figures"]
+    (metrics,) = outcomes.result(name)["metrics"]
     norm = torch.nn.utils.get_total_norm(gradient.values())
-    assert figures["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
-    assert figures["loss"] == pytest.approx(loss, abs=1e-5)
+    assert metrics["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
+    assert metrics["loss"] == pytest.approx(loss, abs=1e-5)
 
     exported, report = AutoModelForCausalLM.from_pretrained(
         outcomes.folder(name) / "export", output_loading_info=True
@@ -236,16 +246,16 @@ def test_longrope_scores_each_token_as_a_pass_over_the_tokens_before_it(outcomes
     assert_close(got, gradient, 1e-4, factor=10)
 
 
-@pytest.mark.parametrize(("kind", "teacher", "layout"), ANCHORED)
+@pytest.mark.parametrize(("kind", "teacher", "layout"), DISTILLED)
 def test_the_kl_starts_at_zero_and_it_and_distillation_are_naive(
     outcomes, tiny, kind, teacher, layout
 ):
-    name, model = f"anchored {teacher} {layout}", tiny.reference(kind)
-    steps, moment = outcomes.result(name)["figures"], None
+    name, model = f"distilled {teacher} {layout}", tiny.reference(kind)
+    steps, moment = outcomes.result(name)["metrics"], None
     assert steps[0]["kl"] == 0 and steps[1]["kl"] > 1e-4
     for number, batch in enumerate(["whole", "lone"], start=1):
         groups = outcomes.groups(kind, batch)
-        kls = [naive_kl(model, tiny.reference(anchor), groups) for anchor in (kind, teacher)]
+        kls = [naive_kl(model, tiny.reference(frozen), groups) for frozen in (kind, teacher)]
         model.zero_grad()
         (naive_loss(naive_terms(model, groups)) + 50 * kls[0] + kls[1]).backward()
         found = [steps[number - 1]["kl"], steps[number - 1]["teacher_kl"]]
@@ -265,7 +275,7 @@ def test_the_actor_takes_the_recorded_experts_and_the_reference_its_own(
     model = with_forced_routing(tiny.reference(kind), groups)
     kl = naive_kl(model, tiny.reference(kind), groups)
     (naive_loss(naive_terms(model, groups)) + kl).backward()
-    assert kl > 1e-2 and outcomes.result(name)["figures"][0]["kl"] == pytest.approx(kl.item(), 1e-3)
+    assert kl > 1e-2 and outcomes.result(name)["metrics"][0]["kl"] == pytest.approx(kl.item(), 1e-3)
     gradient = {key: parameter.grad for key, parameter in model.named_parameters()}
     assert_close(outcomes.stored(name, 1, "exp_avg", model), gradient, 1e-4, factor=10)
 
@@ -276,7 +286,7 @@ def test_megatrons_proximal_pass_replays_as_one_rank_does(outcomes, tiny):
     assert_close(*(outcomes.stored(name, 1, "exp_avg", model) for name in names), 1e-3)
 
 
-def test_a_checkpoint_resumes_on_another_layout_and_back_end(outcomes, tiny):
+def test_a_checkpoint_resumes_on_another_layout_and_backend(outcomes, tiny):
     model = tiny.reference("moe")
     start = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
     optimizer = torch.optim.AdamW(model.parameters(), lr=RATE, weight_decay=0.5)
@@ -293,13 +303,34 @@ def test_a_checkpoint_resumes_on_another_layout_and_back_end(outcomes, tiny):
     assert_close(moved, {name: parameters[name].detach() - start[name] for name in start}, 1e-2)
 
 
+@pytest.mark.parametrize("name", [name for name, *_ in OTHER_OPTIMIZERS])
+def test_a_registered_optimizer_resumes_on_several_ranks(outcomes, tiny, name):
+    model, start = tiny.reference("llama"), tiny.reference("llama").state_dict()
+    parameters = dict(model.named_parameters())
+    optimizer = BUILDERS[name](parameters, OptimizerSection(weight_decay=0.5))
+    optimizer.param_groups[0]["lr"] = RATE
+    for _ in range(2):
+        naive_gradient(model, outcomes.groups("llama", "whole"))
+        optimizer.step()
+    weights = outcomes.stored(f"{name} 2", 1, "weights", model)
+    moved = {key: weights[key] - start[key] for key in weights}
+    assert_close(moved, {key: parameters[key].detach() - start[key] for key in weights}, 1e-2)
+
+
+def test_frozen_parameters_are_exported_from_several_ranks_as_they_came(outcomes, tiny):
+    exported = AutoModelForCausalLM.from_pretrained(outcomes.folder("frozen") / "export")
+    weights, start = dict(exported.named_parameters()), tiny.reference("llama").state_dict()
+    assert [name for name in weights if torch.equal(weights[name], start[name])] == FROZEN
+    assert digest_of(weights, torch.float32) == outcomes.result("frozen")["digest"]
+
+
 @pytest.mark.parametrize("layout", SEVERAL)
 def test_clipping_and_a_second_update_are_as_on_one_rank(outcomes, tiny, layout):
     names, model = (f"updates {layout}", "updates fsdp 1"), tiny.reference("llama")
     assert_close(*(outcomes.stored(name, 1, "exp_avg", model) for name in names), 1e-3)
-    got, expected = (outcomes.result(name)["figures"][0] for name in names)
-    for key, figure in expected.items():
-        assert got[key] == (None if figure is None else pytest.approx(figure, 1e-3, 1e-5)), key
+    got, expected = (outcomes.result(name)["metrics"][0] for name in names)
+    for key, value in expected.items():
+        assert got[key] == (None if value is None else pytest.approx(value, 1e-3, 1e-5)), key
 
 
 @pytest.mark.parametrize("layout", SEVERAL)
@@ -307,7 +338,7 @@ def test_a_gradient_that_is_not_finite_changes_nothing_and_a_flat_batch_is_a_ste
     outcomes, tiny, layout
 ):
     name, model = f"odd {layout}", tiny.reference("llama")
-    assert [step["skipped_updates"] for step in outcomes.result(name)["figures"]] == [0, 1, 0]
+    assert [step["skipped_updates"] for step in outcomes.result(name)["metrics"]] == [0, 1, 0]
     for kind in ("weights", "exp_avg", "exp_avg_sq"):
         assert_close(*(outcomes.stored(name, step, kind, model) for step in (1, 2)), 0)
     before, after = (outcomes.stored(name, step, "exp_avg", model) for step in (2, 3))
@@ -323,7 +354,7 @@ def test_bfloat16_is_close_and_its_master_weights_lose_no_bits(outcomes, tiny, l
     weights = outcomes.stored(name, 1, "weights", model)
     for key, start in model.named_parameters():
         assert (weights[key] - start * (1 - 0.5 * RATE)).abs().max() <= 1.001 * RATE
-    assert outcomes.result(name)["figures"][0]["kl"] == 0
+    assert outcomes.result(name)["metrics"][0]["kl"] == 0
     assert digest_of(weights, torch.bfloat16) == outcomes.result(name)["digest"]
     served = AutoModelForCausalLM.from_pretrained(outcomes.folder(name) / "export")
     assert served.dtype == torch.bfloat16

@@ -29,7 +29,7 @@ async def test_a_metric_is_the_mean_over_the_tokens_of_all_ranks(job, tiny):
     sets += ["trainer.micro_batch_tokens=120"]
     run_cases(job, [{"name": "two", "size": 2, "sets": sets, "batches": [list(map(str, files))]}])
 
-    (metrics,) = json.loads((job.folder / "two/result.json").read_text())["figures"]
+    (metrics,) = json.loads((job.folder / "two/result.json").read_text())["metrics"]
     positions = [t for _, sample in scored_samples(groups) for t in range(len(sample.token_ids))]
     assert metrics["trained_tokens"] == len(positions)
     assert metrics["loss_metrics"] == pytest.approx({"position": sum(positions) / len(positions)})

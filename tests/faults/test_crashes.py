@@ -139,7 +139,9 @@ def harm(files, part, change):
         (COPY, cut, "is damaged"),
     ],
 )
-async def test_damage_that_can_be_mended_is(long, midway, tmp_path, caplog, part, change, warning):
+async def test_damage_that_can_be_repaired_is(
+    long, midway, tmp_path, caplog, part, change, warning
+):
     root = lay_out(harm(midway, part, change), tmp_path / "run")
     await long.assert_same_after_a_resume(root)
     assert warning in caplog.text

@@ -27,13 +27,13 @@ from tests.support.one_process import scripted_config, train
 
 WITH_A_SLOW_STOP = """
 from rollmesh.rpc.server import Server
-from rollmesh_cli import serve
 from rollmesh_cli.main import main
+from rollmesh_cli.runtime import service
 
 async def wind_up(server):
     input("winding up\\n")
 
-serve.collect_as_usual = lambda **_: print("ready", flush=True)
+service.collect_as_usual = lambda **_: print("ready", flush=True)
 Server.report_unhealthy = wind_up
 main()
 """
@@ -84,7 +84,9 @@ async def test_a_trainer_that_hangs_in_a_step_gives_up_and_loses_nothing(job, mo
     hasty = config.trainer.model_copy(update={"timeout_s": 1.5})
     with monkeypatch.context() as patch, pytest.raises(Stuck, match=r"timeout_s \(1\.5 s\)"):
         patch.setattr(FsdpBackend, "run", hang)
-        patch.setattr(WorkerGroup, "dismiss", lambda *_, **__: pytest.fail("ranks would wait here"))
+        patch.setattr(
+            WorkerGroup, "shutdown", lambda *_, **__: pytest.fail("ranks would wait here")
+        )
         try:
             await train(config.model_copy(update={"trainer": hasty}), job.run_dir)
         finally:

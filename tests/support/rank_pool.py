@@ -26,6 +26,7 @@ from rollmesh_trainer.distributed.comm import Ranks
 from rollmesh_trainer.distributed.rank_info import RankInfo
 from rollmesh_trainer.service import load_worker_group
 from rollmesh_trainer.step import Step
+from tests.support.optimizers import freezing, more_optimizers
 from tests.support.tools import ROOT
 
 RATE = 1e-3
@@ -44,7 +45,8 @@ class LastingRanks(Ranks):
 def run_cases(job, cases):
     """A case has a `name`, a `size`, `sets` and `batches` of group files.
 
-    It may start from a `checkpoint`. If it `publishes`, it also leaves an export and a digest.
+    It may start from a `checkpoint`, and name `frozen` parameters. If it `publishes`, it also
+    leaves an export and a digest.
     """
     (job.folder / "cases.json").write_text(json.dumps(cases))
     env = job.env | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
@@ -54,14 +56,14 @@ def run_cases(job, cases):
 def lead(worker_group, config, case, folder):
     if "checkpoint" in case:
         worker_group.load_checkpoint(folder.parent / case["checkpoint"])
-    figures = []
+    metrics = []
     for number, files in enumerate(case["batches"], start=1):
         step = Step(worker_group, config, [Group.FromString(Path(f).read_bytes()) for f in files])
         step.prepare()
-        figures.append(asdict(step.finish(RATE)))
+        metrics.append(asdict(step.finish(RATE)))
         (folder / str(number)).mkdir(parents=True)
         worker_group.save_checkpoint(folder / str(number))
-    result = {"figures": figures}
+    result = {"metrics": metrics}
     if case.get("publishes"):
         (folder / "export").mkdir()
         worker_group.export(folder / "export")
@@ -73,6 +75,7 @@ def lead(worker_group, config, case, folder):
     worker_group.shutdown(is_finished=True)
 
 
+@more_optimizers()
 def be_a_rank(path, cases, rank_info):
     # NCCL lets ranks share a GPU only if it takes them for different machines.
     os.environ["NCCL_HOSTID"] = f"rank-{rank_info.rank}"
@@ -83,8 +86,10 @@ def be_a_rank(path, cases, rank_info):
         config = load_config(path, [*case["sets"], f"trainer.ranks={rank_info.size}"])
         if ranks is None or ranks.size == 1:
             ranks = LastingRanks(rank_info, config.trainer)
+        ranks.ensure_process_group()
         lasting = set(dist.distributed_c10d._world.pg_map)
-        worker_group = load_worker_group(config, ranks)
+        with freezing(case.get("frozen", ())):
+            worker_group = load_worker_group(config, ranks)
         if ranks.rank:
             worker_group.follow()
         else:

@@ -8,6 +8,7 @@ from rollmesh_trainer.backends.fsdp.backend import FsdpBackend
 from rollmesh_trainer.distributed.comm import Ranks
 from rollmesh_trainer.distributed.rank_info import RankInfo
 from rollmesh_trainer.distributed.worker_group import WorkerGroup
+from rollmesh_trainer.step import Step
 from tests.support.engines import running_engine, sampling, supports_of
 
 NO_MASK = {"unset": ["sampling.top_k", "sampling.top_p"]}
@@ -37,12 +38,18 @@ async def sampled_groups(folder, masked=True, length=40, dtype=torch.float32, ro
 
 
 def trainer(folder, config, dtype=torch.float32):
-    """A trainer of one rank, and its shard."""
+    """A trainer of one rank, as its backend and its worker group."""
     model = config.model.model_copy(update={"source": str(folder)})
     config = config.model_copy(update={"model": model})
     ranks = Ranks(RankInfo(), config.trainer)
     backend = FsdpBackend(ranks, config, dtype)
     return backend, WorkerGroup(backend, ranks, config, dtype)
+
+
+def take_step(worker_group, config, groups, rate):
+    step = Step(worker_group, config, groups)
+    step.prepare()
+    return step.finish(rate)
 
 
 def assert_same_gradient(backend, model, tolerance=1e-4):
@@ -60,9 +67,11 @@ def scored_samples(groups):
 def naive_logits(model, groups, *, masked):
     """For each scored sample, the logits of its tokens at its temperature."""
     entries = scored_samples(groups)
-    rows = [torch.tensor([*g.prompt_token_ids, *sample.token_ids]) for g, sample in entries]
-    ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
-    mask = torch.nn.utils.rnn.pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
+    sequences = [torch.tensor([*g.prompt_token_ids, *sample.token_ids]) for g, sample in entries]
+    ids = torch.nn.utils.rnn.pad_sequence(sequences, batch_first=True)
+    mask = torch.nn.utils.rnn.pad_sequence(
+        [torch.ones_like(each) for each in sequences], batch_first=True
+    )
     ids = ids.clamp(max=model.config.vocab_size - 1)
     all_logits = model(input_ids=ids, attention_mask=mask).logits
 
@@ -95,12 +104,12 @@ def naive_terms(model, groups):
     return terms
 
 
-def naive_kl(model, anchor, groups):
+def naive_kl(model, frozen, groups):
     """The mean over tokens, on the whole vocabulary that the two models share."""
-    width = min(model.config.vocab_size, anchor.config.vocab_size)
+    width = min(model.config.vocab_size, frozen.config.vocab_size)
     ours, theirs = (
         torch.cat(list(naive_logits(each, groups, masked=False)))[:, :width]
-        for each in (model, anchor)
+        for each in (model, frozen)
     )
     return kl_divergence(Categorical(logits=ours), Categorical(logits=theirs.detach())).mean()
 

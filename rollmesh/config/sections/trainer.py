@@ -1,33 +1,116 @@
-"""The keys of `[trainer]`."""
+"""The keys of `[trainer]`, and the registry of training backends."""
 
-from typing import Literal
+from dataclasses import dataclass
+from typing import Annotated
 
 from pydantic import Field
 
-from rollmesh.config.types import Count, Natural, Ranks
+from rollmesh.config.types import Count, Natural, Ranks, one_of
 from rollmesh.errors import InputError
 from rollmesh.generation.settings import Frozen, Seconds
 
 
+@dataclass(frozen=True)
+class BackendSpec:
+    """What can be known of a training backend without importing it."""
+
+    # "module:class" of its `TrainBackend`.
+    backend: str
+    # "module:function" that refuses a model or a job that it cannot train, and imports no torch.
+    check: str | None = None
+    # The package that it needs, which is also the name of rollmesh's extra for it.
+    extra: str | None = None
+    # Whether it has tensor, pipeline and expert parallelism.
+    has_model_parallelism: bool = False
+
+
+BACKENDS = {
+    "fsdp": BackendSpec("rollmesh_trainer.backends.fsdp.backend:FsdpBackend"),
+    "megatron": BackendSpec(
+        "rollmesh_trainer.backends.megatron.backend:MegatronBackend",
+        check="rollmesh_trainer.backends.megatron.architecture:check_job",
+        extra="megatron",
+        has_model_parallelism=True,
+    ),
+}
+
+
 class TrainerSection(Frozen):
-    backend: Literal["fsdp", "megatron"] = "fsdp"
-    ranks: Ranks | None = None
-    gpus: tuple[Natural, ...] | None = None
-    tensor_parallel: Ranks = 1
-    pipeline_parallel: Ranks = 1
-    expert_parallel: Ranks = 1
-    recompute: bool = False
-    micro_batch_tokens: Count = 1024
-    skip_flat_groups: bool = True
-    checkpoint_every: Count = 50
-    checkpoint_every_s: Seconds = 1800.0
-    keep_checkpoints: Count = 2
-    journal_max_gb: float = Field(default=8.0, gt=0)
-    export_every: Count | None = None
-    timeout_s: Seconds = 3600.0
+    """The trainer's processes, their memory and their checkpoints."""
+
+    backend: Annotated[str, one_of(BACKENDS)] = Field(
+        default="fsdp",
+        description="The [training backend](../guides/scaling.md#trainers): "
+        f"{' or '.join(f'`{name}`' for name in BACKENDS)}.",
+    )
+    ranks: Ranks | None = Field(
+        default=None,
+        description="The number of trainer processes, on all nodes together. By default, the "
+        "number of `gpus`, or else 1.",
+    )
+    gpus: tuple[Natural, ...] | None = Field(
+        default=None,
+        description="The ids of the trainer's GPUs on each node. `[]` means the CPU. By default, "
+        "one for each rank, if there are any.",
+    )
+    tensor_parallel: Ranks = Field(
+        default=1, description="For Megatron: the number of ranks that share each layer."
+    )
+    pipeline_parallel: Ranks = Field(
+        default=1, description="For Megatron: the number of stages that the layers are split into."
+    )
+    expert_parallel: Ranks = Field(
+        default=1, description="For Megatron: the number of ranks that share a layer's experts."
+    )
+    recompute: bool = Field(
+        default=False,
+        description="Turns on activation (gradient) checkpointing, which saves memory by "
+        "computing each layer twice.",
+    )
+    micro_batch_tokens: Count = Field(
+        default=1024,
+        description="The most distinct tokens in one backward pass, which sets its memory. A "
+        "longer sample goes alone. Raise it on a GPU.",
+    )
+    skip_flat_groups: bool = Field(
+        default=True,
+        description="Skips the passes of a group whose advantages are all 0. The gradient is the "
+        "same.",
+    )
+    checkpoint_every: Count = Field(
+        default=50, description="The number of steps between two checkpoints."
+    )
+    checkpoint_every_s: Seconds = Field(
+        default=1800.0, description="The seconds between two checkpoints, if that comes first."
+    )
+    keep_checkpoints: Count = Field(
+        default=2,
+        description="How many of the newest checkpoints are kept. The one "
+        "[to go back to](../guides/checks.md#going-back) stays as well.",
+    )
+    journal_max_gb: float = Field(
+        default=8.0,
+        gt=0,
+        description="A checkpoint is also written when the journal reaches this size.",
+    )
+    export_every: Count | None = Field(
+        default=None,
+        description="The number of steps between two copies of the model in `exports/`.",
+    )
+    timeout_s: Seconds = Field(
+        default=3600.0,
+        description="How long one micro-batch, update, checkpoint or export may take. With "
+        "pipeline stages, it covers all the passes of an update. After that the trainer exits, to "
+        "be started again.",
+    )
+
+    @property
+    def backend_spec(self) -> BackendSpec:
+        return BACKENDS[self.backend]
 
 
 def count_ranks(trainer: TrainerSection) -> int:
+    """The number of ranks, once it is shown to fit the GPUs and the parallel sizes."""
     gpus = trainer.gpus or ()
     ranks = trainer.ranks or len(gpus) or 1
     if len(set(gpus)) < len(gpus):
@@ -42,8 +125,9 @@ def count_ranks(trainer: TrainerSection) -> int:
         "expert_parallel": trainer.expert_parallel,
     }
     used = {f"trainer.{key}": size for key, size in sizes.items() if size > 1}
-    if used and trainer.backend != "megatron":
-        raise InputError(f'{next(iter(used))} needs trainer.backend = "megatron"')
+    if used and not trainer.backend_spec.has_model_parallelism:
+        able = (f'"{name}"' for name, spec in BACKENDS.items() if spec.has_model_parallelism)
+        raise InputError(f"{next(iter(used))} needs trainer.backend = {' or '.join(able)}")
     # The ranks of a stage are split once for attention, and once more for the experts.
     for key in ("tensor_parallel", "expert_parallel"):
         if ranks % (product := sizes[key] * trainer.pipeline_parallel):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import pkgutil
 from contextlib import nullcontext
 from typing import NoReturn
 
@@ -24,23 +25,28 @@ from rollmesh.v1 import trainer_pb2, weights_pb2
 from rollmesh.v1.trainer_pb2_grpc import add_TrainerServiceServicer_to_server
 from rollmesh.v1.weights_pb2_grpc import add_WeightsServiceServicer_to_server
 from rollmesh_trainer.algorithms.remote_teacher import RemoteTeacher
-from rollmesh_trainer.backends.base import TrainBackend
-from rollmesh_trainer.backends.fsdp.backend import FsdpBackend
-from rollmesh_trainer.checkpoint.recovery import remove_leftovers
+from rollmesh_trainer.checkpoint.manager import Checkpoints
+from rollmesh_trainer.checkpoint.recovery import Recovery, remove_leftovers
+from rollmesh_trainer.checkpoint.saved_models import SavedModels
 from rollmesh_trainer.checks.agreement import Agreement
+from rollmesh_trainer.checks.run_checks import RunChecks
 from rollmesh_trainer.distributed.comm import Ranks
 from rollmesh_trainer.distributed.rank_info import RankInfo
 from rollmesh_trainer.distributed.worker_group import WorkerGroup
 from rollmesh_trainer.ingest.journal import Journal
 from rollmesh_trainer.ingest.servicer import TrainerServicer
+from rollmesh_trainer.learner import Learner
 from rollmesh_trainer.loop import TrainingLoop
 from rollmesh_trainer.monitoring.prometheus import TrainerMetrics
 from rollmesh_trainer.monitoring.reporter import Reporter
 from rollmesh_trainer.monitoring.trackers import open_trackers
+from rollmesh_trainer.preflight.disk_space import require_disk_space
 from rollmesh_trainer.preflight.parallelism import check_layout
 from rollmesh_trainer.preflight.routing_replay import replayed_shape
 from rollmesh_trainer.preflight.teacher import check_local_teacher
 from rollmesh_trainer.staleness_client import StalenessClient
+from rollmesh_trainer.watchdog import ComputeThread
+from rollmesh_trainer.weight_sync.publisher import WeightPublisher
 from rollmesh_trainer.weight_sync.servicer import WeightsServicer
 
 log = logging.getLogger(__name__)
@@ -57,7 +63,7 @@ async def serve(
     staleness: str,
     run_id: str | None,
 ) -> bool:
-    """Returns whether the run is finished."""
+    """Be rank 0 of the trainer until the run ends or is stopped. Returns whether it finished."""
     # The trainer that this one replaces may still be writing its checkpoint.
     taken = f"another trainer is using {folder.root}"
     with exclusive_lock(folder.trainer_lock, taken, patience_s=PATIENCE_S):
@@ -99,14 +105,9 @@ async def serve(
 
 
 def load_worker_group(config: RunConfig, ranks: Ranks) -> WorkerGroup:
+    """Load this rank's part of the model, on the backend that the config names."""
     dtype = compute_dtype(config.model.dtype, ranks.device)
-    backend: TrainBackend
-    if config.trainer.backend == "megatron":
-        from rollmesh_trainer.backends.megatron.backend import MegatronBackend
-
-        backend = MegatronBackend(ranks, config, dtype)
-    else:
-        backend = FsdpBackend(ranks, config, dtype)
+    backend = pkgutil.resolve_name(config.trainer.backend_spec.backend)(ranks, config, dtype)
     log.info(
         "rank %d of %d trains in %s on %s, with %d threads",
         *(ranks.rank, ranks.size, dtype, ranks.device, torch.get_num_threads()),
@@ -135,19 +136,22 @@ async def _train(
         )
         metrics = TrainerMetrics(server.registry)
         reporter = Reporter(folder, ledger, metrics, trackers, Advisor(config))
+        publisher = WeightPublisher(worker_group, config.weights)
+        compute = ComputeThread(lambda: worker_group.progress, config.trainer.timeout_s)
+        checkpoints = Checkpoints(folder.checkpoints, worker_group, config.trainer)
+        models = SavedModels(config, worker_group, tokenizer, folder, ledger, compute)
+        checks = RunChecks(
+            config, worker_group, agreement, checkpoints, models, folder, ledger, reporter, compute
+        )
+        learner = Learner(config, worker_group, journal, publisher, checks, reporter, compute)
+        recovery = Recovery(
+            folder, ledger, journal, checkpoints, learner, models, checks, reporter, compute
+        )
         loop = TrainingLoop(
-            config,
-            worker_group,
-            tokenizer,
-            ledger,
-            journal,
-            folder,
-            reporter,
-            agreement,
-            server.stopping,
+            ledger, learner, recovery, models, checks, agreement, reporter, server.stopping
         )
         weights = WeightsServicer(
-            loop.publisher,
+            publisher,
             ledger.run_id,
             config.weights,
             server.registry,
@@ -158,6 +162,7 @@ async def _train(
         add_TrainerServiceServicer_to_server(trainer_servicer, server.grpc)
         add_WeightsServiceServicer_to_server(weights, server.grpc)
         async with server.serving(trainer_pb2.DESCRIPTOR, weights_pb2.DESCRIPTOR):
+            require_disk_space(config, folder, worker_group.backend.parameter_sets, version)
             is_finished: bool = await race(
                 loop.run(),
                 ledger.follow(server.address),

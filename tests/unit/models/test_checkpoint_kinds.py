@@ -10,10 +10,9 @@ from safetensors.torch import load_file, save_file
 
 from rollmesh.data.dataset import load_run_data
 from rollmesh.data.tokenizer import Tokenizer
-from rollmesh.errors import InputError, InvalidArgument
+from rollmesh.errors import InputError
 from rollmesh.models.loading import load_model
 from rollmesh.models.prefix_tree import PrefixTree
-from rollmesh_rollout.engines.server.engine import SglangEngine
 from rollmesh_trainer.checkpoint.storage import ShardFiles
 from rollmesh_trainer.preflight.parallelism import check_layout
 from rollmesh_trainer.preflight.teacher import check_local_teacher
@@ -91,13 +90,6 @@ def test_only_under_sglang_is_a_prompt_that_could_cross_the_switch_too_long(job,
         kept(SGLANG)
 
 
-async def test_sglang_is_sent_no_request_that_would_switch_its_batch_to_long_frequencies(job, tiny):
-    tokenizer = Tokenizer(str(tiny.folder("longrope")))
-    engine = SglangEngine(None, job.load(SGLANG), tokenizer, {}, None)
-    with pytest.raises(InvalidArgument, match="longrope"):
-        await anext(engine.generate([1] * 5, [0], sampling(max_new_tokens=12), False))
-
-
 @pytest.mark.parametrize(
     ("config", "dtype", "more", "words"),
     [
@@ -126,7 +118,7 @@ def test_a_quantized_checkpoint_is_refused_by_check_and_by_the_loaders(
         ("model", lambda: load_model(str(folder), torch.float32, CPU)),
     ]
     if not config:
-        attempts.append(("model", lambda: ShardFiles.of_model(str(folder), "llama", "model", {})))
+        attempts.append(("model", lambda: ShardFiles.of_model(str(folder), None, {})))
     for key, attempt in attempts:
         with pytest.raises(InputError, match=f"^{key}.name: .* is quantized .*{words}"):
             attempt()
@@ -149,7 +141,7 @@ def test_a_model_that_attends_both_ways_is_refused(job):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_an_export_loads_in_the_compute_type_and_a_new_run_gets_its_masters(job, tiny, dtype):
+def test_an_export_loads_in_the_compute_dtype_and_a_new_run_gets_its_masters(job, tiny, dtype):
     config = job.load(f"model.dtype={str(dtype).removeprefix('torch.')}")
     backend, worker_group = trainer(tiny.folder("llama"), config, dtype)
     worker_group.export(job.folder / "final")

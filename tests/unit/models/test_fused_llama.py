@@ -1,4 +1,4 @@
-"""The lean form of Llama's layers, against plain transformers."""
+"""The fused form of Llama's layers, against plain transformers."""
 
 import pytest
 import torch
@@ -12,23 +12,18 @@ from tests.support.training import (
     naive_loss,
     naive_terms,
     sampled_groups,
+    take_step,
     trainer,
 )
 
 pytestmark = pytest.mark.gpu
 
-LEAN = ["llama", "llama3", "sliding", "qwen2", "qwen3"]
+FUSED = ["llama", "llama3", "sliding", "qwen2", "qwen3"]
 PROMPT = [5, 17, 99, 3, 41]
 
 
-def take_step(worker_group, config, groups, rate):
-    step = Step(worker_group, config, groups)
-    step.prepare()
-    return step.finish(rate)
-
-
 @pytest.mark.parametrize("prepacks", [True, False])
-@pytest.mark.parametrize("kind", LEAN)
+@pytest.mark.parametrize("kind", FUSED)
 async def test_an_update_reaches_every_fused_layer(tiny, monkeypatch, kind, prepacks):
     # So that a tiny weight has several bands, and a shorter last one.
     monkeypatch.setattr(weights, "_BAND_BYTES", 1)
@@ -57,7 +52,7 @@ async def test_the_gradient_is_naive(job, tiny, kind, recompute):
 
     model = tiny.reference(kind)
     naive_loss(naive_terms(model, groups)).backward()
-    assert backend._model.policy.lean
+    assert backend._model.causal_lm.lean
     assert_same_gradient(backend, model)
 
 
@@ -74,36 +69,38 @@ async def test_in_bfloat16_the_gradient_is_that_of_the_newest_weights(job, tiny)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-async def test_the_sideline_changes_no_bit(job, tiny, monkeypatch, dtype):
+async def test_the_overlap_threads_change_no_bit(job, tiny, monkeypatch, dtype):
     groups = await sampled_groups(tiny.folder("llama"))
     config = job.load("trainer.micro_batch_tokens=60")
-    shards = []
+    backends = []
     for threads in (1, 2):
         with monkeypatch.context() as patch:
             patch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
             backend, worker_group = trainer(tiny.folder("llama"), config, dtype)
         for _ in range(2):
             take_step(worker_group, config, groups, 1e-2)
-        shards.append(backend)
+        backends.append(backend)
 
-    uses_threads = [bool(backend._model.overlap._thread) for backend in shards]
+    uses_threads = [bool(backend._model.overlap._thread) for backend in backends]
     assert uses_threads == [not torch.cuda.is_available(), False]
-    for name, parameter in shards[0].parameters.items():
-        assert torch.equal(parameter, shards[1].parameters[name])
+    for name, parameter in backends[0].parameters.items():
+        assert torch.equal(parameter, backends[1].parameters[name])
 
 
 def test_a_model_with_linear_layers_of_another_class_keeps_them(tiny):
-    policy = load_causal_lm(tiny.folder("llama"))
-    policy.model.model.layers[0].self_attn.v_proj.__class__ = type("Scaled", (torch.nn.Linear,), {})
-    weights.EngineWeights(policy)
+    causal_lm = load_causal_lm(tiny.folder("llama"))
+    causal_lm.model.model.layers[0].self_attn.v_proj.__class__ = type(
+        "Scaled", (torch.nn.Linear,), {}
+    )
+    weights.EngineWeights(causal_lm)
 
-    assert policy.supports_packing and policy.lean is None
+    assert causal_lm.supports_packing and causal_lm.lean is None
 
 
 def test_a_model_whose_layers_do_something_else_keeps_its_own(tiny, caplog):
-    policy = load_causal_lm(tiny.folder("llama"))
-    policy.model.model.layers[0].mlp.act_fn = torch.nn.Tanh()
-    weights.EngineWeights(policy)
+    causal_lm = load_causal_lm(tiny.folder("llama"))
+    causal_lm.model.model.layers[0].mlp.act_fn = torch.nn.Tanh()
+    weights.EngineWeights(causal_lm)
 
-    assert policy.supports_packing and policy.lean is None
+    assert causal_lm.supports_packing and causal_lm.lean is None
     assert "not those of its type" in caplog.text

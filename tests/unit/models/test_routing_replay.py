@@ -1,18 +1,15 @@
-"""Routing replay on one rank. `tests/engines` has Megatron, several ranks and SGLang."""
-
-import base64
+"""Routing replay on one rank. `tests/backends` has Megatron, several ranks and SGLang."""
 
 import numpy as np
 import pytest
 import torch
 import transformers as tf
 
-from rollmesh.errors import InputError, Internal, InvalidArgument
+from rollmesh.errors import InputError, InvalidArgument
 from rollmesh.generation.proto_convert import mask_to_proto, reward_to_proto
 from rollmesh.generation.routed_experts import RoutingShape
 from rollmesh.models.routing_replay import RoutingReplay, Unroutable
 from rollmesh.v1 import Group
-from rollmesh_rollout.engines.sglang.routed_experts import ExpertLog
 from rollmesh_trainer.ingest.validation import check_experts, check_settings
 from rollmesh_trainer.preflight.routing_replay import replayed_shape
 from rollmesh_trainer.step import Step
@@ -107,9 +104,9 @@ async def test_equal_tokens_with_other_experts_share_no_node_and_every_pass_repl
     naive_loss(naive_terms(model, [group])).backward()
     assert_same_gradient(backend, model)
     # The weights stand still, so the second update's ratio is 1 if the proximal pass replayed.
-    figures = step.finish(0.0)
+    metrics = step.finish(0.0)
     norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters()])
-    assert figures.grad_norm == pytest.approx(norm.item(), rel=1e-4)
+    assert metrics.grad_norm == pytest.approx(norm.item(), rel=1e-4)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -117,19 +114,19 @@ def test_other_families_replay_with_their_own_gate_weights(family):
     torch.manual_seed(0)
     config = tf.AutoConfig.for_model(family, **FAMILIES[family], initializer_range=0.2)
     model = tf.AutoModelForCausalLM.from_config(config).eval()
-    ids, routers = list(range(20)), RoutingReplay(model)
+    ids, routing = list(range(20)), RoutingReplay(model)
     layers = (1,) if "first_k_dense_replace" in FAMILIES[family] else (0, 1)
-    assert routers.shape == RoutingShape(layers, 8, 2)
+    assert routing.shape == RoutingShape(layers, 8, 2)
 
     def logits():
         return model(torch.tensor([ids])).logits
 
-    free, rows = routers.record(logits)
+    free, rows = routing.record(logits)
     assert np.array_equal(rows, own_routing(model, ids))
-    with routers.replaying(rows):
+    with routing.replaying(rows):
         assert torch.equal(logits(), free)
     seen = watch_experts(model)
-    with routers.replaying((rows + 3) % 8):
+    with routing.replaying((rows + 3) % 8):
         assert not torch.allclose(logits(), free, atol=1e-3)
     assert np.array_equal(as_rows(seen), (rows + 3) % 8)
     assert torch.equal(logits(), free)
@@ -189,18 +186,3 @@ def test_experts_that_could_fail_a_step_are_refused(group, words):
     check_experts(routed_group([0, 1] * 4), SHAPE)
     with pytest.raises(InvalidArgument, match=f"sample 0: .*{words}"):
         check_experts(group, SHAPE)
-
-
-def test_sglangs_rows_of_dense_layers_and_of_later_tokens_are_dropped_and_bad_ones_refused():
-    def reply(ids):
-        return {"routed_experts": base64.b64encode(np.array(ids, np.int32).tobytes()).decode()}
-
-    def log():
-        return ExpertLog(RoutingShape((1,), 4, 2), all_layers=2, next_row=5)
-
-    (kept := log()).take(reply([[[0, 0], [1, 2]], [[0, 0], [3, 0]], [[0, 0], [2, 1]]]), end=7)
-    assert (kept.next_row, kept.parts[0].tolist()) == (7, [[[1, 2]], [[3, 0]]])
-    # Not base64, no whole rows, too few, and a buffer that nothing wrote to.
-    for facts in ({"routed_experts": "?"}, reply([1]), reply([0, 0, 1, 2]), reply([0] * 8)):
-        with pytest.raises(Internal, match="unusable"):
-            log().take(facts, end=7)

@@ -51,9 +51,10 @@ async def test_the_trainers_groups_share_calls_and_an_unknown_one_fails_alone(st
     assert [token.id for token in await asyncio.gather(*map(client.commit, ids))] == ids
     checks = await asyncio.gather(*map(client.check, ids))
     assert {check.token.state for check in checks} == {staleness_pb2.TOKEN_STATE_COMMITTED}
-    for method in ("Commit", "CommitTokens", "CheckTokens"):
+    # Of each round the first goes alone. Three checks went again, after the unknown one failed.
+    for method, count in (("CommitTokens", 2), ("CheckTokens", 2 + 1 + 3)):
         labels = {"method": f"StalenessService/{method}", "code": "OK"}
-        assert server.registry.get_sample_value("rollmesh_rpc_calls_total", labels) == 1
+        assert server.registry.get_sample_value("rollmesh_rpc_calls_total", labels) == count
 
 
 async def test_a_check_passes_a_commit_under_way_but_never_tells_of_it(

@@ -23,8 +23,8 @@ class HiddenStates:
 class FrozenModel(Protocol):
     """One rank's part of a frozen model, laid out as the policy is."""
 
-    # Whether a micro-batch may have several rows.
+    # Whether a micro-batch may have several sequences.
     supports_packing: bool
 
-    def views(self, trees: Sequence[PrefixTree]) -> Iterator[HiddenStates]:
-        """All ranks call it together. Those that compute the loss then take one for each tree."""
+    def hidden_states(self, trees: Sequence[PrefixTree]) -> Iterator[HiddenStates]:
+        """One result for each tree. All ranks call it, and those with the loss then read them."""

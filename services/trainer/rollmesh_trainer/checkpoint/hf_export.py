@@ -1,6 +1,6 @@
 """Writes the model for `from_pretrained`.
 
-Its files hold the float32 master weights. Its config declares the compute type, which is what
+Its files hold the float32 master weights. Its config declares the compute dtype, which is what
 transformers and inference servers load them in unless told otherwise.
 """
 
@@ -18,7 +18,6 @@ from transformers import AutoConfig
 from rollmesh.config.resolve import RunConfig
 from rollmesh.models.hub import model_folder
 from rollmesh.models.loading import compute_dtype
-from rollmesh.models.state_dict import stored_parts
 from rollmesh.weights.buckets import in_buckets
 from rollmesh_trainer.backends.base import TrainBackend
 from rollmesh_trainer.distributed.comm import Ranks
@@ -28,29 +27,29 @@ _DTYPE = torch.float32
 
 
 def export_model(backend: TrainBackend, ranks: Ranks, config: RunConfig, folder: Path) -> None:
-    """All ranks call it. Rank 0 writes, and holds one bucket at a time."""
+    """Export with all ranks. Rank 0 writes, and holds one bucket at a time."""
     doing = f"write the model in {folder.parent}"
     served = compute_dtype(config.model.dtype, ranks.device)
     if backend.whole_model is not None:
         with ranks.sharing_file_errors(doing):
             backend.whole_model.save_pretrained(folder, max_shard_size=config.weights.bucket_bytes)
-            _declaring(served, copy.deepcopy(backend.whole_model.config)).save_pretrained(folder)
+            _with_dtype(served, copy.deepcopy(backend.whole_model.config)).save_pretrained(folder)
         return
 
     start = model_folder(config.model.source)
-    description = AutoConfig.from_pretrained(start, trust_remote_code=False)
-    gatherer = Gatherer(ranks, backend.shards("weights"))
-    sizes = {name: math.prod(shape) * _DTYPE.itemsize for name, shape in backend.shapes.items()}
+    model_config = AutoConfig.from_pretrained(start, trust_remote_code=False)
+    gatherer = Gatherer(ranks, backend.weight_shards())
+    shapes = backend.parameter_sets.shapes
+    sizes = {name: math.prod(shape) * _DTYPE.itemsize for name, shape in shapes.items()}
     buckets = list(in_buckets(sorted(sizes.items()), config.weights.bucket_bytes))
     files: dict[str, str] = {}
 
     def write_bucket(names: list[str], file: str, tensors: dict[str, torch.Tensor]) -> None:
         for name in names:
-            whole = None if ranks.rank else torch.empty(backend.shapes[name], dtype=_DTYPE)
+            whole = None if ranks.rank else torch.empty(shapes[name], dtype=_DTYPE)
             gatherer.gather(name, _DTYPE, whole)
             if whole is not None:
-                parts = stored_parts(description.model_type, name, whole.shape)
-                tensors |= {part.name: part.of(whole) for part in parts}
+                tensors |= backend.adapter.to_stored(name, whole)
         with ranks.sharing_file_errors(doing):
             if not ranks.rank:
                 save_file(tensors, folder / file, {"format": "pt"})
@@ -64,11 +63,11 @@ def export_model(backend: TrainBackend, ranks: Ranks, config: RunConfig, folder:
         if not ranks.rank:
             index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
             (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-            _declaring(served, description).save_pretrained(folder)
+            _with_dtype(served, model_config).save_pretrained(folder)
             if (generation := Path(start, "generation_config.json")).exists():
                 shutil.copyfile(generation, folder / generation.name)
 
 
-def _declaring(dtype: torch.dtype, description: Any) -> Any:
-    description.dtype = description.get_text_config().dtype = dtype
-    return description
+def _with_dtype(dtype: torch.dtype, model_config: Any) -> Any:
+    model_config.dtype = model_config.get_text_config().dtype = dtype
+    return model_config

@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 
 class Checkpoints:
+    """A run's checkpoints: which one is current, when the next is due, and which to keep."""
+
     def __init__(self, folder: Path, worker_group: WorkerGroup, settings: TrainerSection) -> None:
         self._folder = folder
         self._worker_group = worker_group
@@ -31,7 +33,7 @@ class Checkpoints:
         return max((v for v in whole_checkpoints(self._folder) if v <= version), default=0)
 
     def go_back_to(self, published: int) -> None:
-        """A ledger that was restored from its copy may not know of the newest checkpoint."""
+        """Make the newest up to `published` current. A restored ledger may not know the last."""
         known = self.newest_up_to(published)
         if self.version and not known:
             raise RunError(
@@ -41,6 +43,7 @@ class Checkpoints:
         self.version = known
 
     def load(self) -> None:
+        """Load the current checkpoint into the ranks, if there is one."""
         if self.version:
             # Its writer may have died before this, and the journal is about to rely on it.
             sync(self._folder)
@@ -61,7 +64,7 @@ class Checkpoints:
         self.version, self._saved_at = version, time.monotonic()
 
     def make_room(self, sound: int | None) -> None:
-        """For the next one. On a tight disk, it comes before `trainer.keep_checkpoints`."""
+        """Remove old ones before the next is written: on a tight disk, all but the newest."""
         self.remove_surplus(sound)
         if self.version:
             size = sum(file.stat().st_size for file in self.path(self.version).iterdir())
@@ -70,7 +73,7 @@ class Checkpoints:
                 self.remove_surplus(sound, keep=1)
 
     def remove_surplus(self, sound: int | None, keep: int | None = None) -> None:
-        """`sound` is the newest version known not to have collapsed.
+        """Remove old checkpoints. `sound` is the newest version known not to have collapsed.
 
         Beside the newest, two can stay: the one to go back to, and the next to take its place.
         """

@@ -1,21 +1,137 @@
-"""Takes a run's folder back to what its ledger has published."""
+"""Crash recovery: a checkpoint and the journal after it can always rebuild the published version.
 
+The command line imports this module, so it imports no torch.
+"""
+
+from __future__ import annotations
+
+import asyncio
 import itertools
 import logging
+import time
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rollmesh.errors import InputError, RunError
 from rollmesh.runs.jsonl import Columns, Record, encode_lines, read_jsonl
 from rollmesh.runs.run_dir import RunDir
 from rollmesh.runs.samples import METRICS_COLUMNS, numbered_files
-from rollmesh.utils.atomic_io import remove_folder, remove_unfinished, write_atomically
+from rollmesh.utils.atomic_io import (
+    naming,
+    partial_file,
+    put_in_place,
+    remove_folder,
+    remove_unfinished,
+    write_atomically,
+)
 from rollmesh.v1.staleness_pb2 import RunState
+from rollmesh_trainer.ingest.journal import Journal, is_spent
+
+if TYPE_CHECKING:
+    from rollmesh_trainer.checkpoint.manager import Checkpoints
+    from rollmesh_trainer.checkpoint.saved_models import SavedModels
+    from rollmesh_trainer.checks.run_checks import RunChecks
+    from rollmesh_trainer.learner import Learner
+    from rollmesh_trainer.monitoring.reporter import Reporter
+    from rollmesh_trainer.staleness_client import StalenessClient
+    from rollmesh_trainer.watchdog import ComputeThread
 
 log = logging.getLogger(__name__)
 
 
+@dataclass
+class Recovery:
+    """Rebuilds the published version at the start, and afterwards keeps that possible."""
+
+    folder: RunDir
+    ledger: StalenessClient
+    journal: Journal
+    checkpoints: Checkpoints
+    learner: Learner
+    models: SavedModels
+    checks: RunChecks
+    reporter: Reporter
+    compute: ComputeThread
+
+    async def restore(self) -> int:
+        """Load the newest checkpoint and rewind the logs. Returns the last step still logged."""
+        start = self.ledger.run.value
+        self.checkpoints.go_back_to(start.weights.version)
+        version = self.checkpoints.version
+        await self.compute(self.checkpoints.load)
+        logged = await asyncio.to_thread(rewind, self.folder, start, version)
+        records = await asyncio.to_thread(read_jsonl, self.folder.metrics)
+        await asyncio.to_thread(self.learner.resume, version, records)
+        return logged
+
+    async def replay(self, logged: int, stopping: asyncio.Event) -> bool:
+        """Retake the journal's steps, and publish that version again. False if it is stopped."""
+        learner, published = self.learner, self.ledger.run.value.weights
+        await self.models.export_if_due(learner.version)
+        while learner.version < published.version:
+            if stopping.is_set():
+                return False
+            number = learner.version + 1
+            log.info("replaying step %d of %d from the journal", number, published.version)
+            started = time.monotonic()
+            batch = await self.ledger.claim(learner.version)
+            step = await learner.read(batch)
+            await learner.compute_gradient(step)
+            metrics = await learner.update(step, batch)
+            if number > logged:
+                await learner.log(step, batch, metrics, started)
+            await self.models.export_if_due(number)
+        weights = await learner.snapshot()
+        if published.digest not in ("", weights.digest):
+            log.warning("version %d did not come out bit for bit as before", learner.version)
+        await self.ledger.publish(weights)
+        if self.checkpoints.has_others:
+            await self.prune()
+        return True
+
+    async def checkpoint_if_due(self) -> None:
+        if self.checkpoints.is_due(self.learner.version, self.journal.total_bytes):
+            await self.checkpoint()
+
+    async def checkpoint(self) -> None:
+        """Save the learner's version, and remove what that replaces."""
+        if await self.save():
+            await self.prune()
+
+    async def save(self) -> bool:
+        """Write a checkpoint of the learner's version. False if there is one already."""
+        version = self.learner.version
+        if version == self.checkpoints.version:
+            return False
+        await asyncio.to_thread(self.checkpoints.make_room, self.checks.sound_version())
+        await self.compute(lambda: self.checkpoints.save(version))
+        log.info("wrote the checkpoint of version %d", version)
+        return True
+
+    async def prune(self, *, is_finished: bool = False) -> None:
+        """Remove the checkpoints and journal entries that the current checkpoint has replaced.
+
+        The ledger is copied first, so that its copy always has a checkpoint and a journal to fit.
+        """
+        checkpoint = self.checkpoints.version
+        if (await self.ledger.current_state()).weights.version < checkpoint:
+            raise RunError(f"the ledger has gone back behind step {checkpoint}; resume the run")
+        path = self.folder.ledger_copy
+        with partial_file(path) as copy:
+            with naming(path):
+                await self.ledger.copy_to(copy)
+            await self.reporter.log_evaluations()
+            await asyncio.to_thread(put_in_place, copy, path)
+        sound = self.checks.sound_version(is_finished=is_finished)
+        await asyncio.to_thread(self.checkpoints.remove_surplus, sound)
+        for token_id in self.journal.token_ids:
+            if is_spent(await self.ledger.step_of(token_id), checkpoint):
+                await asyncio.to_thread(self.journal.remove, token_id)
+
+
 def remove_leftovers(folder: RunDir) -> None:
-    """Those of an earlier trainer's writes. Half a checkpoint may be what has filled the disk."""
+    """Remove an earlier trainer's unfinished writes, which may be what has filled the disk."""
     for path in (folder.record, *folder.outputs()):
         if path != folder.ledger:
             remove_unfinished(path)
@@ -47,7 +163,8 @@ def rewind(folder: RunDir, run: RunState, checkpoint: int) -> int:
 
 
 def steps_lost(logged: int, published: int) -> str | None:
-    """A step is logged before it is published, so only a wider gap shows a loss."""
+    """A warning, if the logs show that the ledger has lost steps."""
+    # A step is logged before it is published, so only a wider gap shows a loss.
     if logged <= published + 1:
         return None
     return f"the ledger has lost the steps from {published + 1} to {logged}; they are taken again"

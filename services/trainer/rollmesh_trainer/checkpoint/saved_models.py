@@ -1,7 +1,7 @@
 """The models that a run leaves for `from_pretrained`: final/, best/ and exports/."""
 
 import logging
-from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 from rollmesh.config.resolve import RunConfig
@@ -9,38 +9,62 @@ from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.runs.best import Best, first_comparable_step, read_best, retire_best
 from rollmesh.runs.run_dir import RunDir
 from rollmesh.utils.atomic_io import folder_written_atomically
-from rollmesh.v1.staleness_pb2 import Evaluation
 from rollmesh_trainer.distributed.worker_group import WorkerGroup
+from rollmesh_trainer.staleness_client import StalenessClient
+from rollmesh_trainer.watchdog import ComputeThread
 
 log = logging.getLogger(__name__)
 
 
 class SavedModels:
-    """Writes the backend's present weights. Its methods block."""
+    """Writes the ranks' present weights, with the tokenizer, as a Hugging Face model."""
 
     def __init__(
-        self, config: RunConfig, worker_group: WorkerGroup, tokenizer: Tokenizer, folder: RunDir
+        self,
+        config: RunConfig,
+        worker_group: WorkerGroup,
+        tokenizer: Tokenizer,
+        folder: RunDir,
+        ledger: StalenessClient,
+        compute: ComputeThread,
     ) -> None:
         self._config = config
         self._worker_group = worker_group
         self._tokenizer = tokenizer
         self._folder = folder
+        self._ledger = ledger
+        self._compute = compute
         self._best = read_best(folder)
         self._is_first = True
 
     def write(self, path: Path, best: Best | None = None) -> None:
+        """Write one model atomically. It blocks, so it belongs on the compute thread."""
         with folder_written_atomically(path) as folder:
             self._worker_group.export(folder)
             self._tokenizer.save(folder)
             if best:
                 best.write(folder)
 
-    def export_if_due(self, version: int) -> None:
+    async def export_if_due(self, version: int) -> None:
         every, path = self._config.trainer.export_every, self._folder.export(version)
         if every and version and version % every == 0 and not path.exists():
-            self.write(path)
+            await self._compute(lambda: self.write(path))
 
-    def may_be_evaluated(self, version: int) -> bool:
+    async def write_final(self) -> None:
+        await self._compute(lambda: self.write(self._folder.final))
+
+    async def keep_if_best(self, version: int) -> None:
+        """Write best/ if this version's evaluation beats it. Of equal scores the first stays."""
+        run = self._config.run
+        if not (run.steps and self._may_be_evaluated(version)):
+            return
+        for result in await self._ledger.evaluations():
+            is_its = (result.name, result.weights.version) == (run.best, version)
+            if is_its and result.HasField("reward"):
+                found = Best(step=version, eval=result.name, reward=result.reward)
+                await self._compute(partial(self._consider, found))
+
+    def _may_be_evaluated(self, version: int) -> bool:
         """Spares most steps a call for the list of evaluations, which grows with the run."""
         run = self._config.run
         # After a resume, a version may still be held by the settings from before.
@@ -51,17 +75,9 @@ class SavedModels:
             if e.name == run.best
         )
 
-    def keep_if_best(self, version: int, evaluations: Iterable[Evaluation]) -> None:
-        """Of equal scores the first stays."""
-        if version < first_comparable_step(self._folder):
-            return
-        name = self._config.run.best
-        for result in evaluations:
-            is_its = (result.name, result.weights.version) == (name, version)
-            if is_its and result.HasField("reward"):
-                self._consider(Best(step=version, eval=result.name, reward=result.reward))
-
     def _consider(self, found: Best) -> None:
+        if found.step < first_comparable_step(self._folder):
+            return
         if self._best and self._best.eval != found.eval:
             retire_best(self._folder, found.step)
         elif self._best and found.reward <= self._best.reward:

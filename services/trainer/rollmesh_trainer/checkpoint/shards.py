@@ -14,13 +14,13 @@ _SLICE_ELEMENTS = 2**22
 
 @dataclass(frozen=True)
 class TensorShard:
-    """`values` is a view of the rank's memory, and lies at (row, column) of `name` as a matrix."""
+    """A view of a rank's memory, which lies at (row, column) of the tensor `name` as a matrix."""
 
     name: str
     row: int
     column: int
     values: Tensor
-    # Another rank has the same values, and answers for them.
+    # Another rank has the same values, and is the one that saves and sends them.
     is_replica: bool = False
 
 
@@ -35,12 +35,12 @@ class RowSlice:
 
 
 def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
-    """The last dimension gives the columns. A vector is one column."""
+    """A shape as (rows, columns). The last dimension gives the columns, but a vector has one."""
     return (math.prod(shape[:-1]), shape[-1]) if len(shape) > 1 else (math.prod(shape), 1)
 
 
 def in_slices(shards: Iterable[TensorShard]) -> Iterator[TensorShard]:
-    """The same values in small pieces, so that a copy on the way never holds a large tensor."""
+    """The same values in small shards, so that a copy on the way never holds a large tensor."""
     for shard in shards:
         rows = max(1, _SLICE_ELEMENTS // shard.values.shape[1])
         for start in range(0, len(shard.values), rows):
@@ -51,21 +51,22 @@ def as_matrix(tensor: Tensor) -> Tensor:
     return tensor.detach().view(matrix_shape(tensor.shape))
 
 
-def cut(
-    bands: Sequence[RowSlice], width: int, flat: Tensor, start: int, *, is_replica: bool
+def flat_shards(
+    slices: Sequence[RowSlice], width: int, flat: Tensor, start: int, *, is_replica: bool
 ) -> Iterator[TensorShard]:
-    """The pieces in `flat`, which has a parameter's elements from `start` on.
+    """The shards in `flat`, which has a parameter's elements from `start` on.
 
     A distributed optimizer cuts a parameter anywhere, so the first and last row may be partial.
     """
-    band_start, end = 0, start + len(flat)
-    for band in bands:
-        at, stop = max(start, band_start), min(end, band_start + band.rows * width)
+    offset, end = 0, start + len(flat)
+    for row_slice in slices:
+        at, stop = max(start, offset), min(end, offset + row_slice.rows * width)
         while at < stop:
-            row, column = divmod(at - band_start, width)
+            row, column = divmod(at - offset, width)
             rows = 1 if column else max(1, (stop - at) // width)
             columns = min(width - column, stop - at)
             values = flat[at - start :][: rows * columns].view(rows, columns)
-            yield TensorShard(band.name, band.row + row, band.column + column, values, is_replica)
+            top, left = row_slice.row + row, row_slice.column + column
+            yield TensorShard(row_slice.name, top, left, values, is_replica)
             at += rows * columns
-        band_start += band.rows * width
+        offset += row_slice.rows * width

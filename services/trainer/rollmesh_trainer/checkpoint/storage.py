@@ -1,4 +1,4 @@
-"""Pieces in safetensors files: those of a checkpoint, and those of a Hugging Face model."""
+"""Tensor shards in safetensors files: those of a checkpoint, and those of a Hugging Face model."""
 
 import math
 from collections import defaultdict
@@ -12,7 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from rollmesh.errors import InputError
-from rollmesh.models.state_dict import stored_parts, weight_files
+from rollmesh.models.state_dict import StateDictAdapter, StoredPart, weight_files
 from rollmesh.weights.buckets import in_buckets
 from rollmesh_trainer.checkpoint.shards import TensorShard, in_slices, matrix_shape
 
@@ -27,36 +27,38 @@ class _Stored:
 
 
 class ShardFiles:
-    """Fills any piece from whichever stored ones it overlaps, and reads no more than that."""
+    """Fills any shard from whichever stored ones it overlaps, and reads no more than that."""
 
     def __init__(self, stored: Mapping[str, list[_Stored]]) -> None:
         self._stored = stored
 
     @classmethod
-    def of_checkpoint(cls, folder: Path, kind: str) -> Self:
+    def of_checkpoint(cls, folder: Path, prefix: str) -> Self:
+        """A checkpoint's files of the weights, or of one key of the optimizer's state."""
         stored = defaultdict(list)
-        for entry in _entries(sorted(folder.glob(f"{kind}-*.safetensors"))):
+        for entry in _entries(sorted(folder.glob(f"{prefix}-*.safetensors"))):
             name, row, column = entry.key.rsplit("/", 2)
             stored[name].append(replace(entry, row=int(row), column=int(column)))
         return cls(stored)
 
     @classmethod
     def of_model(
-        cls, source: str, model_type: str, base_prefix: str, shapes: Mapping[str, Sequence[int]]
+        cls, source: str, adapter: StateDictAdapter, shapes: Mapping[str, Sequence[int]]
     ) -> Self:
-        """Refuses a model that lacks any of `shapes`, whichever rank would have missed it."""
+        """A Hugging Face model's files. All ranks refuse one that lacks any of `shapes`."""
         found = {entry.key: entry for entry in _entries(weight_files(source))}
         stored = defaultdict(list)
         for name, shape in shapes.items():
-            # The files may be named as in memory, or come from the model without its head.
-            for part in stored_parts("" if name in found else model_type, name, shape):
-                entry = found.get(part.name) or found.get(part.name.removeprefix(f"{base_prefix}."))
-                if entry is None or entry.shape != part.shape:
+            # The files may be named as in memory.
+            as_in_memory = [StoredPart(name, tuple(shape))]
+            for part in as_in_memory if name in found else adapter.stored_parts(name, shape):
+                key = adapter.find(part, found)
+                if key is None or found[key].shape != part.shape:
                     raise InputError(
                         f"model.name: {source} lacks a tensor {part.name} of the shape "
                         f"{list(part.shape)}, so it cannot be loaded in shards"
                     )
-                stored[name].append(replace(entry, row=part.offset // matrix_shape(shape)[1]))
+                stored[name].append(replace(found[key], row=part.offset // matrix_shape(shape)[1]))
         return cls(stored)
 
     @torch.no_grad()
@@ -68,12 +70,13 @@ class ShardFiles:
 
 
 def write_shards(
-    folder: Path, kind: str, rank: int, shards: Iterable[TensorShard], bucket: int
+    folder: Path, prefix: str, rank: int, shards: Iterable[TensorShard], bucket_bytes: int
 ) -> None:
+    """Write a rank's shards, without replicas, to files of at most a bucket each."""
     own = ((shard, shard.values.nbytes) for shard in shards if not shard.is_replica)
-    for index, some in enumerate(in_buckets(own, bucket)):
-        tensors = {f"{p.name}/{p.row}/{p.column}": p.values.cpu() for p in some}
-        save_file(tensors, folder / f"{kind}-{rank:05d}-{index:04d}.safetensors")
+    for index, some in enumerate(in_buckets(own, bucket_bytes)):
+        tensors = {f"{s.name}/{s.row}/{s.column}": s.values.cpu() for s in some}
+        save_file(tensors, folder / f"{prefix}-{rank:05d}-{index:04d}.safetensors")
 
 
 def _entries(files: Iterable[Path]) -> Iterator[_Stored]:
@@ -84,7 +87,7 @@ def _entries(files: Iterable[Path]) -> Iterator[_Stored]:
 
 
 def _copy_overlap(entry: _Stored, shard: TensorShard) -> int:
-    """Returns the number of elements that the two share."""
+    """Copy the elements that the two share, and return their number."""
     rows, columns = matrix_shape(entry.shape)
     top, left = max(entry.row, shard.row), max(entry.column, shard.column)
     bottom = min(entry.row + rows, shard.row + shard.values.shape[0])

@@ -1,4 +1,4 @@
-"""The trainer's processes: how they meet, talk, and end together. Nothing is ever pickled."""
+"""Messages between the trainer's ranks, and their heartbeat. Nothing is ever pickled."""
 
 import json
 import logging
@@ -21,15 +21,17 @@ from rollmesh_trainer.distributed.rank_info import RankInfo
 
 log = logging.getLogger(__name__)
 
-_MEETING = timedelta(minutes=30)
-# Ranks may wait for a batch for any time. The pulse, not this, notices a dead one.
+_RENDEZVOUS_TIMEOUT = timedelta(minutes=30)
+# Ranks may wait for a batch for any time. The heartbeat, not this, notices a dead one.
 _FOREVER = timedelta(days=365)
-_LAST_WORDS_S = 2.0
-_PULSE_S = 0.25
-_PULSE_TIMEOUT = timedelta(seconds=120)
+_EXIT_DELAY_S = 2.0
+_HEARTBEAT_S = 0.25
+_HEARTBEAT_TIMEOUT = timedelta(seconds=120)
 
 
 class Ranks:
+    """This process's rank and device, and its link to the other ranks."""
+
     def __init__(self, rank_info: RankInfo, settings: ResolvedTrainer) -> None:
         self.rank, self.size = rank_info.rank, rank_info.size
         gpus = settings.gpus
@@ -39,17 +41,24 @@ class Ranks:
         # Set by a signal on any rank, and then seen by all.
         self.wants_to_stop = threading.Event()
         self._is_done = False
-        self._pulse: threading.Thread | None = None
-        backend = "nccl" if self.device.type == "cuda" else "gloo"
+        self._heartbeat: threading.Thread | None = None
+        self._transport = "nccl" if self.device.type == "cuda" else "gloo"
         if self.size > 1:
-            dist.init_process_group(backend, rank_info.rendezvous, _MEETING, self.size, self.rank)
+            dist.init_process_group(
+                self._transport, rank_info.rendezvous, _RENDEZVOUS_TIMEOUT, self.size, self.rank
+            )
             self._control = dist.new_group(backend="gloo", timeout=_FOREVER)
-            pulse = dist.new_group(backend="gloo", timeout=_PULSE_TIMEOUT)
-            self._pulse = threading.Thread(target=self._beat, args=[pulse], daemon=True)
-            self._pulse.start()
-        elif settings.backend == "megatron" and not dist.is_initialized():
+            heartbeat = dist.new_group(backend="gloo", timeout=_HEARTBEAT_TIMEOUT)
+            self._heartbeat = threading.Thread(
+                target=self._send_heartbeats, args=[heartbeat], daemon=True
+            )
+            self._heartbeat.start()
+
+    def ensure_process_group(self) -> None:
+        """Start torch's default group, which a single rank otherwise does without."""
+        if not dist.is_initialized():
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+            dist.init_process_group(self._transport, store=dist.HashStore(), rank=0, world_size=1)
 
     def send(self, data: bytes, rank: int) -> None:
         dist.send(torch.tensor([len(data)]), rank, self._control)
@@ -81,7 +90,7 @@ class Ranks:
 
     @contextmanager
     def sharing_file_errors(self, doing: str) -> Iterator[None]:
-        """All ranks wait here for each other, and one rank's error is raised on all."""
+        """A barrier after file work, at which one rank's error is raised on all."""
         cause = None
         try:
             yield
@@ -91,13 +100,13 @@ class Ranks:
             raise RunError(f"cannot {doing}: {cause}")
 
     def shutdown(self) -> None:
-        """All ranks call it when their work is over."""
+        """Leave the process group. All ranks call it when their work is over."""
         self._is_done = True
-        if self._pulse:
-            self._pulse.join()
+        if self._heartbeat:
+            self._heartbeat.join()
             dist.destroy_process_group()
 
-    def _beat(self, group: Any) -> None:
+    def _send_heartbeats(self, group: Any) -> None:
         """A collective with a dead or frozen rank would hang, so this ends the process instead."""
         try:
             while True:
@@ -109,9 +118,9 @@ class Ranks:
                     return
                 if flags[1]:
                     self.wants_to_stop.set()
-                time.sleep(_PULSE_S)
+                time.sleep(_HEARTBEAT_S)
         except RuntimeError as error:
             # If this process is ending already, with a cause of its own, let it say that first.
-            time.sleep(_LAST_WORDS_S)
+            time.sleep(_EXIT_DELAY_S)
             log.critical("another rank of the trainer is dead or frozen: %s", first_line(error))
             os._exit(1)

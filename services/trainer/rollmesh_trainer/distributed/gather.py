@@ -11,7 +11,7 @@ from rollmesh_trainer.distributed.comm import Ranks
 
 
 class Gatherer:
-    """All ranks make one, and then call `gather` for the same names in the same order."""
+    """Assembles tensors from their shards. All ranks `gather` the same names in one order."""
 
     def __init__(self, ranks: Ranks, shards: list[TensorShard]) -> None:
         self._ranks = ranks
@@ -28,7 +28,7 @@ class Gatherer:
                 self._elsewhere[name].append((rank, *place))
 
     def gather(self, name: str, dtype: torch.dtype, into: Tensor | None) -> None:
-        """`into` is None on all ranks but 0."""
+        """Fill `into`, which is None on all ranks but 0, with one whole tensor."""
         if into is None:
             for shard in self._own[name]:
                 dist.send(shard.values.to(dtype), 0)

@@ -7,11 +7,13 @@ from typing import Self
 from rollmesh.config.resolve import ResolvedTrainer
 from rollmesh.errors import InputError
 
-RENDEZVOUS_VARIABLE = "ROLLMESH_MEETING_POINT"
+RENDEZVOUS_VARIABLE = "ROLLMESH_RENDEZVOUS"
 
 
 @dataclass(frozen=True)
 class RankInfo:
+    """A process's place among the trainer's ranks, and where they meet."""
+
     rank: int = 0
     size: int = 1
     local_rank: int = 0
@@ -20,7 +22,7 @@ class RankInfo:
 
     @classmethod
     def of(cls, environ: Mapping[str, str], settings: ResolvedTrainer) -> Self | None:
-        """From the variables that torchrun sets. None if no launcher has set them."""
+        """Read the variables that torchrun sets. None if no launcher has set them."""
         names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
         if not all(environ.get(name, "").isdecimal() for name in names):
             return None
@@ -33,6 +35,7 @@ class RankInfo:
         return cls(rank, size, local_rank, local_size, rendezvous)
 
     def as_variables(self) -> dict[str, str]:
+        """The environment from which `of` reads this."""
         return {
             "RANK": str(self.rank),
             "WORLD_SIZE": str(self.size),
@@ -43,6 +46,7 @@ class RankInfo:
 
 
 def require_one_node(settings: ResolvedTrainer) -> None:
+    """Refuse a trainer that needs more GPUs than one node lists."""
     if settings.gpus and settings.ranks > len(settings.gpus):
         raise InputError(
             f"trainer.ranks is {settings.ranks}, and a node has {len(settings.gpus)} trainer.gpus: "

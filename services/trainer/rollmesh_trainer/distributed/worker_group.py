@@ -1,56 +1,61 @@
-"""All ranks as one model. Rank 0 calls the methods, and the others `follow` and do the same."""
+"""All of the trainer's ranks, used as one model."""
 
-import json
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import astuple
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import RunError
 from rollmesh.models.lm_head import LMHead
 from rollmesh.models.loading import use_device
-from rollmesh.models.tensors import as_tensor, describe
-from rollmesh.v1 import weights_pb2
+from rollmesh.v1.weights_pb2 import Manifest
 from rollmesh.weights.buffer import WeightBuffer
-from rollmesh.weights.manifest import parts, tensor_digest
-from rollmesh_trainer.algorithms.custom import Functions
+from rollmesh_trainer.algorithms.algorithm import Algorithm
 from rollmesh_trainer.algorithms.logprobs import compute_logprobs
-from rollmesh_trainer.algorithms.objective import LossStats, share_of_loss
-from rollmesh_trainer.backends.base import KINDS, TrainBackend
+from rollmesh_trainer.algorithms.objective import LossStats, Objective
+from rollmesh_trainer.backends.base import TrainBackend
 from rollmesh_trainer.backends.frozen_model import HiddenStates, Role
-from rollmesh_trainer.batching.micro_batch import MicroBatch, balance_across_dp
-from rollmesh_trainer.batching.sequence import TrainSequence, decode_batches, encode_batches
+from rollmesh_trainer.batching.micro_batch import (
+    MicroBatch,
+    balance_across_dp,
+    decode_micro_batches,
+    encode_micro_batches,
+)
+from rollmesh_trainer.batching.sequence import TrainSequence
 from rollmesh_trainer.checkpoint.hf_export import export_model
-from rollmesh_trainer.checkpoint.storage import ShardFiles, write_shards
+from rollmesh_trainer.checkpoint.rank_state import load_rank_state, save_rank_state
 from rollmesh_trainer.distributed.comm import Ranks
-from rollmesh_trainer.distributed.gather import Gatherer
-
-_OPTIMIZER_FILE = "optimizer.json"
+from rollmesh_trainer.weight_sync.writer import published_layout, write_published
 
 
 class Abandoned(Exception):
-    pass
+    """A gradient was given up before it was complete."""
 
 
 class WorkerGroup:
-    """Its methods block."""
+    """Runs each operation on every rank's backend.
+
+    Rank 0 calls a method, which blocks. The other ranks wait in `follow`, and call the same one.
+    """
 
     def __init__(
         self, backend: TrainBackend, ranks: Ranks, config: RunConfig, dtype: torch.dtype
     ) -> None:
+        self.backend = backend
         self.ranks = ranks
-        self._backend = backend
-        self._config = config
         self.dtype = dtype
-        self.functions = Functions.of(config)
+        self.algorithm = Algorithm(config)
+        self._config = config
+        self._objective = Objective(self.algorithm, config)
         # The reference is the starting model, so a resume does not move it.
         sources: dict[Role, str | None] = {
             "reference": config.model.source if config.algorithm.kl_loss_coef else None,
@@ -60,162 +65,128 @@ class WorkerGroup:
             role: backend.load_frozen_model(at, role) for role, at in sources.items() if at
         }
         self._supports_packing = backend.supports_packing and all(
-            frozen_model.supports_packing for frozen_model in self._frozen_models.values()
+            model.supports_packing for model in self._frozen_models.values()
         )
         self._optimizer_steps = 0
         self._data_ranks: list[int] = ranks.gather_json(backend.data_rank)
         self._lock = threading.Lock()
         # An operation failed half way, so the other ranks may be anywhere in it.
-        self._is_out_of_step = False
-        # Grows with every operation and every micro-batch.
+        self._is_out_of_sync = False
+        # For the watchdog. It grows with every operation and every micro-batch.
         self.progress = 0
 
-    @property
-    def parameter_count(self) -> int:
-        return sum(map(math.prod, self._backend.shapes.values()))
-
-    def claim_memory(self) -> None:
-        """For the gradient and the optimizer. The first step would otherwise wait for it."""
-        with self._together("claim_memory"):
-            self._backend.zero_gradient()
-            for kind in KINDS:
-                self._backend.shards(kind)
-
     def compute_logprobs(
-        self, rows: Sequence[TrainSequence]
+        self, sequences: Sequence[TrainSequence]
     ) -> dict[TrainSequence, NDArray[np.float32]]:
-        """The log-probabilities of each row's sampled tokens, without a gradient."""
-        if not rows and not self.ranks.rank:
+        """The log-probabilities of each sequence's sampled tokens, without a gradient."""
+        if not sequences and not self.ranks.rank:
             return {}
-        with self._together("compute_logprobs"):
-            dealt, batches = self._hand_out(rows)
-            found: list[torch.Tensor] = []
+        found: list[Tensor] = []
 
-            def note(batch: MicroBatch, hidden_states: torch.Tensor, head: LMHead) -> torch.Tensor:
-                self.progress += 1
-                scores = compute_logprobs(batch, HiddenStates(hidden_states, head), {})
-                if self._backend.reports_scores and not batch.is_filler:
-                    found.append(scores.logprobs.cpu())
-                return scores.logprobs.sum()
+        def record(micro_batch: MicroBatch, hidden_states: Tensor, head: LMHead) -> Tensor:
+            self.progress += 1
+            logprobs = compute_logprobs(micro_batch, HiddenStates(hidden_states, head), {}).logprobs
+            if self.backend.reports_results and not micro_batch.is_filler:
+                found.append(logprobs.cpu())
+            return logprobs.sum()
 
+        with self._on_all_ranks("compute_logprobs"):
+            by_data_rank, micro_batches = self._scatter(sequences)
             with torch.no_grad():
-                self._backend.run(batches, note, backward=False)
+                self.backend.run(micro_batches, record, backward=False)
             reports = self.ranks.gather_json(torch.cat(found).tolist() if found else [])
-        logprobs: dict[TrainSequence, NDArray[np.float32]] = {}
+        by_sequence: dict[TrainSequence, NDArray[np.float32]] = {}
         for data_rank, report in zip(self._data_ranks, reports, strict=True):
             if report:
-                theirs = [row for batch in dealt[data_rank] for row in batch]
-                ends = np.cumsum([len(row.labels) for row in theirs])
-                by_row = np.split(np.array(report, np.float32), ends[:-1])
-                logprobs.update(zip(theirs, by_row, strict=True))
-        return logprobs
+                theirs = [sequence for some in by_data_rank[data_rank] for sequence in some]
+                ends = np.cumsum([len(sequence.labels) for sequence in theirs])
+                parts = np.split(np.array(report, np.float32), ends[:-1])
+                by_sequence.update(zip(theirs, parts, strict=True))
+        return by_sequence
 
     def accumulate(
-        self, rows: Sequence[TrainSequence], abandon: threading.Event | None = None
+        self, sequences: Sequence[TrainSequence], abandon: threading.Event | None = None
     ) -> LossStats:
-        """Set the gradient to that of the rows' loss. No rows give 0."""
-        tally, config = LossStats(), self._config
-        views: dict[str, Iterator[HiddenStates]] = {}
+        """Set the gradient to that of the sequences' loss. No sequences give 0."""
+        total = LossStats()
+        frozen: dict[str, Iterator[HiddenStates]] = {}
 
-        def objective(batch: MicroBatch, hidden_states: torch.Tensor, head: LMHead) -> torch.Tensor:
-            nonlocal tally
+        def loss_of(micro_batch: MicroBatch, hidden_states: Tensor, head: LMHead) -> Tensor:
+            nonlocal total
             self.progress += 1
             # Several ranks could not agree on the moment, so they go on to the end.
             if abandon and abandon.is_set() and self.ranks.size == 1:
                 raise Abandoned
-            scores = compute_logprobs(
-                batch,
-                HiddenStates(hidden_states, head),
-                {name: next(theirs) for name, theirs in views.items()},
-                trains_entropy=bool(config.algorithm.entropy_coef),
-            )
-            with torch.autocast(self.ranks.device.type, enabled=False):
-                loss, its_tally = share_of_loss(batch.rows, scores, self.functions.loss, config)
-            if self._backend.reports_scores and not batch.is_filler:
-                tally += its_tally
+            others = {role: next(states) for role, states in frozen.items()}
+            loss, stats = self._objective(micro_batch, HiddenStates(hidden_states, head), others)
+            if self.backend.reports_results and not micro_batch.is_filler:
+                total += stats
             return loss
 
-        with self._together("accumulate"):
-            _, batches = self._hand_out(rows)
-            self._backend.zero_gradient()
-            if batches:
-                trees = [batch.tree for batch in batches]
-                views |= {
-                    name: frozen_model.views(trees)
-                    for name, frozen_model in self._frozen_models.items()
-                }
-                self._backend.run(batches, objective, backward=True)
-            return sum(
-                (LossStats(*each) for each in self.ranks.gather_json(astuple(tally))), LossStats()
-            )
+        with self._on_all_ranks("accumulate"):
+            _, micro_batches = self._scatter(sequences)
+            self.backend.zero_gradient()
+            if micro_batches:
+                trees = [micro_batch.tree for micro_batch in micro_batches]
+                for role, model in self._frozen_models.items():
+                    frozen[role] = model.hidden_states(trees)
+                self.backend.run(micro_batches, loss_of, backward=True)
+            reports = self.ranks.gather_json(asdict(total))
+        return sum((LossStats(**report) for report in reports), LossStats())
 
     def apply(self, learning_rate: float) -> float:
         """Take an optimizer step, and return the gradient's norm before clipping.
 
         If that is not finite, neither the weights nor the optimizer's state change.
         """
-        with self._together("apply", learning_rate):
-            norm = self._backend.step(learning_rate)
+        with self._on_all_ranks("apply", learning_rate):
+            norm = self.backend.step(learning_rate)
             self._optimizer_steps += math.isfinite(norm)
             return norm
 
-    def manifest(self) -> weights_pb2.Manifest:
-        """The layout of the weights that workers get, without digests."""
-        return describe(self._backend.shapes, self.dtype)
+    def allocate(self) -> None:
+        """Allocate the gradient and the optimizer's state, so that no step waits for that."""
+        with self._on_all_ranks("allocate"):
+            self.backend.zero_gradient()
+            self.backend.optimizer_shards()
 
-    def write_weights(self, buffer: WeightBuffer | None) -> weights_pb2.Manifest:
-        """Fill a block with the weights, and return their manifest."""
-        manifest = self.manifest()
-        with self._together("write_weights"):
-            gatherer = Gatherer(self.ranks, self._backend.shards("weights"))
-            if buffer is None:
-                for info in manifest.tensors:
-                    gatherer.gather(info.name, self.dtype, None)
-            else:
-                for info, data in parts(manifest, buffer):
-                    gatherer.gather(info.name, self.dtype, as_tensor(info, data))
-                    info.digest = tensor_digest(data)
-        return manifest
+    def manifest(self) -> Manifest:
+        """The layout of the weights that workers get, without digests."""
+        return published_layout(self.backend, self.dtype)
+
+    def write_weights(self, buffer: WeightBuffer | None) -> Manifest:
+        """Fill a buffer with the weights that workers get, and return their manifest."""
+        with self._on_all_ranks("write_weights"):
+            return write_published(self.backend, self.ranks, self.dtype, buffer)
 
     def save_checkpoint(self, folder: Path) -> None:
-        """Each rank writes its own share."""
-        rank, bucket = self.ranks.rank, self._config.weights.bucket_bytes
-        with (
-            self._together("save_checkpoint", str(folder)),
-            self.ranks.sharing_file_errors(f"write a checkpoint in {folder.parent}"),
-        ):
-            for kind in KINDS:
-                write_shards(folder, kind, rank, self._backend.shards(kind), bucket)
-            if not rank:
-                (folder / _OPTIMIZER_FILE).write_text(json.dumps({"steps": self._optimizer_steps}))
+        bucket_bytes = self._config.weights.bucket_bytes
+        with self._on_all_ranks("save_checkpoint", str(folder)):
+            save_rank_state(self.backend, self.ranks, folder, self._optimizer_steps, bucket_bytes)
 
     def load_checkpoint(self, folder: Path) -> None:
-        """It may come from any layout, and from either back end."""
-        with self._together("load_checkpoint", str(folder)):
-            with self.ranks.sharing_file_errors(f"load the checkpoint {folder}"):
-                self._optimizer_steps = json.loads((folder / _OPTIMIZER_FILE).read_bytes())["steps"]
-                for kind in KINDS:
-                    ShardFiles.of_checkpoint(folder, kind).fill(self._backend.shards(kind))
-            self._backend.resume(self._optimizer_steps)
+        with self._on_all_ranks("load_checkpoint", str(folder)):
+            self._optimizer_steps = load_rank_state(self.backend, self.ranks, folder)
 
     def export(self, folder: Path) -> None:
-        with self._together("export", str(folder)):
-            export_model(self._backend, self.ranks, self._config, folder)
+        """Write the model for `from_pretrained`."""
+        with self._on_all_ranks("export", str(folder)):
+            export_model(self.backend, self.ranks, self._config, folder)
 
     def shutdown(self, *, is_finished: bool) -> None:
-        """Let the other ranks go."""
+        """Make the other ranks return from `follow`."""
         with self._lock if self.ranks.size > 1 else nullcontext():
-            if not self._is_out_of_step:
-                self.ranks.broadcast_json(["dismiss", is_finished])
+            if not self._is_out_of_sync:
+                self.ranks.broadcast_json(["shutdown", is_finished])
                 self.ranks.shutdown()
 
     def follow(self) -> bool:
-        """The life of every rank but 0. Returns whether the run is finished."""
+        """The main loop of every rank but 0. Returns whether the run is finished."""
         operations: dict[str, Callable[[Any], object]] = {
-            "claim_memory": lambda _: self.claim_memory(),
             "compute_logprobs": lambda _: self.compute_logprobs(()),
             "accumulate": lambda _: self.accumulate(()),
             "apply": self.apply,
+            "allocate": lambda _: self.allocate(),
             "write_weights": self.write_weights,
             "save_checkpoint": lambda folder: self.save_checkpoint(Path(folder)),
             "load_checkpoint": lambda folder: self.load_checkpoint(Path(folder)),
@@ -223,17 +194,17 @@ class WorkerGroup:
         }
         while True:
             name, argument = self.ranks.broadcast_json(None)
-            if name == "dismiss":
+            if name == "shutdown":
                 self.ranks.shutdown()
                 return bool(argument)
             try:
                 operations[name](argument)
             except RunError:
-                # Rank 0 has the same error, reports it, and dismisses us.
+                # Rank 0 has the same error, reports it, and shuts us down.
                 continue
 
     @contextmanager
-    def _together(self, operation: str, argument: object = None) -> Iterator[None]:
+    def _on_all_ranks(self, operation: str, argument: object = None) -> Iterator[None]:
         use_device(self.ranks.device)
         with self._lock:
             self.progress += 1
@@ -242,20 +213,20 @@ class WorkerGroup:
             try:
                 yield
             except Exception as error:
-                self._is_out_of_step |= not isinstance(error, RunError)
+                self._is_out_of_sync |= not isinstance(error, RunError)
                 raise
 
-    def _hand_out(
-        self, rows: Sequence[TrainSequence]
+    def _scatter(
+        self, sequences: Sequence[TrainSequence]
     ) -> tuple[list[list[list[TrainSequence]]], list[MicroBatch]]:
-        """On rank 0, what each data rank got. And on every rank, its own micro-batches."""
+        """Returns, on rank 0, what each data rank got; and on every rank, its own micro-batches."""
         if self.ranks.rank:
-            return [], [MicroBatch(batch) for batch in decode_batches(self.ranks.receive(0))]
+            return [], list(map(MicroBatch, decode_micro_batches(self.ranks.receive(0))))
         max_nodes = self._config.trainer.micro_batch_tokens if self._supports_packing else 0
-        dealt = balance_across_dp(rows, max_nodes, max(self._data_ranks) + 1)
-        for data_rank, batches in enumerate(dealt):
-            takers = [r for r, its in enumerate(self._data_ranks) if r and its == data_rank]
-            data = encode_batches(batches) if takers else b""
-            for rank in takers:
+        by_data_rank = balance_across_dp(sequences, max_nodes, max(self._data_ranks) + 1)
+        for data_rank, theirs in enumerate(by_data_rank):
+            receivers = [r for r, its in enumerate(self._data_ranks) if r and its == data_rank]
+            data = encode_micro_batches(theirs) if receivers else b""
+            for rank in receivers:
                 self.ranks.send(data, rank)
-        return dealt, [MicroBatch(batch) for batch in dealt[self._backend.data_rank]]
+        return by_data_rank, list(map(MicroBatch, by_data_rank[self.backend.data_rank]))

@@ -6,7 +6,7 @@ from rollmesh.config.sections.optimizer import OptimizerSection
 from rollmesh.runs.jsonl import Record
 
 
-class Schedule:
+class LRScheduler:
     """The rates of a run whose length may change on a resume. Its state is the logged metrics."""
 
     def __init__(self, optimizer: OptimizerSection) -> None:
@@ -14,13 +14,14 @@ class Schedule:
         self._latest: Record | None = None
         self._to_replay: dict[int, float] = {}
 
-    def observe(self, line: Record, *, is_to_replay: bool) -> None:
-        self._latest = line
+    def observe(self, record: Record, *, is_to_replay: bool) -> None:
+        """Take a step's logged metrics. A step that will be replayed keeps its logged rate."""
+        self._latest = record
         if is_to_replay:
-            self._to_replay[line["step"]] = line["lr"]
+            self._to_replay[record["step"]] = record["lr"]
 
     def rate(self, step: int, steps: int) -> float:
-        """The curve of that length, scaled to pass through the latest rate, so it never jumps."""
+        """A step's rate on a curve of `steps` that is scaled to meet the latest, so none jumps."""
         if step in self._to_replay:
             return self._to_replay[step]
         rate = learning_rate(self._optimizer, step, steps)
@@ -30,7 +31,7 @@ class Schedule:
 
 
 def learning_rate(optimizer: OptimizerSection, step: int, steps: int) -> float:
-    """`step` counts from 1. No step gets a rate of 0, which would waste its samples."""
+    """The schedule's rate for `step`, from 1. It is never 0, which would waste the samples."""
     if step <= optimizer.warmup_steps:
         return optimizer.lr * step / optimizer.warmup_steps
     progress = (step - 1 - optimizer.warmup_steps) / (steps - optimizer.warmup_steps)

@@ -7,13 +7,15 @@ from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import InputError
 from rollmesh.runs.checkpoint_metadata import whole_checkpoints
 from rollmesh.runs.run_dir import RunDir
+from rollmesh_trainer.backends.parameter_sets import ParameterSets
 
-# For each parameter: float32 weights, and in a checkpoint AdamW's two moments too.
-_MODEL_BYTES, _CHECKPOINT_BYTES = 4, 12
+_FLOAT32_BYTES = 4
 
 
-def require_disk_space(config: RunConfig, folder: RunDir, parameters: int, version: int) -> None:
-    """`version` is the published one. What grows with the samples is not counted."""
+def require_disk_space(
+    config: RunConfig, folder: RunDir, sets: ParameterSets, version: int
+) -> None:
+    """Check for the steps after `version`. What grows with the samples is not counted."""
     trainer, steps = config.trainer, config.run.steps
     if not config.checks.disk_space or version >= steps:
         return
@@ -28,10 +30,13 @@ def require_disk_space(config: RunConfig, folder: RunDir, parameters: int, versi
     exports = steps // every - version // every if every else 0
     # final/, best/, and the next best, which is written beside the one that it replaces.
     models = 1 + (2 - folder.best.exists() if config.run.best else 0)
+    model_bytes = _FLOAT32_BYTES * sets.count(sets.shapes)
+    optimizer_state = len(config.optimizer.spec.state) * sets.count(sets.trainable)
+    checkpoint_bytes = _FLOAT32_BYTES * (sets.count(sets.checkpointed) + optimizer_state)
     needs = [
-        (folder.checkpoints, checkpoints, "checkpoint", _CHECKPOINT_BYTES * parameters),
-        (folder.exports, exports, "export", _MODEL_BYTES * parameters),
-        (folder.root, models, "model", _MODEL_BYTES * parameters),
+        (folder.checkpoints, checkpoints, "checkpoint", checkpoint_bytes),
+        (folder.exports, exports, "export", model_bytes),
+        (folder.root, models, "model", model_bytes),
     ]
     # Those folders may be mounts or links.
     by_disk = defaultdict(list)

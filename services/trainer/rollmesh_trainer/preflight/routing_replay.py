@@ -10,7 +10,7 @@ from rollmesh.models.routing_replay import RoutingReplay
 
 
 def replayed_shape(config: RunConfig) -> RoutingShape | None:
-    """None in a run without routing replay."""
+    """The shape of the experts that samples record. None in a run without routing replay."""
     if not config.algorithm.routing_replay:
         return None
     shape, sampling = RoutingReplay(empty_model(config.model.source)).shape, config.sampling

@@ -3,21 +3,21 @@
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
-from rollmesh_trainer.preflight.parallelism import check_megatron_layout, require_trainable
+from rollmesh_trainer.preflight.parallelism import check_backend, require_trainable
 
 # Two tokenizers with one vocabulary can still cut a text differently.
 _PROBE = "Hello, World!\n\n  x_1 = 12345.678 # naïve 数学 don't\t🙂"
 
 
 def check_local_teacher(config: RunConfig, student: Tokenizer) -> int | None:
-    """Returns the most tokens that both models can read."""
+    """Refuse a teacher that does not fit, and return the most tokens that both models read."""
     if config.teacher is None or config.teacher.source is None:
         return student.context_length
     try:
         teacher = Tokenizer(config.teacher.source)
         require_trainable(config.teacher.source, teacher.model_config)
         _require_same_tokenizer(teacher, student)
-        check_megatron_layout(config.trainer, teacher.model_config, may_be_dense=True)
+        check_backend(config, teacher.model_config, is_teacher=True)
     except InputError as error:
         raise InputError(f"teacher.name: {str(error).removeprefix('model.name: ')}") from None
 
@@ -34,6 +34,7 @@ def check_local_teacher(config: RunConfig, student: Tokenizer) -> int | None:
 
 
 def other_tokenizer(difference: str) -> str:
+    """The words that refuse a teacher for its tokenizer."""
     return f"it has another tokenizer than the model ({difference}), and distillation needs one"
 
 

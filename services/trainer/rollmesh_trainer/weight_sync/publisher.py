@@ -1,4 +1,4 @@
-"""The exported weights."""
+"""Holds the newest weight versions for the workers to fetch."""
 
 import asyncio
 import logging
@@ -24,12 +24,14 @@ _FAN_OUT = 2
 
 @dataclass(eq=False)
 class PublishedWeights(WeightSnapshot):
+    """A snapshot of one version, and the tree of workers that relay it."""
+
     # The workers that relay this version, each with its place in the tree.
     relays: dict[str, int] = field(default_factory=dict)
     making_delta: asyncio.Task[None] | None = None
 
     def source_for(self, worker: str) -> str:
-        """Workers form a tree in the order in which they ask. Empty stands for the trainer."""
+        """Whom a worker fetches from. They form a tree as they ask, and empty means the trainer."""
         if worker not in self.relays and len(self.relays) >= MAX_WORKERS:
             return ""
         parent = self.relays.setdefault(worker, len(self.relays)) // _FAN_OUT - 1
@@ -37,35 +39,38 @@ class PublishedWeights(WeightSnapshot):
 
 
 class WeightPublisher:
-    """One block does while every worker borrows it for a moment. Once one needs it for longer
-    there are two, so that version v is still served while v + 1 is written.
+    """Takes snapshots of the weights, and keeps them while workers may need them.
+
+    One buffer does while every worker borrows it for a moment. Once one needs it for longer there
+    are two, so that version v is still served while v + 1 is written.
     """
 
     def __init__(self, worker_group: WorkerGroup, settings: ResolvedWeights) -> None:
         self._worker_group = worker_group
         self._settings = settings
+        self.adapter = worker_group.backend.adapter
         self.layout = worker_group.manifest()
         count = 1 if settings.transport == "auto" else 2
         self.blocks = [WeightBuffer(total_bytes(self.layout), settings) for _ in range(count)]
         self.is_streamed = False
-        self._exports: list[PublishedWeights] = []
+        self._snapshots: list[PublishedWeights] = []
 
     async def export(
         self, version: int, compute: Callable[[Callable[[], pb.Manifest]], Awaitable[pb.Manifest]]
     ) -> WeightsId:
-        """Replace the oldest with the backend's weights."""
+        """Replace the oldest snapshot with the ranks' present weights."""
         if len(self.blocks) == 1 and (self.is_streamed or not self.blocks[0].try_to_lock()):
             self.blocks.append(
                 await asyncio.to_thread(WeightBuffer, self.blocks[0].size, self._settings)
             )
         self.blocks.reverse()
-        if len(self._exports) == len(self.blocks):
-            self._exports.pop().is_revoked = True
+        if len(self._snapshots) == len(self.blocks):
+            self._snapshots.pop().is_revoked = True
         manifest = await compute(self._write)
-        self._exports.insert(
+        self._snapshots.insert(
             0, PublishedWeights(self.blocks[0], manifest, manifest_digest(manifest))
         )
-        return WeightsId(version=version, digest=self._exports[0].digest)
+        return WeightsId(version=version, digest=self._snapshots[0].digest)
 
     def _write(self) -> pb.Manifest:
         while not self.blocks[0].try_to_lock():
@@ -77,29 +82,29 @@ class WeightPublisher:
             self.blocks[0].unlock()
 
     def find(self, weights: WeightsId) -> PublishedWeights:
-        if export := self.with_digest(weights.digest):
-            return export
+        if snapshot := self.with_digest(weights.digest):
+            return snapshot
         raise NotFound(f"the trainer does not hold version {weights.version} with that digest")
 
     def with_digest(self, digest: str) -> PublishedWeights | None:
-        return next((export for export in self._exports if export.digest == digest), None)
+        return next((each for each in self._snapshots if each.digest == digest), None)
 
-    async def prepare_delta(self, export: PublishedWeights, base_digest: str) -> None:
-        """It is made once, and only if a worker asks, since those on this host never do."""
+    async def prepare_delta(self, snapshot: PublishedWeights, base_digest: str) -> None:
+        """Make the delta from a base, once. Workers on this host never ask for one."""
         base = self.with_digest(base_digest)
 
         async def make(base: PublishedWeights) -> None:
-            blocks = export.buffer, base.buffer
+            pair = snapshot.buffer, base.buffer
             try:
-                delta = await asyncio.to_thread(make_delta, *blocks, base_digest, self._settings)
+                delta = await asyncio.to_thread(make_delta, *pair, base_digest, self._settings)
             except (OSError, RunError) as error:
                 log.warning(
                     "workers get the whole version, for want of room for a delta: %s", error
                 )
                 return
-            if not (export.is_revoked or base.is_revoked):
-                export.delta = delta
+            if not (snapshot.is_revoked or base.is_revoked):
+                snapshot.delta = delta
 
         if base and self._settings.delta:
-            export.making_delta = export.making_delta or asyncio.create_task(make(base))
-            await asyncio.shield(export.making_delta)
+            snapshot.making_delta = snapshot.making_delta or asyncio.create_task(make(base))
+            await asyncio.shield(snapshot.making_delta)

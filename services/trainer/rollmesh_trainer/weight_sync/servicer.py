@@ -30,6 +30,8 @@ _MAX_RECEIVERS = 1024
 
 
 class WeightsServicer(WeightsServiceServicer):
+    """Serves the publisher's snapshots: as a manifest, a stream or a broadcast."""
+
     def __init__(
         self,
         publisher: WeightPublisher,
@@ -55,11 +57,11 @@ class WeightsServicer(WeightsServiceServicer):
         self, request: pb.GetManifestRequest, context: Context
     ) -> pb.GetManifestResponse:
         require_run(request.run_id, self._run_id)
-        export = self._publisher.find(request.weights)
+        snapshot = self._publisher.find(request.weights)
         return pb.GetManifestResponse(
-            manifest=export.manifest,
-            shared_memory=export.buffer.handle,
-            source=export.source_for(request.relay) if is_address(request.relay) else "",
+            manifest=snapshot.manifest,
+            shared_memory=snapshot.buffer.handle,
+            source=snapshot.source_for(request.relay) if is_address(request.relay) else "",
             model_source=self._model_source,
         )
 
@@ -67,12 +69,12 @@ class WeightsServicer(WeightsServiceServicer):
         self, request: pb.FetchWeightsRequest, context: Context
     ) -> AsyncIterator[pb.FetchWeightsResponse]:
         require_run(request.run_id, self._run_id)
-        export = self._publisher.find(request.weights)
+        snapshot = self._publisher.find(request.weights)
         self._publisher.is_streamed = True
-        await self._publisher.prepare_delta(export, request.base_digest)
-        async with aclosing(self._sender.stream(export, request)) as pieces:
-            async for piece in pieces:
-                yield piece
+        await self._publisher.prepare_delta(snapshot, request.base_digest)
+        async with aclosing(self._sender.stream(snapshot, request)) as chunks:
+            async for chunk in chunks:
+                yield chunk
 
     async def OpenBroadcast(
         self, request: pb.OpenBroadcastRequest, context: Context
@@ -111,8 +113,8 @@ class WeightsServicer(WeightsServiceServicer):
         if (group := self._groups.get(request.group)) is None:
             raise NotFound("that group is not open")
         # The engine is waiting already, so it gets bytes even if the version has gone.
-        export = self._publisher.with_digest(request.weights.digest)
-        buffer = export.buffer if export else self._publisher.blocks[0]
+        snapshot = self._publisher.with_digest(request.weights.digest)
+        buffer = snapshot.buffer if snapshot else self._publisher.blocks[0]
         indices = range(request.start, request.end)
         try:
             # NCCL can deadlock when several communicators use one GPU at once.
@@ -122,6 +124,6 @@ class WeightsServicer(WeightsServiceServicer):
             raise Unavailable(f"the broadcast failed: {first_line(error)}") from error
         self._sender.sent_bytes.inc(size)
         log_sent(request.weights.version, size)
-        if export is None or export.is_revoked:
+        if snapshot is None or snapshot.is_revoked:
             raise Aborted(f"a later version has replaced version {request.weights.version}")
         return pb.BroadcastResponse()

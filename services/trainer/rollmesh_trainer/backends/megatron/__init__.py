@@ -1,1 +1,1 @@
-"""The `megatron` back end, on Megatron-Core."""
+"""The `megatron` backend, on Megatron-Core."""

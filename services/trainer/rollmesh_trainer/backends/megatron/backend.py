@@ -1,10 +1,10 @@
 """One rank of Megatron-Core, with its distributed optimizer."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,22 +15,36 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from rollmesh.config.resolve import RunConfig
-from rollmesh_trainer.backends.base import Kind, Objective, clip
+from rollmesh_trainer.backends.base import LossCallback
 from rollmesh_trainer.backends.frozen_model import FrozenModel, Role
+from rollmesh_trainer.backends.megatron.architecture import Architecture, unsupported
 from rollmesh_trainer.backends.megatron.frozen_model import MegatronFrozenModel
-from rollmesh_trainer.backends.megatron.hf_bridge import place
-from rollmesh_trainer.backends.megatron.loading import MetaModel
+from rollmesh_trainer.backends.megatron.hf_bridge import MetaModel, locate
 from rollmesh_trainer.batching.micro_batch import MicroBatch
-from rollmesh_trainer.checkpoint.shards import TensorShard, cut, matrix_shape
+from rollmesh_trainer.checkpoint.shards import RowSlice, TensorShard, flat_shards, matrix_shape
 from rollmesh_trainer.distributed.comm import Ranks
+from rollmesh_trainer.optim.optimizers import ShardedOptimizer, clip_gradients, local
+
+
+class _Master(NamedTuple):
+    """This rank's flat float32 part of a parameter, which begins at its element `start`."""
+
+    values: Tensor
+    start: int
+    width: int
+    slices: list[RowSlice]
+    is_replica: bool
 
 
 class MegatronBackend:
+    """A `TrainBackend` with data, tensor, pipeline and expert parallelism."""
+
     supports_packing = True
     whole_model = None
 
     def __init__(self, ranks: Ranks, config: RunConfig, dtype: torch.dtype) -> None:
-        settings = config.trainer
+        layout = config.trainer
+        ranks.ensure_process_group()
         if ranks.device.type == "cpu":
             from rollmesh_trainer.backends.megatron import cpu_shims
 
@@ -38,27 +52,30 @@ class MegatronBackend:
         if parallel_state.model_parallel_is_initialized():
             parallel_state.destroy_model_parallel()
         parallel_state.initialize_model_parallel(
-            settings.tensor_parallel,
-            settings.pipeline_parallel,
-            expert_model_parallel_size=settings.expert_parallel,
+            layout.tensor_parallel,
+            layout.pipeline_parallel,
+            expert_model_parallel_size=layout.expert_parallel,
             expert_tensor_parallel_size=1,
             create_gloo_process_groups=False,
         )
         tensor_parallel.model_parallel_cuda_manual_seed(0)
         self.data_rank: int = parallel_state.get_data_parallel_rank()
-        self.reports_scores: bool = (
+        self.reports_results: bool = (
             parallel_state.is_pipeline_last_stage()
             and parallel_state.get_tensor_model_parallel_rank() == 0
         )
         self._ranks = ranks
-        self._settings = settings
+        self._layout = layout
         self._dtype = dtype
-        self._max_grad_norm = config.optimizer.max_grad_norm
+        self._settings = config.optimizer
 
-        outline = MetaModel.of(config.model.source)
-        self.shapes = outline.shapes
+        meta = MetaModel.of(config.model.source)
+        if not meta.parameter_sets.trains_all:
+            raise unsupported("frozen parameters")
+        self.parameter_sets = meta.parameter_sets
+        self.adapter = meta.adapter
         self.constants: dict[str, Tensor] = {}
-        self._model = outline.build(settings, dtype, ranks.device)
+        self._model = meta.build(layout, dtype, ranks.device)
         for name, parameter in self._model.named_parameters():
             # Without expert parallelism Megatron takes experts for dense weights, and would not
             # add up the gradients that they get on different tensor-parallel ranks.
@@ -66,38 +83,43 @@ class MegatronBackend:
             # Zeros that take no memory, since Megatron is about to copy them into its own buffer.
             # The padding of the vocabulary keeps them.
             parameter.data = torch.zeros((), dtype=dtype, device=ranks.device).expand_as(parameter)
-        self._places = {
-            parameter: place(name, tuple(parameter.shape), self._model, outline.architecture)
-            for name, parameter in self._model.named_parameters()
-        }
 
         buffers = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True, use_distributed_optimizer=True
         )
-        self._replica = DistributedDataParallel(self._model.config, buffers, self._model)
-        self._optimizer = _make_optimizer(self._replica, config, dtype, ranks)
-        self._parts = [p for p in self._optimizer.chained_optimizers if not p.is_stub_optimizer]
-        outline.files.fill(self.shards("weights"))
-        self._spread_weights()
+        self._ddp = DistributedDataParallel(self._model.config, buffers, self._model)
+        self._distributed = _distribute(self._ddp, dtype, ranks)
+        self._parts = [p for p in self._distributed.chained_optimizers if not p.is_stub_optimizer]
+        self._masters = dict(self._find_masters(meta.architecture))
+        meta.files.fill(self.weight_shards())
+        self._refresh_compute_weights()
+
+    @cached_property
+    def _optimizer(self) -> ShardedOptimizer:
+        """Made on first use, since a job that only evaluates needs none of its state."""
+        masters = {name: master.values for name, master in self._masters.items()}
+        return ShardedOptimizer([masters], self._settings)
 
     def load_frozen_model(self, source: str, role: Role) -> FrozenModel:
-        return MegatronFrozenModel(source, self._settings, self._dtype, self._ranks.device)
+        return MegatronFrozenModel(source, self._layout, self._dtype, self._ranks.device)
 
-    def run(self, batches: Sequence[MicroBatch], objective: Objective, *, backward: bool) -> None:
-        def loss_of(batch: MicroBatch, output: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
-            loss = objective(batch, output[:, 0], self._model.head())
+    def run(
+        self, micro_batches: Sequence[MicroBatch], loss_of: LossCallback, *, backward: bool
+    ) -> None:
+        def finish(micro_batch: MicroBatch, output: Tensor) -> tuple[Tensor, Tensor, object]:
+            loss = loss_of(micro_batch, output[:, 0], self._model.head())
             return loss, torch.zeros((), dtype=torch.int, device=loss.device), {}
 
-        def forward(queue: Iterator[MicroBatch], replica: Any) -> tuple[Tensor, Callable[..., Any]]:
-            batch = next(queue)
-            return replica(batch.tree, batch.experts), partial(loss_of, batch)
+        def forward(queue: Iterator[MicroBatch], ddp: Any) -> tuple[Tensor, Callable[..., Any]]:
+            micro_batch = next(queue)
+            return ddp(micro_batch.tree, micro_batch.experts), partial(finish, micro_batch)
 
         try:
             get_forward_backward_func()(
                 forward_step_func=forward,
-                data_iterator=iter(batches),
-                model=[self._replica],
-                num_microbatches=len(batches),
+                data_iterator=iter(micro_batches),
+                model=[self._ddp],
+                num_microbatches=len(micro_batches),
                 seq_length=1,
                 micro_batch_size=1,
                 forward_only=not backward,
@@ -106,85 +128,67 @@ class MegatronBackend:
             self._model.passes.clear()
 
     def zero_gradient(self) -> None:
-        self._replica.zero_grad_buffer()
-        self._optimizer.zero_grad()
+        self._ddp.zero_grad_buffer()
+        self._distributed.zero_grad()
 
     def step(self, learning_rate: float) -> float:
-        # Not the optimizer's `step`, which in bfloat16 would apply a gradient that is not finite.
-        self._optimizer.prepare_grads()
-        gradients = [master.grad for _, _, master in self._masters() if master.grad is not None]
-        own = [
-            m.grad for _, p, m in self._masters() if m.grad is not None and not self._places[p][1]
-        ]
-        if not math.isfinite(norm := clip(gradients, own, self._max_grad_norm, self._ranks)):
-            return norm
-        for part in self._parts:
-            for group in part.optimizer.param_groups:
-                group["lr"] = learning_rate
-        self._optimizer.step_with_ready_grads()
+        self._distributed.prepare_grads()
+        gradients = [local(master.values.grad) for master in self._masters.values()]
+        counted = [local(m.values.grad) for m in self._masters.values() if not m.is_replica]
+        norm = clip_gradients(gradients, counted, self._settings.max_grad_norm, self._ranks)
+        if math.isfinite(norm):
+            for update in self._optimizer.updates(learning_rate):
+                update()
+            self._refresh_compute_weights()
         return norm
 
-    def shards(self, kind: Kind) -> list[TensorShard]:
-        shards: list[TensorShard] = []
-        for part, parameter, master in self._masters():
-            flat = master if kind == "weights" else _state(part.optimizer, master)[kind]
-            bands, is_replica = self._places[parameter]
-            start = part._get_model_param_range_map(parameter)["param"].start
-            shards += cut(
-                bands, matrix_shape(parameter.shape)[1], flat.detach(), start, is_replica=is_replica
-            )
-        return shards
+    def weight_shards(self) -> list[TensorShard]:
+        return self._shards({name: master.values for name, master in self._masters.items()})
+
+    def optimizer_shards(self) -> dict[str, list[TensorShard]]:
+        return {key: self._shards(self._optimizer.state(key)) for key in self._settings.spec.state}
 
     def resume(self, optimizer_steps: int) -> None:
-        for part, _, master in self._masters():
-            if "step" in (state := _state(part.optimizer, master)):
-                state["step"].fill_(optimizer_steps)
-            else:
-                for group in part.optimizer.param_groups:
-                    group["step"] = optimizer_steps
-        self._spread_weights()
+        self._optimizer.set_step_count(optimizer_steps)
+        self._refresh_compute_weights()
 
-    def _masters(self) -> Iterator[tuple[Any, Tensor, Tensor]]:
-        """Each parameter of which this rank has a part, and that part's float32 master."""
+    def _find_masters(self, architecture: Architecture) -> Iterator[tuple[str, _Master]]:
+        names = {parameter: name for name, parameter in self._model.named_parameters()}
         for part in self._parts:
             for parameter, (group, index) in part.model_param_group_index_map.items():
-                yield part, parameter, part.optimizer.param_groups[group]["params"][index]
+                name, shape = names[parameter], tuple(parameter.shape)
+                values = part.optimizer.param_groups[group]["params"][index]
+                start = part._get_model_param_range_map(parameter)["param"].start
+                slices, is_replica = locate(name, shape, self._model, architecture)
+                yield name, _Master(values, start, matrix_shape(shape)[1], slices, is_replica)
+
+    def _shards(self, tensors: Mapping[str, Tensor]) -> list[TensorShard]:
+        """The shards in tensors that are each named and laid out like a master."""
+        shards: list[TensorShard] = []
+        for name, flat in tensors.items():
+            _, start, width, slices, is_replica = self._masters[name]
+            shards += flat_shards(slices, width, flat.detach(), start, is_replica=is_replica)
+        return shards
 
     @torch.no_grad()
-    def _spread_weights(self) -> None:
+    def _refresh_compute_weights(self) -> None:
         for part in self._parts:
             part._copy_main_params_to_model_params()
-        self._replica.start_param_sync(force_sync=True)
+        self._ddp.start_param_sync(force_sync=True)
 
 
-def _state(optimizer: Any, master: Tensor) -> dict[str, Tensor]:
-    state: dict[str, Tensor] = optimizer.state[master]
-    if not state:
-        state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(master), torch.zeros_like(master)
-        # Transformer Engine's Adam counts steps in each group, and torch's in each parameter.
-        if isinstance(optimizer, torch.optim.AdamW):
-            state["step"] = torch.zeros((), device=master.device)
-    return state
+def _distribute(ddp: Any, dtype: torch.dtype, ranks: Ranks) -> Any:
+    """Megatron's distributed optimizer, which shards the master weights and their gradients.
 
-
-def _make_optimizer(replica: Any, config: RunConfig, dtype: torch.dtype, ranks: Ranks) -> Any:
+    Its own Adam never takes a step, and so allocates no state.
+    """
     settings = OptimizerConfig(
-        lr=config.optimizer.lr,
-        weight_decay=config.optimizer.weight_decay,
-        bf16=dtype == torch.bfloat16,
-        params_dtype=dtype,
-        use_distributed_optimizer=True,
+        lr=0.0, bf16=dtype == torch.bfloat16, params_dtype=dtype, use_distributed_optimizer=True
     )
     with _gathering_as_json(ranks):
-        optimizer = get_megatron_optimizer(
-            settings, [replica], config_overrides={}, use_gloo_process_groups=False
+        return get_megatron_optimizer(
+            settings, [ddp], config_overrides={}, use_gloo_process_groups=False
         )
-    for part in optimizer.chained_optimizers:
-        for group in () if part.is_stub_optimizer else part.optimizer.param_groups:
-            # The faster path of torch's AdamW, which Megatron does not ask for.
-            if isinstance(part.optimizer, torch.optim.AdamW):
-                group["fused"] = True
-    return optimizer
 
 
 @contextmanager

@@ -10,29 +10,32 @@ from torch import Tensor
 from rollmesh.config.resolve import ResolvedTrainer
 from rollmesh.models.prefix_tree import PrefixTree
 from rollmesh_trainer.backends.frozen_model import HiddenStates
-from rollmesh_trainer.backends.megatron.hf_bridge import place
-from rollmesh_trainer.backends.megatron.loading import MetaModel
-from rollmesh_trainer.checkpoint.shards import cut, matrix_shape
+from rollmesh_trainer.backends.megatron.hf_bridge import MetaModel, locate
+from rollmesh_trainer.checkpoint.shards import flat_shards, matrix_shape
 
 
 class MegatronFrozenModel:
+    """A `FrozenModel` on Megatron-Core, held in the compute dtype."""
+
     supports_packing = True
 
     def __init__(
         self, source: str, settings: ResolvedTrainer, dtype: torch.dtype, device: torch.device
     ) -> None:
-        outline = MetaModel.of(source)
+        meta = MetaModel.of(source)
         self._device = device
-        self._vocabulary = outline.architecture.vocabulary
-        self._model = outline.build(settings, dtype, device).requires_grad_(False).eval()
+        self._vocabulary = meta.architecture.vocabulary
+        self._model = meta.build(settings, dtype, device).requires_grad_(False).eval()
         for name, parameter in self._model.named_parameters():
             parameter.data = torch.zeros(parameter.shape, dtype=dtype, device=device)
-            bands, _ = place(name, tuple(parameter.shape), self._model, outline.architecture)
+            slices, _ = locate(name, tuple(parameter.shape), self._model, meta.architecture)
             width = matrix_shape(parameter.shape)[1]
-            outline.files.fill(cut(bands, width, parameter.data.view(-1), 0, is_replica=False))
+            meta.files.fill(
+                flat_shards(slices, width, parameter.data.view(-1), 0, is_replica=False)
+            )
 
-    def views(self, trees: Sequence[PrefixTree]) -> Iterator[HiddenStates]:
-        """A pipeline has to run all micro-batches at once, so their features wait on the CPU."""
+    def hidden_states(self, trees: Sequence[PrefixTree]) -> Iterator[HiddenStates]:
+        """A pipeline has to run all micro-batches at once, so the results wait on the CPU."""
 
         def keep(output: Tensor, non_loss_data: bool) -> Tensor:
             return output[:, 0].cpu()

@@ -1,4 +1,4 @@
-"""The output layer, with its vocabulary split over the tensor-parallel ranks."""
+"""The LM head, with its vocabulary split over the tensor-parallel ranks."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -11,7 +11,7 @@ from torch.nn.functional import linear
 
 @dataclass(frozen=True)
 class VocabParallelHead:
-    """Each rank fills the columns that it owns, and their sum gives all ranks all logits."""
+    """An `LMHead` whose ranks each fill their own columns. The sum gives each rank all logits."""
 
     weight: Tensor
     # The column that each row of `weight` makes, in rising order.
@@ -29,8 +29,8 @@ class VocabParallelHead:
         own = linear(
             tensor_parallel.copy_to_tensor_model_parallel_region(hidden_states), self.weight
         )
-        broadcast_json = own.new_zeros(len(own), self.width).index_copy(1, self.owned, own)
-        logits: Tensor = tensor_parallel.reduce_from_tensor_model_parallel_region(broadcast_json)
+        padded = own.new_zeros(len(own), self.width).index_copy(1, self.owned, own)
+        logits: Tensor = tensor_parallel.reduce_from_tensor_model_parallel_region(padded)
         return logits.float()
 
     def restricted(self, columns: Tensor) -> "VocabParallelHead":

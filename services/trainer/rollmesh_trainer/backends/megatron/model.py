@@ -18,13 +18,13 @@ from rollmesh.generation.routed_experts import Experts
 from rollmesh.models.attention.tree import TreeAttention
 from rollmesh.models.lm_head import LinearHead, LMHead
 from rollmesh.models.prefix_tree import PrefixTree
+from rollmesh_trainer.backends.megatron.architecture import Architecture
 from rollmesh_trainer.backends.megatron.lm_head import VocabParallelHead
-from rollmesh_trainer.backends.megatron.routing_replay import Pass, own_slice, replay_in
-from rollmesh_trainer.preflight.parallelism import Architecture
+from rollmesh_trainer.backends.megatron.routing_replay import ForwardPass, own_slice, replay_in
 
 
 class TreeModel(GPTModel):  # type: ignore[misc]
-    """It follows a tree's positions, which GPTModel would ignore, and stops before the head."""
+    """A GPTModel that follows a tree's positions, and stops before the LM head."""
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class TreeModel(GPTModel):  # type: ignore[misc]
     ) -> None:
         config = _transformer_config(architecture, settings, dtype, device)
         # Recomputation keeps only tensors, so a pass is named by its place in this list.
-        passes: list[Pass] = []
+        passes: list[ForwardPass] = []
         split = settings.tensor_parallel
         super().__init__(
             config,
@@ -69,12 +69,12 @@ class TreeModel(GPTModel):  # type: ignore[misc]
             experts = None if experts is None else own_slice(experts, len(tree))
         tokens, positions = (torch.from_numpy(x).to(device) for x in (tree.tokens, tree.positions))
         angles = torch.outer(positions.float(), self._frequencies).repeat(1, 2)[:, None, None]
-        self.passes.append(Pass(TreeAttention(tree, device), experts))
+        self.passes.append(ForwardPass(TreeAttention(tree, device), experts))
         hidden = None
         if self.pre_process:
             hidden = _as_one_matrix(self._embedded(tokens, positions))
-        which = torch.tensor(len(self.passes) - 1)
-        output: Tensor = self.decoder(hidden, which, rotary_pos_emb=angles)
+        pass_index = torch.tensor(len(self.passes) - 1)
+        output: Tensor = self.decoder(hidden, pass_index, rotary_pos_emb=angles)
         if self.post_process and self.config.sequence_parallel:
             gather = tensor_parallel.gather_from_sequence_parallel_region
             output = gather(output, tensor_parallel_output_grad=False)
@@ -98,18 +98,18 @@ def _as_one_matrix(hidden: Tensor) -> Tensor:
     return hidden.flatten(1)[:, None]
 
 
-def _attention_class(passes: list[Pass], windows: tuple[int | None, ...]) -> type:
+def _attention_class(passes: list[ForwardPass], windows: tuple[int | None, ...]) -> type:
     class CoreAttention(torch.nn.Module):
         def __init__(self, layer_number: int, **_: object) -> None:
             super().__init__()
             self._window = windows[layer_number - 1]
 
         def forward(
-            self, query: Tensor, key: Tensor, value: Tensor, which: Tensor, **_: object
+            self, query: Tensor, key: Tensor, value: Tensor, pass_index: Tensor, **_: object
         ) -> Tensor:
             """From [tokens, 1, heads, size] to [tokens, 1, heads * size]."""
             query, key, value = (x.permute(1, 2, 0, 3) for x in (query, key, value))
-            attend = passes[int(which)].attention
+            attend = passes[int(pass_index)].attention
             output = attend(query, key, value, query.shape[-1] ** -0.5, self._window)
             return _as_one_matrix(output.permute(2, 0, 1, 3))
 
@@ -148,7 +148,7 @@ def _block_spec(config: Any, attention: type) -> Any:
 def _transformer_config(
     model: Architecture, settings: ResolvedTrainer, dtype: torch.dtype, device: torch.device
 ) -> Any:
-    has_engine = device.type == "cuda" and find_spec("transformer_engine") is not None
+    has_transformer_engine = device.type == "cuda" and find_spec("transformer_engine") is not None
     experts = {
         "num_moe_experts": model.experts,
         "moe_ffn_hidden_size": model.intermediate,
@@ -182,7 +182,7 @@ def _transformer_config(
         qk_layernorm=model.model_type.startswith("qwen3"),
         hidden_dropout=0.0,
         attention_dropout=0.0,
-        transformer_impl="transformer_engine" if has_engine else "local",
+        transformer_impl="transformer_engine" if has_transformer_engine else "local",
         bf16=dtype == torch.bfloat16,
         params_dtype=dtype,
         pipeline_dtype=dtype,

@@ -18,7 +18,7 @@ from rollmesh.models.attention.tree import TreeAttention
 
 
 @dataclass(frozen=True)
-class Pass:
+class ForwardPass:
     """What the layers need of a micro-batch, also when they are recomputed."""
 
     attention: TreeAttention
@@ -27,23 +27,24 @@ class Pass:
 
 
 def own_slice(experts: Experts, padded_size: int) -> Experts:
-    """With sequence parallelism, each tensor-parallel rank routes one slice of the tokens."""
+    """The experts of the tokens that this rank routes under sequence parallelism."""
     padded = np.pad(experts, [(0, padded_size - len(experts)), (0, 0), (0, 0)], mode="edge")
     slices = np.split(padded, parallel_state.get_tensor_model_parallel_world_size())
     own: Experts = slices[parallel_state.get_tensor_model_parallel_rank()]
     return own
 
 
-def replay_in(layer: Any, passes: Sequence[Pass]) -> None:
+def replay_in(layer: Any, passes: Sequence[ForwardPass]) -> None:
+    """Make a layer's router take the experts of whichever pass it is in."""
     replay = layer.mlp.router.router_replay = _LayerReplay(passes, layer.layer_number - 1)
     layer.self_attention.core_attention.register_forward_pre_hook(replay.note_pass)
 
 
 class _LayerReplay:
-    def __init__(self, passes: Sequence[Pass], index: int) -> None:
+    def __init__(self, passes: Sequence[ForwardPass], index: int) -> None:
         self._passes = passes
         self._index = index
-        self._which = 0
+        self._pass_index = 0
 
     def get_replay_topk(
         self,
@@ -54,11 +55,11 @@ class _LayerReplay:
         own_choice: Callable[..., tuple[Tensor, Tensor]],
     ) -> tuple[Tensor, Tensor]:
         """Megatron calls this in place of its top-k."""
-        if (experts := self._passes[self._which].experts) is None:
+        if (experts := self._passes[self._pass_index].experts) is None:
             return own_choice(scores, count, groups, groups_taken)
         ids = torch.from_numpy(experts[:, self._index]).to(scores.device, torch.long)
         return scores.gather(1, ids), ids
 
     def note_pass(self, _: object, arguments: tuple[Tensor, ...]) -> None:
         """Attention runs just before the router, and is told the pass in place of a mask."""
-        self._which = int(arguments[3])
+        self._pass_index = int(arguments[3])

@@ -1,4 +1,4 @@
-"""The linear layers of the lean stack on one rank, with a backward pass that keeps little."""
+"""The linear layers of the fused Llama on one rank, with a backward pass that keeps little."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,28 +13,28 @@ from rollmesh_trainer.backends.fsdp.cpu.overlap import OverlapThreads
 
 
 class TrainedFusedLinear:
-    """Its backward pass adds straight into the layers' gradients, which must exist.
+    """A `FusedLinear` whose backward pass adds straight into the layers' gradients.
 
-    They are complete once the sideline has finished.
+    Those must exist, and are complete once the overlap threads have finished.
     """
 
     def __init__(self, layers: list[Linear], dtype: torch.dtype, overlap: OverlapThreads) -> None:
         self._layers = layers
         self._overlap = overlap
         self._dtype = dtype
-        # A copy only where the compute type is not the layer's own.
+        # A copy only where the compute dtype is not the layer's own.
         self._weights = [layer.weight.detach().to(dtype) for layer in layers]
         for layer, weight in zip(layers, self._weights, strict=True):
             if not layer.weight.requires_grad:
                 # A frozen model needs no master weights.
                 layer.weight.data = weight
 
-    def __call__(self, prelude: Callable[..., Tensor], *inputs: Tensor) -> Sequence[Tensor]:
-        outputs: Sequence[Tensor] = _Project.apply(self, prelude, *inputs)  # type: ignore[no-untyped-call]
+    def __call__(self, make_input: Callable[..., Tensor], *inputs: Tensor) -> Sequence[Tensor]:
+        outputs: Sequence[Tensor] = _FusedLinearFunction.apply(self, make_input, *inputs)  # type: ignore[no-untyped-call]
         return outputs
 
     def refresh(self) -> None:
-        """Follow the master weights."""
+        """Copy the master weights into the compute dtype."""
         for layer, weight in zip(self._layers, self._weights, strict=True):
             if layer.weight.dtype != self._dtype:
                 weight.copy_(layer.weight.detach())
@@ -49,10 +49,10 @@ class TrainedFusedLinear:
         )
 
     def backward(self, hidden_states: Tensor, gradients: Sequence[Tensor]) -> Tensor:
-        """Returns the gradient of the features."""
+        """Return the input's gradient, and queue those of the weights."""
         narrow = hidden_states.to(self._dtype)
         # Views, since autograd may add to a gradient in place if nothing else shares its memory.
-        self._overlap.do(partial(self._add_gradients, narrow, [each.T for each in gradients]))
+        self._overlap.submit(partial(self._add_gradients, narrow, [each.T for each in gradients]))
         result = gradients[0] @ self._weights[0]
         for gradient, weight in zip(gradients[1:], self._weights[1:], strict=True):
             result.addmm_(gradient, weight)
@@ -71,22 +71,22 @@ class TrainedFusedLinear:
                 layer.bias.grad += gradient.sum(1, dtype=total.dtype)
 
 
-class _Project(torch.autograd.Function):
+class _FusedLinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(
         context: Any,
-        projection: TrainedFusedLinear,
-        prelude: Callable[..., Tensor],
+        fused_linear: TrainedFusedLinear,
+        make_input: Callable[..., Tensor],
         *inputs: Tensor,
     ) -> tuple[Tensor, ...]:
-        context.projection, context.prelude = projection, prelude
+        context.fused_linear, context.make_input = fused_linear, make_input
         context.save_for_backward(*inputs)
-        return projection.forward(prelude(*inputs))
+        return fused_linear.forward(make_input(*inputs))
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         inputs = [saved.detach().requires_grad_() for saved in context.saved_tensors]
         with torch.enable_grad():
-            hidden_states = context.prelude(*inputs)
-        gradient = context.projection.backward(hidden_states.detach(), gradients)
+            hidden_states = context.make_input(*inputs)
+        gradient = context.fused_linear.backward(hidden_states.detach(), gradients)
         return None, None, *torch.autograd.grad(hidden_states, inputs, gradient)

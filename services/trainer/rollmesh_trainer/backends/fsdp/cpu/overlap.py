@@ -1,7 +1,7 @@
 """More threads for a trainer with one core. They use whichever core a worker leaves idle."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -14,7 +14,7 @@ _MAX_WAITING = 8
 
 
 class OverlapThreads:
-    """Jobs may run in any order, and each gives the same bits on either thread.
+    """Runs jobs beside the main pass, in any order, with the same bits on either thread.
 
     So a replay is exact, as it would not be if the number of torch's own threads changed. Those
     also wait for each other in every operation, which is slow when one of them shares its core.
@@ -22,15 +22,16 @@ class OverlapThreads:
 
     def __init__(self, device: torch.device) -> None:
         is_worth_it = device.type == "cpu" and torch.get_num_threads() == 1
-        self._thread = ThreadPoolExecutor(1, "sideline") if is_worth_it else None
-        self._ahead = ThreadPoolExecutor(1, "ahead") if is_worth_it else None
+        self._thread = ThreadPoolExecutor(1, "overlap") if is_worth_it else None
+        self._prefetcher = ThreadPoolExecutor(1, "prefetch") if is_worth_it else None
         self._jobs: deque[tuple[Future[object], Callable[[], object]]] = deque()
 
-    def ahead(self, job: Callable[[], T]) -> Callable[[], T]:
-        """Returns what gives the job's result. Without threads, the job runs only then."""
-        return self._ahead.submit(job).result if self._ahead else job
+    def prefetch(self, job: Callable[[], T]) -> Callable[[], T]:
+        """Start a job, and return a call for its result. Without threads, it runs in that call."""
+        return self._prefetcher.submit(job).result if self._prefetcher else job
 
-    def do(self, job: Callable[[], object]) -> None:
+    def submit(self, job: Callable[[], object]) -> None:
+        """Queue a job, or run it here if the queue is full."""
         while self._jobs and self._jobs[0][0].done():
             self._jobs.popleft()[0].result()
         if self._thread and len(self._jobs) < _MAX_WAITING:
@@ -38,8 +39,13 @@ class OverlapThreads:
         else:
             job()
 
+    def run_all(self, jobs: Iterable[Callable[[], object]]) -> None:
+        for job in jobs:
+            self.submit(job)
+        self.finish()
+
     def finish(self) -> None:
-        """Returns once every job is done. The caller takes back those that have not begun."""
+        """Wait for every submitted job. The caller runs those that have not begun."""
         while self._jobs:
             future, job = self._jobs.pop()
             if future.cancel():

@@ -1,0 +1,37 @@
+"""The one place that decides which parameters are trained, checkpointed and published."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, Self
+
+from rollmesh.models.tensors import shapes_of
+
+
+@dataclass(frozen=True)
+class ParameterSets:
+    """A model's parameters by their use, under the names that transformers has for them."""
+
+    # Of every parameter, unsharded. An exported model has them all.
+    shapes: dict[str, tuple[int, ...]]
+    # These get a gradient and optimizer state.
+    trainable: frozenset[str]
+    # A checkpoint has these. A resume takes the others from the starting model.
+    checkpointed: frozenset[str]
+    # These make up a weight version, which goes to the workers.
+    published: frozenset[str]
+
+    @classmethod
+    def of(cls, model: Any) -> Self:
+        """The sets for the policy, a transformers model whose weights need not be loaded."""
+        shapes = shapes_of(dict(model.named_parameters()))
+        trainable = frozenset(shapes)
+        return cls(shapes, trainable, checkpointed=trainable, published=frozenset(shapes))
+
+    @property
+    def trains_all(self) -> bool:
+        return len(self.trainable) == len(self.shapes)
+
+    def count(self, names: Collection[str]) -> int:
+        """The number of elements in these parameters."""
+        return sum(math.prod(self.shapes[name]) for name in names)
