@@ -31,7 +31,8 @@ def rope_limit(config: RunConfig, model_config: Any) -> RopeLimit | None:
         tokens = model_config.get_text_config().max_position_embeddings
         return RopeLimit(tokens, "past which its dynamic rope scaling changes with every token")
     # SGLang keeps the old cache at the switch, and switches all requests of a batch together.
-    if config.rollout.engine == "sglang" and (switch := longrope_switch(model_config)):
+    switch = longrope_switch(model_config)
+    if switch and not config.rollout.engine_spec.exact_rope_scaling:
         return RopeLimit(switch, 'past which its longrope needs rollout.engine = "torch"')
     return None
 
@@ -40,11 +41,11 @@ def check_rope(config: RunConfig, model_config: Any) -> None:
     """Refuses what no choice of prompts could keep within the limit."""
     # With `alpha`, as in Hunyuan, both sides use one fixed base.
     is_scaled = [r["factor"] != 1 and not r.get("alpha") for r in _ropes(model_config, "dynamic")]
-    if config.rollout.engine == "sglang" and any(is_scaled):
+    if not config.rollout.engine_spec.exact_rope_scaling and any(is_scaled):
         raise InputError(
-            "model.name: SGLang applies dynamic rope scaling to short sequences too, and the "
-            "trainer does not; take the scaling out of its config.json, or set "
-            'rollout.engine = "torch"'
+            f'model.name: rollout.engine = "{config.rollout.engine}" applies dynamic rope scaling '
+            "to short sequences too, and the trainer does not; take the scaling out of its "
+            'config.json, or set rollout.engine = "torch"'
         )
     if (limit := rope_limit(config, model_config)) is None:
         return
