@@ -117,7 +117,7 @@ async def assert_records_experts(rig, old):
     await rig.load(old, version=2)
     builder, is_updated = SampleBuilder(rig.tokenizer), False
     long = sampling(max_new_tokens=300, logit_bias=NEVER_ENDS)
-    async for chunks in rig.engine.generate(PROMPT, [0], long, False, 0):
+    async for chunks in rig.stream(PROMPT, [0], long, False, 0):
         for chunk in chunks:
             builder.extend(chunk)
         if not is_updated:

@@ -1,5 +1,7 @@
 """Batches to train on, and a naive padded implementation of the loss on plain transformers."""
 
+from copy import deepcopy
+
 import torch
 from torch.distributions import Categorical, kl_divergence
 
@@ -15,9 +17,17 @@ NO_MASK = {"unset": ["sampling.top_k", "sampling.top_p"]}
 PROMPTS = [[7, 8, 9, 10, 11, 12], [7, 8, 30], list(range(40, 190)), [7, 8, 9, 10, 11, 12]]
 # Groups of 5, 3 and 1 usable samples, and a flat one.
 REWARDS = [[1, 0, 0.5, 2, 0], [1, None, 0, 1, None], [None, 3, None, None, None], [1] * 5]
+_SAMPLED = {}
 
 
 async def sampled_groups(folder, masked=True, length=40, dtype=torch.float32, routed=False):
+    """Sampled once for each set of arguments. The caller gets a copy, and may change it."""
+    if (key := (folder, masked, length, dtype, routed)) not in _SAMPLED:
+        _SAMPLED[key] = await _sample(*key)
+    return deepcopy(_SAMPLED[key])
+
+
+async def _sample(folder, masked, length, dtype, routed):
     truncation = {"top_k": 40, "top_p": 0.9} if masked else {}
     groups = []
     async with running_engine(folder, dtype=dtype) as rig:
