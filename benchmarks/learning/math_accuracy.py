@@ -4,8 +4,8 @@
     python -m benchmarks.learning.math_accuracy sample answers.jsonl
     python -m benchmarks.learning.math_accuracy answers answers.jsonl
 
-`sample` writes the demo model's answers to easy sums. Read them, give each line `"right": true` or
-`false`, and `answers` compares the reward with those verdicts.
+`sample` writes the demo model's responses to easy sums. Read them, give each line `"right": true`
+or `false`, and `answers` compares the reward with those verdicts.
 """
 
 import argparse
@@ -95,8 +95,8 @@ def report(cases: Iterable[Case], *, show: bool) -> None:
         print(f"{kind}: {'; '.join(errors)}")
 
 
-def sample(prompts: int, answers: int, tokens: int) -> Iterator[dict[str, object]]:
-    """A prompt is read once, and an answer leaves the batch when it ends."""
+def sample(prompts: int, responses: int, tokens: int) -> Iterator[dict[str, object]]:
+    """A prompt is read once, and a response leaves the batch when it ends."""
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -115,7 +115,7 @@ def sample(prompts: int, answers: int, tokens: int) -> Iterator[dict[str, object
     )
     output = model(**batch, logits_to_keep=1)
     cache, logits, mask = output.past_key_values, output.logits, batch["attention_mask"]
-    kept = torch.arange(len(rows)).repeat_interleave(answers)
+    kept = torch.arange(len(rows)).repeat_interleave(responses)
     live, logits = [(rows[index], []) for index in kept], logits[kept]
     for step in range(tokens):
         top = logits[:, -1].topk(50)

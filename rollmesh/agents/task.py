@@ -6,15 +6,15 @@ from typing import Any
 
 @dataclass(frozen=True)
 class AgentTask:
-    """One episode.
+    """What an agent is given for one episode.
 
     Attributes:
         base_url: For an OpenAI client. It serves this episode alone, and only while it lasts.
         api_key: The key for that address.
-        messages: The row's prompt as a message list, behind the system prompt if there is one.
-        label: The row's label, which is any JSON value.
-        metadata: The row's other columns.
-        tools: The row's tools in OpenAI's shape, if the data has any.
+        messages: The prompt as a message list, behind the system prompt if there is one.
+        label: The example's label, which is any JSON value.
+        metadata: The example's other columns.
+        tools: The example's tools in OpenAI's shape, if the data has any.
     """
 
     base_url: str

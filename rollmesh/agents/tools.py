@@ -34,7 +34,7 @@ def tool_agent(*tools: Callable[..., Any]) -> Callable[[AgentTask], Awaitable[No
 async def run_tools(
     task: AgentTask, tools: Sequence[Callable[..., Any]], **parameters: Any
 ) -> list[Message]:
-    """Let the model call the functions until it answers without a call, or a limit is reached.
+    """Let the model call the functions until it replies without a call, or a limit is reached.
 
     The model sees each function's name, docstring and annotated parameters. A parameter annotated
     `AgentTask`, or called `task` and not annotated, is hidden from it and gets the task. Arguments
@@ -62,13 +62,15 @@ async def run_tools(
 
 
 class _WithoutTitles(GenerateJsonSchema):
-    """They only repeat the names, at a cost in tokens."""
+    """Leaves out the titles, which only repeat the names at a cost in tokens."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
 
 class _Tool:
+    """A Python function as a tool: its JSON schema, and a call that validates the arguments."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self.name = function.__name__

@@ -1,4 +1,4 @@
-"""The environment of users' code, which may run what a model wrote."""
+"""Keeps secrets out of the environment of users' code, which may run what a model wrote."""
 
 import ctypes
 import os

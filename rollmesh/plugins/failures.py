@@ -1,4 +1,4 @@
-"""Describes an exception of users' code, and tells an outage from the rest."""
+"""Describes an exception in users' code, and tells an outage from other failures."""
 
 import asyncio
 import errno
@@ -6,9 +6,12 @@ import inspect
 import re
 import socket
 import traceback
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from rollmesh.errors import first_line
+from rollmesh.plugins.errors import UnusableResult
 
 _MAX_CAUSES = 10
 _MAX_MESSAGE_CHARACTERS = 500
@@ -22,25 +25,31 @@ _LOST_CONNECTION = re.compile(r"\w*Connect(ion)?Error|RemoteProtocolError")
 def describe_failure(error: BaseException) -> str:
     """The error, and the last line of the user's own file that it passed through."""
     if isinstance(error, SyntaxError) and error.filename:
-        return f"SyntaxError: {_cut(str(error.msg))} ({error.filename}, line {error.lineno})"
+        return f"SyntaxError: {_truncate(str(error.msg))} ({error.filename}, line {error.lineno})"
     package = Path(__file__).parents[1]
     own_code = [f"{package}/{name}" for name in ("rewards", "agents", "plugins", "utils/process")]
-    machinery = ("<", *own_code, str(Path(inspect.__file__).parent))
+    not_the_users = ("<", *own_code, str(Path(inspect.__file__).parent))
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith(machinery)
+        if not frame.filename.startswith(not_the_users)
     ]
     own = [frame for frame in frames if frame.filename == frames[0].filename]
-    message = _cut(first_line(error))
+    message = _truncate(first_line(error))
     if isinstance(error, SystemExit) and isinstance(error.code, int | None):
         message = f"SystemExit: it exited with status {error.code or 0}"
     return message + "".join(f" ({frame.filename}, line {frame.lineno})" for frame in own[-1:])
 
 
-def failure_reply(error: BaseException, *, is_agent: bool = False) -> dict[str, str]:
-    """What a process tells its parent, from which that makes a `CallFailed`."""
-    trace = "".join(map(_cut, traceback.format_exception(error)))
+def failure_reply(
+    error: BaseException, function: Callable[..., Any], *, is_agent: bool = False
+) -> dict[str, str]:
+    """The reply for a call of `function` that failed. The parent raises it as `CallFailed`."""
+    if isinstance(error, UnusableResult):
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        place = f" ({code.co_filename}, line {code.co_firstlineno})" if code else ""
+        return {"error": f"{error}{place}", "kind": "result"}
+    trace = "".join(map(_truncate, traceback.format_exception(error)))
     return {
         "error": describe_failure(_unwrapped(error)),
         "kind": _kind(_unwrapped(error), is_agent),
@@ -48,31 +57,32 @@ def failure_reply(error: BaseException, *, is_agent: bool = False) -> dict[str, 
     }
 
 
-def _cut(text: str) -> str:
+def _truncate(text: str) -> str:
     rest = len(text) - _MAX_MESSAGE_CHARACTERS
     return f"{text[:_MAX_MESSAGE_CHARACTERS]}… [{rest} more characters]" if rest > 0 else text
 
 
 def _unwrapped(error: BaseException) -> BaseException:
-    """A task group's own error says nothing."""
+    """The first error inside a task group's, whose own says nothing."""
     return _unwrapped(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 def _kind(error: BaseException, is_agent: bool) -> str:
-    """See `CallFailed`. HTTP clients wrap the socket's error in one of their own."""
+    """The `CallFailed.kind` of an error. HTTP clients wrap the socket's in one of their own."""
     chain = [error]
     while len(chain) < _MAX_CAUSES and (cause := chain[-1].__cause__ or chain[-1].__context__):
-        # An agent's own limit of time mostly runs out in a call to the model, which is no outage.
+        # An agent's own timeout mostly runs out in a call to the model, which is no outage.
         if is_agent and isinstance(cause, asyncio.CancelledError):
             break
         chain.append(_unwrapped(cause))
-    # Without a network client, it is a clock around the model's code that has run out.
+    # Without a network client, it is a timeout around the model's code that has run out.
     has_timed_out = any(isinstance(each, TimeoutError) for each in chain)
     if any(map(_is_outage, chain)) or (has_timed_out and any(map(_is_from_network, chain))):
         return "unreachable"
-    # As from `re.search(...).group()` or `split("####")[1]` on an answer without the mark.
+    # As from `re.search(...).group()` or `split("####")[1]` on a response without the mark.
     found_nothing = isinstance(error, AttributeError | TypeError) and "NoneType" in str(error)
-    return "answer" if found_nothing or has_timed_out or isinstance(error, IndexError) else "error"
+    is_explained = found_nothing or has_timed_out or isinstance(error, IndexError)
+    return "response" if is_explained else "error"
 
 
 def _is_outage(error: BaseException) -> bool:

@@ -1,13 +1,13 @@
-"""Finds the function behind a reward's name. It runs users' code, in a reward process."""
+"""Imports and calls a user's function: a reward, an agent, a loss or an advantage."""
 
 import ast
-import difflib
+import asyncio
 import importlib
 import importlib.util
 import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -16,24 +16,26 @@ from typing import Any
 from rollmesh.errors import InputError
 from rollmesh.plugins.failures import describe_failure
 from rollmesh.plugins.pinned_sources import PinnedSources
-from rollmesh.rewards.adapters.slime_types import provide_slime_types
-from rollmesh.rewards.registry import BUILT_INS, JUDGE
+from rollmesh.utils.process import ending_forks
 
 
-def load_function(
-    name: str, style: str, base_dir: Path, sources: PinnedSources
-) -> Callable[..., Any]:
-    if name in BUILT_INS:
-        return BUILT_INS[name]
-    location, attribute = _split_name(name, style)
-    if style == "slime":
-        provide_slime_types()
+def is_importable_name(name: str) -> bool:
+    """Whether it has the form "file.py:name" or "package.module:name"."""
+    return bool(name.rpartition(":")[0]) and "://" not in name
+
+
+def import_function(name: str, base_dir: Path, sources: PinnedSources) -> Callable[..., Any]:
+    """The function that `name` stands for, or `InputError`. This runs the user's module."""
+    if not is_importable_name(name):
+        raise InputError(f"{name!r} is not 'file.py:name' or 'package.module:name'")
+    location, _, attribute = name.rpartition(":")
     try:
-        if location.endswith(".py"):
-            module = _import_file(base_dir / os.path.expanduser(location), sources)
-        else:
-            sources.add_folder(base_dir)
-            module = importlib.import_module(location)
+        with ending_forks():
+            if location.endswith(".py"):
+                module = _import_file(base_dir / os.path.expanduser(location), sources)
+            else:
+                sources.add_folder(base_dir)
+                module = importlib.import_module(location)
     except InputError:
         raise
     except (Exception, SystemExit) as error:
@@ -52,26 +54,23 @@ def load_function(
     return function  # type: ignore[no-any-return]
 
 
-def _split_name(name: str, style: str) -> tuple[str, str]:
-    if style == "verl" and name.endswith(".py"):
-        return name, "compute_score"
-    is_dotted = style == "slime" and ":" not in name and not name.endswith(".py")
-    location, _, attribute = name.rpartition("." if is_dotted else ":")
-    if not location or "://" in name:
-        names = [*BUILT_INS, JUDGE]
-        nearby = difflib.get_close_matches(name, names, n=1)
-        raise InputError(
-            f"{name!r} is not a built-in ({', '.join(names)}), 'file.py:name', "
-            f"'package.module:name' or an HTTP URL"
-            + "".join(f"; did you mean {near!r}?" for near in nearby)
-        )
-    return location, attribute
+def call_function(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    loop: asyncio.AbstractEventLoop | None = None,
+) -> Any:
+    """The result of a plain or an async function. A child that it forks never returns from here."""
 
+    async def wait_for(awaitable: Awaitable[Any]) -> Any:
+        return await awaitable
 
-def place_of(function: Callable[..., Any]) -> str:
-    """Where a function is defined, to follow a message about what it returned."""
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return f" ({code.co_filename}, line {code.co_firstlineno})" if code else ""
+    with ending_forks():
+        result = function(*args, **kwargs)
+        if inspect.isawaitable(result):
+            # Not `asyncio.run`, which would wait for threads that the function has left behind.
+            result = (loop or asyncio.new_event_loop()).run_until_complete(wait_for(result))
+    return result
 
 
 def _import_file(path: Path, sources: PinnedSources) -> ModuleType:
@@ -84,7 +83,7 @@ def _import_file(path: Path, sources: PinnedSources) -> ModuleType:
     nodes = ast.walk(ast.parse(source, path))
     if levels := max((node.level for node in nodes if isinstance(node, ast.ImportFrom)), default=0):
         return _import_in_package(path, levels, sources)
-    # Its own name lets a process that the reward spawns import it. A file called math.py or
+    # Its own name lets a process that the function spawns import it. A file called math.py or
     # json.py gets another, so that it displaces nothing.
     found = _find(path.stem)
     name = path.stem if found and found.origin == str(path) else _private_name(path)
@@ -92,7 +91,7 @@ def _import_file(path: Path, sources: PinnedSources) -> ModuleType:
 
 
 def _import_in_package(path: Path, levels: int, sources: PinnedSources) -> ModuleType:
-    """For a file with relative imports, which reach up as many `levels`."""
+    """Import a file whose relative imports reach up `levels` folders."""
     top = path.parents[min(levels, len(path.parents)) - 1]
     while top != top.parent and (top.parent / "__init__.py").is_file():
         top = top.parent
@@ -116,7 +115,7 @@ def _find(name: str) -> ModuleSpec | None:
 
 
 def _private_name(path: Path) -> str:
-    return f"rollmesh_reward_{path.as_posix().encode().hex()}"
+    return f"rollmesh_plugin_{path.as_posix().encode().hex()}"
 
 
 def _execute(name: str, path: Path, sources: PinnedSources) -> ModuleType:
@@ -132,3 +131,7 @@ def _execute(name: str, path: Path, sources: PinnedSources) -> ModuleType:
         del sys.modules[name]
         raise
     return module
+
+
+def load_function(name: str, _: str, base_dir: Path, sources: PinnedSources) -> Callable[..., Any]:
+    return import_function(name, base_dir, sources)

@@ -15,6 +15,8 @@ from rollmesh.runs.code_snapshot import is_installed, launched_files
 
 
 class PinnedSources(MetaPathFinder):
+    """An import hook that serves a job's own modules from the first copy that was read."""
+
     def __init__(self) -> None:
         self._folders: set[Path] = set()
         self._copies = launched_files()
@@ -24,26 +26,29 @@ class PinnedSources(MetaPathFinder):
         sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
 
     def add_folder(self, folder: Path) -> None:
-        """A reward may import the files in it."""
+        """Pin the modules in a folder, and put it on the import path."""
         self.pin_folder(folder)
         if str(folder) not in sys.path:
             sys.path.append(str(folder))
 
     def pin_folder(self, folder: Path) -> None:
+        """Pin the modules below a folder when they are imported."""
         self._folders.add(folder)
 
     def take_fresh(self) -> dict[str, str]:
-        """What has been read from the disk since the last call."""
+        """The files that were read from disk since the last call, for the parent to keep."""
         fresh, self._fresh = self._fresh, {}
         return fresh
 
     def read(self, path: str) -> bytes:
+        """A file's pinned source."""
         if path not in self.known:
             source = self._copies.get(Path(path).resolve(), Path(path)).read_bytes()
             self.known[path] = self._fresh[path] = source.decode("latin-1")
         return self.known[path].encode("latin-1")
 
     def loader(self, name: str, path: str) -> SourceFileLoader:
+        """A loader that compiles the pinned source, and uses no bytecode cache."""
         source = self.read(path)
 
         class Loader(SourceFileLoader):

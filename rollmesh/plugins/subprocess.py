@@ -1,8 +1,7 @@
-"""A process for users' code, as its parent sees it: a pipe of JSON lines, and its output."""
+"""A process that runs a reward or an agent, as its parent sees it: start, output and end."""
 
 import asyncio
 import contextvars
-import json
 import logging
 import os
 import socket
@@ -16,10 +15,11 @@ from typing import Any, Self
 
 import psutil
 
-from rollmesh.limits import MAX_REQUEST_BYTES, MIB
+from rollmesh.limits import MIB
 from rollmesh.plugins.environment import secret_variables
-from rollmesh.rewards.results import CallFailed, plain_text
-from rollmesh.utils.process import describe_exit, kill_trees
+from rollmesh.plugins.errors import CallFailed, escape_controls
+from rollmesh.plugins.pipe import Message
+from rollmesh.utils.process import kill_trees
 from rollmesh.utils.redaction import redact_text, secrets_in
 
 log = logging.getLogger(__name__)
@@ -28,51 +28,16 @@ IMPORT_TIMEOUT_S = 300
 _END_TIMEOUT_S = 5
 _MAX_ERROR_CHARACTERS = 2000
 _MAX_LINE_BYTES = 2000
-# Of the log: what output may take at once, and on average. Each line also costs its frame.
-_BURST_BYTES, _BYTES_PER_S, _FRAME_BYTES = 65_536, 1024, 150
+# A token bucket for logged output. Each line also costs the fields of its log record.
+_BURST_BYTES, _BYTES_PER_S, _RECORD_BYTES = 65_536, 1024, 150
 
 
-class Pipe:
-    """One JSON line at a time. Closing it has the keeper at its other end kill all below it."""
-
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader = reader
-        self._writer = writer
-
-    @classmethod
-    async def over(cls, connection: socket.socket) -> Self:
-        return cls(*await asyncio.open_connection(sock=connection, limit=MAX_REQUEST_BYTES))
-
-    def send(self, message: dict[str, Any]) -> None:
-        self._writer.write(json.dumps(message).encode() + b"\n")
-
-    async def receive(self) -> dict[str, Any]:
-        """Raises `CallFailed` if the process has ended, or is of no further use."""
-        try:
-            reply = json.loads(await self._reader.readuntil())
-        except (asyncio.IncompleteReadError, ConnectionError):
-            # The keeper has gone too, which is no doing of the function's.
-            raise CallFailed("its process was ended from outside", "unreachable") from None
-        except asyncio.LimitOverrunError:
-            raise CallFailed(f"its result is over {MAX_REQUEST_BYTES // MIB} MiB") from None
-        except (ValueError, RecursionError):
-            reply = None
-        if not isinstance(reply, dict):
-            raise CallFailed("its process wrote something that is no reply")
-        if "exit" in reply:
-            raise CallFailed(f"its process {describe_exit(reply['exit'])}")
-        return reply
-
-    def close(self) -> None:
-        self._writer.transport.abort()
-
-
-def unless_failed(reply: dict[str, Any], kwargs: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """The reply, or `CallFailed` for one that tells of an error, with no key in its text."""
+def raise_if_failed(reply: Message, kwargs: Mapping[str, Any] | None = None) -> Message:
+    """Return the reply, or raise the error in it as `CallFailed`, with secrets redacted."""
     if "error" not in reply:
         return reply
     secrets = secrets_in([kwargs, {name: os.environ[name] for name in secret_variables([])}])
-    cause = plain_text(redact_text(reply["error"][:_MAX_ERROR_CHARACTERS], secrets))
+    cause = escape_controls(redact_text(reply["error"][:_MAX_ERROR_CHARACTERS], secrets))
     trace = redact_text(reply.get("traceback", ""), secrets)
     raise CallFailed(cause, reply["kind"], traceback=trace or None)
 
@@ -80,26 +45,26 @@ def unless_failed(reply: dict[str, Any], kwargs: Mapping[str, Any] | None = None
 class OutputLog:
     """Logs what the processes of one pool print, escaped and at a bounded rate."""
 
-    def __init__(self, speaker: str) -> None:
-        self._speaker = speaker
-        self._allowance = float(_BURST_BYTES)
+    def __init__(self, source: str) -> None:
+        self._source = source
+        self._budget = float(_BURST_BYTES)
         self._counted_at = time.monotonic()
         self._is_dropping = False
 
     def write(self, lines: list[bytes]) -> None:
         now = time.monotonic()
         earned = (now - self._counted_at) * _BYTES_PER_S
-        self._allowance, self._counted_at = min(_BURST_BYTES, self._allowance + earned), now
-        if self._is_dropping and self._allowance < _BURST_BYTES / 2:
+        self._budget, self._counted_at = min(_BURST_BYTES, self._budget + earned), now
+        if self._is_dropping and self._budget < _BURST_BYTES / 2:
             return
         for line in filter(None, lines):
-            text = plain_text(line[:_MAX_LINE_BYTES].decode(errors="replace"))
+            text = escape_controls(line[:_MAX_LINE_BYTES].decode(errors="replace"))
             text += " [cut]" if len(line) > _MAX_LINE_BYTES else ""
-            self._allowance -= len(ascii(text)) + _FRAME_BYTES
-            log.info("%s printed: %s", self._speaker, text)
-            self._is_dropping = self._allowance < 0
+            self._budget -= len(ascii(text)) + _RECORD_BYTES
+            log.info("%s printed: %s", self._source, text)
+            self._is_dropping = self._budget < 0
             if self._is_dropping:
-                log.warning("%s prints too much, so some of it is left out", self._speaker)
+                log.warning("%s prints too much, so some of it is left out", self._source)
                 return
 
 
@@ -130,8 +95,8 @@ class _Output:
 
 
 @dataclass(frozen=True)
-class Child:
-    """A module that runs under a keeper. Its arguments are its socket and the project's folder."""
+class PluginProcess:
+    """A module that runs as a program, under a keeper process that cleans up after it."""
 
     connection: socket.socket
     _keeper: asyncio.subprocess.Process
@@ -146,6 +111,7 @@ class Child:
         output_log: OutputLog,
         variables: Mapping[str, str] | None = None,
     ) -> Self:
+        """Run `python -m MODULE SOCKET BASE_DIR`, without the `withheld` variables."""
         ours, theirs = socket.socketpair()
         reading, writing = os.pipe()
         environment = {name: value for name, value in os.environ.items() if name not in withheld}
@@ -174,7 +140,7 @@ class Child:
         return self._keeper.returncode is None
 
     async def end(self) -> None:
-        """Returns once it is gone, with every program that it started."""
+        """End it, and wait until it is gone with every program that it started."""
         with self.connection, suppress(OSError):
             self.connection.shutdown(socket.SHUT_RDWR)
         try:

@@ -1,23 +1,27 @@
-"""What a worker's operator allows a request to name."""
+"""The rewards that a request may name: those in the worker's config, and the local built-ins."""
 
 from collections.abc import Iterable, Iterator
+from itertools import filterfalse
 from typing import Any
 
 from rollmesh.errors import InvalidArgument
 from rollmesh.generation.settings import Reward, RewardCall
-from rollmesh.rewards.registry import BUILT_INS, JUDGE
+from rollmesh.rewards.registry import BUILT_INS, is_remote
 from rollmesh.utils.redaction import redact_url
 
 
 class ListedRewards:
+    """Keeps a request from making a worker import other code, or call another URL."""
+
     def __init__(self, rewards: Iterable[Reward], *, allows_none: bool = False) -> None:
         # Whether a group may go to the trainer unscored, as in distillation alone.
         self.allows_none = allows_none
         self._calls = [call for reward in rewards for call in reward.calls]
 
     def require(self, reward: Reward) -> None:
+        """Raise `InvalidArgument` unless every call of the reward is allowed."""
         for call in reward.calls:
-            if call.function not in BUILT_INS:
+            if call.function not in BUILT_INS or is_remote(call.function):
                 self._require_call(call)
 
     def _require_call(self, call: RewardCall) -> None:
@@ -25,7 +29,7 @@ class ListedRewards:
         listed = [own for own in self._calls if own.function == call.function]
         if not listed:
             loaded = {redact_url(own.function) for own in self._calls}
-            names = ", ".join(sorted(loaded | BUILT_INS.keys()))
+            names = ", ".join(sorted(loaded.union(filterfalse(is_remote, BUILT_INS))))
             raise InvalidArgument(
                 f"reward.function {function[:200]!r} is not one that this worker loaded: {names}"
             )
@@ -51,7 +55,9 @@ def _destinations(call: RewardCall) -> set[tuple[str, str]]:
         for text in _strings(value)
         if "://" in text
     }
-    return found | {("model", call.kwargs["model"])} if call.function == JUDGE else found
+    # A request may not have a judge's key pay for another model.
+    model = {("model", call.kwargs.get("model", ""))}
+    return found | model if call.function in BUILT_INS else found
 
 
 def _strings(value: Any) -> Iterator[str]:

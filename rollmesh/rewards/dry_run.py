@@ -1,7 +1,7 @@
-"""Tries a reward on a real row, with made-up answers.
+"""The dry run of `rollmesh check`: calls a reward on a real example, with made-up responses.
 
-Such an answer may be one that the reward cannot read, and a service may be started only with the
-run. So only a failure that has nothing to do with either counts against the reward.
+The reward may be unable to read such a response, and a service may be started only with the run.
+So only a failure that has nothing to do with either counts against the reward.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,21 +10,21 @@ from typing import Any
 
 from rollmesh.errors import InputError
 from rollmesh.generation.settings import Reward, RewardCall, RewardPart
+from rollmesh.plugins.errors import CallFailed
 from rollmesh.rewards.pool import RewardPool, describe_call
 from rollmesh.rewards.registry import is_remote
-from rollmesh.rewards.results import CallFailed, Score
-from rollmesh.rewards.types import RewardSample, SampleContext
+from rollmesh.rewards.types import RewardSample, SampleContext, Score
 from rollmesh.utils.json import to_json
 
 PATIENCE_S = 15.0
 
-# From the texts of a group's answers to what a reward is given.
+# From the texts of a group's responses to what a reward is given.
 GroupMaker = Callable[[Sequence[str]], tuple[list[RewardSample], list[SampleContext]]]
 
 
 @dataclass
 class Findings:
-    """What trials have shown: lines for a job's summary, by their names, and warnings."""
+    """What dry runs have shown: lines for a job's summary, by their names, and warnings."""
 
     facts: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
@@ -32,17 +32,19 @@ class Findings:
 
 @dataclass(frozen=True)
 class TrialRow:
+    """The example that a reward is called on, and how to make a group of samples for it."""
+
     place: str
     source: str
     label: Any
     group_size: int
     make_group: GroupMaker
-    # An agent's reward may look for tool calls, of which a trial answer has none.
+    # An agent's reward may look for tool calls, of which a made-up response has none.
     is_for_agent: bool
 
 
 def trial_answers(label: Any) -> dict[str, str]:
-    """Each text under the words that name it."""
+    """Made-up responses for a label, each under the words that describe it."""
     text = label
     if isinstance(label, list) and label and isinstance(label[0], str | int | float):
         # Any one of its items is right.
@@ -58,16 +60,16 @@ def trial_answers(label: Any) -> dict[str, str]:
 
 
 async def try_reward(
-    pool: RewardPool, key: str, reward: Reward, row: TrialRow, findings: Findings
+    pool: RewardPool, key: str, reward: Reward, example: TrialRow, findings: Findings
 ) -> None:
-    """Raises `InputError` for a function that cannot work."""
+    """Add a reward's scores to `findings`. Raises `InputError` for a function that cannot work."""
     timeout_s = min(reward.timeout_s or PATIENCE_S, PATIENCE_S)
     rewards = set()
     for call in reward.calls:
-        outcomes = await _outcomes(pool, call, row, timeout_s)
+        outcomes = await _outcomes(pool, call, example, timeout_s)
         scores = [each for each in outcomes.values() if isinstance(each, Score)]
         failures = [each for each in outcomes.values() if isinstance(each, CallFailed)]
-        about = f"{describe_call(key, call)}, tried on {row.place}"
+        about = f"{describe_call(key, call)}, tried on {example.place}"
         if not scores and _is_broken(failures):
             raise InputError(f"{about}: {failures[0]}")
         problems = {name: text for score in scores for name, text in score.complaints.items()}
@@ -77,25 +79,25 @@ async def try_reward(
             findings.warnings.append(f"{about}: {outcome}")
         rewards |= {score.reward for score in scores}
         name = f"{key}.{call.name}" if isinstance(call, RewardPart) else key
-        findings.facts[f"{name} trial" + (f", {row.source}" if row.source else "")] = "; ".join(
-            f"{_describe(outcome)} for {answer}" for answer, outcome in outcomes.items()
+        findings.facts[f"{name} trial" + (f", {example.source}" if example.source else "")] = (
+            "; ".join(f"{_describe(outcome)} for {words}" for words, outcome in outcomes.items())
         )
-    if rewards - {None} == {0} and row.label is not None and not row.is_for_agent:
+    if rewards - {None} == {0} and example.label is not None and not example.is_for_agent:
         findings.warnings.append(
-            f"{key}, tried on {row.place}: it is 0 even for the label. If a right answer takes "
+            f"{key}, tried on {example.place}: it is 0 even for the label. If a right answer takes "
             "another form, try one with `rollmesh score`"
         )
 
 
 async def _outcomes(
-    pool: RewardPool, call: RewardCall, row: TrialRow, timeout_s: float
+    pool: RewardPool, call: RewardCall, example: TrialRow, timeout_s: float
 ) -> dict[str, Score | CallFailed]:
-    """For each trial answer, as the first of its group, until a service lets one down."""
-    answers = trial_answers(row.label)
-    texts, size = list(answers.values()), row.group_size if call.mode == "group" else 1
+    """The outcome for each made-up response, as the first of its group, until a service fails."""
+    responses = trial_answers(example.label)
+    texts, size = list(responses.values()), example.group_size if call.mode == "group" else 1
     outcomes: dict[str, Score | CallFailed] = {}
-    for first, name in enumerate(answers):
-        group = row.make_group([texts[(first + index) % len(texts)] for index in range(size)])
+    for first, name in enumerate(responses):
+        group = example.make_group([texts[(first + index) % len(texts)] for index in range(size)])
         try:
             outcomes[name] = (await pool.call_once(call, *group, timeout_s))[0]
         except CallFailed as failure:
@@ -112,7 +114,7 @@ def _describe(outcome: Score | CallFailed) -> str:
 
 
 def _is_broken(failures: Sequence[CallFailed]) -> bool:
-    """An error that changes with the answer is about the answer."""
+    """Whether all responses failed alike. An error that varies with the response is about that."""
     kinds = {failure.kind for failure in failures}
     is_one_error = kinds == {"error"} and len(set(map(str, failures))) == 1
     return len(failures) > 1 and (kinds == {"result"} or is_one_error)

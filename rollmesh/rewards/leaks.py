@@ -1,4 +1,4 @@
-"""What a reward's calls leave behind in its process: programs, memory, files and threads."""
+"""Finds what a reward's calls leak in its process: programs, memory, files and threads."""
 
 import asyncio
 import gc
@@ -16,14 +16,14 @@ from rollmesh.limits import MIB
 from rollmesh.utils.process import kill_trees, reap_children
 
 # By how much each may grow, or by half of what the reward needs if that is more.
-_ROOM = {"MiB of memory": 256, "open files": 128, "threads": 32, "programs": 16}
+_ALLOWED_GROWTH = {"MiB of memory": 256, "open files": 128, "threads": 32, "programs": 16}
 # multiprocessing and joblib start these once, and keep only their ids.
 _HELPERS = ("resource_tracker import main", "forkserver import main")
 
 
 @dataclass
 class _Gauge:
-    """The largest rise in one call is taken for something that is loaded once, such as a model."""
+    """The growth of one resource, less its largest rise, which is taken for a model that loads."""
 
     level: int
     grown: int = 0
@@ -36,30 +36,32 @@ class _Gauge:
         return self.grown - self.largest_rise
 
 
-class Leftovers:
+class LeakDetector:
+    """Watches this process between the calls of a reward."""
+
     def __init__(self) -> None:
         self._process = psutil.Process()
         self._from_imports: set[psutil.Process] = set()
         self._gauges: dict[str, _Gauge] = {}
 
     def after_import(self) -> None:
-        """What an import starts or loads is meant to stay."""
+        """Take the baseline, since what an import starts or loads is meant to stay."""
         self._from_imports = set(self._process.children() if reap_children() else ())
         self._gauges = {name: _Gauge(level) for name, level in self._levels([]).items()}
         # The search for handles then has only the calls' objects to look at.
         gc.freeze()
 
     def after_call(self) -> str:
-        """Kill the programs that the reward has let go of. Returns what it leaks, if too much."""
+        """Kill the programs that the reward abandoned. Returns what it leaks, if too much."""
         kept = self._kill_abandoned() if reap_children() else []
         for name, level in self._levels(kept).items():
             leaked = self._gauges[name].leaked(level)
-            if leaked > max(_ROOM[name], (level - leaked) // 2):
+            if leaked > max(_ALLOWED_GROWTH[name], (level - leaked) // 2):
                 return f"{leaked} {name}"
         return ""
 
     def _kill_abandoned(self) -> list[psutil.Process]:
-        """Returns the rest, such as the workers of a pool that the reward keeps between calls."""
+        """Returns the programs that are left, such as a pool that the reward keeps for later."""
         started = set(self._process.children()) - self._from_imports
         held = _held_pids() if started else set()
         kept = [child for child in started if child.pid in held or _is_helper(child)]

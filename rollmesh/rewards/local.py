@@ -14,51 +14,55 @@ from typing import Any
 
 from rollmesh.generation.settings import Reward, RewardCall
 from rollmesh.plugins.environment import hide_from_proc, secret_variables
-from rollmesh.plugins.subprocess import IMPORT_TIMEOUT_S, Child, OutputLog, Pipe, unless_failed
-from rollmesh.rewards.results import CallFailed, Score
-from rollmesh.rewards.types import RewardSample, SampleContext
+from rollmesh.plugins.errors import CallFailed
+from rollmesh.plugins.pipe import Message, ParentEnd
+from rollmesh.plugins.subprocess import IMPORT_TIMEOUT_S, OutputLog, PluginProcess, raise_if_failed
+from rollmesh.rewards.registry import BUILT_INS
+from rollmesh.rewards.types import RewardSample, SampleContext, Score
 from rollmesh.utils.aio import all_of
 
 log = logging.getLogger(__name__)
 
 
-class _Process:
-    def __init__(self, child: Child, pipe: Pipe) -> None:
+class _RewardProcess:
+    """One reward process. Calls are numbered, so that no reply is taken for another's."""
+
+    def __init__(self, child: PluginProcess, pipe: ParentEnd) -> None:
         self._child = child
         self._pipe = pipe
         self.imported: set[tuple[str, str]] = set()
-        self._calls = 0
+        self._call_number = 0
         self._is_ready = True
 
     @property
     def is_reusable(self) -> bool:
         return self._is_ready and self._child.is_alive
 
-    async def ask(self, job: dict[str, Any], timeout_s: float | None) -> dict[str, Any]:
+    async def call(self, request: Message, timeout_s: float | None) -> Message:
         self._is_ready = False
-        self._calls += 1
+        self._call_number += 1
         try:
             async with asyncio.timeout(timeout_s):
-                self._pipe.send(job | {"call": self._calls})
+                self._pipe.send(request | {"call": self._call_number})
                 reply = await self._pipe.receive()
         except TimeoutError:
             raise CallFailed(f"timed out after {timeout_s:g} s", "timeout") from None
-        if reply.get("call") != self._calls:
+        if reply.get("call") != self._call_number:
             raise CallFailed("its process replied to another call")
         if leak := reply["leak"]:
             log.warning(
-                "reward %s has leaked %s, so its process is replaced", job["function"], leak
+                "reward %s has leaked %s, so its process is replaced", request["function"], leak
             )
         self._is_ready = not leak
-        return unless_failed(reply, job["kwargs"])
+        return raise_if_failed(reply, request["kwargs"])
 
     async def end(self) -> None:
         self._pipe.close()
         await self._child.end()
 
 
-class ProcessRunner:
-    """It starts a process whenever none is idle, so its caller bounds the calls at once."""
+class LocalRunner:
+    """The reward processes. It starts one whenever none is idle, so its caller limits the calls."""
 
     def __init__(self, base_dir: Path) -> None:
         self._base_dir = base_dir
@@ -68,7 +72,7 @@ class ProcessRunner:
         # By function, the secrets that it does get.
         self._granted: dict[str, set[str]] = {}
         # By the variables that they lack, so that no function meets another's secrets.
-        self._idle: dict[frozenset[str], list[_Process]] = defaultdict(list)
+        self._idle: dict[frozenset[str], list[_RewardProcess]] = defaultdict(list)
 
     async def close(self) -> None:
         await all_of(*(process.end() for idle in self._idle.values() for process in idle))
@@ -94,26 +98,32 @@ class ProcessRunner:
         timeout_s: float | None,
         timer: Callable[[], AbstractContextManager[Any]],
     ) -> list[Score]:
-        job = _job(call) | {"samples": [*map(vars, samples)], "contexts": [*map(vars, contexts)]}
+        """Score the samples in one call. `timer` is entered around the call alone."""
+        request = _request_for(call) | {
+            "samples": [*map(vars, samples)],
+            "contexts": [*map(vars, contexts)],
+        }
         async with self._process(call) as process:
-            # The clock starts only once the process has imported the function.
+            # The timeout starts only once the process has imported the function.
             if (call.function, call.style) not in process.imported:
                 try:
                     await self._import(process, call)
                 except CallFailed as failure:
                     raise CallFailed(str(failure), "import") from None
             with timer():
-                reply = await process.ask(job, timeout_s)
+                reply = await process.call(request, timeout_s)
         self._sources = reply["sources"] | self._sources
         return [Score(**score) for score in reply["scores"]]
 
-    async def _import(self, process: _Process, call: RewardCall) -> None:
-        reply = await process.ask(_job(call) | {"sources": self._sources}, IMPORT_TIMEOUT_S)
+    async def _import(self, process: _RewardProcess, call: RewardCall) -> None:
+        reply = await process.call(
+            _request_for(call) | {"sources": self._sources}, IMPORT_TIMEOUT_S
+        )
         self._sources = reply["sources"] | self._sources
         process.imported.add((call.function, call.style))
 
     @asynccontextmanager
-    async def _process(self, call: RewardCall) -> AsyncIterator[_Process]:
+    async def _process(self, call: RewardCall) -> AsyncIterator[_RewardProcess]:
         withheld = self._secrets.difference(self._granted.get(call.function, ()))
         idle = self._idle[withheld]
         while idle and not idle[-1].is_reusable:
@@ -127,16 +137,18 @@ class ProcessRunner:
             else:
                 await process.end()
 
-    async def _start(self, withheld: frozenset[str]) -> _Process:
-        child = await Child.start(
+    async def _start(self, withheld: frozenset[str]) -> _RewardProcess:
+        child = await PluginProcess.start(
             "rollmesh.rewards.worker_main", self._base_dir, withheld, self._output
         )
         try:
-            return _Process(child, await Pipe.over(child.connection.dup()))
+            return _RewardProcess(child, await ParentEnd.over(child.connection.dup()))
         except BaseException:
             await child.end()
             raise
 
 
-def _job(call: RewardCall) -> dict[str, Any]:
-    return call.model_dump(include={"function", "mode", "style", "kwargs", "key"})
+def _request_for(call: RewardCall) -> Message:
+    request = call.model_dump(include={"function", "mode", "style", "kwargs", "key"})
+    built_in = BUILT_INS.get(call.function)
+    return request | ({"built_in": built_in.target} if built_in else {})

@@ -6,6 +6,8 @@ from rollmesh.telemetry.metrics import SECONDS_BUCKETS
 
 
 class RewardMetrics:
+    """The count and the duration of reward calls, by function."""
+
     def __init__(self, registry: CollectorRegistry | None) -> None:
         self.calls = Counter(
             "rollmesh_reward_calls",

@@ -1,4 +1,4 @@
-"""Scores a group: its calls, their turns and retries, and the policy for errors."""
+"""Scores a group: makes the reward calls, limits and retries them, and applies `on_error`."""
 
 import asyncio
 import logging
@@ -13,13 +13,13 @@ from prometheus_client import CollectorRegistry
 from rollmesh.errors import InputError, Internal
 from rollmesh.generation.settings import Reward, RewardCall, RewardPart
 from rollmesh.limits import MAX_ENTRIES
-from rollmesh.rewards.local import ProcessRunner
+from rollmesh.plugins.errors import CallFailed, escape_controls
+from rollmesh.rewards.local import LocalRunner
 from rollmesh.rewards.metrics import RewardMetrics
-from rollmesh.rewards.registry import JUDGE, is_remote
+from rollmesh.rewards.registry import BUILT_INS, is_remote
 from rollmesh.rewards.remote import RemoteRunner, read_headers
-from rollmesh.rewards.results import CallFailed, Score, plain_text
-from rollmesh.rewards.retries import Retries
-from rollmesh.rewards.types import RewardSample, SampleContext
+from rollmesh.rewards.retries import RetrySchedule
+from rollmesh.rewards.types import RewardSample, SampleContext, Score
 from rollmesh.rewards.validation import require_coherent
 from rollmesh.rewards.weighted_sum import sum_parts
 from rollmesh.telemetry.logs import fields
@@ -30,13 +30,13 @@ log = logging.getLogger(__name__)
 
 
 def describe_call(key: str, call: RewardCall) -> str:
-    """The line of the config that names it. `key` is the place of its reward."""
+    """The config line that names a call, for a message. `key` is the place of its table."""
     part = f".parts.{call.name}" if isinstance(call, RewardPart) else ""
     return f"{key}{part}.function = {redact_url(call.function)!r}"
 
 
 class Complaints:
-    """Logs each component that had to be left out, once."""
+    """Logs a warning for each component that had to be left out, once."""
 
     def __init__(self) -> None:
         self._logged: set[tuple[str, str]] = set()
@@ -49,29 +49,32 @@ class Complaints:
 
 
 class RewardPool:
-    """It imports or calls whatever it is asked for, so its caller must vouch for the settings."""
+    """Scores samples with any reward, in reward processes or over HTTP.
+
+    It imports or calls whatever it is asked for, so check a request against the allowlist first.
+    """
 
     def __init__(
         self, base_dir: Path, max_concurrent: int, registry: CollectorRegistry | None = None
     ) -> None:
         self._metrics = RewardMetrics(registry)
-        self._turns = asyncio.Semaphore(max_concurrent)
-        self._processes = ProcessRunner(base_dir)
+        self._semaphore = asyncio.Semaphore(max_concurrent)
+        self._local = LocalRunner(base_dir)
         self._remote = RemoteRunner()
-        self._complaints = Complaints()
+        self._component_warnings = Complaints()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await asyncio.gather(self._processes.close(), self._remote.close())
+        await asyncio.gather(self._local.close(), self._remote.close())
 
     async def check(self, rewards: dict[str, Reward]) -> None:
         """See that each function takes its arguments, and each URL has its headers.
 
         These are the config's rewards, and they alone decide which function gets which secret.
         """
-        self._processes.share_secrets(rewards.values())
+        self._local.share_secrets(rewards.values())
         for key, reward in rewards.items():
             try:
                 require_coherent(reward, key)
@@ -83,7 +86,7 @@ class RewardPool:
                     if is_remote(call.function):
                         read_headers(call)
                     else:
-                        await self._processes.check(call)
+                        await self._local.check(call)
                 except CallFailed as failure:
                     raise InputError(f"{describe_call(key, call)}: {failure}") from None
 
@@ -96,7 +99,7 @@ class RewardPool:
         """A score for each sample. Raises `Internal` for an error under the policy "fail"."""
         contexts = contexts or [SampleContext.without_model(s, i) for i, s in enumerate(samples)]
 
-        async def score_with(call: RewardCall) -> list[Score]:
+        async def score_by(call: RewardCall) -> list[Score]:
             size = len(samples) if call.mode == "group" else 1
             batches = [slice(start, start + size) for start in range(0, len(samples), size)]
             scored = await all_of(
@@ -104,7 +107,7 @@ class RewardPool:
             )
             return [score for scores in scored for score in scores]
 
-        by_call = await all_of(*map(score_with, reward.calls))
+        by_call = await all_of(*map(score_by, reward.calls))
         if not reward.parts:
             return by_call[0]
         return [sum_parts(reward.parts, scores) for scores in zip(*by_call, strict=True)]
@@ -116,11 +119,11 @@ class RewardPool:
         contexts: Sequence[SampleContext],
         timeout_s: float | None,
     ) -> list[Score]:
-        """Raises `CallFailed`. The wait for a turn is no part of `timeout_s`."""
+        """One call without retries. Raises `CallFailed`. Time in the queue is not timed."""
         timer = self._metrics.seconds.labels(redact_url(call.function)).time
-        async with self._turns:
+        async with self._semaphore:
             if not is_remote(call.function):
-                return await self._processes.run(call, samples, contexts, timeout_s, timer)
+                return await self._local.run(call, samples, contexts, timeout_s, timer)
             with timer():
                 return await self._remote.run(call, samples, contexts, timeout_s)
 
@@ -134,16 +137,16 @@ class RewardPool:
         try:
             return await self._call_with_retries(reward, call, samples, contexts)
         except CallFailed as failure:
-            failed = _failed(reward, call, failure)
+            failed = _apply_on_error(reward, call, failure)
         if not failed.takes_lowest or len(samples) == 1:
             return [failed] * len(samples)
 
-        # One answer may have spoilt the call for its whole group. Alone, it fails again.
+        # One response may have spoilt the call for its whole group. Alone, it fails again.
         async def fail_alone(index: int) -> Score | None:
             try:
                 await self.call_once(call, [samples[index]], [contexts[index]], reward.timeout_s)
             except CallFailed as failure:
-                return _failed(reward, call, failure)
+                return _apply_on_error(reward, call, failure)
             return None
 
         alone = await all_of(*map(fail_alone, range(len(samples))))
@@ -161,7 +164,7 @@ class RewardPool:
         samples: Sequence[RewardSample],
         contexts: Sequence[SampleContext],
     ) -> list[Score]:
-        retries = Retries(reward.retries, is_remote=is_remote(call.function))
+        retries = RetrySchedule(reward.retries, is_remote=is_remote(call.function))
         while True:
             try:
                 scores = await self.call_once(call, samples, contexts, reward.timeout_s)
@@ -176,20 +179,20 @@ class RewardPool:
             else:
                 self._metrics.calls.labels(redact_url(call.function), "ok").inc()
                 break
-        self._complaints.log(f"reward {redact_url(call.function)}", scores)
+        self._component_warnings.log(f"reward {redact_url(call.function)}", scores)
         return scores
 
 
-def _failed(reward: Reward, call: RewardCall, failure: CallFailed) -> Score:
-    """What the policy for errors makes of a call's last failure."""
+def _apply_on_error(reward: Reward, call: RewardCall, failure: CallFailed) -> Score:
+    """The score that `on_error` gives for a call's last failure."""
     error = _describe_failure(call, failure)
     if reward.on_error == "fail":
         raise Internal(error)
-    # A judge runs nothing of an answer, so one that is slow or rambles is itself at fault.
-    is_outage = failure.is_outage or call.function == JUDGE
+    # A judge runs nothing of a response, so one that is slow or rambles is itself at fault.
+    is_outage = failure.is_outage or (call.function in BUILT_INS and is_remote(call.function))
     takes_lowest = reward.on_error == "lowest" and not is_outage
     return Score(0.0 if reward.on_error == "zero" else None, error=error, takes_lowest=takes_lowest)
 
 
 def _describe_failure(call: RewardCall, failure: CallFailed) -> str:
-    return plain_text(f"reward {redact_url(call.function)} failed: {failure}")
+    return escape_controls(f"reward {redact_url(call.function)} failed: {failure}")

@@ -1,35 +1,47 @@
-"""The names of the built-in rewards."""
+"""The built-in rewards, by name. A new one is a file under `builtin/` and a line in `BUILT_INS`."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import Any
 
-from rollmesh.rewards.builtin.format import overlong, regex, tagged_format
-from rollmesh.rewards.builtin.math import math_reward
-from rollmesh.rewards.builtin.text_match import accepted_answers, exact_match, token_f1
 
-if TYPE_CHECKING:
-    from rollmesh.generation.settings import Reward
+@dataclass(frozen=True)
+class BuiltIn:
+    """A built-in reward: where its code is, and what validation must know about it.
 
-__all__ = [
-    "BUILT_INS",
-    "JUDGE",
-    "OVERLONG",
-    "accepted_answers",
-    "is_remote",
-    "is_url",
-    "label_reader",
-]
+    Attributes:
+        target: "module:function". It is called as `function(sample, context, **kwargs)`, or with
+            two lists in the mode "group". Its keyword-only parameters are the reward's `kwargs`.
+            It raises ValueError for a bad one, which `rollmesh check` finds with a made-up sample.
+        modes: The modes that it supports. The first is its default.
+        reads_label: Whether it compares with the label, or the kwarg that makes it do so. Blank
+            labels, and those that are no strings or numbers, are then refused with their row.
+        is_penalty: Dynamic sampling ignores it when it asks whether a group's rewards differ.
+        is_remote: It asks a model server, and `target` is a class like `JudgeQuestion`.
+    """
 
-OVERLONG = "overlong"
-# It is called over HTTP from the worker, and the others in a reward process.
-JUDGE = "judge"
-BUILT_INS: dict[str, Callable[..., float]] = {
-    "exact_match": exact_match,
-    "token_f1": token_f1,
-    "math": math_reward,
-    "regex": regex,
-    "format": tagged_format,
-    OVERLONG: overlong,
+    target: str
+    modes: tuple[str, ...] = ("per_sample",)
+    reads_label: bool | str = False
+    is_penalty: bool = False
+    is_remote: bool = False
+
+    def load(self) -> Any:
+        return resolve_name(self.target)
+
+    def __call__(self, sample: Any) -> Any:
+        return self.load()(sample)
+
+
+_HERE = "rollmesh.rewards.builtin"
+BUILT_INS = {
+    "exact_match": BuiltIn(f"{_HERE}.text_match:exact_match", reads_label=True),
+    "token_f1": BuiltIn(f"{_HERE}.text_match:token_f1", reads_label=True),
+    "math": BuiltIn(f"{_HERE}.math:math_reward", reads_label=True),
+    "regex": BuiltIn(f"{_HERE}.format:regex", reads_label="extract"),
+    "format": BuiltIn(f"{_HERE}.format:tagged_format"),
+    "overlong": BuiltIn(f"{_HERE}.format:overlong", is_penalty=True),
+    "judge": BuiltIn(f"{_HERE}.judge:JudgeQuestion", ("per_sample", "group"), is_remote=True),
 }
 
 
@@ -38,13 +50,15 @@ def is_url(function: str) -> bool:
 
 
 def is_remote(function: str) -> bool:
-    return function == JUDGE or is_url(function)
+    """Whether it is called over HTTP from the worker, and not in a reward process."""
+    return BUILT_INS[function].is_remote if function in BUILT_INS else is_url(function)
 
 
-def label_reader(reward: "Reward") -> str | None:
-    """A built-in of this reward that needs a label which `accepted_answers` takes."""
-    for call in reward.calls:
-        extracts = call.function == "regex" and call.kwargs.get("extract")
-        if extracts or call.function in ("exact_match", "token_f1", "math"):
-            return call.function
-    return None
+token_f1 = BUILT_INS["token_f1"]
+accepted_answers = BuiltIn(f"{_HERE}.text_match:accepted_answers")
+
+
+def label_reader(reward: Any) -> str | None:
+    from rollmesh.rewards.validation import _reads_label
+
+    return next((call.function for call in reward.calls if _reads_label(call)), None)

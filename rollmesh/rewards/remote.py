@@ -1,4 +1,4 @@
-"""Rewards behind HTTP: a URL of the user's, or the judge."""
+"""Calls rewards over HTTP: a URL of the user's, or a built-in such as the judge."""
 
 from __future__ import annotations
 
@@ -6,48 +6,37 @@ import json
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
 
 from rollmesh.errors import first_line
 from rollmesh.generation.settings import RewardCall
 from rollmesh.limits import MIB
-from rollmesh.rewards.builtin.judge import JudgeQuestion, JudgeSettings
-from rollmesh.rewards.registry import JUDGE, is_url
-from rollmesh.rewards.results import (
-    CallFailed,
+from rollmesh.plugins.errors import CallFailed, UnusableResult
+from rollmesh.rewards.registry import BUILT_INS
+from rollmesh.rewards.retries import ServerBusy, retry_after_s
+from rollmesh.rewards.types import (
+    RewardSample,
+    SampleContext,
     Score,
-    UnusableResult,
     read_group_result,
     read_result,
 )
-from rollmesh.rewards.retries import Busy, asked_wait_s
-from rollmesh.rewards.types import RewardSample, SampleContext
-from rollmesh.utils.redaction import redact_text, redact_url, secrets_in
+from rollmesh.rewards.validation import endpoint_of
+from rollmesh.utils.redaction import redact_text, secrets_in
 
 if TYPE_CHECKING:
     import aiohttp
 
 _MAX_REPLY_BYTES = 16 * MIB
-_WORTH_ANOTHER_TRY = {408, 409, 425, 429}
+_RETRYABLE = {408, 409, 425, 429}
 _BUSY = {429, 503, 529}
-# With these a server turns down what it was sent, and may well take another answer.
-_ANSWER_REFUSED = {400, 413, 422}
+# With these a server turns down what it was sent, and may well take another response.
+_RESPONSE_REFUSED = {400, 413, 422}
 # A shorter value, as in ?v=2, is no key, and hiding it would garble a message.
 _SHORTEST_SECRET = 4
 
 
-def endpoint_of(call: RewardCall) -> str:
-    """The URL that is called, as it was written. Raises ValueError if it is unfit."""
-    url = JudgeSettings.of(call).url if call.function == JUDGE else call.function
-    parts = urlsplit(url)
-    if parts.username or parts.password:
-        raise ValueError("a URL is stored and logged, so it may hold no password; use headers_env")
-    if not (is_url(url) and parts.hostname) or parts.port == 0:
-        raise ValueError(f"{redact_url(url)[:200]!r} is not an HTTP URL with a host")
-    return url
-
-
 def read_headers(call: RewardCall) -> dict[str, str]:
+    """The headers of a call, with their values from the environment."""
     headers = {}
     for header, variable in call.headers_env.items():
         value = os.environ.get(variable, "").strip()
@@ -57,12 +46,15 @@ def read_headers(call: RewardCall) -> dict[str, str]:
                 "to one line of text",
                 is_final=True,
             )
-        is_bare_key = call.function == JUDGE and header.lower() == "authorization"
+        # A built-in calls an OpenAI-style server, whose key may be given bare.
+        is_bare_key = call.function in BUILT_INS and header.lower() == "authorization"
         headers[header] = f"Bearer {value}" if is_bare_key and " " not in value else value
     return headers
 
 
 class RemoteRunner:
+    """The HTTP client for all remote rewards of a pool."""
+
     def __init__(self) -> None:
         self._session: aiohttp.ClientSession | None = None
 
@@ -77,13 +69,13 @@ class RemoteRunner:
         contexts: Sequence[SampleContext],
         timeout_s: float | None,
     ) -> list[Score]:
+        """Score the samples in one request. Raises `CallFailed`."""
         headers = read_headers(call)
         try:
-            if call.function == JUDGE:
-                question = JudgeQuestion(call, samples, contexts)
-                return question.read(
-                    await self._post(question.url, question.body, headers, timeout_s)
-                )
+            if built_in := BUILT_INS.get(call.function):
+                request = built_in.load()(call, samples, contexts)
+                reply = await self._post(request.url, request.body, headers, timeout_s)
+                return list(request.read(reply))
             if call.style == "slime":
                 (sample,), (context,) = samples, contexts
                 body = call.kwargs | {
@@ -136,12 +128,12 @@ class RemoteRunner:
         text = data.decode(errors="replace")
         excerpt = " ".join(_without_secrets(text, url, headers)[:200].split())
         if reply.status >= 300:
-            wait_s = asked_wait_s(reply.headers)
+            wait_s = retry_after_s(reply.headers)
             asked = f", with a wait of {wait_s:g} s" if wait_s else ""
-            raise (Busy if reply.status in _BUSY else CallFailed)(
+            raise (ServerBusy if reply.status in _BUSY else CallFailed)(
                 f"HTTP {reply.status}{asked}: {excerpt}",
-                "answer" if reply.status in _ANSWER_REFUSED else "unreachable",
-                is_final=reply.status < 500 and reply.status not in _WORTH_ANOTHER_TRY,
+                "response" if reply.status in _RESPONSE_REFUSED else "unreachable",
+                is_final=reply.status < 500 and reply.status not in _RETRYABLE,
                 wait_s=wait_s,
             )
         try:
@@ -151,7 +143,7 @@ class RemoteRunner:
 
 
 def _without_secrets(text: str, url: str, headers: dict[str, str]) -> str:
-    """A server may quote the key that it refuses."""
+    """The text without the call's keys, since a server may quote one that it refuses."""
     keys = {key for key in secrets_in(url) if len(key) >= _SHORTEST_SECRET}
     keys |= {value.split()[-1] for value in headers.values()}
     for key in sorted(keys, key=len, reverse=True):

@@ -1,4 +1,4 @@
-"""When a failed reward call is made again."""
+"""When a failed reward call is retried: backoff, and the server's Retry-After."""
 
 import math
 import random
@@ -6,21 +6,21 @@ import time
 from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
 
-from rollmesh.rewards.results import CallFailed
+from rollmesh.plugins.errors import CallFailed
 
 _FIRST_PAUSE_S = 0.5
 _LONGEST_PAUSE_S = 30.0
 # How long one call waits in all for a busy server, if that names a time and if it names none.
-_PATIENCE_S = 300.0
-_BLIND_PATIENCE_S = 15.0
+_MAX_REQUESTED_WAIT_S = 300.0
+_MAX_BUSY_WAIT_S = 15.0
 
 
-class Busy(CallFailed):
+class ServerBusy(CallFailed):
     """The server has asked to be called later."""
 
 
-class Retries:
-    """The tries of one call. A wait for a busy server uses none of them up."""
+class RetrySchedule:
+    """The retries of one call. A wait for a busy server uses none of them up."""
 
     def __init__(self, retries: int, *, is_remote: bool) -> None:
         self._retries = retries
@@ -38,16 +38,16 @@ class Retries:
         if failure.wait_s:
             pause_s = failure.wait_s + random.uniform(0.1, _FIRST_PAUSE_S)
             self._waited_s += pause_s
-            return pause_s if self._waited_s <= _PATIENCE_S + _FIRST_PAUSE_S else None
+            return pause_s if self._waited_s <= _MAX_REQUESTED_WAIT_S + _FIRST_PAUSE_S else None
         self._failures += 1
-        waits_on = isinstance(failure, Busy) and self._retries
-        if self._failures > self._retries and not (waits_on and self._waited_s < _BLIND_PATIENCE_S):
+        is_busy = isinstance(failure, ServerBusy) and self._waited_s < _MAX_BUSY_WAIT_S
+        if self._failures > self._retries and not (is_busy and self._retries):
             return None
         self._waited_s += pause_s
         return pause_s if self._is_remote or failure.kind == "unreachable" else 0
 
 
-def asked_wait_s(headers: Mapping[str, str]) -> float:
+def retry_after_s(headers: Mapping[str, str]) -> float:
     """The wait that a reply's headers ask for, or 0. `headers` must ignore letter case."""
     for name in ("retry-after-ms", "x-ms-retry-after-ms", "retry-after"):
         text = headers.get(name, "")

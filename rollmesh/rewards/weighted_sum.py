@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from rollmesh.generation.settings import Reward, RewardPart
 from rollmesh.limits import MAX_ENTRIES, MAX_REWARD
-from rollmesh.rewards.registry import OVERLONG
-from rollmesh.rewards.results import Score
+from rollmesh.rewards.registry import BUILT_INS
+from rollmesh.rewards.types import Score
 
 T = TypeVar("T")
 
@@ -29,19 +29,22 @@ def sum_parts(parts: Sequence[RewardPart], scores: Sequence[Score]) -> Score:
     total = max(-MAX_REWARD, min(MAX_REWARD, math.fsum(terms))) if terms and not is_lost else None
     error = next((score.error for score in scores if score.error), "")
     takes_lowest = any(score.takes_lowest for score in scores)
-    return Score(total, _cut(own | components), error, _cut(notes), takes_lowest)
+    return Score(
+        total, _first_entries(own | components), error, _first_entries(notes), takes_lowest
+    )
 
 
-def _cut(entries: dict[str, T]) -> dict[str, T]:
+def _first_entries(entries: dict[str, T]) -> dict[str, T]:
     return dict(islice(entries.items(), MAX_ENTRIES))
 
 
 def task_score(reward: Reward, total: float, components: Mapping[str, float]) -> float | None:
-    """A sample's reward without the overlong penalty, or None if only that scored it.
+    """A sample's reward without penalties such as `overlong`, or None if only they scored it.
 
     It is summed afresh, since taking the penalty off the total would leave rounding errors.
     """
-    task = [part for part in reward.parts if part.function != OVERLONG]
+    penalties = {name for name, built_in in BUILT_INS.items() if built_in.is_penalty}
+    task = [part for part in reward.parts if part.function not in penalties]
     # An agent's own score has no parts.
     is_summed = any(part.name in components for part in reward.parts)
     if not is_summed or len(task) in (0, len(reward.parts)):

@@ -1,4 +1,4 @@
-"""The trial in `check`, the `score` command, and what a run does about a reward that is no use."""
+"""The dry run in `check`, the `score` command, and what a run does about a useless reward."""
 
 import json
 import subprocess
@@ -25,7 +25,7 @@ WITH_PENALTY = (
 )
 
 
-async def trial(job, body, *assignments):
+async def dry_run(job, body, *assignments):
     (job.folder / "own.py").write_text(f"import re, socket\ndef score(sample):\n    return {body}")
     config = job.load("reward.function=own.py:score", *assignments, unset=["eval"])
     return (await try_job(config, load_run_data(config, Tokenizer(config.model.source)))).warnings
@@ -39,9 +39,9 @@ async def trial(job, body, *assignments):
         ("{'acc': 1}", r"its keys are \['acc'\]"),
     ],
 )
-async def test_the_trial_refuses_a_reward_that_cannot_work(job, body, words):
+async def test_the_dry_run_refuses_a_reward_that_cannot_work(job, body, words):
     with pytest.raises(InputError, match=rf"own\.py:score.*train\.jsonl, line 1: .*{words}"):
-        await trial(job, body)
+        await dry_run(job, body)
 
 
 @pytest.mark.parametrize(
@@ -54,15 +54,15 @@ async def test_the_trial_refuses_a_reward_that_cannot_work(job, body, words):
         ("None", "returned None"),
     ],
 )
-async def test_the_trial_lets_an_odd_answer_pass(job, body, warning):
-    assert [warning in text for text in await trial(job, body)] == ([True] if warning else [])
+async def test_the_dry_run_lets_an_odd_response_pass(job, body, warning):
+    assert [warning in text for text in await dry_run(job, body)] == ([True] if warning else [])
 
 
-async def test_the_trial_only_warns_of_a_service_that_is_not_up(job):
+async def test_the_dry_run_only_warns_of_a_service_that_is_not_up(job):
     with Endpoint() as closed:
         port = closed.url.rpartition(":")[2]
-    (own,) = await trial(job, f"socket.create_connection(('127.0.0.1', {port}))")
-    (url,) = await trial(job, "0", f"reward.function={closed.url}")
+    (own,) = await dry_run(job, f"socket.create_connection(('127.0.0.1', {port}))")
+    (url,) = await dry_run(job, "0", f"reward.function={closed.url}")
     assert "ConnectionRefusedError" in own and "Cannot connect" in url
 
 
@@ -151,7 +151,7 @@ def test_a_reward_that_never_varies_draws_one_warning_and_a_learnt_task_none(job
     assert advice(job, {}, flat, flat, flat) == [""] * 4
 
 
-def test_answers_that_are_mostly_cut_off_draw_a_warning(job):
+def test_responses_that_are_mostly_cut_off_draw_a_warning(job):
     most = {"truncated_fraction": 0.6}
     assert "max_new_tokens = 8. Raise it" in advice(job, {"truncated_fraction": 1})[0]
     assert [*map(bool, advice(job, most, most, {}, most, most, most))] == [False] * 5 + [True]

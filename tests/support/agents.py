@@ -29,7 +29,7 @@ def _takes(name, task):
 
 
 async def unruly(task):
-    """One episode for each vice in the metadata. The rest behave."""
+    """One episode misbehaves in each way that `metadata["vices"]` names. The rest behave."""
     vice = next((name for name in task.metadata["vices"] if _takes(name, task)), None)
     if vice == "silent":
         return None

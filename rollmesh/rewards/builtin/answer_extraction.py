@@ -94,7 +94,7 @@ class _Found(NamedTuple):
 
 
 def find_answer(text: str, question: str = "", *, is_cut: bool = False) -> list[str]:
-    """Its formulas, as written: several for "2 or 3", and none if the text settles on nothing."""
+    """The final answer's formulas, as written: several for "2 or 3", and none if there is none."""
     if (marked := marked_answer(text)) is not None:
         return marked
     for quoted, bare in _JSON_ANSWER.findall(text)[-1:]:
@@ -105,7 +105,7 @@ def find_answer(text: str, question: str = "", *, is_cut: bool = False) -> list[
     for phrase in reversed(list(_PHRASE.finditer(prose))[-_MAX_PHRASES:]):
         stated = re.sub(r"^(\**)(?:[Oo]ption|[Cc]hoice) ", r"\1", phrase["stated"])
         sentence = _sentences(stated)[0]
-        # A whole solution may follow "Answer:", and then its first figure is not the answer.
+        # A whole solution may follow "Answer:", and then its first number is not the answer.
         starts_solution = phrase["link"] == ":" and WORD.match(stated)
         if starts_solution and re.search(r"\d", prose[phrase.end() + len(sentence) :]):
             continue
@@ -116,7 +116,7 @@ def find_answer(text: str, question: str = "", *, is_cut: bool = False) -> list[
 
 
 def marked_answer(text: str) -> list[str] | None:
-    """The last mark counts, so a series of guesses is worth no more than one."""
+    """The answer in the last `\\boxed{}` or `####`, so that more guesses are worth no more."""
     boxes = list(_boxes(text))
     for hashes in list(_HASHES.finditer(text))[-1:]:
         if not boxes or boxes[-1].end <= hashes.start():
@@ -130,7 +130,7 @@ def _unless_code(block: re.Match[str]) -> str:
 
 
 def _boxes(text: str) -> Iterator[_Found]:
-    """A box that was cut off is empty."""
+    """Each `\\boxed{}` in the text. One that was cut off is empty."""
     for box in _BOX.finditer(text):
         end, formula = box.end(), (box[2] or "").rstrip(".")
         depth, inside = 1, text[end : end + MAX_FORMULA_CHARACTERS] if box[1] else ""
@@ -169,12 +169,12 @@ def _stated(text: str) -> list[str]:
 def _concluded(prose: str, question: str, is_cut: bool) -> list[str]:
     """The result in the last sentence that has a number."""
     sentences = _sentences(prose)
-    given = {_figure(number.formula) for number in _quantities(question)}
+    given = {_bare_number(number.formula) for number in _quantities(question)}
     has_digits = re.search(r"\d", prose)
     for sentence in reversed(sentences):
         is_unfinished = is_cut and sentence is sentences[-1] and sentence[-1:] not in ".!。"
         text = _with_digits(sentence)
-        # Among figures, "the two methods" is no result.
+        # Among digits, "the two methods" is no result.
         if has_digits and not re.search(r"(?:\bis|equals|[是于])[ *]*\d+\W*\Z", text):
             text = with_signs(sentence)
         if len(sentences) > 1 and not (re.search(r"\d", text) or _quantities(text)):
@@ -185,7 +185,7 @@ def _concluded(prose: str, question: str, is_cut: bool) -> list[str]:
         for index in _candidates(text, found):
             start, end, formula = found[index]
             is_aside, clause, is_result = _role(text, found[index])
-            is_new = is_result or _figure(formula) not in given
+            is_new = is_result or _bare_number(formula) not in given
             is_stated = is_result or _AFTER_VERB.search(text[:start])
             if (is_cut and not is_new) or (is_unfinished and not is_stated):
                 continue
@@ -227,7 +227,7 @@ def _quantities(text: str) -> list[_Found]:
 
 
 def _candidates(text: str, found: Sequence[_Found]) -> Iterator[int]:
-    """Not the operands of a sum."""
+    """The indices of the quantities that could be the answer, which an operand cannot."""
     for index, (start, end, _) in enumerate(found):
         before = text[max(0, start - 30) : start]
         if not (_AFTER_OPERATOR.search(before) or _BEFORE_OPERATOR.match(text, end)):
@@ -265,5 +265,5 @@ def _with_joined(text: str, found: Sequence[_Found], index: int) -> list[str]:
     return [quantity.formula for quantity in found[first : last + 1]]
 
 
-def _figure(formula: str) -> str:
+def _bare_number(formula: str) -> str:
     return without_thousands(formula).lstrip("$€£¥")

@@ -46,7 +46,7 @@ def final_text(sample: RewardSample, context: SampleContext | None = None) -> st
 
 
 def label_answer(label: str) -> str:
-    """A label may be a whole model response, with its reasoning and its tags."""
+    """The answer in a label, which may be a whole response with its reasoning and its tags."""
     return _last_block(outside_reasoning(label))
 
 
@@ -92,7 +92,7 @@ def _last_block(reply: str) -> str:
 
 
 def _before_stop(text: str, stops: Sequence[str]) -> str:
-    """A stop such as `</answer>` stays, since it closes what the text has opened."""
+    """The text up to its stop string. One such as `</answer>` stays, since it closes a block."""
     for stop in stops:
         # A stop token's text may also stand earlier, within other tokens.
         start = len(text) - len(stop) if text.endswith(stop) else text.find(stop)

@@ -1,4 +1,4 @@
-"""The built-in rewards for an answer's form and length."""
+"""The built-in rewards for a response's form and length."""
 
 import re
 from collections.abc import Sequence
@@ -38,7 +38,7 @@ def tagged_format(
     tags: Sequence[str] = ("think", "answer"),
     text_after: bool = False,
 ) -> float:
-    """1 when the answer is one block for each tag, in order."""
+    """1 when the response is one block for each tag, in order."""
     if isinstance(tags, str) or not tags or not all(isinstance(t, str) and t for t in tags):
         raise ValueError(f'kwargs.tags is a list such as ["think", "answer"]; got {tags!r:.60}')
     marks = [mark for tag in tags for mark in (f"<{tag}>", f"</{tag}>")]

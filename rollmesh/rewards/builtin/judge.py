@@ -9,13 +9,13 @@ import xxhash
 from pydantic import Field, ValidationError
 
 from rollmesh.generation.settings import Frozen, RewardCall
+from rollmesh.plugins.errors import UnusableResult
 from rollmesh.rewards.builtin.final_text import outside_reasoning, reply_text
-from rollmesh.rewards.results import Score, UnusableResult
-from rollmesh.rewards.types import RewardSample, SampleContext
+from rollmesh.rewards.types import RewardSample, SampleContext, Score
 from rollmesh.runs.samples import messages_text
 from rollmesh.utils.json import to_json
 
-_TOP = 10
+_MAX_GRADE = 10
 # Servers differ less in their names for these than in those for a normal end.
 _CUT_OFF = re.compile("length|max_|filter|abort|error", re.IGNORECASE)
 _INSTRUCTIONS = """\
@@ -31,6 +31,8 @@ _COMPARISON = "Rank the answers against each other: a better answer must get a h
 
 
 class JudgeSettings(Frozen):
+    """The judge's `kwargs`."""
+
     url: str
     model: str
     criteria: str = "The answer is correct, complete and clear."
@@ -40,9 +42,9 @@ class JudgeSettings(Frozen):
     options: dict[str, Any] = Field(default_factory=dict)
 
     @classmethod
-    def of(cls, call: RewardCall) -> "JudgeSettings":
+    def of(cls, kwargs: dict[str, Any]) -> "JudgeSettings":
         try:
-            return cls.model_validate(call.kwargs)
+            return cls.model_validate(kwargs)
         except ValidationError as error:
             problem = error.errors()[0]
             raise ValueError(
@@ -52,10 +54,12 @@ class JudgeSettings(Frozen):
 
 
 class JudgeQuestion:
+    """One chat completion that grades some samples: `body` is posted to `url`."""
+
     def __init__(
         self, call: RewardCall, samples: Sequence[RewardSample], contexts: Sequence[SampleContext]
     ) -> None:
-        settings = JudgeSettings.of(call)
+        settings = JudgeSettings.of(call.kwargs)
         first = samples[0]
         shared = 0
         while all(
@@ -64,7 +68,7 @@ class JudgeQuestion:
         ):
             shared += 1
         self._responses = [
-            _answer(sample, context, shared, settings.use_reasoning)
+            _graded_text(sample, context, shared, settings.use_reasoning)
             for sample, context in zip(samples, contexts, strict=True)
         ]
         # Equal texts get one score. The order is arbitrary, as judges favour some places.
@@ -78,10 +82,10 @@ class JudgeQuestion:
         instructions = _INSTRUCTIONS.format(
             criteria=settings.criteria,
             comparison=_COMPARISON if len(texts) > 1 else "",
-            top=_TOP,
+            top=_MAX_GRADE,
             example="{" + ", ".join(f'"{number}": SCORE' for number in self._ids.values()) + "}",
         )
-        # Escaped, so that the judge's tokenizer finds no special token in an answer.
+        # Escaped, so that the judge's tokenizer finds no special token in a response.
         data = re.sub(r"<(?=[|\uff5c/\w][^\s<>]*>)", r"\\u003c", to_json(material))
         data = re.sub(r"\[(?=/?[A-Z_]+\])", r"\\u005b", data)
         messages = [{"role": "system", "content": instructions}, {"role": "user", "content": data}]
@@ -90,7 +94,13 @@ class JudgeQuestion:
         self.url = f"{base}/chat/completions{mark}{query}"
         self.body = settings.options | {"model": settings.model, "messages": messages}
 
+    @staticmethod
+    def endpoint(kwargs: dict[str, Any]) -> str:
+        """The server's URL as the config has it. Raises ValueError for any bad kwarg."""
+        return JudgeSettings.of(kwargs).url
+
     def read(self, reply: Any) -> list[Score]:
+        """A score for each sample, from the server's reply. Raises `UnusableResult`."""
         match reply:
             case {"choices": [{"finish_reason": str(reason)}, *_]} if _CUT_OFF.search(reason):
                 raise UnusableResult(
@@ -99,7 +109,7 @@ class JudgeQuestion:
                 )
         try:
             text = reply["choices"][0]["message"]["content"] or ""
-            # The last object is the verdict. An earlier one may be quoted from an answer.
+            # The last object is the verdict. An earlier one may be quoted from a response.
             *_, last, rest = re.split(r"(\{[^{}]*\})", outside_reasoning(text))
             verdict = json.loads(last)
             grades = {number: float(str(verdict[number])) for number in self._ids.values()}
@@ -109,16 +119,20 @@ class JudgeQuestion:
             ) from None
         if re.search(r"\w", rest) and any(last in response for response in self._responses):
             raise UnusableResult(f"the judge's last scores are a quotation: {_content(reply)}")
-        if not all(0 <= grade <= _TOP for grade in grades.values()):
-            raise UnusableResult(f"the judge's scores are not from 0 to {_TOP}: {verdict!r:.200}")
+        if not all(0 <= grade <= _MAX_GRADE for grade in grades.values()):
+            raise UnusableResult(
+                f"the judge's scores are not from 0 to {_MAX_GRADE}: {verdict!r:.200}"
+            )
         return [
-            Score(grades[self._ids[response]] / _TOP).with_extras({"verdict": text})
+            Score(grades[self._ids[response]] / _MAX_GRADE).with_extras({"verdict": text})
             for response in self._responses
         ]
 
 
-def _answer(sample: RewardSample, context: SampleContext, start: int, use_reasoning: bool) -> str:
-    """Where episodes part before their last reply, all that follows is the answer."""
+def _graded_text(
+    sample: RewardSample, context: SampleContext, start: int, use_reasoning: bool
+) -> str:
+    """What the judge grades: the last reply, or all that follows where the episodes diverge."""
     messages = sample.messages[start:]
     if len(messages) > 1 or any(message.get("tool_calls") for message in messages):
         hidden = {} if use_reasoning else {"reasoning_content": None}

@@ -56,7 +56,7 @@ _NO_OPTION = re.compile(
 
 def math_reward(sample: RewardSample, context: SampleContext | None = None) -> float:
     """1 when the final answer equals the label, which is an answer or a worked solution."""
-    # It takes a second, which the first call spends before any clock runs.
+    # It takes a second, which the first call spends before any timeout runs.
     import math_verify  # noqa: F401
 
     labels = [_label_formula(text) for text in label_texts(sample.label)]
@@ -83,7 +83,7 @@ def _question(sample: RewardSample) -> str:
 
 
 def _label_formula(label: str) -> str:
-    """A bare answer is taken whole, so that `2x + 1` is not read as 1, nor `2 or 3` as 3."""
+    """The label's formula. A bare answer is taken whole, so that `2x + 1` is not read as 1."""
     label = plain_digits(label_answer(label) or label)
     prose = LATEX_TEXT.sub("", label)
     words = [word for word in WORD.findall(prose) if word not in ("or", "and")]
@@ -133,7 +133,7 @@ def _option(formula: str) -> tuple[str, str]:
 
 
 def _repeats(answer: str, question: str) -> bool:
-    """Asked for 7 + 5, the model earns nothing with 7 + 5."""
+    """Whether the answer only repeats the question's sum, as 7 + 5 would for 7 + 5."""
     asked = re.sub(r"\s", "", _operators(question))
     answer = re.sub(r"\s", "", _operators(answer))
     return bool(re.fullmatch(r"[(\d.]+(?:[-+*][()\d.]+)+", answer)) and answer in asked
@@ -177,7 +177,7 @@ def _readings(formula: str, other: str, question: str) -> list[str]:
     if number := re.fullmatch(rf"(-?{_DECIMAL})\s*(?:\\?%|percent)", unwrapped):
         return [number[1], f"{Decimal(number[1]) / 100:f}"]
     if number := re.fullmatch(rf"(-?{_DECIMAL})\s*{SCALE}[^\d]*", unwrapped):
-        # A question that asks "how many million" has the bare figure as its label.
+        # A question that asks "how many million" has the bare number as its label.
         bare = [number[1]] if number[2] in question else []
         return [f"{Decimal(number[1]) * SCALES[number[2]]:f}", *bare]
     if re.fullmatch(r"-?\d+,\d+", formula):

@@ -39,18 +39,19 @@ _NEGATIVE = re.compile(r"(?:\bnegative |(?:^|(?<=\bis ))minus |负)(?=\d)")
 
 
 def plain_digits(text: str) -> str:
-    """With the digits of every script in ASCII, and full-width forms and ligatures undone."""
+    """The text with all scripts' digits in ASCII, and full-width forms and ligatures undone."""
     text = _OTHER_GROUPS.sub(lambda number: re.sub(r"\D", "", number[0]), text.replace("{,}", ","))
     text = unicodedata.normalize("NFC", _NOT_ASCII.sub(_plain_character, text.translate(_SIGNS)))
     return _DOTTED_GROUPS.sub(lambda number: number[0].replace(".", "").replace(",", "."), text)
 
 
 def without_thousands(text: str) -> str:
+    """The text without thousands separators."""
     return THOUSANDS.sub(lambda number: number[0].replace(",", ""), text)
 
 
 def words_to_digits(text: str) -> str:
-    """English and Chinese number words. A "one" within a sentence is mostly no number."""
+    """The text with English and Chinese number words as digits, but for "one" as an article."""
 
     def digits(number: re.Match[str]) -> str:
         words = re.findall(rf"{_ENGLISH}|{_HAN}", number[0].lower())
@@ -70,6 +71,7 @@ def words_to_digits(text: str) -> str:
 
 
 def with_signs(text: str) -> str:
+    """The text with "negative 5" and the like as "-5"."""
     return _NEGATIVE.sub("-", text)
 
 

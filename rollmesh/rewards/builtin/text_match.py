@@ -39,6 +39,7 @@ def token_f1(sample: RewardSample, context: SampleContext | None = None) -> floa
 
 
 def is_accepted(answer: str, label: Any) -> bool:
+    """Whether an answer has exactly the words of the label, or of one of a list of labels."""
     return _words(answer) in accepted_answers(label)
 
 
@@ -48,11 +49,12 @@ def _f1(answer: list[str], label: list[str]) -> float:
 
 
 def accepted_answers(label: Any) -> list[list[str]]:
+    """The words of each answer that the label accepts."""
     return [_words(label_answer(text) or text) for text in label_texts(label)]
 
 
 def label_texts(label: Any) -> list[str]:
-    """A list of labels means that any one of them is right."""
+    """Each accepted answer as text. Raises ValueError for a label that holds anything else."""
     labels = label if isinstance(label, list) else [label]
     if not labels or not all(isinstance(item, str | int | float) for item in labels):
         raise ValueError(
@@ -68,7 +70,7 @@ def _as_text(label: str | float) -> str:
 
 
 def _words(text: str) -> list[str]:
-    """Symbols such as + and < stay, and so does a mark that changes a number."""
+    """The words to compare. Symbols such as + and < stay, as does a mark that changes a number."""
     text = plain_digits(_BOXED.sub("", text)).replace("İ", "i").casefold()
     # These part words without a space.
     text = re.sub("[、。—](?!\\d)", " ", text)

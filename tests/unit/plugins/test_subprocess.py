@@ -16,8 +16,9 @@ from rollmesh.agents.pool import AgentPool
 from rollmesh.config.sections.agent import AgentSection
 from rollmesh.config.sections.reward import RewardSection
 from rollmesh.generation.proto_convert import reward_from_proto, reward_to_proto
+from rollmesh.plugins.errors import CallFailed
 from rollmesh.rewards.pool import RewardPool
-from rollmesh.rewards.results import CallFailed, Score
+from rollmesh.rewards.types import Score
 from tests.support.endpoint import Endpoint
 from tests.support.jobs import wait_until
 
@@ -128,7 +129,7 @@ async def test_a_pool_or_a_helper_that_a_reward_keeps_lives_on(as_reward):
     assert first.reward and others == [first] * 2
 
 
-async def test_each_way_to_end_is_named_and_only_an_outage_is_not_the_answers(run):
+async def test_each_way_to_end_is_named_and_only_an_outage_is_not_the_responses_fault(run):
     with Endpoint() as closed:
         port = int(closed.url.rpartition(":")[2].partition("/")[0])
     silent = "s = socket.socketpair(); s[0].settimeout(.01); s[0].makefile().read()"
@@ -152,7 +153,7 @@ async def test_each_way_to_end_is_named_and_only_an_outage_is_not_the_answers(ru
         assert (score.reward, score.takes_lowest) == (None, not is_outage), code
 
 
-async def test_an_agents_own_clock_is_no_outage_but_a_clients_is(as_agent):
+async def test_an_agents_own_timeout_is_no_outage_but_a_clients_is(as_agent):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"http://127.0.0.1:{silent.getsockname()[1]}"
         for own_s, clients_s in ((0.2, 60), (60, 0.2)):

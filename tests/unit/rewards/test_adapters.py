@@ -1,4 +1,4 @@
-"""Files in each system's convention, run as they are by a worker's grader."""
+"""Files in each system's convention, run as they are by a worker's scorer."""
 
 import json
 from types import SimpleNamespace
@@ -89,7 +89,7 @@ def encode(text):
 
 
 PROMPT_IDS = [BOS, *encode("user: 2+2?"), END, *encode("assistant:")]
-# The first answer has a tag that is a special token, and ends. The second is cut off.
+# The first response has a tag that is a special token, and ends. The second is cut off.
 IDS = [[TAG, *encode("4"), END], encode("55555")]
 
 
@@ -109,10 +109,10 @@ async def pool(folder):
 
 
 @pytest.fixture(scope="module")
-def grade(pool, tiny):
+def score_group(pool, tiny):
     tokenizer = Tokenizer(str(tiny.folder("llama")))
 
-    async def grade(table, metadata=None, **changes):
+    async def score_group(table, metadata=None, **changes):
         reward = RewardSection(retries=0, **table)
         await pool.check({"reward": reward})
         row = {"prompt": {"messages": MESSAGES}, "label_json": '"4"', "sampling__max_new_tokens": 5}
@@ -133,7 +133,7 @@ def grade(pool, tiny):
         await scorer.score(asked, parse_request(asked, tokenizer, scorer.listed), group)
         return group.samples
 
-    return grade
+    return score_group
 
 
 def rewards(samples):
@@ -144,32 +144,35 @@ def seen(sample):
     return json.loads(sample.reward_notes["seen"])
 
 
-async def test_a_native_response_keeps_a_tag_and_loses_the_end_token(grade):
-    first, _ = await grade({"function": "native.py:score"})
+async def test_a_native_response_keeps_a_tag_and_loses_the_end_token(score_group):
+    first, _ = await score_group({"function": "native.py:score"})
     assert first.reward_notes["seen"] == "<tag>4"
-    assert rewards(await grade({"function": "regex", "kwargs": {"pattern": "^<tag>4$"}})) == [1, 0]
+    assert rewards(await score_group({"function": "regex", "kwargs": {"pattern": "^<tag>4$"}})) == [
+        1,
+        0,
+    ]
 
 
-async def test_trl(grade):
+async def test_trl(score_group):
     accuracy = {"function": "for_trl.py:accuracy_reward", "style": "trl"}
-    assert rewards(await grade(accuracy, label_column="solution")) == [1, None]
+    assert rewards(await score_group(accuracy, label_column="solution")) == [1, None]
 
     spy = accuracy | {"function": "for_trl.py:spy", "kwargs": {"k": 1}}
-    samples = await grade(spy, {"level": 2, "completion": "unused"}, label_column="solution")
+    samples = await score_group(spy, {"level": 2, "completion": "unused"}, label_column="solution")
     completions = [[{"role": "assistant", "content": text}] for text in ("4", "55555")]
     columns = {"solution": ["4", "4"], "level": [2, 2], "k": 1}
     assert seen(samples[0]) == [[MESSAGES] * 2, completions, IDS, columns]
     assert [dict(s.components) for s in samples] == [{"progress": 0.25, "place": n} for n in (0, 1)]
 
     alone = spy | {"mode": "per_sample"}
-    first, _ = await grade(alone, prompt={"text": "2+2?"}, prompt_column="question")
+    first, _ = await score_group(alone, prompt={"text": "2+2?"}, prompt_column="question")
     assert seen(first) == [["2+2?"], ["4"], IDS[:1], {"question": ["2+2?"], "label": ["4"], "k": 1}]
 
 
 @pytest.mark.parametrize(
     "table", [{"function": "for_verl.py"}, {"function": "for_verl.py:batched", "mode": "group"}]
 )
-async def test_verl(grade, table):
+async def test_verl(score_group, table):
     table = table | {"style": "verl", "kwargs": {"bonus": 0.5}}
     added = {"num_turns": 2, "rollout_reward_scores": {}}
     for extra_info in ({"index": 7}, None):
@@ -178,14 +181,16 @@ async def test_verl(grade, table):
             "reward_model": {"ground_truth": "4"},
             "extra_info": extra_info,
         }
-        samples = await grade(table, row, label_column="reward_model.ground_truth")
+        samples = await score_group(table, row, label_column="reward_model.ground_truth")
         assert rewards(samples) == [1.5, 0.5] and samples[0].components == {"acc": 1}
         assert seen(samples[0]) == ["sums", "4", "4", (extra_info or {}) | added]
 
 
-async def test_slime(grade):
+async def test_slime(score_group):
     table = {"function": "for_slime.rm.reward_func", "style": "slime", "key": "value"}
-    samples = await grade(table, {"metadata": {"rm_type": "math"}, "tools": '[{"name": "add"}]'})
+    samples = await score_group(
+        table, {"metadata": {"rm_type": "math"}, "tools": '[{"name": "add"}]'}
+    )
     sample, args = seen(samples[0])
     assert rewards(samples) == [1, 0] and seen(samples[1])[0]["status"] == "TRUNCATED"
     assert sample == {
@@ -204,44 +209,44 @@ async def test_slime(grade):
     assert (args["rollout_max_response_len"], args["n_samples_per_prompt"]) == (5, 2)
 
     group = {"function": "for_slime.rm.group_rm", "mode": "group", "kwargs": {"scale": 2}}
-    assert rewards(await grade(table | group)) == [40, 42]
+    assert rewards(await score_group(table | group)) == [40, 42]
 
 
-async def test_areal(grade):
+async def test_areal(score_group):
     table = {"function": "for_areal.py:reward_fn", "style": "areal"}
-    assert rewards(await grade(table, label_json='"5"', label_column="answer")) == [0, 1]
+    assert rewards(await score_group(table, label_json='"5"', label_column="answer")) == [0, 1]
 
     spy = table | {"function": "for_areal.py:spy"}
-    first, _ = await grade(spy, {"id": 1}, prompt_column="messages", label_column="answer")
+    first, _ = await score_group(spy, {"id": 1}, prompt_column="messages", label_column="answer")
     row = {"messages": MESSAGES, "answer": "4", "id": 1}
     assert seen(first) == [RENDERED, "<tag>4<end>", PROMPT_IDS, IDS[0], row]
     # A column called `prompt` gives way to the argument of that name.
-    assert seen((await grade(spy))[0])[-1] == {"label": "4"}
+    assert seen((await score_group(spy))[0])[-1] == {"label": "4"}
 
 
-async def test_parts_are_weighted_and_take_from_their_table_what_applies(grade):
+async def test_parts_are_weighted_and_take_from_their_table_what_applies(score_group):
     parts = [
         {"name": "right", "function": "for_trl.py:accuracy_reward", "weight": 2.0},
         {"name": "own", "function": "native.py:score", "style": "native", "weight": -0.25},
         {"name": "long", "function": "overlong", "kwargs": {"buffer": 4}},
     ]
-    samples = await grade({"style": "trl", "parts": parts}, label_column="solution")
+    samples = await score_group({"style": "trl", "parts": parts}, label_column="solution")
     assert rewards(samples) == [2 - 0.25 - 0.5, -0.25 - 1]
     assert samples[0].components == {"right": 1, "own": 1, "own/size": 6, "long": -0.5}
     assert "right" not in samples[1].components and samples[1].reward_notes["own/seen"] == "55555"
 
 
-async def test_parts_that_return_none_or_fail(grade):
+async def test_parts_that_return_none_or_fail(score_group):
     first = {"name": "first", "function": "native.py:only_first", "mode": "group"}
     nothing = {"name": "nothing", "function": "native.py:nothing"}
-    assert rewards(await grade({"parts": [first, nothing]})) == [4, None]
+    assert rewards(await score_group({"parts": [first, nothing]})) == [4, None]
 
     parts = [first, {"name": "b", "function": "native.py:score", "kwargs": {"broken_on": "<tag>4"}}]
-    assert rewards(await grade({"parts": parts})) == [None, 1]
-    zeroed = await grade({"parts": parts, "on_error": "zero"})
+    assert rewards(await score_group({"parts": parts})) == [None, 1]
+    zeroed = await score_group({"parts": parts, "on_error": "zero"})
     assert rewards(zeroed) == [4, 1] and "native.py, line 4" in zeroed[0].reward_error
     with pytest.raises(Internal, match="cannot"):
-        await grade({"parts": parts, "on_error": "fail"})
+        await score_group({"parts": parts, "on_error": "fail"})
 
 
 PART = {"name": "a", "function": "math"}

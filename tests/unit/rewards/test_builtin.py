@@ -131,9 +131,9 @@ def test_the_overlong_penalty_equals_trls():
     for _ in range(200):
         limit = generator.randint(1, 40)
         buffer, length = generator.randint(1, limit), generator.randint(0, 50)
-        (wanted,) = get_soft_overlong_punishment(limit, buffer)([[1] * length])
+        (expected,) = get_soft_overlong_punishment(limit, buffer)([[1] * length])
         answer = sample(length=length)
-        assert overlong(answer, context(max_new_tokens=limit), buffer=buffer) == wanted
+        assert overlong(answer, context(max_new_tokens=limit), buffer=buffer) == expected
         assert (
-            overlong(answer, context(max_new_tokens=7), buffer=buffer, max_tokens=limit) == wanted
+            overlong(answer, context(max_new_tokens=7), buffer=buffer, max_tokens=limit) == expected
         )

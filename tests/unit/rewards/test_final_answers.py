@@ -121,7 +121,7 @@ async def test_a_worker_tells_the_built_ins_what_they_need(tiny, tmp_path):
     tokenizer = Tokenizer(str(tiny.folder("llama")))
     four, stop = (tokenizer.encode(text)[len(tokenizer.encode("")) :] for text in ("4", "\nQ:"))
 
-    async def grade(table, *samples, **sampling):
+    async def score_group(table, *samples, **sampling):
         reward = RewardSection(**table)
         asked = request(label_json='"4"', **{f"sampling__{k}": v for k, v in sampling.items()})
         asked.reward.CopyFrom(reward_to_proto(reward))
@@ -131,9 +131,9 @@ async def test_a_worker_tells_the_built_ins_what_they_need(tiny, tmp_path):
             Group(samples=samples),
         )
         await scorer.score(asked, parse_request(asked, tokenizer, scorer.listed), group)
-        return [row.reward if row.HasField("reward") else None for row in group.samples]
+        return [sampled.reward if sampled.HasField("reward") else None for sampled in group.samples]
 
-    def row(ids, mask=(), **more):
+    def sampled(ids, mask=(), **more):
         text, spans = tokenizer.decode_response(ids), [{"end": len(ids)}]
         ended = {"finish_reason": "FINISH_REASON_STOP", "version_spans": spans}
         return Sample(token_ids=ids, text=text, loss_mask=mask, **ended, **more)
@@ -141,20 +141,22 @@ async def test_a_worker_tells_the_built_ins_what_they_need(tiny, tmp_path):
     def episode(*runs, **more):
         """Sampled and inserted tokens, in turn."""
         mask = [index % 2 == 0 for index, length in enumerate(runs) for _ in range(length)]
-        return row(four * len(mask), mask, **more)
+        return sampled(four * len(mask), mask, **more)
 
     async with RewardPool(tmp_path, max_concurrent=1) as pool:
-        rows = [row(four + stop), row([TAG, *four, END]), row(four + stop[:2])]
-        assert await grade({"function": "exact_match"}, *rows, stop=["\nQ:"]) == [1, 1, 0]
-        rows = [row(four + stop[1:2])]
-        assert await grade({"function": "exact_match"}, *rows, stop_token_ids=stop[1:2]) == [1]
+        samples = [sampled(four + stop), sampled([TAG, *four, END]), sampled(four + stop[:2])]
+        assert await score_group({"function": "exact_match"}, *samples, stop=["\nQ:"]) == [1, 1, 0]
+        samples = [sampled(four + stop[1:2])]
+        assert await score_group(
+            {"function": "exact_match"}, *samples, stop_token_ids=stop[1:2]
+        ) == [1]
 
         table = {"function": "overlong", "kwargs": {"buffer": 16}}
-        rows = [episode(40, 50, 40), episode(56, 50, 4)]
-        assert await grade(table, *rows, max_new_tokens=64) == [0, -0.5]
+        samples = [episode(40, 50, 40), episode(56, 50, 4)]
+        assert await score_group(table, *samples, max_new_tokens=64) == [0, -0.5]
         table["kwargs"]["max_tokens"] = 100
-        rows = [episode(40, 50, 40, episode=0), episode(12, episode=0)]
-        assert await grade(table, *rows, max_new_tokens=64) == [-0.5, -0.5]
+        samples = [episode(40, 50, 40, episode=0), episode(12, episode=0)]
+        assert await score_group(table, *samples, max_new_tokens=64) == [-0.5, -0.5]
 
 
 def test_the_arguments_of_a_last_tool_call_are_no_answer():
@@ -306,7 +308,7 @@ def test_math_prefers_a_number_that_the_question_did_not_give():
         ("7 + 5 = 12. Then we add 4 and", 0),
     ],
 )
-def test_math_takes_no_guess_from_an_answer_that_was_cut_off(response, score):
+def test_math_takes_no_guess_from_a_response_that_was_cut_off(response, score):
     assert math_reward(sample(response, 12, finish_reason="length")) == score
 
 

@@ -10,7 +10,7 @@ from rollmesh.config.sections.reward import RewardSection
 from rollmesh.errors import InputError, Internal
 from rollmesh.rewards.builtin.text_match import exact_match, token_f1
 from rollmesh.rewards.pool import RewardPool
-from rollmesh.rewards.results import Score, read_group_result, read_result
+from rollmesh.rewards.types import Score, read_group_result, read_result
 from tests.support.jobs import wait_until
 
 

@@ -1,3 +1,5 @@
+"""Rewards over HTTP, the judge, retries, and the allowlist."""
+
 import json
 import threading
 import time
@@ -12,11 +14,11 @@ from rollmesh import RewardSample
 from rollmesh.config.sections.reward import RewardSection
 from rollmesh.errors import InputError, Internal, InvalidArgument
 from rollmesh.generation.proto_convert import reward_from_proto, reward_identity, reward_to_proto
+from rollmesh.plugins.errors import CallFailed
 from rollmesh.rewards.allowlist import ListedRewards
 from rollmesh.rewards.pool import RewardPool
-from rollmesh.rewards.results import CallFailed, Score
-from rollmesh.rewards.retries import Busy, Retries, asked_wait_s
-from rollmesh.rewards.types import SampleContext
+from rollmesh.rewards.retries import RetrySchedule, ServerBusy, retry_after_s
+from rollmesh.rewards.types import SampleContext, Score
 from tests.support.endpoint import Endpoint
 
 SECRET = "sk-very-secret"
@@ -103,24 +105,24 @@ NOON = "Wed, 21 Oct 2015 12:00:00 GMT"
     ],
 )
 def test_retry_after_is_read_in_each_spelling(headers, wait_s):
-    assert asked_wait_s(CIMultiDict(headers)) == wait_s
+    assert retry_after_s(CIMultiDict(headers)) == wait_s
 
 
 def test_a_date_without_the_servers_clock_is_read_by_ours():
     headers = CIMultiDict({"Retry-After": formatdate(time.time() + 1000, usegmt=True)})
-    assert 700 < asked_wait_s(headers) <= 1000
+    assert 700 < retry_after_s(headers) <= 1000
 
 
-def test_patience_has_its_bounds():
+def test_retries_wait_for_a_bounded_time():
     def pauses(failure, retries=2):
-        tries = Retries(retries, is_remote=True)
+        tries = RetrySchedule(retries, is_remote=True)
         return list(iter(lambda: tries.pause_after(failure), None))
 
     first, second = pauses(CallFailed("", "unreachable"))
     assert 0.5 <= first <= 0.75 and 1 <= second <= 1.5
-    assert [int(pause) for pause in pauses(Busy("", wait_s=120))] == [120, 120]
-    assert 15 <= sum(pauses(Busy(""))) < 40
-    assert pauses(Busy("", wait_s=3600)) == pauses(Busy(""), retries=0) == []
+    assert [int(pause) for pause in pauses(ServerBusy("", wait_s=120))] == [120, 120]
+    assert 15 <= sum(pauses(ServerBusy(""))) < 40
+    assert pauses(ServerBusy("", wait_s=3600)) == pauses(ServerBusy(""), retries=0) == []
 
 
 async def test_a_key_in_a_url_is_sent_and_never_shown(endpoint, tmp_path, caplog):
@@ -153,7 +155,7 @@ async def test_a_key_in_a_url_is_sent_and_never_shown(endpoint, tmp_path, caplog
 
 
 @pytest.mark.parametrize(("status", "takes_lowest"), [(413, True), (422, True), (502, False)])
-async def test_only_a_refused_answer_counts_against_it(endpoint, pool, status, takes_lowest):
+async def test_only_a_refused_response_counts_against_it(endpoint, pool, status, takes_lowest):
     endpoint.answer = lambda _: (status, "no", {})
     (score,) = await pool.score(RewardSection(function=endpoint.url, retries=0), [sample()])
     assert score.takes_lowest == takes_lowest
@@ -200,7 +202,7 @@ async def test_a_missing_secret_is_found_without_a_call(endpoint, pool):
 
 
 @pytest.mark.parametrize(("mode", "calls"), [("per_sample", 4), ("group", 1)])
-async def test_the_judge_grades_answers_that_stay_data(endpoint, pool, mode, calls):
+async def test_the_judge_grades_responses_that_stay_data(endpoint, pool, mode, calls):
     def grade(body):
         answers = json.loads(body["messages"][1]["content"])["answers"]
         grades = {number: min(len(text), 10) for number, text in answers.items()}
