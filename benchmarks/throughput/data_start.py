@@ -61,7 +61,7 @@ def measure(reader: str, kind: str, folder: Path, sets: list[str]) -> None:
         tokenizer = Tokenizer(config.model.source)
 
         def load() -> int:
-            return len(load_run_data(config, tokenizer).training.rows)
+            return len(load_run_data(config, tokenizer).training.examples)
     else:
         import datasets
 

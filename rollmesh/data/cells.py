@@ -16,7 +16,7 @@ _STRING = re.compile(rf"""'(?:[^'\\\n]|{_ESCAPE})*+'|"(?:[^"\\\n]|{_ESCAPE})*+\"
 _STRINGS = re.compile(rf"\s*\[\s*(?:(?:{_STRING.pattern})(?:\s*,\s*|\s+|(?=\])))++\]\s*")
 
 
-def structure(cell: str) -> Any:
+def parse_cell(cell: str) -> Any:
     """The value of JSON, or of the Python literal that pandas writes. Other text stays text."""
     with suppress(ValueError):
         return parse_json(cell)
@@ -29,7 +29,7 @@ def messages_in(prompt: str) -> Any:
     """The message list that a prompt spells out, or else the prompt."""
     if not (start := _OBJECTS.match(prompt)):
         return prompt
-    value = structure(prompt)
+    value = parse_cell(prompt)
     if isinstance(value, list):
         first = value[0]
         is_chat = "role" in first or start[1] == "content" or first.keys() == {"from", "value"}
@@ -45,7 +45,7 @@ def strings_in(label: str) -> str | list[str]:
     """The list of quoted strings that a label spells out. The interval `[1, 2]` stays text."""
     if not _STRINGS.fullmatch(label):
         return label
-    items = structure(f"[{','.join(_STRING.findall(label))}]")
+    items = parse_cell(f"[{','.join(_STRING.findall(label))}]")
     return items if isinstance(items, list) else label
 
 

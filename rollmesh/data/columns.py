@@ -1,37 +1,32 @@
-"""Where a row's prompt and label are. While a key has its default, the reward's style tells."""
+"""Which columns hold the prompt and the label. A reward's style adds its system's own names."""
 
 from rollmesh.config.sections.data import LABEL_KEY, PROMPT_KEY, DataSection, SourceSection
 from rollmesh.config.sections.reward import NO_REWARD
 from rollmesh.data.example import ColumnSpec
 from rollmesh.generation.settings import Reward
-
-_OTHER_PROMPT_KEYS = {"areal": ("messages",), "slime": ("input", "messages")}
-_VERL_LABEL = "reward_model.ground_truth"
-# These systems have no fixed label column: their rewards pick columns by name.
-_STYLES_WITHOUT_LABEL = {"trl", "areal", "slime"}
+from rollmesh.rewards.adapters import ADAPTERS
 
 
 def column_spec(
     section: DataSection, source: SourceSection | None, training: Reward, scoring: Reward
 ) -> ColumnSpec:
-    """An evaluation's rows are laid out as the training rows are, but `scoring` needs the label."""
+    """The columns to read. Both rewards' styles add names, but only `scoring` needs a label."""
     styles = sorted({call.style for call in (*training.calls, *scoring.calls)})
-    prompt_keys = [PROMPT_KEY, *(key for s in styles for key in _OTHER_PROMPT_KEYS.get(s, ()))]
-    label_keys = [_VERL_LABEL, LABEL_KEY] if "verl" in styles else [LABEL_KEY]
-    if scoring.function == NO_REWARD or all(
-        call.style in _STYLES_WITHOUT_LABEL for call in scoring.calls
-    ):
+    prompt_keys = [PROMPT_KEY, *(key for style in styles for key in ADAPTERS[style].prompt_keys)]
+    label_keys = [*(key for style in styles for key in ADAPTERS[style].label_keys), LABEL_KEY]
+    needs_label = any(ADAPTERS[call.style].needs_label for call in scoring.calls)
+    if scoring.function == NO_REWARD or not needs_label:
         label_keys.append("")
     if section.prompt_key != PROMPT_KEY:
-        prompt_keys = _listed(section.prompt_key)
+        prompt_keys = _as_list(section.prompt_key)
     if section.label_key != LABEL_KEY:
-        label_keys = _listed(section.label_key)
+        label_keys = _as_list(section.label_key)
     if source:
-        prompt_keys = _listed(source.prompt_key) or prompt_keys
-        label_keys = _listed(source.label_key) or label_keys
+        prompt_keys = _as_list(source.prompt_key) or prompt_keys
+        label_keys = _as_list(source.label_key) or label_keys
     where = f"data.sources.{source.name}" if source else "data"
     return ColumnSpec(tuple(prompt_keys), tuple(label_keys), section.tools_key, where)
 
 
-def _listed(keys: str | tuple[str, ...] | None) -> list[str]:
+def _as_list(keys: str | tuple[str, ...] | None) -> list[str]:
     return [keys] if isinstance(keys, str) else list(keys or ())

@@ -8,7 +8,7 @@ _STRETCHING_ROPES = ("yarn", "linear")
 
 
 def context_length(config: Any) -> int | None:
-    """None for a model without a limit, such as a recurrent one. `config` is the text model's.
+    """The context length in a text model's config, or None if it has no limit.
 
     RoPE scaling counts as in vLLM, but never shortens what the config declares.
     """

@@ -1,4 +1,4 @@
-"""The rows of a run's files, checked against the model and ready to send."""
+"""Loads a run's data sets, checked against the model and ready to send."""
 
 import os
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from rollmesh.config.sections.eval import EvalSection
 from rollmesh.data.cache import ExampleCache, in_batches
 from rollmesh.data.columns import column_spec
 from rollmesh.data.example import ColumnSpec, Example
-from rollmesh.data.length_filter import LengthLimit
+from rollmesh.data.length_filter import LengthFilter
 from rollmesh.data.overlap import count_trained_prompts
 from rollmesh.data.prompts import PromptBuilder
 from rollmesh.data.readers.hf_datasets import EVALUATION_SPLITS
@@ -31,33 +31,47 @@ LabelChecks = Callable[[Reward], Callable[[Any], object] | None]
 
 @dataclass(frozen=True)
 class Source:
+    """One of the sets that are mixed into a data set."""
+
     # Empty unless it is one of [[data.sources]].
     name: str
     weight: float
-    # Its place in the data set's rows.
-    rows: range
+    # Where its examples lie in the data set.
+    indices: range
     overlong_count: int
+
+    @property
+    def rows(self) -> range:
+        return self.indices
 
 
 @dataclass(frozen=True)
 class Dataset:
-    rows: ExampleCache
+    """The examples for training, or for one evaluation, without the overlong ones."""
+
+    examples: ExampleCache
     sources: tuple[Source, ...]
-    # Of an evaluation: its prompts that the training rows have too.
+    # Of an evaluation: its prompts that the training set has too.
     trained_count: int = 0
+
+    @property
+    def rows(self) -> ExampleCache:
+        return self.examples
 
     @property
     def overlong_count(self) -> int:
         return sum(source.overlong_count for source in self.sources)
 
     def digest(self) -> str:
-        """Changes when a slot would stand for another row."""
-        sizes = [len(source.rows) for source in self.sources]
-        return xxhash.xxh3_128_hexdigest(f"{sizes} {self.rows.digest()}".encode())
+        """A hash that changes when a slot would stand for another example."""
+        sizes = [len(source.indices) for source in self.sources]
+        return xxhash.xxh3_128_hexdigest(f"{sizes} {self.examples.digest()}".encode())
 
 
 @dataclass(frozen=True)
 class RunData:
+    """All of a run's data sets, and the builder of their prompts."""
+
     section: DataSection
     prompts: PromptBuilder
     training: Dataset
@@ -67,16 +81,17 @@ class RunData:
 def load_run_data(
     config: RunConfig, tokenizer: Tokenizer, label_checks: LabelChecks = lambda _: None
 ) -> RunData:
+    """Read and check the training set and every evaluation's. Raises `InputError`."""
     if config.data is None:
         raise InputError("data.path is required; only `rollmesh up` runs without [data]")
-    loader = Loader(config, config.data, tokenizer, label_checks)
+    loader = DatasetLoader(config, config.data, tokenizer, label_checks)
     training = loader.training()
     evaluations = {section.name: loader.evaluation(section, training) for section in config.eval}
     return RunData(config.data, loader.prompts, training, evaluations)
 
 
-class Loader:
-    """Reads each file once, a few hundred rows at a time."""
+class DatasetLoader:
+    """Reads each file once, a few hundred examples at a time."""
 
     def __init__(
         self,
@@ -95,69 +110,73 @@ class Loader:
             raise InputError(f"data.folder: there is no folder {self._folder}")
 
     def training(self) -> Dataset:
-        config, section, store = self._config, self._section, ExampleCache()
+        config, section, cache = self._config, self._section, ExampleCache()
         sources = []
         for source in section.sources or (None,):
             table = source or section
             assert table.path is not None
             location = Location(self._folder, table.path, table)
-            wanted = column_spec(section, source, config.reward, config.reward)
+            spec = column_spec(section, source, config.reward, config.reward)
             name, weight = (source.name, source.weight) if source else ("", 1.0)
-            start = len(store)
-            dropped = self._copy(location, wanted, name, store, config.sampling, config.reward, "")
-            sources.append(Source(name, weight, range(start, len(store)), dropped))
-        return Dataset(store, tuple(sources))
+            start = len(cache)
+            dropped = self._read_into(
+                location, spec, name, cache, config.sampling, config.reward, ""
+            )
+            sources.append(Source(name, weight, range(start, len(cache)), dropped))
+        return Dataset(cache, tuple(sources))
 
     def evaluation(self, section: EvalSection, training: Dataset) -> Dataset:
         location = Location(self._folder, section.path, section, EVALUATION_SPLITS)
-        wanted = column_spec(self._section, None, self._config.reward, section.reward)
-        store, prefix = ExampleCache(), f"eval.{section.name}."
-        dropped = self._copy(location, wanted, "", store, section.sampling, section.reward, prefix)
+        spec = column_spec(self._section, None, self._config.reward, section.reward)
+        cache, prefix = ExampleCache(), f"eval.{section.name}."
+        dropped = self._read_into(
+            location, spec, "", cache, section.sampling, section.reward, prefix
+        )
         trains = self._config.run.steps > 0
-        trained = count_trained_prompts(section.name, store, training.rows) if trains else 0
-        return Dataset(store, (Source("", 1.0, range(len(store)), dropped),), trained)
+        trained = count_trained_prompts(section.name, cache, training.examples) if trains else 0
+        return Dataset(cache, (Source("", 1.0, range(len(cache)), dropped),), trained)
 
-    def _copy(
+    def _read_into(
         self,
         location: Location,
-        wanted: ColumnSpec,
+        spec: ColumnSpec,
         source: str,
-        store: ExampleCache,
+        cache: ExampleCache,
         sampling: Sampling,
         reward: Reward,
         prefix: str,
     ) -> int:
-        """Adds the rows that fit to `store`, and returns the number of the others."""
-        most_tokens, in_words = self._prompt_limit(sampling, prefix)
-        limit = LengthLimit(most_tokens, self.prompts, wanted.tools_key)
+        """Add the examples that fit to `cache`, and return the number of the others."""
+        max_tokens, limit = self._prompt_limit(sampling, prefix)
+        length_filter = LengthFilter(max_tokens, self.prompts, spec.tools_key)
         check_label = self._label_checks(reward)
         read_count = dropped_count = 0
-        for rows, lines in in_batches(location.rows(wanted, source)):
-            read_count += len(rows)
-            if overlong := limit.overlong(rows):
+        for examples, lines in in_batches(location.examples(spec, source)):
+            read_count += len(examples)
+            if overlong := length_filter.overlong(examples):
                 if self._section.on_overlong == "error":
                     index = min(overlong)
                     raise InputError(
-                        f"{rows[index].place}: the prompt has {overlong[index]} tokens, "
-                        f"more than {in_words}"
+                        f"{examples[index].place}: the prompt has {overlong[index]} tokens, "
+                        f"more than {limit}"
                     )
                 dropped_count += len(overlong)
-                rows = [row for index, row in enumerate(rows) if index not in overlong]
-                lines = [line for index, line in enumerate(lines) if index not in overlong]
+                kept = [index for index in range(len(examples)) if index not in overlong]
+                examples, lines = [examples[i] for i in kept], [lines[i] for i in kept]
             if check_label:
-                _check_labels(rows, check_label)
-            store.extend(rows, lines)
+                _check_labels(examples, check_label)
+            cache.extend(examples, lines)
         if not read_count:
             raise InputError(f"{location}: there are no rows")
         if dropped_count == read_count:
-            raise InputError(f"{location}: all {read_count} prompts are longer than {in_words}")
+            raise InputError(f"{location}: all {read_count} prompts are longer than {limit}")
         return dropped_count
 
     def _prompt_limit(self, sampling: Sampling, prefix: str) -> tuple[int, str]:
         """The most tokens in a prompt, and that limit in words."""
         limits = [(_NO_LIMIT, "")]
-        if (chosen := self._section.max_prompt_tokens) is not None:
-            limits.append((chosen, f"data.max_prompt_tokens ({chosen})"))
+        if (configured := self._section.max_prompt_tokens) is not None:
+            limits.append((configured, f"data.max_prompt_tokens ({configured})"))
         context, why = self._tokenizer.context_length, ""
         if rope := rope_limit(self._config, self._tokenizer.model_config):
             context, why = rope.tokens, f", {rope.reason}"
@@ -170,9 +189,9 @@ class Loader:
         return min(limits)
 
 
-def _check_labels(rows: list[Example], check_label: Callable[[Any], object]) -> None:
-    for row in rows:
+def _check_labels(examples: list[Example], check_label: Callable[[Any], object]) -> None:
+    for example in examples:
         try:
-            check_label(row.label)
+            check_label(example.label)
         except ValueError as error:
-            raise InputError(f"{row.place}: {error}") from None
+            raise InputError(f"{example.place}: {error}") from None

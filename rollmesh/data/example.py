@@ -1,4 +1,4 @@
-"""A row, and how it is made from the columns that a file holds."""
+"""An `Example`, and how it is made from a row of a file."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from rollmesh.data.cells import is_empty, messages_in, structure, without_nulls
+from rollmesh.data.cells import is_empty, messages_in, parse_cell, without_nulls
 from rollmesh.data.media import may_hold_media, refuse_media_cell
 from rollmesh.errors import InputError
 from rollmesh.limits import MAX_REQUEST_BYTES, MIB
@@ -14,9 +14,9 @@ from rollmesh.utils.json import parse_json
 
 Messages = list[dict[str, Any]]
 Columns = dict[str, Any]
-# A position and its columns. A positive position is a line. A negative one counts rows, where
-# a file has no lines or has many rows on one.
-Record = tuple[int, Columns]
+# A row's position and its columns. A positive position is a line. A negative one counts rows,
+# where a file has no lines or has many rows on one.
+FileRow = tuple[int, Columns]
 # Given a label as its file holds it, and its key, the label that is meant.
 LabelReader = Callable[[Any, str], Any]
 
@@ -30,6 +30,7 @@ TOO_LARGE = (
 
 
 def place_of(file: object, position: int) -> str:
+    """ "FILE, line N" or "FILE, row N", for a message."""
     return f"{file}, line {position}" if position > 0 else f"{file}, row {-position}"
 
 
@@ -50,15 +51,17 @@ class ColumnSpec:
     table: str = "data"
 
     def holds_prompt(self, column: str) -> bool:
+        """Whether this column is a prompt key, or one reaches into it."""
         return _is_or_holds(column, self.prompt_keys)
 
     def holds_label(self, column: str) -> bool:
+        """Whether this column is a label key, or one reaches into it."""
         return _is_or_holds(column, self.label_keys)
 
 
 @dataclass(frozen=True)
 class Origin:
-    """What the rows of one file have in common."""
+    """What the examples of one file have in common."""
 
     file: str
     source: str
@@ -75,13 +78,15 @@ class RowFile:
     """A file, or a split of a hub data set, that is ready to be read."""
 
     name: str
-    read: Callable[[], Iterable[Record]]
+    read: Callable[[], Iterable[FileRow]]
     read_label: LabelReader | None = None
     split: str = ""
     encoding: str = ""
 
 
 class Example(msgspec.Struct, gc=False):
+    """One record of a data set: a prompt, its label, and the other columns as `metadata`."""
+
     prompt: str | Messages
     label: Any
     metadata: Columns
@@ -92,6 +97,7 @@ class Example(msgspec.Struct, gc=False):
 
     @property
     def place(self) -> str:
+        """Its file and line, for a message."""
         return place_of(self.origin.file, self.position)
 
     @property
@@ -100,53 +106,54 @@ class Example(msgspec.Struct, gc=False):
 
     @property
     def label_column(self) -> str:
-        """Empty if the rows have no label."""
+        """The label's key, which is empty if there are no labels."""
         return self.origin.label_column
 
     @property
     def template_kwargs(self) -> dict[str, Any]:
-        """What the row itself sets for the chat template. The column also stays in `metadata`."""
+        """Its own variables for the chat template. Their column also stays in `metadata`."""
         cell = self.metadata.get(TEMPLATE_KWARGS_KEY)
         return {} if cell is None else _template_kwargs(cell)
 
 
-def make_rows(file: RowFile, wanted: ColumnSpec, source: str) -> Iterator[Example]:
+def make_examples(file: RowFile, spec: ColumnSpec, source: str) -> Iterator[Example]:
+    """A checked example for each row of the file. Raises `InputError` with a bad row's line."""
     origin, read_label = None, file.read_label
-    # The names of columns that need no look.
-    plain: set[str] = set()
+    # The names of columns that need no further check.
+    checked: set[str] = set()
     for position, columns in file.read():
         try:
             if origin is None:
-                prompt_key = _choose(columns, wanted.prompt_keys)
-                label_key = _choose(columns, wanted.label_keys)
+                prompt_key = _choose_key(columns, spec.prompt_keys)
+                label_key = _choose_key(columns, spec.label_keys)
                 origin = Origin(file.name, source, prompt_key, label_key, file.split, file.encoding)
             if prompt_key in columns and label_key in columns and prompt_key != label_key:
                 prompt, label = columns.pop(prompt_key), columns.pop(label_key)
             else:
-                prompt, label = _take(columns, prompt_key, label_key, wanted.table)
-            row = Example(prompt, label, columns, origin, position)
+                prompt, label = _pop_prompt_and_label(columns, prompt_key, label_key, spec.table)
+            example = Example(prompt, label, columns, origin, position)
             if type(prompt) is list and prompt:
                 _check_messages(prompt, prompt_key)
             elif not (type(prompt) is str and prompt[:1].isalnum()):
-                row.prompt = _read_prompt(prompt, prompt_key)
+                example.prompt = _read_prompt(prompt, prompt_key)
             if read_label:
-                row.label = read_label(label, label_key)
-            if row.prompt is not prompt or row.label is not label:
-                row.written = prompt, label
-            if not plain.issuperset(columns):
-                _check_columns(row, plain)
+                example.label = read_label(label, label_key)
+            if example.prompt is not prompt or example.label is not label:
+                example.written = prompt, label
+            if not checked.issuperset(columns):
+                _check_columns(example, checked)
         except ValueError as error:
             raise InputError(f"{place_of(file.name, position)}: {error}") from None
-        yield row
+        yield example
 
 
-def has_labels(files: Iterable[RowFile], wanted: ColumnSpec) -> bool:
-    """False for a split that hides its labels: as -1, as blanks, or by having no such column."""
+def has_labels(files: Iterable[RowFile], spec: ColumnSpec) -> bool:
+    """Whether a split has labels, and does not hide them as -1 or as blanks."""
     for file in files:
         for _, columns in file.read():
             try:
-                key = _choose(columns, wanted.label_keys)
-                label = _look_up(columns, key, wanted.table, "label_key")[0]
+                key = _choose_key(columns, spec.label_keys)
+                label = _look_up(columns, key, spec.table, "label_key")[0]
             except ValueError:
                 return False
             if not (is_empty(label) or label in (-1, "-1")):
@@ -168,32 +175,32 @@ def text_of(value: Any) -> str:
     return str(value or "")
 
 
-def tools_of(row: Example, tools_key: str) -> list[dict[str, Any]] | None:
-    """The row's tool schemas. A column of that name with anything else in it is only metadata."""
-    tools = row.metadata.get(tools_key)
+def tools_of(example: Example, tools_key: str) -> list[dict[str, Any]] | None:
+    """The example's tool schemas. A column of that name with other content is only metadata."""
+    tools = example.metadata.get(tools_key)
     if isinstance(tools, str) and "".join(tools[:40].split()).startswith("[{"):
         try:
             tools = parse_json(tools)
         except ValueError as error:
-            raise InputError(f"{row.place}: {tools_key!r} is not valid JSON: {error}") from None
+            raise InputError(f"{example.place}: {tools_key!r} is not valid JSON: {error}") from None
     if isinstance(tools, list) and tools and all(isinstance(tool, dict) for tool in tools):
         return tools
     return None
 
 
-def _check_columns(row: Example, plain: set[str]) -> None:
-    for name, cell in row.metadata.items():
+def _check_columns(example: Example, checked: set[str]) -> None:
+    for name, cell in example.metadata.items():
         if name == TEMPLATE_KWARGS_KEY:
             _template_kwargs(cell)
-        elif name not in plain and may_hold_media(name):
-            refuse_media_cell(name, cell, row.prompt)
+        elif name not in checked and may_hold_media(name):
+            refuse_media_cell(name, cell, example.prompt)
         else:
-            plain.add(name)
+            checked.add(name)
 
 
 def _template_kwargs(cell: Any) -> dict[str, Any]:
     if isinstance(cell, str):
-        cell = structure(cell) if cell.strip() else None
+        cell = parse_cell(cell) if cell.strip() else None
     if not (cell is None or isinstance(cell, dict)):
         raise ValueError(
             f'{TEMPLATE_KWARGS_KEY!r} must be an object, such as {{"enable_thinking": false}}; '
@@ -206,16 +213,18 @@ def _is_or_holds(column: str, keys: tuple[str, ...]) -> bool:
     return any(fold(column) in (fold(key), fold(key.partition(".")[0])) for key in keys if key)
 
 
-def _choose(columns: Columns, keys: tuple[str, ...]) -> str:
-    """With none of them there, the first, for the message to name."""
+def _choose_key(columns: Columns, keys: tuple[str, ...]) -> str:
+    """The first key that the row has. If it has none, the first of all, for the message."""
     for key in keys:
-        if not key or _spelling(columns, key) or _spelling(columns, key.partition(".")[0]):
+        if not key or _find_column(columns, key) or _find_column(columns, key.partition(".")[0]):
             return key
     return keys[0]
 
 
-def _take(columns: Columns, prompt_key: str, label_key: str, table: str) -> tuple[Any, Any]:
-    """Removes the two from `columns`, unless they lie inside another column."""
+def _pop_prompt_and_label(
+    columns: Columns, prompt_key: str, label_key: str, table: str
+) -> tuple[Any, Any]:
+    """Both values. Their columns are removed, unless they lie inside another column."""
     prompt, prompt_name = _look_up(columns, prompt_key, table, "prompt_key")
     label, label_name = (
         _look_up(columns, label_key, table, "label_key") if label_key else (None, None)
@@ -231,11 +240,11 @@ def _look_up(columns: Columns, key: str, table: str, setting: str) -> tuple[Any,
     if key in columns:
         return columns[key], key
     parts = key.split(".")
-    if parts[0] not in columns and (name := _spelling(columns, key)):
+    if parts[0] not in columns and (name := _find_column(columns, key)):
         return columns[name], name
     value: Any = columns
     for part in parts:
-        if not isinstance(value, dict) or not (name := _spelling(value, part)):
+        if not isinstance(value, dict) or not (name := _find_column(value, part)):
             present = ", ".join(map(repr, value if isinstance(value, dict) else columns))
             no_labels = ', or to "" if there are no labels' if setting == "label_key" else ""
             raise ValueError(
@@ -246,7 +255,7 @@ def _look_up(columns: Columns, key: str, table: str, setting: str) -> tuple[Any,
     return value, None
 
 
-def _spelling(columns: Columns, key: str) -> str | None:
+def _find_column(columns: Columns, key: str) -> str | None:
     if key in columns:
         return key
     alike = [name for name in columns if fold(name) == fold(key)]
@@ -269,7 +278,7 @@ def _read_prompt(prompt: Any, key: str) -> str | Messages:
 
 
 def _has_other_than_text(message: dict[str, Any]) -> bool:
-    """Such as a tool call, or reasoning."""
+    """Whether a message has something else, such as a tool call or reasoning."""
     return not is_empty([message[key] for key in message.keys() - {"role", "content", "name"}])
 
 

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from rollmesh.data.cells import is_empty, structure
+from rollmesh.data.cells import is_empty, parse_cell
 
 _KINDS = "image|img|video|audio"
 _COLUMN = re.compile(
@@ -19,13 +19,14 @@ _FILE = re.compile(
 
 
 def may_hold_media(column: str) -> bool:
+    """Whether a column's name suggests images, video or audio."""
     return bool(_COLUMN.fullmatch(column.strip().casefold()))
 
 
 def refuse_media_cell(column: str, cell: Any, prompt: Any) -> None:
-    """Such a name may also be that of a count, or of a container's image."""
+    """Raise ValueError if the cell holds media, and not a count or a container's image name."""
     if isinstance(cell, str) and cell.startswith(("[", "{", "None", "null")):
-        cell = structure(cell)
+        cell = parse_cell(cell)
     if is_empty(cell) or isinstance(cell, int | float):
         return
     name = _COLUMN.fullmatch(column.strip().casefold())

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from functools import cache
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,7 @@ from rollmesh.errors import InputError
 
 
 def count_trained_prompts(name: str, evaluation: ExampleCache, training: ExampleCache) -> int:
-    """The evaluation's prompts that training has too. Raises if both read one row."""
+    """How many of the evaluation's prompts training has too. Raises if both read one row."""
     prompts, trained = np.asarray(evaluation.prompt_hashes), np.asarray(training.prompt_hashes)
     is_evaluated = np.isin(trained, prompts)
     is_trained = np.isin(prompts, trained[is_evaluated])
@@ -28,9 +28,9 @@ def count_trained_prompts(name: str, evaluation: ExampleCache, training: Example
     return int(is_trained.sum())
 
 
-def _places(rows: ExampleCache, chosen: NDArray[np.bool_]) -> Iterator[tuple[object, int]]:
-    """Where each chosen row lies, by whatever path its file was named, and the row's index."""
-    real_path = cache(os.path.realpath)
+def _places(cache: ExampleCache, chosen: NDArray[np.bool_]) -> Iterator[tuple[object, int]]:
+    """Where each chosen example lies, by whatever path its file was named, and its index."""
+    real_path = lru_cache(None)(os.path.realpath)
     for index in map(int, np.flatnonzero(chosen)):
-        origin, position = rows.place(index)
+        origin, position = cache.place(index)
         yield (real_path(origin.file), origin.split, position), index

@@ -1,4 +1,4 @@
-"""Turns a row into what the model is asked."""
+"""Turns an example into what the model is asked."""
 
 from typing import Any
 
@@ -13,36 +13,40 @@ from rollmesh.v1 import generation_pb2 as pb
 
 
 class PromptBuilder:
+    """Applies `[data]`'s system prompt, tools and template variables to examples."""
+
     def __init__(self, section: DataSection, tokenizer: Tokenizer) -> None:
         self._section = section
         self.tokenizer = tokenizer
 
-    def to_proto(self, row: Example) -> pb.Prompt:
-        prompt, source_json = self._with_system_prompt(row), to_json(row.prompt)
+    def to_proto(self, example: Example) -> pb.Prompt:
+        """The prompt for a request. A worker renders it."""
+        prompt, source_json = self._with_system_prompt(example), to_json(example.prompt)
         if isinstance(prompt, str):
             return pb.Prompt(text=prompt, source_json=source_json)
         return pb.Prompt(
             messages=map(message_to_proto, prompt),
-            template_kwargs_json=to_json(self._template_kwargs(row)),
+            template_kwargs_json=to_json(self._template_kwargs(example)),
             source_json=source_json,
         )
 
-    def render(self, row: Example) -> str:
-        prompt = self._with_system_prompt(row)
+    def render(self, example: Example) -> str:
+        """The prompt's text as the model sees it. Raises `InputError` with the example's line."""
+        prompt = self._with_system_prompt(example)
         if isinstance(prompt, str):
             return prompt
         try:
-            return self.tokenizer.render(prompt, self._template_kwargs(row))
+            return self.tokenizer.render(prompt, self._template_kwargs(example))
         except InvalidArgument as error:
-            raise InputError(f"{row.place}: {error}") from None
+            raise InputError(f"{example.place}: {error}") from None
 
-    def _template_kwargs(self, row: Example) -> dict[str, Any]:
-        tools = tools_of(row, self._section.tools_key)
-        variables = self._section.chat_template_kwargs | row.template_kwargs
+    def _template_kwargs(self, example: Example) -> dict[str, Any]:
+        tools = tools_of(example, self._section.tools_key)
+        variables = self._section.chat_template_kwargs | example.template_kwargs
         return variables | ({"tools": tools} if tools else {})
 
-    def _with_system_prompt(self, row: Example) -> str | Messages:
-        prompt, system = row.prompt, self._section.system_prompt
+    def _with_system_prompt(self, example: Example) -> str | Messages:
+        prompt, system = example.prompt, self._section.system_prompt
         if isinstance(prompt, str):
             if not (self._section.chat_template and self.tokenizer.has_chat_template):
                 return f"{system}\n\n{prompt}" if system else prompt

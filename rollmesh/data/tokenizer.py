@@ -23,7 +23,7 @@ _CUT_TOKENS = 32
 
 
 class Tokenizer:
-    """Loads no weights, and needs no torch."""
+    """A model's tokenizer and chat template, with its context length and end tokens."""
 
     def __init__(self, source: str) -> None:
         folder = model_folder(source)
@@ -46,6 +46,7 @@ class Tokenizer:
         self.end_token_ids = _end_token_ids(generation, self._tokenizer.eos_token_id)
         templates = self._tokenizer.chat_template or ""
         self.has_chat_template = bool(templates)
+        self.has_response_template = self._tokenizer.response_template is not None
         # Some models have several, such as one more for tools.
         self.template_source: str = (
             "".join(templates.values()) if isinstance(templates, dict) else templates
@@ -62,20 +63,26 @@ class Tokenizer:
         self._reserved = arguments.keys() - _TEMPLATE_VARIABLES | {"messages"}
 
     def render(self, messages: Messages, template_kwargs: dict[str, Any]) -> str:
+        """The text of a conversation, for the model to continue."""
         return self.chat_template.render(messages, template_kwargs)
 
     def _apply_template(
-        self, messages: Messages, template_kwargs: dict[str, Any], opens_turn: bool
+        self, messages: Messages, template_kwargs: dict[str, Any], add_generation_prompt: bool
     ) -> str:
         if not self.has_chat_template:
             raise InvalidArgument(
                 "the prompt is a message list, but the model has no chat template"
             )
-        for name in sorted(self._reserved & template_kwargs.keys()):
-            raise InvalidArgument(f"{name!r} cannot be passed to the chat template as a variable")
+        if reserved := self._reserved & template_kwargs.keys():
+            raise InvalidArgument(
+                f"{min(reserved)!r} cannot be passed to the chat template as a variable"
+            )
         try:
             text: str = self._tokenizer.apply_chat_template(
-                messages, add_generation_prompt=opens_turn, tokenize=False, **template_kwargs
+                messages,
+                add_generation_prompt=add_generation_prompt,
+                tokenize=False,
+                **template_kwargs,
             )
         except Exception as error:
             raise InvalidArgument(f"the chat template failed: {first_line(error)}") from error
@@ -96,44 +103,38 @@ class Tokenizer:
         bos = self._bos
         return [len(ids) + (0 if ids[:1] == bos else len(bos)) for ids in encoded["input_ids"]]
 
-    def is_far_longer(self, text: str, most_tokens: int) -> bool:
-        """Tells a huge text in little time and memory. Others may still be too long."""
-        if len(text) <= max(_PIECE_CHARACTERS, most_tokens * _USUAL_CHARACTERS_PER_TOKEN):
+    def is_far_longer(self, text: str, max_tokens: int) -> bool:
+        """Whether a text is far over the limit, in little time and memory. False proves nothing."""
+        if len(text) <= max(_PIECE_CHARACTERS, max_tokens * _USUAL_CHARACTERS_PER_TOKEN):
             return False
         count = 0
         for start in range(0, len(text), _PIECE_CHARACTERS):
             count += self.lengths([text[start : start + _PIECE_CHARACTERS]])[0] - _CUT_TOKENS
-            if count > most_tokens:
+            if count > max_tokens:
                 return True
         return False
 
-    def splits_at_spaces(self) -> bool:
-        """Whether a lone space always starts a new token, whatever stands around it."""
-        core = self._tokenizer.backend_tokenizer if self._tokenizer.is_fast else None
-        if core is None or core.pre_tokenizer is None:
-            return False
-        for added in core.get_added_tokens_decoder().values():
-            if added.rstrip or (" " in added.content and added.content.strip()):
-                return False
-        probe = "of the 1 2 a 3 , . b ( 's \u4e2d \u6587 \xe9 A"
-        normal = core.normalizer.normalize_str(probe) if core.normalizer else probe
-        pieces = core.pre_tokenizer.pre_tokenize_str(probe)
-        return normal == probe and not any(" " in probe[a + 1 : b] for _, (a, b) in pieces)
-
     def decode(self, ids: Sequence[int]) -> str:
-        """Special tokens stay, since a tag may be one. An id past the tokenizer has no text."""
+        """The text with its special tokens, as a tag may be one. An unknown id has no text."""
         known = [token for token in ids if token in self._known_ids]
         text: str = self._tokenizer.decode(known, clean_up_tokenization_spaces=False)
         return text
 
     def decode_response(self, ids: Sequence[int]) -> str:
+        """The text without the end token that closes it."""
         return self.decode(ids[:-1] if ids and ids[-1] in self.end_token_ids else ids)
+
+    def parse_response(self, text: str, tools: list[dict[str, Any]]) -> dict[str, Any]:
+        """The message in a response, as the model's own response template reads it."""
+        message: dict[str, Any] = self._tokenizer.parse_response(text, prefix="", tools=tools)
+        return message
 
     def is_added(self, token: int) -> bool:
         """Whether it is a tag, which no other tokens can spell."""
         return token in self._added_ids
 
     def pieces(self) -> dict[int, str]:
+        """The vocabulary, by id."""
         return {token: piece for piece, token in self._tokenizer.get_vocab().items()}
 
     def decode_plain(self, ids: Sequence[int]) -> str:
@@ -149,7 +150,7 @@ class Tokenizer:
 
 
 def _generation_config(folder: str, model: Any) -> Any:
-    """The file is optional, but one that is damaged would cost the model an end token."""
+    """The model's generation config. Its file is optional, but a damaged one is an error."""
     if Path(folder, "generation_config.json").exists():
         return GenerationConfig.from_pretrained(folder)
     return GenerationConfig.from_model_config(model)

@@ -25,7 +25,7 @@ READ = """
 import json, pathlib, datasets
 from rollmesh.config.sections.data import Selection
 from rollmesh.data.readers.resolve import Location
-from rollmesh.data.example import Wanted
+from rollmesh.data.example import ColumnSpec
 from rollmesh.errors import InputError
 
 # It would ask a second host, which this hub does not have.
@@ -33,8 +33,8 @@ datasets.config.USE_PARQUET_EXPORT = False
 for name, keys in json.loads(input()):
     location = Location(pathlib.Path.cwd(), name, Selection(**keys))
     try:
-        (row,) = location.rows(Wanted(("prompt",), ("label",), ""))
-        print(row.prompt, row.label, "in", row.place)
+        (example,) = location.examples(ColumnSpec(("prompt",), ("label",), ""))
+        print(example.prompt, example.label, "in", example.place)
     except InputError as error:
         print(error)
 """

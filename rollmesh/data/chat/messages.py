@@ -1,6 +1,6 @@
-"""The one form of a conversation, from the spellings that data sets and clients use.
+"""Normalizes conversations, from the many spellings that data sets and clients use.
 
-In it a message's content is a string, its reasoning is `reasoning_content`, a call lies under
+Afterwards a message's content is a string, its reasoning is `reasoning_content`, a call lies under
 `function` with its arguments as an object, and no key is null.
 """
 
@@ -21,7 +21,7 @@ _MAX_DEPTH = 48
 
 
 def normalize(messages: Messages, between_parts: str = "") -> Messages:
-    """Raises `InvalidArgument` for what is not text. A second pass changes nothing."""
+    """The messages in the normal form. Raises `InvalidArgument` for what is not text."""
     normal = []
     for number, message in enumerate(messages, start=1):
         try:
@@ -37,6 +37,7 @@ def is_prefill(message: Message) -> bool:
 
 
 def tool_call(call_id: str, name: str, arguments: Any) -> dict[str, Any]:
+    """A tool call in OpenAI's shape."""
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
@@ -90,7 +91,7 @@ def _texts(content: Any, between: str = "", *, is_result: bool = False) -> tuple
 
 
 def _is_part(value: Any) -> bool:
-    """A tool's result may be any JSON, even with a key "type" or "text"."""
+    """Whether it is a content part. A tool's result may be any JSON, even with such keys."""
     if not isinstance(value, dict):
         return False
     keys = {key for key, inner in value.items() if inner is not None}

@@ -1,4 +1,4 @@
-"""Ways to put a normal conversation so that a chat template shows all of it. None loses text."""
+"""Repairs: ways to rearrange normalized messages for a chat template. None loses text."""
 
 from itertools import takewhile
 from typing import Any
@@ -17,10 +17,11 @@ class PlainTools:
     result_start, result_end = "<tool_response>", "</tool_response>"
 
     def write_functions(self, functions: list[dict[str, Any]]) -> str:
+        """The text of some tool calls."""
         return "\n".join(f"<tool_call>\n{to_json(each)}\n</tool_call>" for each in functions)
 
     def as_plain_turns(self, messages: Messages) -> Messages:
-        """Calls are text, and results are the user's turn."""
+        """Write calls as the assistant's text, and results as the user's."""
         plain: Messages = []
         follows_result = False
         for message in messages:
@@ -39,10 +40,10 @@ class PlainTools:
         return plain
 
     def describe(self, tools: list[dict[str, Any]], messages: Messages) -> Messages:
-        """The first message lists the tools."""
-        listing = "\n".join(to_json(tool.get("function", tool)) for tool in tools)
+        """List the tools in the first message."""
+        schemas = "\n".join(to_json(tool.get("function", tool)) for tool in tools)
         example = self.write_functions([{"name": "NAME", "arguments": {"KEY": "VALUE"}}])
-        text = f"You have these tools:\n{listing}\nTo call one, write:\n{example}"
+        text = f"You have these tools:\n{schemas}\nTo call one, write:\n{example}"
         first, *rest = messages
         if first["role"] in SYSTEM_ROLES:
             return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
@@ -54,7 +55,7 @@ def developer_as_system(messages: Messages) -> Messages:
 
 
 def one_system_message(messages: Messages) -> Messages:
-    """Those at the start are joined. A later one keeps its place, as the user's."""
+    """Join the leading system messages. A later one keeps its place, as the user's."""
     leading = list(takewhile(lambda message: message["role"] in SYSTEM_ROLES, messages))
     text = "\n\n".join(message["content"] for message in leading)
     first = [{"role": "system", "content": text}] if leading else []
@@ -62,12 +63,14 @@ def one_system_message(messages: Messages) -> Messages:
 
 
 def no_system_message(messages: Messages) -> Messages:
+    """Make every system message the user's."""
     return users_joined(
         [m | {"role": "user"} if m["role"] in SYSTEM_ROLES else m for m in messages]
     )
 
 
 def users_joined(messages: Messages) -> Messages:
+    """Join neighbouring messages of the user."""
     joined: Messages = []
     for message in messages:
         if joined and joined[-1]["role"] == message["role"] == "user":
@@ -77,7 +80,7 @@ def users_joined(messages: Messages) -> Messages:
 
 
 def text_before_calls(messages: Messages) -> Messages:
-    """A message with both becomes two."""
+    """Split a message that has both text and tool calls into two."""
     apart: Messages = []
     for message in messages:
         if message["content"] and "tool_calls" in message:
@@ -88,7 +91,7 @@ def text_before_calls(messages: Messages) -> Messages:
 
 
 def one_call_a_turn(messages: Messages) -> Messages:
-    """Each call is followed by its own result."""
+    """Give each tool call a message of its own, followed by its result."""
     single: Messages = []
     rest = messages[::-1]
     while rest:
@@ -112,7 +115,7 @@ def one_call_a_turn(messages: Messages) -> Messages:
 
 
 def calls_numbered(messages: Messages) -> Messages:
-    """Each call has an id of nine digits, as Mistral demands, and its result the id and name."""
+    """Give each call an id of nine digits, as Mistral demands, and its result the id and name."""
     numbered: Messages = []
     # The calls that have no result yet: the id as given, and what names the call now.
     waiting: list[tuple[str | None, Message]] = []
@@ -132,6 +135,8 @@ def calls_numbered(messages: Messages) -> Messages:
 
 
 def arguments_as_text(messages: Messages) -> Messages:
+    """Write each call's arguments as JSON text."""
+
     def rewrite(call: dict[str, Any]) -> dict[str, Any]:
         arguments = call["function"]["arguments"]
         text = arguments if isinstance(arguments, str) else to_json(arguments)
@@ -144,7 +149,7 @@ def arguments_as_text(messages: Messages) -> Messages:
 
 
 def results_as_values(messages: Messages) -> Messages:
-    """For a template that writes each result as JSON, and so would encode JSON text again."""
+    """Parse JSON results, for a template that would otherwise encode them twice."""
     return [m | {"content": parsed(m["content"])} if is_json_result(m) else m for m in messages]
 
 
@@ -153,6 +158,7 @@ def is_json_result(message: Message) -> bool:
 
 
 def content_as_parts(messages: Messages) -> Messages:
+    """Write each content as a list of one text part."""
     return [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
 
 

@@ -1,7 +1,8 @@
 """Renders a conversation so that the model sees all of its text, once.
 
-Templates pass over what they do not expect without a word. So a conversation is first tried as an
-outline, with a mark in place of each text, under more and more mends, until every mark shows.
+Chat templates silently drop what they do not expect. So a conversation is first rendered as a
+skeleton, with a mark in place of each text. Repairs are added until every mark shows, and that plan
+of repairs is then applied to the real messages.
 """
 
 import json
@@ -18,33 +19,33 @@ from rollmesh.errors import InvalidArgument
 from rollmesh.utils.json import to_json
 
 Variables = dict[str, Any]
-Mend = Callable[[Messages], Messages]
+Repair = Callable[[Messages], Messages]
 # The template itself, given whether to open the assistant's turn. It raises `InvalidArgument`.
 Apply = Callable[[Messages, Variables, bool], str]
 
 _PLAIN = repairs.PlainTools()
 _SPLITS = product([(), (repairs.text_before_calls,)], [(), (repairs.one_call_a_turn,)])
 # In each list, those that change the least come first.
-_FOR_CALLS: list[tuple[Mend, ...]] = [
+_FOR_CALLS: list[tuple[Repair, ...]] = [
     *(
         (*text, *calls, *ids)
         for (text, calls), ids in product(_SPLITS, [(), (repairs.calls_numbered,)])
     ),
     (_PLAIN.as_plain_turns,),
 ]
-_FOR_ROLES: list[tuple[Mend, ...]] = [
+_FOR_ROLES: list[tuple[Repair, ...]] = [
     (),
     (repairs.developer_as_system,),
     (repairs.users_joined,),
     (repairs.one_system_message,),
     (repairs.no_system_message,),
 ]
-_REMEMBERED_OUTLINES = 256
-_LONGEST_REMEMBERED = 65_536
+_CACHED_PLANS = 256
+_MAX_CACHED_CHARACTERS = 65_536
 
 # Digits pass through any filter unchanged.
 _MARK = "7305{:06d}9164".format
-_TOOL, _ANSWER, _THOUGHT, _OPTIONAL = (_MARK(999_999 - n) for n in range(4))
+_TOOL, _CONTENT, _REASONING, _OPTIONAL = (_MARK(999_999 - n) for n in range(4))
 _KEY = "k7305"
 # An object as Python prints it, or JSON text that was encoded again.
 _GARBLED = (f"'{_KEY}':", f'\\"{_KEY}\\"')
@@ -61,10 +62,12 @@ _BLANK_REASONING = re.compile(rf"(?:(?:{_OPENS})(?:thought)?\s*(?:{_CLOSES})?|{_
 
 
 class ChatTemplate:
+    """A model's chat template, with the repairs that it needs to show a whole conversation."""
+
     def __init__(self, source: str, apply: Apply) -> None:
         self.apply = apply
         self._knows_developer = bool(re.search("['\"]developer['\"]", source))
-        self._plan = lru_cache(_REMEMBERED_OUTLINES)(self._find_plan)
+        self._plan = lru_cache(_CACHED_PLANS)(self._find_plan)
 
     def render(self, messages: Messages, variables: Variables, *, continues: bool = True) -> str:
         """The text that the model is to continue: a new turn, or a last one of the assistant's."""
@@ -80,8 +83,8 @@ class ChatTemplate:
         elif tools:
             messages = _PLAIN.describe(tools, messages)
         if continues and messages and is_prefill(messages[-1]):
-            return self._continued(messages[:-1], messages[-1], variables)
-        return self._whole(messages, variables, opens_turn=True)
+            return self._render_prefill(messages[:-1], messages[-1], variables)
+        return self._render_repaired(messages, variables, add_generation_prompt=True)
 
     @cached_property
     def between_parts(self) -> str:
@@ -94,56 +97,60 @@ class ChatTemplate:
         found = re.search(rf"{_MARK(0)}(\s+){_MARK(1)}", text)
         return found[1] if found else ""
 
-    def _continued(self, earlier: Messages, last: Message, variables: Variables) -> str:
-        """Templates trim a text, close it and cut its reasoning, so it is put in afterwards."""
+    def _render_prefill(self, earlier: Messages, last: Message, variables: Variables) -> str:
+        """Ends with `last`, added after rendering: templates would trim, close or cut it."""
         text: str = last["content"]
         reasoning: str = last.get("reasoning_content", "")
         if not reasoning and (not text or _FOLLOWS_HEADER.match(text)):
-            head = self._whole(earlier, variables, opens_turn=True)
+            head = self._render_repaired(earlier, variables, add_generation_prompt=True)
         else:
-            marks = {"content": _ANSWER} | ({"reasoning_content": _THOUGHT} if reasoning else {})
-            shown = self._whole([*earlier, last | marks], variables, opens_turn=False)
-            head = shown.rpartition(_ANSWER)[0]
+            marks = {"content": _CONTENT} | ({"reasoning_content": _REASONING} if reasoning else {})
+            shown = self._render_repaired(
+                [*earlier, last | marks], variables, add_generation_prompt=False
+            )
+            head = shown.rpartition(_CONTENT)[0]
         if reasoning:
-            before, has_place, between = head.rpartition(_THOUGHT)
+            before, has_place, between = head.rpartition(_REASONING)
             if has_place:
                 return f"{before}{reasoning}" + (between + text if text else "")
             text = f"<think>\n{reasoning}" + (f"\n</think>\n\n{text}" if text else "")
         # A text that opens its own reasoning needs none from the template.
         return (_BLANK_REASONING.sub("", head) if re.search(_OPENS, text) else head) + text
 
-    def _whole(self, messages: Messages, variables: Variables, *, opens_turn: bool) -> str:
-        trial = variables | ({"tools": _TOOLS} if "tools" in variables else {})
-        case = to_json([_outline(messages)[0], trial, opens_turn])
-        plan = self._plan(case) if len(case) <= _LONGEST_REMEMBERED else self._find_plan(case)
-        return self.apply(_mended(messages, plan), variables, opens_turn)
+    def _render_repaired(
+        self, messages: Messages, variables: Variables, *, add_generation_prompt: bool
+    ) -> str:
+        probe_variables = variables | ({"tools": _TOOLS} if "tools" in variables else {})
+        key = to_json([_skeleton(messages)[0], probe_variables, add_generation_prompt])
+        plan = self._plan(key) if len(key) <= _MAX_CACHED_CHARACTERS else self._find_plan(key)
+        return self.apply(_repaired(messages, plan), variables, add_generation_prompt)
 
-    def _find_plan(self, case: str) -> Sequence[Mend]:
-        given, variables, opens_turn = json.loads(case)
-        outline, marks = _outline(given)
-        plans = ((*a, *b, *self._spelling) for a, b in product(_FOR_CALLS, _FOR_ROLES))
-        plan, lost = self._first_whole(plans, outline, marks, variables, opens_turn)
+    def _find_plan(self, key: str) -> Sequence[Repair]:
+        given, variables, add_generation_prompt = json.loads(key)
+        skeleton, marks = _skeleton(given)
+        plans = ((*a, *b, *self._content_repairs) for a, b in product(_FOR_CALLS, _FOR_ROLES))
+        plan, lost = self._first_lossless(plans, skeleton, marks, variables, add_generation_prompt)
         if lost:
             raise InvalidArgument(f"the model's chat template would leave out {lost}")
-        # If it took no outline at all, it has its say on the messages themselves.
-        return self._spelling if plan is None else plan
+        # If it rejected every skeleton, rendering the real messages gives its own error.
+        return self._content_repairs if plan is None else plan
 
-    def _first_whole(
+    def _first_lossless(
         self,
-        plans: Iterable[Sequence[Mend]],
-        outline: Messages,
+        plans: Iterable[Sequence[Repair]],
+        skeleton: Messages,
         marks: dict[str, str],
         variables: Variables,
-        opens_turn: bool = True,
-    ) -> tuple[Sequence[Mend] | None, str]:
+        add_generation_prompt: bool = True,
+    ) -> tuple[Sequence[Repair] | None, str]:
         """The first plan under which all marks show. Or none, and what the last one lost."""
         tried, lost = [], ""
         for plan in plans:
-            if (mended := _mended(outline, plan)) in tried:
+            if (repaired := _repaired(skeleton, plan)) in tried:
                 continue
-            tried.append(mended)
+            tried.append(repaired)
             try:
-                text = self.apply(mended, variables, opens_turn)
+                text = self.apply(repaired, variables, add_generation_prompt)
             except InvalidArgument:
                 continue
             missing = [what for mark, what in marks.items() if mark not in text]
@@ -153,13 +160,13 @@ class ChatTemplate:
         return None, lost
 
     @cached_property
-    def _spelling(self) -> Sequence[Mend]:
-        """Whether the template wants text or parts, and JSON as text or as values."""
+    def _content_repairs(self) -> Sequence[Repair]:
+        """The repairs for a template that wants content as parts, or JSON as text or values."""
 
         def choose(
-            messages: Messages, variables: Variables, plans: Iterable[Sequence[Mend]]
-        ) -> Sequence[Mend]:
-            return self._first_whole(plans, *_outline(messages), variables)[0] or ()
+            messages: Messages, variables: Variables, plans: Iterable[Sequence[Repair]]
+        ) -> Sequence[Repair]:
+            return self._first_lossless(plans, *_skeleton(messages), variables)[0] or ()
 
         if parts := choose([_QUESTION], {}, [(), (repairs.content_as_parts,)]):
             return parts
@@ -180,7 +187,9 @@ class ChatTemplate:
         return self._shows([_FUNCTION])
 
     def _shows(self, tools: list[Any]) -> bool:
-        plan, _ = self._first_whole([self._spelling], [_QUESTION], {_TOOL: ""}, {"tools": tools})
+        plan, _ = self._first_lossless(
+            [self._content_repairs], [_QUESTION], {_TOOL: ""}, {"tools": tools}
+        )
         return plan is not None
 
 
@@ -188,14 +197,14 @@ def _wrapped(tool: dict[str, Any]) -> dict[str, Any]:
     return tool if "function" in tool else {"type": "function", "function": tool}
 
 
-def _mended(messages: Messages, plan: Sequence[Mend]) -> Messages:
-    for mend in plan:
-        messages = mend(messages)
+def _repaired(messages: Messages, plan: Sequence[Repair]) -> Messages:
+    for repair in plan:
+        messages = repair(messages)
     return messages
 
 
-def _outline(messages: Messages) -> tuple[Messages, dict[str, str]]:
-    """The messages without their texts, and what each mark stands for. It is its own outline."""
+def _skeleton(messages: Messages) -> tuple[Messages, dict[str, str]]:
+    """The messages with marks for their texts, and what each mark stands for. Idempotent."""
     marks: dict[str, str] = {}
     ids: dict[str, str] = {}
 
@@ -203,18 +212,18 @@ def _outline(messages: Messages) -> tuple[Messages, dict[str, str]]:
         marks[text := _MARK(len(marks))] = what
         return text
 
-    def stand_in(call_id: Any) -> str:
+    def placeholder_id(call_id: Any) -> str:
         # A template may match ids, and mind their length.
         return ids.setdefault(str(call_id), str(len(ids)).zfill(len(str(call_id))))
 
-    def outline_call(call: dict[str, Any], what: str) -> dict[str, Any]:
+    def skeleton_call(call: dict[str, Any], what: str) -> dict[str, Any]:
         name, arguments = f"f{mark(what)}", call["function"]["arguments"]
         if arguments:
             arguments = {_KEY: mark(what)} if isinstance(arguments, dict) else f"({mark(what)}"
-        given_id = {"id": stand_in(call["id"])} if "id" in call else {}
+        given_id = {"id": placeholder_id(call["id"])} if "id" in call else {}
         return call | given_id | {"function": {"name": name, "arguments": arguments}}
 
-    outline = []
+    skeleton = []
     for number, given in enumerate(messages, start=1):
         message, which = dict(given), f"message {number}, whose role is {given['role']!r}"
         if given["content"]:
@@ -224,8 +233,8 @@ def _outline(messages: Messages) -> tuple[Messages, dict[str, str]]:
             # Most templates hide earlier reasoning on purpose, as their models were trained so.
             message["reasoning_content"] = _OPTIONAL
         if "tool_call_id" in given:
-            message["tool_call_id"] = stand_in(given["tool_call_id"])
+            message["tool_call_id"] = placeholder_id(given["tool_call_id"])
         if calls := given.get("tool_calls"):
-            message["tool_calls"] = [outline_call(c, f"a tool call of {which}") for c in calls]
-        outline.append(message)
-    return outline, marks
+            message["tool_calls"] = [skeleton_call(c, f"a tool call of {which}") for c in calls]
+        skeleton.append(message)
+    return skeleton, marks

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rollmesh.data.example import ColumnSpec, Record, fold
+from rollmesh.data.example import ColumnSpec, FileRow, fold
 from rollmesh.data.readers.encoding import open_bytes
 from rollmesh.errors import InputError, first_line
 from rollmesh.limits import MIB
@@ -30,6 +30,7 @@ Convert = Callable[[Any], Any]
 
 
 def parquet_batches(path: Path) -> Iterator[pa.RecordBatch]:
+    """A Parquet file in batches of bounded size."""
     with open_bytes(path) as file:
         # Parquet is read from its end, and gzip cannot seek.
         source = pa.BufferReader(file.read()) if isinstance(file, gzip.GzipFile) else file
@@ -46,6 +47,7 @@ def parquet_batches(path: Path) -> Iterator[pa.RecordBatch]:
 
 
 def arrow_batches(path: Path) -> Iterator[pa.RecordBatch]:
+    """The batches of an Arrow file or stream."""
     with open_bytes(path) as file:
         source = file if isinstance(file, gzip.GzipFile) else pa.memory_map(str(path))
         if file.peek(6).startswith(b"ARROW1"):
@@ -56,18 +58,18 @@ def arrow_batches(path: Path) -> Iterator[pa.RecordBatch]:
 
 
 class Table:
-    """The records of Arrow batches, and what `datasets` has noted about their labels."""
+    """The rows of Arrow batches, and what `datasets` has noted about their labels."""
 
     def __init__(
-        self, batches: Callable[[], Iterable[pa.RecordBatch]], file: str, wanted: ColumnSpec
+        self, batches: Callable[[], Iterable[pa.RecordBatch]], file: str, spec: ColumnSpec
     ) -> None:
         self._batches = batches
         self._file = file
-        self._wanted = wanted
+        self._spec = spec
         self._class_names: dict[str, list[str]] = {}
 
-    def read(self) -> Iterator[Record]:
-        file, wanted, count = self._file, self._wanted, 0
+    def read(self) -> Iterator[FileRow]:
+        file, spec, count = self._file, self._spec, 0
         try:
             for whole in self._batches():
                 if not count:
@@ -77,7 +79,7 @@ class Table:
                 step = _rows_at_once(whole.num_rows, whole.nbytes)
                 for start in range(0, whole.num_rows, step):
                     batch = whole.slice(start, step)
-                    columns = [_values(batch.column(name), name, file, wanted) for name in names]
+                    columns = [_values(batch.column(name), name, file, spec) for name in names]
                     for cells in zip(*columns, strict=True):
                         count += 1
                         yield -count, dict(zip(names, cells, strict=False))
@@ -85,7 +87,7 @@ class Table:
             raise InputError(f"{file}: cannot read the table: {first_line(error)}") from None
 
     def read_label(self, label: Any, key: str) -> Any:
-        """A `ClassLabel` is stored as a number, and means its class's name."""
+        """The label, with a `ClassLabel`'s number replaced by the name of its class."""
         if not self._class_names or not (names := self._class_names.get(fold(key))):
             return label
         if isinstance(label, list):
@@ -115,10 +117,10 @@ def _class_names(feature: Any, key: str = "") -> Iterator[tuple[str, list[str]]]
             yield from _class_names(inner, f"{key}.{fold(name)}" if key else fold(name))
 
 
-def _values(column: pa.Array, name: str, file: str, wanted: ColumnSpec) -> list[Any]:
+def _values(column: pa.Array, name: str, file: str, spec: ColumnSpec) -> list[Any]:
     # Arrow gives every object the keys of all the others, as nulls. A template takes those for
     # keys that are present.
-    drop_nulls = wanted.holds_prompt(name) or name == wanted.tools_key
+    drop_nulls = spec.holds_prompt(name) or name == spec.tools_key
     try:
         convert = _converter(column, drop_nulls)
         values: list[Any] = column.to_pylist()

@@ -7,8 +7,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from rollmesh.data.cells import messages_in, strings_in, structure
-from rollmesh.data.example import TOO_LARGE, Columns, ColumnSpec, Record, fold
+from rollmesh.data.cells import messages_in, parse_cell, strings_in
+from rollmesh.data.example import TOO_LARGE, Columns, ColumnSpec, FileRow, fold
 from rollmesh.data.readers.encoding import open_text
 from rollmesh.errors import InputError
 from rollmesh.limits import MAX_REQUEST_BYTES
@@ -17,7 +17,7 @@ _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 100
 _HEADER_CHARACTERS = 2**14
 # Files with these are often written with no quoting at all, so a quote may be only text.
-_SELDOM_QUOTED = "\t|"
+_RARELY_QUOTED = "\t|"
 # The columns in which slime and verl keep an object.
 _OBJECT_COLUMNS = ("metadata", "extra_info", "reward_model")
 
@@ -37,14 +37,14 @@ class _Header:
 
 
 def _name_in(cell: str) -> str:
-    """A space or a byte-order mark before a quote makes the reader keep the quotes."""
+    """A header cell's name, without the quotes that stay after a space or a byte-order mark."""
     return cell.strip().lstrip("\ufeff").strip('"').strip()
 
 
 class _Layout:
     """The columns of the rows under one header."""
 
-    def __init__(self, header: _Header, wanted: ColumnSpec, known: Iterable[str]) -> None:
+    def __init__(self, header: _Header, spec: ColumnSpec, known: Iterable[str]) -> None:
         """A column that is one of `known` takes that spelling."""
         spellings = {fold(name): name for name in known}
         self.header = header
@@ -52,20 +52,22 @@ class _Layout:
         for name in filter(None, self.names):
             if self.names.count(name) > 1:
                 raise ValueError(f"two columns have the name {name!r}")
-        self._parsers = [(name, parse) for name in self.names if (parse := _parser(name, wanted))]
+        self._parsers = [(name, parse) for name in self.names if (parse := _parser(name, spec))]
         self._needed = [
             index
             for index, name in enumerate(self.names)
-            if wanted.holds_prompt(name) or wanted.holds_label(name)
+            if spec.holds_prompt(name) or spec.holds_label(name)
         ]
         needed = {fold(self.names[index]) for index in self._needed}
         # Joined files have several headers, each in its own order and letter case.
-        self._telltales = needed if len(needed) > 1 else {fold(name) for name in self.names if name}
-        self._longest_name = max(self._telltales, key=len, default="")
+        self._header_names = (
+            needed if len(needed) > 1 else {fold(name) for name in self.names if name}
+        )
+        self._longest_name = max(self._header_names, key=len, default="")
 
     def is_header(self, cells: list[str], text: str) -> bool:
-        """`text` is that of all the cells, in which most rows are quickly seen to be none."""
-        return self._longest_name in text.casefold() and self._telltales.issubset(
+        """Whether a row is a later header. `text`, all its cells joined, rules most rows out."""
+        return self._longest_name in text.casefold() and self._header_names.issubset(
             fold(_name_in(cell)) for cell in cells
         )
 
@@ -84,7 +86,7 @@ class _Layout:
 
     def columns(self, cells: list[str]) -> Columns:
         if len(cells) != len(self.names):
-            cells = self._fitted(cells)
+            cells = self._padded(cells)
         columns: Columns = dict(zip(self.names, cells, strict=True))
         # A column without a name is a margin, or the row numbers that pandas adds.
         columns.pop("", None)
@@ -92,8 +94,8 @@ class _Layout:
             columns[name] = parse(columns[name])
         return columns
 
-    def _fitted(self, cells: list[str]) -> list[str]:
-        """Programs add empty cells at a row's end, or leave them out. Anything else is a fault."""
+    def _padded(self, cells: list[str]) -> list[str]:
+        """The cells at the header's width. Programs add empty cells at the end, or omit them."""
         header, width = self.header, len(self.names)
         if "".join(cells[width:]).strip() or len(cells) <= max(self._needed, default=0):
             raise ValueError(
@@ -103,28 +105,28 @@ class _Layout:
         return cells[:width] + [""] * (width - len(cells))
 
 
-def read_csv(path: Path, wanted: ColumnSpec, usual_delimiter: str | None) -> Iterator[Record]:
-    """`usual_delimiter` is that of the file's ending. Without one, it may be no table at all."""
+def read_csv(path: Path, spec: ColumnSpec, usual_delimiter: str | None) -> Iterator[FileRow]:
+    """The rows of a table. `usual_delimiter` is None if the file's ending does not name one."""
     csv.field_size_limit(MAX_REQUEST_BYTES)
-    header = _find_header(path, wanted, usual_delimiter)
+    header = _find_header(path, spec, usual_delimiter)
     if header is None:
         return
     line, delimiter, width = header.line, header.delimiter, len(header.names)
     is_padded = all(cell.startswith(" ") for cell in header.cells[1:width]) and width > 1
-    known = (*_OBJECT_COLUMNS, "data_source", wanted.tools_key)
+    known = (*_OBJECT_COLUMNS, "data_source", spec.tools_key)
     with open_text(path) as stream:
         lines = islice(stream, header.line, None)
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_padded, strict=True)
         try:
-            layout = _Layout(header, wanted, known)
+            layout = _Layout(header, spec, known)
             line += 1
             for cells in reader:
                 text = "".join(cells)
-                if "\n" in text and delimiter in _SELDOM_QUOTED and layout.is_several_rows(cells):
+                if "\n" in text and delimiter in _RARELY_QUOTED and layout.is_several_rows(cells):
                     raise csv.Error(f"it joins this row to line {header.line + reader.line_num}")
                 if layout.is_header(cells, text):
                     later = _Header(line, delimiter, cells)
-                    layout = _Layout(later, wanted, (*known, *layout.names))
+                    layout = _Layout(later, spec, (*known, *layout.names))
                 elif text.strip(" \t\xa0\x1a"):
                     yield line, layout.columns(cells)
                 line = header.line + reader.line_num + 1
@@ -142,12 +144,12 @@ def read_csv(path: Path, wanted: ColumnSpec, usual_delimiter: str | None) -> Ite
 
 
 def read_csv_label(label: Any, key: str) -> Any:
-    """What a dotted key reaches has a type of its own already."""
+    """A label, as a list if its cell spells one. A dotted key's value has its type already."""
     return strings_in(label) if type(label) is str and "[" in label and "." not in key else label
 
 
-def _find_header(path: Path, wanted: ColumnSpec, usual_delimiter: str | None) -> _Header | None:
-    """The first line that names the wanted columns. That also settles the delimiter."""
+def _find_header(path: Path, spec: ColumnSpec, usual_delimiter: str | None) -> _Header | None:
+    """The first line that names the prompt and label columns. That also settles the delimiter."""
     with open_text(path) as stream:
         lines = [text[:_HEADER_CHARACTERS] for text in islice(stream, _HEADER_WITHIN_LINES)]
     candidates = [
@@ -159,7 +161,7 @@ def _find_header(path: Path, wanted: ColumnSpec, usual_delimiter: str | None) ->
 
     def keys_found(header: _Header) -> int:
         names = header.names
-        return 2 * any(map(wanted.holds_prompt, names)) + any(map(wanted.holds_label, names))
+        return 2 * any(map(spec.holds_prompt, names)) + any(map(spec.holds_label, names))
 
     best = max(candidates, key=keys_found, default=None)
     if best is None:
@@ -168,22 +170,22 @@ def _find_header(path: Path, wanted: ColumnSpec, usual_delimiter: str | None) ->
         if usual_delimiter is None:
             raise InputError(
                 f"{path}: unknown format; the file is not JSON, Parquet or Arrow, and has no CSV "
-                f"header that names {wanted.prompt_keys[0]!r}. Convert it to one of these, or if "
-                f"it is a table, set {wanted.table}.prompt_key to its column of prompts"
+                f"header that names {spec.prompt_keys[0]!r}. Convert it to one of these, or if "
+                f"it is a table, set {spec.table}.prompt_key to its column of prompts"
             )
         # Only the message about the missing key is left to get right: skip titles.
         return next((header for header in candidates if sum(map(bool, header.names)) > 1), best)
     return best
 
 
-def _parser(name: str, wanted: ColumnSpec) -> Callable[[str], Any] | None:
-    """For the few columns whose text may stand for a list or an object."""
-    if fold(name) in map(fold, wanted.prompt_keys):
+def _parser(name: str, spec: ColumnSpec) -> Callable[[str], Any] | None:
+    """The parser for one of the few columns whose text may stand for a list or an object."""
+    if fold(name) in map(fold, spec.prompt_keys):
         return messages_in
-    if fold(name) in map(fold, wanted.label_keys):
+    if fold(name) in map(fold, spec.label_keys):
         return None
-    if wanted.holds_prompt(name) or wanted.holds_label(name) or name in _OBJECT_COLUMNS:
-        return lambda cell: structure(cell) if cell.startswith("{") else cell
-    if name and name == wanted.tools_key:
-        return lambda cell: structure(cell) if cell.startswith("[") else cell
+    if spec.holds_prompt(name) or spec.holds_label(name) or name in _OBJECT_COLUMNS:
+        return lambda cell: parse_cell(cell) if cell.startswith("{") else cell
+    if name and name == spec.tools_key:
+        return lambda cell: parse_cell(cell) if cell.startswith("[") else cell
     return None

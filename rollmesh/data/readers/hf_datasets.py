@@ -59,10 +59,10 @@ def hub_splits(name: str, absent: Path, subset: str | None) -> dict[str, Any]:
     return {str(split): rows.data.table for split, rows in splits.items()}
 
 
-def splits_meant(
+def candidate_splits(
     name: str, splits: Collection[str], split: str | None, usual_splits: tuple[str, ...]
 ) -> list[str]:
-    """Those that the config may mean, the likeliest first."""
+    """The splits that the config may mean, the likeliest first."""
     if found := [each for each in ((split,) if split else usual_splits) if each in splits]:
         return found
     if len(splits) == 1 and not split:

@@ -9,7 +9,7 @@ from typing import Any, TextIO
 
 import msgspec
 
-from rollmesh.data.example import Columns, ColumnSpec, Record, place_of
+from rollmesh.data.example import Columns, ColumnSpec, FileRow, place_of
 from rollmesh.data.readers.encoding import open_text
 from rollmesh.errors import InputError
 from rollmesh.limits import MAX_JSON_DEPTH, MIB
@@ -21,26 +21,27 @@ _NEXT_VALUE = re.compile(f"[^,{_BLANK}]")
 _decode = msgspec.json.Decoder().decode
 
 
-def read_json(path: Path, wanted: ColumnSpec) -> Iterator[Record]:
+def read_json(path: Path, spec: ColumnSpec) -> Iterator[FileRow]:
+    """The rows of a JSON or JSON-lines file."""
     with open_text(path) as stream:
         first_line = stream.read(MIB).lstrip(_BLANK).partition("\n")[0].rstrip(_BLANK)
     by_line = first_line.startswith("{") and first_line.endswith("}")
     with open_text(path) as stream:
         records = _lines(stream, path) if by_line else _values(stream, path)
         first = list(islice(records, 2))
-        if len(first) == 1 and (table := _table_in(first[0][1], wanted, path)) is not None:
+        if len(first) == 1 and (table := _table_in(first[0][1], spec, path)) is not None:
             yield from ((-number, columns) for number, columns in enumerate(table, start=1))
         else:
             yield from chain(first, records)
 
 
-def _lines(stream: TextIO, path: Path) -> Iterator[Record]:
+def _lines(stream: TextIO, path: Path) -> Iterator[FileRow]:
     for line, text in enumerate(stream, start=1):
         if text := text.strip(_BLANK):
             yield line, _parse_row(text, path, line)
 
 
-def _values(stream: TextIO, path: Path) -> Iterator[Record]:
+def _values(stream: TextIO, path: Path) -> Iterator[FileRow]:
     """The objects of an array, or objects that follow one another, without holding the file."""
     find_end = json.JSONDecoder().raw_decode
     text, at, line, last_line, count, in_array = "", 0, 1, 0, 0, False
@@ -83,7 +84,7 @@ def _parse_row(text: str, path: Path, position: int) -> Columns:
         if type(columns) is dict and not may_nest_deeply:
             return columns
     except (ValueError, RecursionError):
-        pass  # The slower parser below words the fault.
+        pass  # The slower parser below explains the fault.
     place = place_of(path, position)
     if not text.startswith("{"):
         raise InputError(
@@ -96,9 +97,9 @@ def _parse_row(text: str, path: Path, position: int) -> Columns:
     return checked
 
 
-def _table_in(whole: Columns, wanted: ColumnSpec, path: Path) -> list[Columns] | None:
+def _table_in(whole: Columns, spec: ColumnSpec, path: Path) -> list[Columns] | None:
     """The rows in a file's only object, or None if that object is itself a row."""
-    prompts = [value for name, value in whole.items() if wanted.holds_prompt(name)]
+    prompts = [value for name, value in whole.items() if spec.holds_prompt(name)]
     if prompts:
         return _from_columns(whole, prompts[0])
     names, data = whole.get("columns"), whole.get("data")
@@ -115,7 +116,7 @@ def _table_in(whole: Columns, wanted: ColumnSpec, path: Path) -> list[Columns] |
     if lists:
         return list(whole[lists[0]])
     by_id = list(whole.values())
-    return by_id if _all_are(dict, by_id) and any(map(wanted.holds_prompt, by_id[0])) else None
+    return by_id if _all_are(dict, by_id) and any(map(spec.holds_prompt, by_id[0])) else None
 
 
 def _from_columns(whole: Columns, prompts: Any) -> list[Columns] | None:

@@ -35,25 +35,25 @@ def save(path, rows):
     return path
 
 
-def rows_in(path, label_key="label", **selection):
+def examples_in(path, label_key="label", **selection):
     location = Location(path.parent, path.name, Selection(**selection), EVALUATION_SPLITS)
-    return location.rows(ColumnSpec(("prompt",), (label_key,), "tools"))
+    return location.examples(ColumnSpec(("prompt",), (label_key,), "tools"))
 
 
 def read(path, **options):
-    return list(rows_in(path, **options))
+    return list(examples_in(path, **options))
 
 
 def pairs(path, content):
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return [(row.prompt, row.label) for row in read(path)]
+    return [(example.prompt, example.label) for example in read(path)]
 
 
-def stored(path):
-    store = ExampleCache()
-    for batch in in_batches(rows_in(path)):
-        store.extend(*batch)
-    return store
+def cached(path):
+    cache = ExampleCache()
+    for batch in in_batches(examples_in(path)):
+        cache.extend(*batch)
+    return cache
 
 
 @pytest.mark.parametrize("ending", FORMATS)
@@ -61,7 +61,7 @@ def stored(path):
 def test_a_row_has_only_the_template_kwargs_that_it_sets(tmp_path, ending, spell):
     meant = [{"enable_thinking": False}, {"effort": "low"}, None]
     rows = [{"prompt": "a", "label": "b", "chat_template_kwargs": m and spell(m)} for m in meant]
-    found = [row.template_kwargs for row in read(save(tmp_path / f"rows.{ending}", rows))]
+    found = [example.template_kwargs for example in read(save(tmp_path / f"rows.{ending}", rows))]
     assert found == [{"enable_thinking": False}, {"effort": "low"}, {}]
 
 
@@ -78,7 +78,7 @@ def test_the_text_of_a_message_list_is_that_list(tmp_path, ending):
     lists = {json.dumps(CHAT): CHAT, repr(CHAT): CHAT, json.dumps(named, indent=1): named}
     texts = ['[{"id": 1}]', f"{json.dumps(CHAT)} Is this valid JSON?", "[1, 2]"]
     rows = [{"prompt": prompt, "label": "a"} for prompt in (*lists, *texts)]
-    found = [row.prompt for row in read(save(tmp_path / f"rows.{ending}", rows))]
+    found = [example.prompt for example in read(save(tmp_path / f"rows.{ending}", rows))]
     assert found == [*lists.values(), *texts]
 
 
@@ -87,8 +87,10 @@ def test_a_csv_label_is_a_list_only_if_its_items_are_quoted_strings(tmp_path):
     lists = [repr(items), json.dumps(items), str(np.array(items, dtype=object))]
     texts = ["[1, 2]", "[a, b]", "[]", "['a', 1]", "['a'] or ['b']", "['\\frac12']", "[0, 1)"]
     rows = [{"prompt": "a", "label": label} for label in lists + texts]
-    assert [row.label for row in read(save(tmp_path / "a.csv", rows))] == [items] * 3 + texts
-    assert [row.label for row in read(save(tmp_path / "a.jsonl", rows))] == lists + texts
+    assert [example.label for example in read(save(tmp_path / "a.csv", rows))] == [
+        items
+    ] * 3 + texts
+    assert [example.label for example in read(save(tmp_path / "a.jsonl", rows))] == lists + texts
 
 
 @pytest.mark.parametrize(
@@ -157,7 +159,7 @@ def test_a_blank_prompt_is_refused(tmp_path, prompt):
 )
 def test_a_column_of_media_is_refused_unless_it_is_empty(tmp_path, ending, column, empty, full):
     rows = [{"prompt": "Find x.", "label": "1", column: cell} for cell in (empty, full)]
-    found = rows_in(save(tmp_path / f"rows.{ending}", rows))
+    found = examples_in(save(tmp_path / f"rows.{ending}", rows))
     assert next(found).prompt == "Find x."
     with pytest.raises(InputError, match=f"the column '{column}' holds images"):
         next(found)
@@ -180,7 +182,7 @@ def test_a_class_label_is_its_name_and_a_split_that_hides_it_is_passed_over(tmp_
     splits.save_to_disk(tmp_path / "set")
     splits["validation"].to_parquet(tmp_path / "a.parquet")
     for name in ("set", "a.parquet"):
-        assert [row.label for row in read(tmp_path / name)] == ["yes", "no"]
+        assert [example.label for example in read(tmp_path / name)] == ["yes", "no"]
     assert read(tmp_path / "set")[0].origin.split == "split validation"
     with pytest.raises(InputError, match=r"row 1: the label is -1, .* hidden"):
         read(tmp_path / "set", split="test")
@@ -207,7 +209,7 @@ def test_the_digest_is_of_rows_as_written_so_that_a_stored_run_resumes(tmp_path)
     row = {"prompt": json.dumps(CHAT), "label": "['a', 'b']", "chat_template_kwargs": '{"a": 1}'}
     classes(1, 0).to_parquet(tmp_path / "a.parquet")
     files = [save(tmp_path / "a.jsonl", [row]), save(tmp_path / "a.csv", [row])]
-    assert [stored(path).digest() for path in (*files, tmp_path / "a.parquet")] == [
+    assert [cached(path).digest() for path in (*files, tmp_path / "a.parquet")] == [
         "2b9683c6481a49fa16070c36c9bd7e24",
         "0263e3766c63187e2d41045a348480ec",
         "0c4d45d30b7337171d75f711738c76b7",
@@ -287,13 +289,13 @@ def test_a_row_that_no_request_can_hold_is_refused_by_line(tmp_path, ending):
     rows = [{"prompt": "a", "label": "b", "tests": "x" * size} for size in (1, 70_000_000)]
     place = {"jsonl": "line 2", "csv": "line 3", "parquet": "row 2"}[ending]
     with pytest.raises(InputError, match=f"{place}: the row is too large"):
-        stored(save(tmp_path / f"rows.{ending}", rows))
+        cached(save(tmp_path / f"rows.{ending}", rows))
 
 
 def test_a_row_with_more_values_than_a_request_takes_is_refused(tmp_path):
     rows = [{"prompt": "a", "label": "b", "grid": [0] * (2**22 + 1)}]
     with pytest.raises(InputError, match=r"line 1: the row is too large: .* values"):
-        stored(save(tmp_path / "rows.jsonl", rows))
+        cached(save(tmp_path / "rows.jsonl", rows))
 
 
 @pytest.mark.parametrize("ending", ["jsonl", "parquet"])
@@ -302,7 +304,7 @@ def test_large_rows_are_not_all_in_memory_at_once(tmp_path, ending):
     path = save(tmp_path / f"rows.{ending}", rows)
     tracemalloc.start()
     try:
-        assert len(stored(path)) == 96
+        assert len(cached(path)) == 96
         assert tracemalloc.get_traced_memory()[1] < 32 * 2**20
     finally:
         tracemalloc.stop()

@@ -67,7 +67,7 @@ class Conversation:
     def __init__(self, chance, cut):
         """`cut` is where a text is split into two parts."""
         self.cut = cut
-        self.chance, self.plain, self.spelt = chance, [], []
+        self.chance, self.plain, self.variant = chance, [], []
         # Each with its own number. The second kind a template may write as JSON, once.
         self.texts, self.values = [], []
         self.variables = {"tools": TOOLS} if chance.random() < 0.6 else {}
@@ -92,7 +92,7 @@ class Conversation:
     def reasoning(self):
         return self.chance.choice([None, "Hm, 也许."])
 
-    def say(self, role, content=None, reasoning=None, plain=(), spelt=()):
+    def say(self, role, content=None, reasoning=None, plain=(), variant=()):
         content = self.text(self.texts) if content is None else content
         pieces = filter(None, (content[: self.cut], content[self.cut :]))
         parts = [{"type": "text", "text": text} for text in pieces]
@@ -101,20 +101,22 @@ class Conversation:
         thought = {"reasoning_content": reasoning} if reasoning else {}
         self.plain.append({"role": role, "content": content, **thought, **dict(plain)})
         nulls = {"tool_calls": self.chance.choice([None, []]), "name": None}
-        self.spelt.append({"role": role, "content": respelt, key: reasoning} | nulls | dict(spelt))
+        self.variant.append(
+            {"role": role, "content": respelt, key: reasoning} | nulls | dict(variant)
+        )
 
     def call_tools(self, count):
-        plain, spelt = [], []
+        plain, variant = [], []
         for _ in range(count):
             arguments = {"person": self.text(self.values)}
             text = json.dumps(arguments, ensure_ascii=self.chance.random() < 0.5)
             call = {"id": f"call_{len(self.values)}", "type": "function"}
             plain.append(call | {"function": {"name": "find_person", "arguments": arguments}})
             function = {"name": "find_person", "arguments": self.chance.choice([text, arguments])}
-            spelt.append(call | self.chance.choice([{"function": function}, function]))
+            variant.append(call | self.chance.choice([{"function": function}, function]))
         content = self.chance.choice(["", None])
         self.say(
-            "assistant", content, self.reasoning(), {"tool_calls": plain}, {"tool_calls": spelt}
+            "assistant", content, self.reasoning(), {"tool_calls": plain}, {"tool_calls": variant}
         )
         for call in plain:
             text, link = self.text(self.values), {"tool_call_id": call["id"]}
@@ -127,8 +129,8 @@ def test_no_text_is_lost_repeated_or_encoded_twice_however_it_is_spelt(name):
     chance = random.Random(name)
     for _ in range(8):
         talk = Conversation(chance, cut=0 if template(name).between_parts else 5)
-        shown = template(name).render(talk.spelt, talk.variables)
-        assert normalize(talk.spelt) == talk.plain == normalize(talk.plain)
+        shown = template(name).render(talk.variant, talk.variables)
+        assert normalize(talk.variant) == talk.plain == normalize(talk.plain)
         for text in talk.texts:
             assert shown.count(text) == 1, (text, shown)
         for value in talk.values:
@@ -245,13 +247,13 @@ async def test_a_row_its_request_and_its_agents_session_show_the_same_prompt(job
     write_rows(job.folder / "train.jsonl", [{"prompt": messages, "label": 1} | own])
     sets = ["data.chat_template_kwargs.enable_thinking=true", "data.system_prompt=Unused"]
     data = load_run_data(job.load(*sets, unset=["eval"]), tokenizer)
-    (row,) = data.training.rows
-    shown = data.prompts.render(row)
+    (example,) = data.training.examples
+    shown = data.prompts.render(example)
     assert shown.startswith("<|im_start|>system\nBe brief.<end>\n<|im_start|>user\nWho?<end>")
     assert '"arguments": {"person": "Ada"}}' in shown
     assert shown.endswith("assistant\n<think>\n\n</think>\n\n")
 
-    prompt = _read_prompt(data.prompts.to_proto(row), tokenizer, 1)
+    prompt = _read_prompt(data.prompts.to_proto(example), tokenizer, 1)
     engine = Script(tokenizer, ["Ada"])
     setting = setting_for(engine, tokenizer)
     setting = replace(setting, order=replace(setting.order, prompt=prompt))

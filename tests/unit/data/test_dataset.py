@@ -45,7 +45,9 @@ def with_template(job, tiny, template):
 )
 def test_a_file_reads_the_same_however_it_was_saved(job, data):
     (job.folder / "train.jsonl").write_bytes(data)
-    assert [(row.prompt, row.label, row.metadata) for row in load(job).training.rows] == [
+    assert [
+        (example.prompt, example.label, example.metadata) for example in load(job).training.examples
+    ] == [
         ("caf\u00e9\u2028bar", "007", {"n": 18}),
         ("b", [1.0], {}),
     ]
@@ -83,9 +85,9 @@ def test_keys_reach_into_objects_and_several_files_are_joined(job):
         write_rows(job.folder / f"{name}.jsonl", [{"q": name, "gold": {"answer": 18}}])
     paths = "data.path=['train.jsonl', 'test.jsonl']"
     keys = "data.prompt_key=q", "data.label_key=gold.answer"
-    rows = load(job, paths, *keys, unset=["eval"]).training.rows
-    assert [(row.prompt, row.label) for row in rows] == [("train", 18), ("test", 18)]
-    assert load(job, "data.prompt_key=q", "data.label_key=").training.rows[0].label is None
+    rows = load(job, paths, *keys, unset=["eval"]).training.examples
+    assert [(example.prompt, example.label) for example in rows] == [("train", 18), ("test", 18)]
+    assert load(job, "data.prompt_key=q", "data.label_key=").training.examples[0].label is None
 
 
 @pytest.mark.parametrize(
@@ -100,7 +102,7 @@ def test_keys_reach_into_objects_and_several_files_are_joined(job):
 )
 def test_each_data_key_shapes_the_prompt(job, settings, rendered):
     data = load(job, *settings)
-    assert data.prompts.render(data.training.rows[0]) == rendered
+    assert data.prompts.render(data.training.examples[0]) == rendered
 
 
 def test_a_message_list_travels_unchanged_and_keeps_its_own_system_message(job):
@@ -110,14 +112,14 @@ def test_a_message_list_travels_unchanged_and_keeps_its_own_system_message(job):
     ]
     write_rows(job.folder / "train.jsonl", [{"prompt": messages, "label": 1}])
     data = load(job, "data.system_prompt=Hi")
-    prompt = data.prompts.to_proto(data.training.rows[0])
+    prompt = data.prompts.to_proto(data.training.examples[0])
     assert [message_from_proto(message) for message in prompt.messages] == messages
 
 
 def test_without_a_template_a_string_is_used_as_it_is_and_messages_are_refused(job, tiny):
     model = f"model.name={with_template(job, tiny, None)}"
     data = load(job, model)
-    assert data.prompts.to_proto(data.training.rows[0]).text == "train row 0"
+    assert data.prompts.to_proto(data.training.examples[0]).text == "train row 0"
     write_rows(
         job.folder / "train.jsonl", [{"prompt": [{"role": "user", "content": "a"}], "label": 1}]
     )
@@ -142,7 +144,7 @@ def test_a_prompts_length_is_that_of_its_final_ids(job):
     # BOS, "user: ", "train row 9", the end token and "assistant:". Later rows have one more.
     limit = f"data.max_prompt_tokens={1 + 6 + 11 + 1 + 10}"
     training = load(job, limit).training
-    assert (len(training.rows), training.overlong_count) == (10, 40)
+    assert (len(training.examples), training.overlong_count) == (10, 40)
     with pytest.raises(InputError, match="line 11: the prompt has 30 tokens"):
         load(job, limit, "data.on_overlong=error")
     with pytest.raises(InputError, match="all 50 prompts are longer"):
@@ -181,6 +183,6 @@ def test_the_gsm8k_example_reads_both_layouts_from_the_folder_that_is_set(tmp_pa
         config = load_config(ROOT / "examples" / "gsm8k" / "config.toml", settings)
         data = load_run_data(config, Tokenizer(config.model.source))
         for split, dataset in {"train": data.training, **data.evaluations}.items():
-            (row,) = dataset.rows
-            assert row.label == label
-            assert f"user: Two and two, to {split}?<end>" in data.prompts.render(row)
+            (example,) = dataset.examples
+            assert example.label == label
+            assert f"user: Two and two, to {split}?<end>" in data.prompts.render(example)

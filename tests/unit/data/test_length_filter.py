@@ -1,8 +1,10 @@
-"""The overlong filter's short cuts against rendering and tokenizing every row."""
+"""The overlong filter's bound on bytes, against rendering and tokenizing every prompt."""
 
 import json
 import random
+import re
 import tracemalloc
+from importlib.resources import files
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,8 +13,12 @@ import transformers as tf
 from tokenizers import Tokenizer as Core
 from tokenizers import models, pre_tokenizers, trainers
 
+from rollmesh.config.sections.data import DataSection
 from rollmesh.data.chat.messages import tool_call
 from rollmesh.data.dataset import load_run_data
+from rollmesh.data.example import Example, Origin
+from rollmesh.data.length_filter import LengthFilter
+from rollmesh.data.prompts import PromptBuilder
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
 from rollmesh.generation.proto_convert import message_from_proto
@@ -74,9 +80,10 @@ def with_merges(job, template, *, across_spaces=False):
 @pytest.mark.parametrize(
     ("template", "across_spaces"), [*((name, False) for name in TEMPLATES), ("plain", True)]
 )
-def test_exactly_the_rows_whose_final_ids_are_too_many_are_dropped(job, template, across_spaces):
+def test_exactly_the_examples_whose_final_ids_are_too_many_are_dropped(
+    job, template, across_spaces
+):
     tokenizer, reference = with_merges(job, TEMPLATES[template], across_spaces=across_spaces)
-    assert tokenizer.splits_at_spaces() != across_spaces
     chance, rows, lengths = random.Random(1), [], []
     for index in range(300):
         roles = chance.choice([["user"], ["user"], ["user", "assistant", "user"]])
@@ -94,9 +101,24 @@ def test_exactly_the_rows_whose_final_ids_are_too_many_are_dropped(job, template
     for limit in sorted(lengths)[30::85]:
         config = job.load(f"data.max_prompt_tokens={limit}", unset=["eval"])
         training = load_run_data(config, tokenizer).training
-        fitting = [index for index, length in enumerate(lengths) if length <= limit]
-        assert [row.label for row in training.rows] == fitting
-        assert training.overlong_count == 300 - len(fitting) > 0
+        kept = [index for index, length in enumerate(lengths) if length <= limit]
+        assert [example.label for example in training.examples] == kept
+        assert training.overlong_count == 300 - len(kept) > 0
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "glm4moe", "gptoss", "llama3_1"])
+def test_a_prompt_one_token_too_long_is_found_whatever_the_template_seeks_in_it(job, name):
+    source = (files("trl") / "chat_templates" / f"{name}.jinja").read_text()
+    tokenizer, _ = with_merges(job, source)
+    prompts = PromptBuilder(DataSection(path="unused"), tokenizer)
+    sought = re.findall(r"""with\(["']([^"']+)|["']([^"' ]+)["'] in """, source)
+    for text in {"a", *map("".join, sought)}:
+        for roles in (["user"], ["system", "user"]):
+            messages = [{"role": role, "content": text} for role in roles]
+            example = Example(messages, None, {}, Origin("", "", "", ""), 1)
+            length = len(tokenizer.encode(prompts.render(example)))
+            assert LengthFilter(length - 1, prompts, "").overlong([example]) == {0: str(length)}
+            assert LengthFilter(length, prompts, "").overlong([example]) == {}
 
 
 def test_the_system_prompt_and_tool_schemas_count_and_no_rows_left_is_bad_input(job):
@@ -124,15 +146,15 @@ def test_the_nulls_that_arrow_adds_never_reach_the_template(job):
     ]
     pq.write_table(pa.Table.from_pylist(rows), job.folder / "a.parquet")
     data = load_run_data(job.load("data.path=a.parquet", "data.label_key="), tokenizer)
-    for row, given in zip(data.training.rows, rows, strict=True):
-        shown = [json.loads(line) for line in data.prompts.render(row).splitlines()]
+    for example, given in zip(data.training.examples, rows, strict=True):
+        shown = [json.loads(line) for line in data.prompts.render(example).splitlines()]
         assert shown == [given["prompt"], given["tools"]]
-        sent = data.prompts.to_proto(row)
+        sent = data.prompts.to_proto(example)
         assert [message_from_proto(message) for message in sent.messages] == given["prompt"]
         assert json.loads(sent.template_kwargs_json) == {"tools": given["tools"]}
 
 
-def test_many_rows_are_neither_held_nor_rendered_one_by_one(job, monkeypatch):
+def test_many_examples_are_neither_held_nor_rendered_one_by_one(job, monkeypatch):
     tokenizer, _ = with_merges(job, TEMPLATE)
     rows = [{"prompt": f"{n} " + "the hens " * 20, "label": n} for n in range(20_000)]
     write_rows(job.folder / "train.jsonl", rows)
@@ -144,7 +166,7 @@ def test_many_rows_are_neither_held_nor_rendered_one_by_one(job, monkeypatch):
         held, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert (len(training.rows), training.rows[-1].label) == (20_000, 19_999)
+    assert (len(training.examples), training.examples[-1].label) == (20_000, 19_999)
     assert len(rendered) < 10
     assert held < 50 * len(rows)
 
@@ -158,7 +180,10 @@ def test_a_huge_prompt_is_dropped_with_only_its_start_tokenized(job, monkeypatch
     monkeypatch.setattr(tokenizer, "lengths", lambda t: read.extend(map(len, t)) or lengths(t))
     tokenizer.context_length = 131_072
     training = load_run_data(job.load(unset=["eval"]), tokenizer).training
-    assert ([row.prompt for row in training.rows], training.overlong_count) == (["a"], 1)
+    assert ([example.prompt for example in training.examples], training.overlong_count) == (
+        ["a"],
+        1,
+    )
     assert max(read) < 50_000 and sum(read) < 1_000_000
 
 
@@ -178,5 +203,5 @@ def test_a_rows_own_template_arguments_count_towards_its_length(job):
     rows = [{"prompt": "a", "label": n, "chat_template_kwargs": m} for n, m in enumerate(marks)]
     write_rows(job.folder / "train.jsonl", rows)
     config = job.load("data.max_prompt_tokens=70", unset=["eval"])
-    kept = load_run_data(config, tokenizer).training.rows
-    assert [row.label for row in kept] == [n for n in range(12) if n % 3 != 1]
+    kept = load_run_data(config, tokenizer).training.examples
+    assert [example.label for example in kept] == [n for n in range(12) if n % 3 != 1]

@@ -43,7 +43,7 @@ def test_an_evaluation_of_the_training_rows_is_refused(job, load, training, eval
         load(config)
 
     without_steps = config.model_copy(update={"run": config.run.model_copy(update={"steps": 0})})
-    assert load(without_steps).evaluations["heldout"].rows
+    assert load(without_steps).evaluations["heldout"].examples
 
 
 def test_two_slices_of_one_file_are_held_out_from_each_other(job, load):

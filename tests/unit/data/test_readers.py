@@ -28,13 +28,16 @@ EXPECTED = [(row["prompt"], row["label"], {"topic": row["topic"]}) for row in RO
 MESSAGES = [{"role": "user", "content": 'It\'s "two"'}]
 
 
-def rows_of(folder, paths, label_key="label", **selection):
-    wanted = ColumnSpec(("prompt",), (label_key,), "tools")
-    return list(Location(folder, paths, Selection(**selection)).rows(wanted))
+def examples_of(folder, paths, label_key="label", **selection):
+    spec = ColumnSpec(("prompt",), (label_key,), "tools")
+    return list(Location(folder, paths, Selection(**selection)).examples(spec))
 
 
 def read(*arguments, **options):
-    return [(row.prompt, row.label, row.metadata) for row in rows_of(*arguments, **options)]
+    return [
+        (example.prompt, example.label, example.metadata)
+        for example in examples_of(*arguments, **options)
+    ]
 
 
 def as_csv(delimiter=",", header=("prompt", "label", "topic"), **options):
@@ -90,9 +93,9 @@ def test_a_text_file_gives_the_same_rows_however_it_was_saved(tmp_path, name):
 def test_an_array_longer_than_one_read_keeps_its_rows_and_lines(tmp_path):
     rows = [{"prompt": "x" * 1000, "label": 10**30 + n} for n in range(2500)]
     (tmp_path / "a.json").write_text(json.dumps(rows, indent=1))
-    got = rows_of(tmp_path, "a.json")
-    assert [row.label for row in got] == [row["label"] for row in rows]
-    assert [row.position for row in got] == list(range(2, 10_002, 4))
+    got = examples_of(tmp_path, "a.json")
+    assert [example.label for example in got] == [row["label"] for row in rows]
+    assert [example.position for example in got] == list(range(2, 10_002, 4))
 
 
 def test_parquet_and_saved_folders_give_the_same_rows(tmp_path):
@@ -105,7 +108,9 @@ def test_parquet_and_saved_folders_give_the_same_rows(tmp_path):
         assert read(tmp_path, path) == EXPECTED, path
     assert read(tmp_path, "both", split="test") == EXPECTED[2:]
     held_out = Location(tmp_path, "both", Selection(), EVALUATION_SPLITS)
-    assert [row.label for row in held_out.rows(ColumnSpec(("prompt",), ("label",), ""))] == ["true"]
+    assert [
+        example.label for example in held_out.examples(ColumnSpec(("prompt",), ("label",), ""))
+    ] == ["true"]
     for path, split, words in (
         ("both", "dev", "no split 'dev'; set `split` to one of 'test', 'train'"),
         ("one", "test", "one saved table"),

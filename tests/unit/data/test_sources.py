@@ -61,9 +61,9 @@ def test_sources_keep_their_shares_at_every_slot_and_each_pass_uses_each_row_onc
         counts[row // 100] += 1
         assert all(abs(counts[n] - slots * s.weight / total) < 1.5 for n, s in enumerate(sources))
     for source in sources:
-        own, size = [row for row in drawn if row in source.rows], len(source.rows)
+        own, size = [row for row in drawn if row in source.indices], len(source.indices)
         for start in range(0, len(own) - size + 1, size):
-            assert sorted(own[start : start + size]) == list(source.rows)
+            assert sorted(own[start : start + size]) == list(source.indices)
     for slot in chance.sample(range(300), 20):
         assert Mixture(sources, seed, shuffle=True).row_of(slot) == drawn[slot]
 
@@ -147,7 +147,7 @@ def test_on_a_resume_files_may_move_but_rows_and_weights_may_not_change(mixed, l
 )
 def test_another_systems_rows_need_no_keys(job, load, style, row, label, metadata):
     write_rows(job.folder / "train.jsonl", [row])
-    (got,) = load(job.load(f"reward.style={style}", unset=["eval"])).training.rows
+    (got,) = load(job.load(f"reward.style={style}", unset=["eval"])).training.examples
     assert (got.prompt, got.label, got.metadata) == (CHAT, label, metadata)
     with pytest.raises(InputError, match=r"no key .*the keys there are"):
         load(job.load())
