@@ -131,7 +131,3 @@ def _execute(name: str, path: Path, sources: PinnedSources) -> ModuleType:
         del sys.modules[name]
         raise
     return module
-
-
-def load_function(name: str, _: str, base_dir: Path, sources: PinnedSources) -> Callable[..., Any]:
-    return import_function(name, base_dir, sources)

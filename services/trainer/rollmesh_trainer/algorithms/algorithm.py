@@ -15,7 +15,7 @@ from rollmesh.algorithms.types import AdvantageInput, Advantages, LossInput, Los
 from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import InputError
 from rollmesh.plugins.failures import describe_failure
-from rollmesh.plugins.loader import load_function
+from rollmesh.plugins.loader import import_function
 from rollmesh.plugins.pinned_sources import PinnedSources
 
 
@@ -100,7 +100,7 @@ class _Function:
             self._function: Callable[..., Any] = (
                 pkgutil.resolve_name(built_in)
                 if built_in
-                else load_function(name, "native", config.base_dir, PinnedSources())
+                else import_function(name, config.base_dir, PinnedSources())
             )
         except InputError as error:
             raise InputError(f"{self.setting}: {error}") from None

@@ -19,7 +19,7 @@ from rollmesh.generation.routed_experts import RoutingShape, experts_from_proto
 from rollmesh.generation.sampling_mask import Supports
 from rollmesh.generation.settings import MAX_TEMPERATURE, MIN_TEMPERATURE
 from rollmesh.limits import MAX_ENTRIES, MAX_GROUP_SIZE, MAX_REWARD, MIN_LOGPROB
-from rollmesh.rewards.results import is_usable
+from rollmesh.rewards.types import is_usable
 from rollmesh.utils.json import json_field, json_object_field
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh.v1.staleness_pb2 import CapacityToken
