@@ -1,3 +1,5 @@
+"""docker-compose.yml and the Dockerfile, carried out without Docker."""
+
 import json
 import math
 import os
@@ -15,7 +17,7 @@ STEPS = 120
 HOST_USER = 4321
 REWARD = """
 import os, time
-import humanize  # Only the job's requirements.txt brings it.
+import sortedcontainers  # Only the job's requirements.txt brings it.
 import rewards
 
 def score(sample):
@@ -90,9 +92,9 @@ def series_with_data(stack, query):
     return [s["metric"] for s in found if any(math.isfinite(float(v)) for _, v in s["values"])]
 
 
-@pytest.mark.timeout(1200)
+@pytest.mark.timeout(600)
 def test_the_containers_train_a_users_job_to_the_end_and_every_panel_has_data(
-    job, tiny, tmp_path_factory
+    job, tiny, wheelhouse, tmp_path_factory
 ):
     run("cp", "-r", tiny.folder("llama"), job.folder / "model")
     config = job.config.read_text().replace(str(tiny.folder("llama")), "model")
@@ -102,14 +104,14 @@ def test_the_containers_train_a_users_job_to_the_end_and_every_panel_has_data(
         config.replace('\nfunction = "rewards.py:low_ids"', '\nfunction = "own.py:score"')
     )
     (job.folder / "own.py").write_text(REWARD)
-    (job.folder / "requirements.txt").write_text("humanize\n")
+    (job.folder / "requirements.txt").write_text("sortedcontainers\n")
     # The job belongs to someone who is neither root nor the containers' user.
     require(os.geteuid() == 0, "root, to make namespaces")
     run("chown", "-R", f"{HOST_USER}:{HOST_USER}", job.folder)
     run("chmod", "-R", "a+rX", job.folder)
     services = resolve(ROLLMESH_PROJECT=str(job.folder))
 
-    with Stack(services, tmp_path_factory.mktemp("compose")) as stack:
+    with Stack(services, tmp_path_factory.mktemp("compose"), wheelhouse) as stack:
         stack.up(rollout=2)
         mesh = [c for name, c in stack.containers.items() if name not in ("prepare", "prometheus")]
         router, trainer, driver = (stack.containers[n] for n in ("router", "trainer", "driver"))

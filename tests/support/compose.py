@@ -21,12 +21,15 @@ _SUBNET = "192.0.2"
 
 
 def resolve(*files, **variables):
+    """The services, as Compose reads the files under these variables."""
     flags = [word for file in files or ["docker-compose.yml"] for word in ("-f", file)]
     command = [program("docker-compose"), *flags, "config", "--format", "json"]
     return json.loads(run(*command, cwd=ROOT, env=variables))["services"]
 
 
 class Container:
+    """One instance of a service. It can be started again once it has ended."""
+
     def __init__(self, stack, service, spec, namespace, address):
         self.address = address
         self._spec = spec
@@ -79,13 +82,15 @@ class Container:
 
 
 class Stack:
+    """The containers of one `docker compose up`, and their network."""
+
     ETC = ("resolv.conf", "hosts")
 
-    def __init__(self, services, folder):
+    def __init__(self, services, folder, wheelhouse):
         self.services = services
         self.folder = folder
         self.containers = {}
-        self._builder = Builder(folder)
+        self._builder = Builder(folder, wheelhouse)
         self._hub = f"rollmesh-{uuid.uuid4().hex[:8]}"
         self._cleanup = ExitStack()
         self._names = folder / "names"

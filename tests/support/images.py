@@ -1,11 +1,11 @@
 """Carries out a Dockerfile without Docker.
 
 Every COPY and RUN really happens, in a root of its own. Only the base image is a stand-in: this
-machine's /usr and its bare Python, with none of the tests' packages.
+machine's /usr and its bare Python, with none of the tests' packages. pip installs from a
+`Wheelhouse`.
 """
 
 import ast
-import os
 import re
 import shlex
 import shutil
@@ -22,23 +22,26 @@ _BASE_PATH = f"{sys.base_prefix}/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 @dataclass
 class Image:
+    """A root folder, and the folders of this machine that are mounted in it."""
+
     root: Path
+    system: list
     env: dict = field(default_factory=lambda: {"PATH": _BASE_PATH})
     entrypoint: list = field(default_factory=list)
     user: str = "0:0"
 
     @classmethod
-    def bare(cls, root):
+    def bare(cls, root, mounted=()):
         for folder in ("etc", "proc", "dev", "sys", "tmp"):
             (root / folder).mkdir(parents=True)
         run("cp", "-a", *(f"/etc/{name}" for name in _ETC), root / "etc")
         (root / "etc/passwd").write_text("root:x:0:0::/root:/bin/sh\n")
         (root / "etc/group").write_text("root:x:0:\n")
-        return cls(root)
+        return cls(root, [*_SYSTEM, *mounted])
 
     def command(self, words, env, mounts=(), options=(), *, writable=False):
-        """`mounts` has (source, target, is read-only) for each."""
-        system = [(path, path, True) for path in _SYSTEM if Path(path).exists()]
+        """The command that runs `words` in it. A mount is (source, target, is read-only)."""
+        system = [(path, path, True) for path in self.system if Path(path).exists()]
         line = [program("bwrap"), "--bind" if writable else "--ro-bind", self.root, "/"]
         line += ["--proc", "/proc", "--dev", "/dev", "--ro-bind", "/sys", "/sys"]
         line += ["--perms", "1777", "--tmpfs", "/tmp", "--perms", "1777", "--tmpfs", "/dev/shm"]
@@ -55,8 +58,11 @@ class Image:
 
 
 class Builder:
-    def __init__(self, folder):
+    """Builds each stage of the Dockerfile once."""
+
+    def __init__(self, folder, wheelhouse):
         self._folder = folder
+        self._wheelhouse = wheelhouse
         self._stages = {}
 
     def build(self, spec):
@@ -72,7 +78,7 @@ class Builder:
         parent, body = re.search(pattern, text, re.M | re.S).groups()
         root = self._folder / spec["target"]
         if parent == "${BASE}":
-            image = Image.bare(root)
+            image = Image.bare(root, self._wheelhouse.paths)
         else:
             image = self.build(spec | {"target": parent})
             run("cp", "-al", image.root, root)
@@ -92,10 +98,10 @@ class Builder:
                     self._copy(spec, image, *rest.split())
                 case "RUN":
                     assert image.user == "0:0"
-                    env, mounts = _way_to_packages()
+                    env = self._wheelhouse.env | arguments
                     shell = ["sh", "-c", rest]
                     options = ["--cap-add", "ALL", "--chdir", "/"]
-                    run(*image.command(shell, env | arguments, mounts, options, writable=True))
+                    run(*image.command(shell, env, (), options, writable=True))
                 case "USER":
                     image.user = rest
                 case "ENTRYPOINT":
@@ -135,22 +141,3 @@ class Builder:
             kept = [rule[1:] for rule in rules if rule.startswith("!")]
             run("cp", "-r", "--parents", *kept, context, cwd=checkout)
         return context
-
-
-def _way_to_packages():
-    """The settings and files by which pip on this machine reaches its packages."""
-    env = {name: value for name, value in os.environ.items() if name.lower().endswith("_proxy")}
-    for line in run(sys.executable, "-m", "pip", "config", "list").splitlines():
-        key, value = line.split("=", 1)
-        name = "PIP_" + key.rpartition(".")[2].upper().replace("-", "_")
-        if key.startswith(":env:") or name not in env:
-            env[name] = " ".join(ast.literal_eval(value).split())
-    # An index on the disk links to files beside it.
-    words = (
-        os.path.dirname(word.removeprefix("file://").rstrip("/")) if "file://" in word else word
-        for value in env.values()
-        for word in value.split()
-    )
-    paths = {"/etc/resolv.conf", "/etc/hosts", "/etc/ssl/certs/ca-certificates.crt", *words}
-    found = [path for path in sorted(paths) if path.startswith("/") and Path(path).exists()]
-    return env, [(path, path, True) for path in found]

@@ -1,0 +1,8 @@
+import pytest
+
+from tests.support.wheelhouse import Wheelhouse
+
+
+@pytest.fixture(scope="session")
+def wheelhouse(tmp_path_factory):
+    return Wheelhouse(tmp_path_factory.mktemp("wheelhouse"))
