@@ -1,1 +1,1 @@
-"""Measurements that take too long for the test suite. docs/design/benchmarks.md has the figures."""
+"""Measurements that take too long for the test suite. docs/design/benchmarks.md has the results."""

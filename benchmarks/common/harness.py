@@ -17,6 +17,8 @@ _SAMPLE_INTERVAL_S = 1.0
 
 @dataclass(frozen=True)
 class Finished:
+    """A command's wall time, and the peak memory of its process tree."""
+
     seconds: float
     peak_gb: float
 
@@ -24,7 +26,7 @@ class Finished:
 def run_measured(
     command: Sequence[str], log: Path, is_enough: Callable[[], bool] = lambda: False
 ) -> Finished:
-    """`is_enough` is asked every second, and can end the command early."""
+    """Runs a command, and exits if it fails. `is_enough`, asked every second, can end it early."""
     started, peak, is_cut_short = time.monotonic(), 0, False
     with log.open("w") as output, psutil.Popen(command, stdout=output, stderr=output) as process:
         try:
@@ -59,7 +61,7 @@ def add_set_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def add_gpu_flag(parser: argparse.ArgumentParser) -> None:
-    """`gpus` is then the value for the config's keys of that name."""
+    """Adds --gpu. `gpus` is then the value for the config's keys of that name."""
     parser.add_argument(
         "--gpu",
         dest="gpus",

@@ -1,10 +1,10 @@
-"""A group reward that tells only which answers are better than which."""
+"""A group reward that tells only which responses are better than which."""
 
 from rollmesh import RewardSample
 from rollmesh.rewards.registry import token_f1
 
 
 def rank(samples: list[RewardSample]) -> list[int]:
-    """For each answer, the number of others that it beats."""
+    """For each response, the number of others that it beats."""
     scores = [token_f1(sample) for sample in samples]
     return [sum(other < score for other in scores) for score in scores]

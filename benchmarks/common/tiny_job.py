@@ -76,7 +76,7 @@ def workplace(args: argparse.Namespace) -> Iterator[tuple[Path, Path]]:
 
 
 def write_job(folder: Path, model: Path) -> Path:
-    """Returns its config."""
+    """Writes the job in a new folder, and returns the path of its config."""
     folder.mkdir()
     (folder / "model").symlink_to(model)
     for name, count in (("train", 200), ("test", 2)):

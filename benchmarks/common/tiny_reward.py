@@ -7,20 +7,21 @@ from pathlib import Path
 from typing import Any
 
 
-def score(samples: list[Any], orders: str | None = None, pause_s: float = 0) -> list[int]:
-    """One call takes an order to hang or to crash, by renaming its file to its process id."""
-    if orders and _takes(Path(orders, "crash")):
+def score(samples: list[Any], fault_folder: str | None = None, pause_s: float = 0) -> list[int]:
+    """A file named "crash" or "hang" in `fault_folder` makes one call do that."""
+    if fault_folder and _claim(Path(fault_folder, "crash")):
         os.kill(os.getpid(), signal.SIGKILL)
-    if orders and _takes(Path(orders, "hang")):
+    if fault_folder and _claim(Path(fault_folder, "hang")):
         signal.pause()
     time.sleep(pause_s)
     is_flat = samples[0].label.endswith("7")
     return [0 if is_flat else sum(sample.token_ids) % 5 for sample in samples]
 
 
-def _takes(order: Path) -> bool:
+def _claim(trigger: Path) -> bool:
+    """Adds this process's id to the file's name, which only one call can do."""
     try:
-        order.rename(order.with_suffix(f".{os.getpid()}"))
+        trigger.rename(trigger.with_suffix(f".{os.getpid()}"))
     except FileNotFoundError:
         return False
     return True

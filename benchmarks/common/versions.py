@@ -10,11 +10,11 @@ from rollmesh.weights.manifest import parts, tensor_digest, total_bytes
 
 
 def as_version(model: Any, settings: ResolvedWeights) -> tuple[Manifest, WeightBuffer]:
-    """The manifest and the block that a trainer would make of a model."""
+    """The manifest and the buffer that a trainer would make of a model."""
     tensors = dict(model.named_parameters())
     manifest = describe(shapes_of(tensors), model.dtype)
-    block = WeightBuffer(total_bytes(manifest), settings)
-    for info, data in parts(manifest, block):
+    buffer = WeightBuffer(total_bytes(manifest), settings)
+    for info, data in parts(manifest, buffer):
         as_tensor(info, data).copy_(tensors[info.name].detach())
         info.digest = tensor_digest(data)
-    return manifest, block
+    return manifest, buffer

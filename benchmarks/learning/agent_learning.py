@@ -24,7 +24,7 @@ def main() -> None:
         evaluations = read_jsonl(run_dir / "evals.jsonl")
 
     if unscored := sum(line["reward_errors"] for line in evaluations):
-        sys.exit(f"the agent failed in {unscored} held-out episodes, so the figures do not compare")
+        sys.exit(f"the agent failed in {unscored} held-out episodes, so the scores do not compare")
     gain = evaluations[-1]["reward"] - evaluations[0]["reward"]
     curve = ", ".join(f"{line['reward']:.0%} at step {line['step']}" for line in evaluations)
     print(f"{curve}; {gain * 100:+.0f} points; {finished.seconds:.0f} s, {finished.peak_gb:.1f} GB")

@@ -24,6 +24,7 @@ VARIANTS = {
 
 
 def run_variant(name: str, sets: list[str], teacher: Path) -> bool:
+    """Prints its held-out curve, and returns whether it learned."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = RunDir(Path(scratch, "run"))
         extra = [f"teacher.name={teacher}"] if name == "distillation" else []

@@ -13,6 +13,7 @@ LEAST_AFTER = 0.9
 
 
 def run_seed(seed: int, sets: list[str], *, until_learnt: bool) -> bool:
+    """Prints its held-out curve, and returns whether it learned."""
     with tempfile.TemporaryDirectory() as scratch:
         run_dir = Path(scratch, "run")
         flags = set_flags([*sets, f"run.seed={seed}"])

@@ -50,6 +50,8 @@ Series = dict[tuple[str, str], list[tuple[int, float]]]
 
 @dataclass(frozen=True)
 class Trend:
+    """One measure of one process, early and late in the run."""
+
     owner: str
     unit: str
     early: float
@@ -75,6 +77,7 @@ def trends(series: Series, steps: int) -> Iterator[Trend]:
 
 
 def watch(launcher: psutil.Popen, folder: RunDir, every_s: float) -> Series:
+    """Takes readings until the launcher ends."""
     series: Series = defaultdict(list)
     services: dict[str, psutil.Process] = {}
     step = 0
@@ -101,7 +104,7 @@ def _services(folder: RunDir) -> dict[str, psutil.Process]:
 
 
 def _read(owner: str, processes: list[psutil.Process]) -> dict[tuple[str, str], float]:
-    """Of the largest, since a pool of reward processes may grow up to its limit."""
+    """The readings of the largest process, since a pool may grow up to its limit."""
     return {
         (owner, "MB"): max((each.memory_info().rss for each in processes), default=0) / 1e6,
         (owner, "open files"): max((each.num_fds() for each in processes), default=0),
@@ -114,6 +117,7 @@ def _size(folder: Path) -> int:
 
 
 def soak(config: Path, steps: int, sets: list[str], every_s: float) -> Series:
+    """Trains, watches and audits one run."""
     folder, log = RunDir(config.parent / "run"), config.parent / "launcher.log"
     flags = set_flags([*_SETTINGS, *sets, f"run.steps={steps}"])
     with log.open("w") as output:
@@ -138,7 +142,7 @@ def soak(config: Path, steps: int, sets: list[str], every_s: float) -> Series:
 
 
 def report(found: list[Trend]) -> None:
-    """Exits with a message unless all is flat."""
+    """Prints the table, and exits with a message unless all is flat."""
     print("| Of | Measure | Early | Late | Flat |\n|---|---|---|---|---|")
     for trend in found:
         cells = f"{trend.owner} | {trend.unit} | {trend.early:.1f} | {trend.late:.1f}"

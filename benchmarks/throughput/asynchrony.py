@@ -1,7 +1,7 @@
 """Asynchronous against synchronous training, when the reward's latency has a long tail.
 
 Each run is a real `rollmesh train` of a tiny random model. Only the reward is simulated: a server
-in this process waits, for each group, a log-normal time that its row fixes. The time runs from the
+in this process waits, for each group, a log-normal time that its label sets. The time runs from the
 start of the first group to the end of the last step. It fails if the audit finds a fault, if a
 sample is past the bound, or if a group was scored and not trained.
 """
@@ -42,6 +42,8 @@ trainer = { gpus = [] }
 
 @dataclass(frozen=True)
 class Result:
+    """One run's speed, the ages of its samples in steps, and the groups that it wasted."""
+
     seconds_per_step: float
     mean_age: float
     worst_age: int

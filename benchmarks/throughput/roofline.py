@@ -37,7 +37,7 @@ def matmul_rate(dtype: torch.dtype, device: torch.device) -> float:
 
 
 class FlopCounter:
-    """Counts the linear layers alone, and what the samples of a step share only once."""
+    """Counts a step's FLOPs: those of linear layers alone, and of shared tokens only once."""
 
     def __init__(self, config: RunConfig) -> None:
         assert config.data is not None
@@ -62,8 +62,8 @@ class FlopCounter:
         """The distinct input tokens, and those of them whose next token was sampled."""
         if not samples:
             return 0, 0
-        rows = (Example(sample["prompt"], None, {}, _NOWHERE, 1) for sample in samples)
-        prompts = [self._prompts.tokenizer.encode(self._prompts.render(row)) for row in rows]
+        examples = (Example(sample["prompt"], None, {}, _NOWHERE, 1) for sample in samples)
+        prompts = [self._prompts.tokenizer.encode(self._prompts.render(e)) for e in examples]
         inputs = [p + s["token_ids"][:-1] for p, s in zip(prompts, samples, strict=True)]
         tree = PrefixTree.of([np.array(ids) for ids in inputs])
         tails = [path[len(p) - 1 :] for path, p in zip(tree.paths, prompts, strict=True)]

@@ -75,8 +75,8 @@ class Meter(TrainerCallback):
             length = section.sampling.max_new_tokens
             ids = model.eval().generate(**inputs, do_sample=False, max_new_tokens=length)
             model.train()
-            answers = ids[:, inputs["input_ids"].shape[1] :]
-            texts = tokenizer.batch_decode(answers, skip_special_tokens=True)
+            completions = ids[:, inputs["input_ids"].shape[1] :]
+            texts = tokenizer.batch_decode(completions, skip_special_tokens=True)
             scores = score(section.reward.function, texts, [row["label"] for row in rows])
             append(self._folder.evals, {"step": step, "reward": statistics.fmean(scores)})
         self._mark = time.time()
@@ -99,8 +99,8 @@ def as_rows(config: RunConfig, dataset: Any) -> list[Record]:
     system = config.data.system_prompt
     opening = [{"role": "system", "content": system}] if system else []
     return [
-        {"prompt": [*opening, {"role": "user", "content": row.prompt}], "label": row.label}
-        for row in dataset.rows
+        {"prompt": [*opening, {"role": "user", "content": example.prompt}], "label": example.label}
+        for example in dataset.rows
     ]
 
 

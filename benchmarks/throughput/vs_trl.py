@@ -1,4 +1,4 @@
-"""rollmesh beside TRL, in alternating runs on the same hardware and compute type.
+"""rollmesh beside TRL, in alternating runs on the same hardware and dtype.
 
 A run's steps are timed from the start of the first to the end of the last. For rollmesh that takes
 in sampling, scoring, the journal, the ledger and every weight transfer, but no evaluation.
@@ -42,6 +42,8 @@ VARIANTS = {
 
 @dataclass(frozen=True)
 class Workload:
+    """A job that both systems run. `variants` are further runs of rollmesh."""
+
     config: Path
     sets: list[str]
     variants: Sequence[str] = ()
@@ -51,6 +53,8 @@ class Workload:
 
 @dataclass(frozen=True)
 class Result:
+    """The measurements of one run."""
+
     seconds_per_step: float
     tokens_per_step: float
     peak_gb: float
@@ -115,7 +119,7 @@ def measure(system: str, work: Workload, seed: int, counter: FlopCounter) -> Res
 
 
 def mesh_share(timeline: list[Record]) -> float:
-    """Of a synchronous run, in which nothing overlaps: the time in which neither side computes.
+    """The share of a synchronous run's time in which neither sampler nor trainer computes.
 
     It counts from the end of the first step, so that every step has its weight sync.
     """
@@ -141,10 +145,10 @@ def compare(name: str, work: Workload, seeds: Sequence[int]) -> None:
         system: Result(*map(statistics.median, zip(*map(astuple, runs), strict=True)))
         for system, runs in results.items()
     }
-    print_figures(medians, rate)
+    print_results(medians, rate)
 
 
-def print_figures(results: dict[str, Result], rate: float) -> None:
+def print_results(results: dict[str, Result], rate: float) -> None:
     peer, learner = results[PEER], results.pop(EVALUATING, None)
     print("| System | Seconds a step | Speed over TRL | Tokens a step | Peak GB |")
     print("|---|---|---|---|---|")

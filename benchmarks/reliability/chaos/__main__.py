@@ -26,7 +26,7 @@ def print_tables(outcomes: dict[str, Outcome]) -> None:
         cells = [name, len(outcome.recoveries), outcome.missed, audit["steps"], audit["groups"]]
         cells += [outcome.abandoned_slots, audit["lost"], audit["doubled"], audit["too_old"]]
         print(f"| {' | '.join(map(str, cells))} |")
-        for recovery in (*outcome.calm, *outcome.recoveries):
+        for recovery in (*outcome.baseline, *outcome.recoveries):
             by_kind[recovery.kind].append(recovery)
     print("\n| Fault | Count | Training again, s | Worst | Whole again, s | Worst |")
     print("|---|---|---|---|---|---|")

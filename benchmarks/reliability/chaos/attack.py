@@ -1,4 +1,4 @@
-"""One run under attack: strike, wait until it has recovered, and at the end finish and audit it."""
+"""One chaos run: injects each fault, waits for the recovery, then finishes and audits the run."""
 
 import asyncio
 import json
@@ -11,8 +11,8 @@ from random import Random
 
 from benchmarks.common.harness import ROLLMESH
 from benchmarks.reliability.chaos.faults import Fault
-from benchmarks.reliability.chaos.meshes import PATIENCE_S, Failure, Mesh
-from benchmarks.reliability.chaos.scenarios import COMMON_SETTINGS, Scenario
+from benchmarks.reliability.chaos.meshes import TIMEOUT_S, Failure, Mesh
+from benchmarks.reliability.chaos.scenarios import Scenario
 from rollmesh.runs.jsonl import read_jsonl
 
 NO_FAULT = "no fault"
@@ -22,7 +22,7 @@ _LAST_STEPS = 8
 
 @dataclass(frozen=True)
 class Recovery:
-    """Seconds from the end of a fault."""
+    """The seconds from the end of a fault until steps are taken, and until every service is up."""
 
     kind: str
     training_s: float
@@ -31,25 +31,27 @@ class Recovery:
 
 @dataclass
 class Outcome:
+    """The results of one run."""
+
     recoveries: list[Recovery] = field(default_factory=list)
     # The same measurement with no fault before it, to compare with.
-    calm: list[Recovery] = field(default_factory=list)
+    baseline: list[Recovery] = field(default_factory=list)
     missed: int = 0
     abandoned_slots: int = 0
     audit: dict[str, int] = field(default_factory=dict)
 
 
 async def attack(scenario: Scenario, config: Path, seed: str, sets: Sequence[str]) -> Outcome:
-    chance, outcome = Random(seed), Outcome()
-    orders = f"reward.kwargs={{orders={json.dumps(str(config.parent))},pause_s=0.03}}"
-    mesh = scenario.mesh(config, [*COMMON_SETTINGS, orders, *scenario.settings, *sets])
+    """Injects a scenario's faults in a seeded order. Raises `Failure` unless the run recovers."""
+    rng, outcome = Random(seed), Outcome()
+    mesh = scenario.make_mesh(config, sets)
     try:
         await mesh.start()
         await _recover(mesh, "the start")
-        outcome.calm.append(await _recover(mesh, NO_FAULT))
-        for fault in chance.sample(scenario.faults, len(scenario.faults)):
+        outcome.baseline.append(await _recover(mesh, NO_FAULT))
+        for fault in rng.sample(scenario.faults, len(scenario.faults)):
             # A generator of its own, so that a second try does not change the later faults.
-            await _strike(mesh, fault, Random(chance.random()), outcome)
+            await _strike(mesh, fault, Random(rng.random()), outcome)
         status = await mesh.status()
         outcome.abandoned_slots = status.abandoned_slots if status else 0
         await mesh.kill_everything()
@@ -60,11 +62,11 @@ async def attack(scenario: Scenario, config: Path, seed: str, sets: Sequence[str
     return outcome
 
 
-async def _strike(mesh: Mesh, fault: Fault, chance: Random, outcome: Outcome) -> None:
+async def _strike(mesh: Mesh, fault: Fault, rng: Random, outcome: Outcome) -> None:
     for _ in range(_TRIES):
         # So that it falls anywhere in a step.
-        await asyncio.sleep(chance.uniform(0, 0.2))
-        has_struck = await fault.strike(mesh, chance)
+        await asyncio.sleep(rng.uniform(0, 0.2))
+        has_struck = await fault.strike(mesh, rng)
         recovery = await _recover(mesh, fault.kind)
         if has_struck:
             print(
@@ -96,8 +98,8 @@ async def _recover(mesh: Mesh, kind: str) -> Recovery:
             seconds.pop("whole", None)
         return len(seconds) == 2
 
-    if not await mesh.within(PATIENCE_S, has_recovered):
-        raise Failure(f"no recovery from {kind} in {PATIENCE_S} s: {await mesh.status()}")
+    if not await mesh.within(TIMEOUT_S, has_recovered):
+        raise Failure(f"no recovery from {kind} in {TIMEOUT_S} s: {await mesh.status()}")
     return Recovery(kind, seconds["training"], max(seconds.values()))
 
 
@@ -108,7 +110,7 @@ async def _finish(mesh: Mesh) -> None:
     kept = [setting for setting in mesh.sets if not setting.startswith("rollout.")]
     mesh.sets = [*kept, f"run.steps={steps}", "rollout.workers=1"]
     launcher = mesh.train()
-    if status := await asyncio.to_thread(launcher.wait, PATIENCE_S):
+    if status := await asyncio.to_thread(launcher.wait, TIMEOUT_S):
         raise Failure(f"the last resume ended with status {status}")
 
 

@@ -16,7 +16,7 @@ from rollmesh.v1 import staleness_pb2, weights_pb2
 
 # Longer than the 20 s after which keepalive pings give up on a connection.
 LONG_S = 25
-_TO_SPRING_S = 30
+_STRIKE_TIMEOUT_S = 30
 _REFUSAL = re.compile(r"do not match their digest|a delta (does not|is not|reaches)")
 # Each call whose reply can be lost, with its service.
 CALLS = {
@@ -35,21 +35,26 @@ Victim = Callable[[Mesh, Random], psutil.Process]
 
 @dataclass(frozen=True)
 class Fault:
+    """`strike` injects the fault into a mesh, and `kind` is its row in the results."""
+
     kind: str
     strike: Callable[[Any, Random], Awaitable[bool]]
 
 
-def _one_of(mesh: Mesh, kind: str, chance: Random) -> str:
-    return chance.choice([name for name in mesh.services if name.startswith(kind)])
+def _one_of(mesh: Mesh, kind: str, rng: Random) -> str:
+    return rng.choice([name for name in mesh.services if name.startswith(kind)])
 
 
 def service(kind: str) -> Victim:
-    return lambda mesh, chance: mesh.process(_one_of(mesh, kind, chance))
+    """Picks a service of that kind."""
+    return lambda mesh, rng: mesh.process(_one_of(mesh, kind, rng))
 
 
 def descendant(kind: str, word: str) -> Victim:
-    def find(mesh: Mesh, chance: Random) -> psutil.Process:
-        for process in service(kind)(mesh, chance).children(recursive=True):
+    """Picks a process under such a service, by a word of its command."""
+
+    def find(mesh: Mesh, rng: Random) -> psutil.Process:
+        for process in service(kind)(mesh, rng).children(recursive=True):
             with suppress(psutil.NoSuchProcess):
                 if word in " ".join(process.cmdline()):
                     return process
@@ -67,23 +72,21 @@ async def _kill_service(mesh: Mesh, name: str) -> bool:
 
 
 def kill(kind: str) -> Fault:
-    return Fault(
-        f"kill: {kind}", lambda mesh, chance: _kill_service(mesh, _one_of(mesh, kind, chance))
-    )
+    return Fault(f"kill: {kind}", lambda mesh, rng: _kill_service(mesh, _one_of(mesh, kind, rng)))
 
 
 def kill_two() -> Fault:
-    async def strike(mesh: Mesh, chance: Random) -> bool:
-        first, second = chance.sample(mesh.services, 2)
+    async def strike(mesh: Mesh, rng: Random) -> bool:
+        first, second = rng.sample(mesh.services, 2)
         has_struck = await _kill_service(mesh, first)
-        await asyncio.sleep(chance.uniform(0, 2))
+        await asyncio.sleep(rng.uniform(0, 2))
         return await _kill_service(mesh, second) and has_struck
 
     return Fault("kill: a service while another restarts", strike)
 
 
 def kill_everything() -> Fault:
-    async def strike(mesh: Mesh, chance: Random) -> bool:
+    async def strike(mesh: Mesh, rng: Random) -> bool:
         was_whole = await mesh.is_whole()
         await mesh.kill_everything()
         mesh.train()
@@ -93,10 +96,10 @@ def kill_everything() -> Fault:
 
 
 def kill_part(what: str, find: Victim) -> Fault:
-    """A process that belongs to a service."""
+    """Kills a process that belongs to a service."""
 
-    async def strike(mesh: Mesh, chance: Random) -> bool:
-        victim = find(mesh, chance)
+    async def strike(mesh: Mesh, rng: Random) -> bool:
+        victim = find(mesh, rng)
         was_alive = is_alive(victim)
         await mesh.kill([victim])
         return was_alive
@@ -105,10 +108,10 @@ def kill_part(what: str, find: Victim) -> Fault:
 
 
 def freeze(what: str, find: Victim, seconds: float | None = None) -> Fault:
-    """By default, for a second longer than a lease."""
+    """Stops a process with SIGSTOP, by default for a second longer than a lease."""
 
-    async def strike(mesh: Mesh, chance: Random) -> bool:
-        victim = find(mesh, chance)
+    async def strike(mesh: Mesh, rng: Random) -> bool:
+        victim = find(mesh, rng)
         victim.suspend()
         await asyncio.sleep(seconds or mesh.config.staleness.lease_s + 1)
         was_frozen = victim.status() == psutil.STATUS_STOPPED
@@ -119,8 +122,8 @@ def freeze(what: str, find: Victim, seconds: float | None = None) -> Fault:
 
 
 def freeze_for_good(what: str, find: Victim) -> Fault:
-    async def strike(mesh: Mesh, chance: Random) -> bool:
-        victim = find(mesh, chance)
+    async def strike(mesh: Mesh, rng: Random) -> bool:
+        victim = find(mesh, rng)
         victim.suspend()
         mesh.doomed = victim
         return await mesh.within(5, lambda: victim.status() == psutil.STATUS_STOPPED)
@@ -131,11 +134,11 @@ def freeze_for_good(what: str, find: Victim) -> Fault:
 def partition(state: str, seconds: float | None = None) -> Fault:
     """Cuts a service off from all its peers, or from one."""
 
-    async def strike(mesh: ProxiedMesh, chance: Random) -> bool:
-        name = chance.choice(mesh.services)
+    async def strike(mesh: ProxiedMesh, rng: Random) -> bool:
+        name = rng.choice(mesh.services)
         # The driver's link to the trainer is idle between evaluations.
         pairs = [pair for pair in mesh.links if name in pair and pair != ("driver", "trainer")]
-        links = [mesh.links[pair] for pair in chance.choice([pairs, [chance.choice(pairs)]])]
+        links = [mesh.links[pair] for pair in rng.choice([pairs, [rng.choice(pairs)]])]
         before = sum(link.hits for link in links)
         for link in links:
             link.state.set(state)
@@ -148,26 +151,28 @@ def partition(state: str, seconds: float | None = None) -> Fault:
 
 
 def cut_off_for_good(peer: str) -> Fault:
-    """The router still reaches the worker. Its replacement gets a sound network."""
+    """Cuts a worker off from a peer, though not from the router. Its replacement is not cut off."""
 
-    async def strike(mesh: ProxiedMesh, chance: Random) -> bool:
-        name = _one_of(mesh, "rollout", chance)
+    async def strike(mesh: ProxiedMesh, rng: Random) -> bool:
+        name = _one_of(mesh, "rollout", rng)
         link = mesh.links[name, peer]
         before, mesh.doomed = link.hits, mesh.process(name)
         link.state.set("reset")
-        return await mesh.within(_TO_SPRING_S, lambda: link.hits > before)
+        return await mesh.within(_STRIKE_TIMEOUT_S, lambda: link.hits > before)
 
     return Fault(f"partition for good: a worker from the {peer}", strike)
 
 
-async def _spring(mesh: ProxiedMesh, names: list[str], trap: Trap) -> bool:
+async def _arm_and_wait(mesh: ProxiedMesh, names: list[str], trap: Trap) -> bool:
     with ExitStack() as stack:
         for name in names:
             stack.enter_context(mesh.relays[name].armed(trap))
-        return await mesh.within(_TO_SPRING_S, trap.sprung.is_set)
+        return await mesh.within(_STRIKE_TIMEOUT_S, trap.sprung.is_set)
 
 
 def lose_reply(method: str, kind: str) -> Fault:
+    """Lets a service carry out one call, and tells the caller that it failed."""
+
     def lose(reply: bytes, sprung: asyncio.Event) -> bytes:
         if method in _MAY_BE_EMPTY and not _MAY_BE_EMPTY[method].FromString(reply).tokens:
             return reply
@@ -176,51 +181,53 @@ def lose_reply(method: str, kind: str) -> Fault:
 
     return Fault(
         f"lost reply: {kind}",
-        lambda mesh, chance: _spring(mesh, [_one_of(mesh, kind, chance)], Trap(method, lose)),
+        lambda mesh, rng: _arm_and_wait(mesh, [_one_of(mesh, kind, rng)], Trap(method, lose)),
     )
 
 
 def corrupt_weights(field: str) -> Fault:
-    """Spoils a "delta" or a "chunk". Deltas are spoilt meanwhile, since a chunk follows one."""
+    """Corrupts a "delta" or a "chunk". Chunks are fetched only after a corrupt delta."""
 
-    async def strike(mesh: ProxiedMesh, chance: Random) -> bool:
-        place = chance.random()
+    async def strike(mesh: ProxiedMesh, rng: Random) -> bool:
+        place = rng.random()
 
         def corrupt(reply: bytes, sprung: asyncio.Event) -> bytes:
-            piece = weights_pb2.FetchWeightsResponse.FromString(reply)
-            found = "delta" if piece.delta else "chunk"
+            message = weights_pb2.FetchWeightsResponse.FromString(reply)
+            found = "delta" if message.delta else "chunk"
             if found == field:
                 sprung.set()
             elif found == "chunk":
                 return reply
-            data = bytearray(getattr(piece, found))
+            data = bytearray(getattr(message, found))
             start = int(place * (len(data) - 8))
             data[start : start + 8] = bytes(byte ^ 0xFF for byte in data[start : start + 8])
-            setattr(piece, found, bytes(data))
-            spoilt.append(found)
-            return piece.SerializeToString()
+            setattr(message, found, bytes(data))
+            corrupted.append(found)
+            return message.SerializeToString()
 
         def refusals() -> int:
             logs = (mesh.folder.log(name).read_text() for name in mesh.workers)
             return sum(len(_REFUSAL.findall(log)) for log in logs)
 
-        before, spoilt = refusals(), list[str]()
-        if not await _spring(mesh, ["trainer", *mesh.workers], Trap("FetchWeights", corrupt)):
+        before, corrupted = refusals(), list[str]()
+        if not await _arm_and_wait(mesh, ["trainer", *mesh.workers], Trap("FetchWeights", corrupt)):
             return False
-        await mesh.until(lambda: refusals() >= before + len(spoilt), "a refusal of the weights", 30)
+        await mesh.until(
+            lambda: refusals() >= before + len(corrupted), "a refusal of the weights", 30
+        )
         return True
 
     return Fault(f"corrupt weights: a {field}", strike)
 
 
-def upset_reward(how: str) -> Fault:
-    """`how` is "hang" or "crash"."""
+def break_reward(how: str) -> Fault:
+    """Makes one call of the reward "hang" or "crash"."""
 
-    async def strike(mesh: Mesh, chance: Random) -> bool:
-        order = mesh.job / how
-        order.touch()
-        if not await mesh.within(_TO_SPRING_S, lambda: not order.exists()):
-            order.unlink(missing_ok=True)
+    async def strike(mesh: Mesh, rng: Random) -> bool:
+        trigger = mesh.job / how
+        trigger.touch()
+        if not await mesh.within(_STRIKE_TIMEOUT_S, lambda: not trigger.exists()):
+            trigger.unlink(missing_ok=True)
             return False
         (taken,) = mesh.job.glob(f"{how}.*")
         taken.unlink()

@@ -1,4 +1,4 @@
-"""The two ways in which a mesh under attack is run."""
+"""The two ways in which a chaos run starts its mesh."""
 
 import asyncio
 import json
@@ -21,12 +21,12 @@ from rollmesh.runs.run_dir import RunDir
 from rollmesh.v1 import staleness_pb2 as pb
 from rollmesh_cli.commands.serve_options import PEERS
 
-PATIENCE_S = 300
+TIMEOUT_S = 300
 _POLL_S = 0.05
 
 
 class Failure(Exception):
-    pass
+    """The run did not survive its faults."""
 
 
 def is_alive(process: psutil.Process) -> bool:
@@ -68,9 +68,9 @@ class Mesh:
         return psutil.Process(self._listed()[name]["pid"])
 
     def restart(self, name: str) -> None:
-        """The supervisor does."""
+        """Nothing to do: the supervisor restarts it."""
 
-    def family(self) -> list[psutil.Process]:
+    def processes(self) -> list[psutil.Process]:
         found: list[psutil.Process] = []
         for root in self._started.values():
             with suppress(psutil.NoSuchProcess):
@@ -78,7 +78,7 @@ class Mesh:
         return found
 
     async def kill_everything(self) -> None:
-        await self.kill(self.family(), everything=True)
+        await self.kill(self.processes(), everything=True)
 
     async def kill(self, victims: Iterable[psutil.Process], *, everything: bool = False) -> None:
         victims = list(victims)
@@ -91,17 +91,17 @@ class Mesh:
         await self.until(lambda: not any(map(is_alive, victims)), "the killed processes to end")
 
     async def until(
-        self, condition: Callable[[], object], what: str, patience_s: float = PATIENCE_S
+        self, condition: Callable[[], object], what: str, timeout_s: float = TIMEOUT_S
     ) -> None:
-        if not await self.within(patience_s, condition):
-            raise Failure(f"waited {patience_s} s for {what}")
+        if not await self.within(timeout_s, condition):
+            raise Failure(f"waited {timeout_s} s for {what}")
 
     async def within(self, seconds: float, condition: Callable[[], object]) -> bool:
         """Whether the condition, which may be async, came true in time."""
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
-            answer = condition()
-            if await answer if isinstance(answer, Awaitable) else answer:
+            result = condition()
+            if await result if isinstance(result, Awaitable) else result:
                 return True
             for name, process in self._started.items():
                 if process is not self.doomed and (status := process.poll()) is not None:
@@ -128,7 +128,7 @@ class Mesh:
         return None
 
     async def is_whole(self) -> bool:
-        """Every service is alive, and every worker is in the fleet."""
+        """Whether every service is alive, and every worker is in the fleet."""
         if self.doomed and is_alive(self.doomed):
             return False
         status, fleet = await self.status(), await self.fleet()

@@ -72,6 +72,8 @@ class LoseReply(Exception):
 
 @dataclass
 class Trap:
+    """Tampers with one reply of an RPC."""
+
     method: str
     # Returns the reply to pass on, or raises `LoseReply`. It sets `sprung` once it has struck.
     tamper: Callable[[bytes, asyncio.Event], bytes]

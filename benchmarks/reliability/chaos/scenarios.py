@@ -1,5 +1,7 @@
 """The runs, and the faults that each gets. A fault that costs a start of torch is rarer."""
 
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -11,7 +13,7 @@ _SGLANG = Path(__file__).parents[3] / ".venv-sglang/bin/python"
 _SMALL = ("staleness", "router", "driver")
 _SERVICES = (*_SMALL, "rollout", "trainer")
 
-COMMON_SETTINGS = (
+_COMMON_SETTINGS = (
     "staleness.max_staleness=3",
     "staleness.lookahead=2",
     "staleness.lease_s=2",
@@ -22,7 +24,7 @@ COMMON_SETTINGS = (
 # At this rate few words change in a step, so that versions travel as deltas.
 _OVER_GRPC = ("weights.transport=grpc", "optimizer.lr=1e-9")
 
-_REWARDS = [f.upset_reward("hang"), f.upset_reward("crash")]
+_REWARDS = [f.break_reward("hang"), f.break_reward("crash")]
 _FREEZES = [f.freeze(kind, f.service(kind)) for kind in _SERVICES]
 _LOST_REPLIES = [f.lose_reply(*call) for call in (*f.CALLS.items(), ("Generate", "rollout"))]
 _CORRUPTIONS = [f.corrupt_weights("delta"), f.corrupt_weights("chunk")]
@@ -33,9 +35,15 @@ _SCHEDULER = f.descendant("rollout", "scheduler")
 
 @dataclass(frozen=True)
 class Scenario:
+    """One run: how its mesh is started, its config overrides, and its faults."""
+
     mesh: type[Mesh]
     settings: tuple[str, ...]
     faults: list[f.Fault]
+
+    def make_mesh(self, config: Path, sets: Sequence[str]) -> Mesh:
+        reward = f"reward.kwargs={{fault_folder={json.dumps(str(config.parent))},pause_s=0.03}}"
+        return self.mesh(config, [*_COMMON_SETTINGS, reward, *self.settings, *sets])
 
     def with_each_fault_once(self) -> Self:
         return replace(self, faults=list(dict.fromkeys(self.faults)))
