@@ -1,44 +1,63 @@
 """Tiny versions of the chaos and soak benchmarks. No time is asserted here."""
 
-import re
-import sys
-from pathlib import Path
-
 import pytest
 
+from benchmarks.common.tiny_job import write_job
 from benchmarks.reliability import soak
 from benchmarks.reliability.chaos.attack import NO_FAULT
+from benchmarks.reliability.chaos.faults import CALLS
+from benchmarks.reliability.chaos.meshes import ProxiedMesh
 from benchmarks.reliability.chaos.scenarios import SCENARIOS, SHORT
+from rollmesh.v1 import router_pb2, staleness_pb2, trainer_pb2, weights_pb2
+from tests.support.tables import table
 
 
 @pytest.fixture
-def rows_of(job, tiny):
+def run(benchmark, job, tiny):
     def run(name, *flags):
-        job.env["PYTHONPATH"] = str(Path(__file__).parents[2])
-        flags += ("--model", tiny.folder("llama"), "--keep", job.folder / "kept")
-        output = job.finish(job.spawn(*flags, program=(sys.executable, "-m", f"benchmarks.{name}")))
+        output = benchmark(name, *flags, "--model", tiny.folder("llama"), "--keep", job.run_dir)
         assert not job.processes()
-        return [row.split(" | ") for row in re.findall(r"^\| (.*) \|$", output, re.M)]
+        return output
 
     return run
 
 
-def test_a_short_chaos_run_strikes_every_fault_and_loses_nothing(rows_of):
-    header, run, _, *kinds = rows_of("reliability.chaos", "--only", "short")
-    figures = dict(zip(header, run, strict=True))
-    assert [figures[name] for name in ("Lost", "Doubled", "Too old")] == ["0"] * 3
-    assert int(figures["Steps"]) >= 3 * int(figures["Faults"]) == 3 * len(SHORT.faults)
-    assert {kind for kind, *_ in kinds} == {NO_FAULT, *(fault.kind for fault in SHORT.faults)}
+def test_a_short_chaos_run_strikes_every_fault_and_loses_nothing(run):
+    output = run("reliability.chaos", "--only", "short")
+    (totals,), faults = table(output), table(output, 1)
+    assert [totals[name] for name in ("Lost", "Doubled", "Too old")] == ["0"] * 3
+    assert int(totals["Steps"]) >= 3 * int(totals["Faults"]) == 3 * len(SHORT.faults)
+    assert {row["Fault"] for row in faults} == {NO_FAULT, *(fault.kind for fault in SHORT.faults)}
 
 
-def test_the_full_chaos_run_has_two_hundred_faults():
-    assert sum(len(scenario.faults) for scenario in SCENARIOS.values()) >= 200
+def test_the_full_chaos_run_has_two_hundred_faults_that_its_meshes_can_suffer(tmp_path, tiny):
+    """No test runs these scenarios, so a renamed config key or RPC would go unseen."""
+    count = 0
+    for name, scenario in SCENARIOS.items():
+        mesh = scenario.make_mesh(write_job(tmp_path / name, tiny.folder("llama")), [])
+        for kind in (fault.kind for fault in scenario.faults):
+            if kind.startswith(("lost reply", "corrupt weights", "partition")):
+                assert isinstance(mesh, ProxiedMesh) and mesh.config.weights.transport == "grpc"
+            assert "second rank" not in kind or mesh.config.trainer.ranks == 2
+            assert "SGLang" not in kind or mesh.config.rollout.engine == "sglang"
+            count += 1
+    assert count >= 200
+
+    protos = [("staleness", staleness_pb2), ("router", router_pb2)]
+    protos += [("trainer", trainer_pb2), ("trainer", weights_pb2)]
+    served = {
+        (method.name, name)
+        for name, module in protos
+        for service in module.DESCRIPTOR.services_by_name.values()
+        for method in service.methods
+    }
+    assert CALLS.items() <= served
 
 
-def test_a_short_soak_reads_every_service_and_finds_it_flat(rows_of):
+def test_a_short_soak_reads_every_service_and_finds_it_flat(run):
     flags = ["--steps", "120", "--every-s", "0.1", "--untimed"]
-    _, *rows = rows_of("reliability.soak", *flags, "--set", "trainer.checkpoint_every=10")
-    early = {(owner, unit): float(value) for owner, unit, value, *_ in rows}
+    output = run("reliability.soak", *flags, "--set", "trainer.checkpoint_every=10")
+    early = {(row["Of"], row["Measure"]): float(row["Early"]) for row in table(output)}
     for name in ("launcher", "staleness", "router", "trainer", "driver", "rollout-0"):
         assert early[name, "MB"] > 30 and early[name, "open files"] > 5
     assert early["trainer", "journal kB"] > 1

@@ -1,48 +1,71 @@
-"""Tiny versions of the benchmarks that put the services under load. No time is asserted here."""
+"""Tiny versions of benchmarks/scale. No time is asserted here."""
 
-import os
-import sys
-from pathlib import Path
+import re
 
 import pytest
+from transformers import LlamaConfig
+
+from benchmarks.scale import attention_bytes
+from benchmarks.scale.rank_memory import passing_mb
+from tests.support.jobs import settings
+from tests.support.models import DECODER, save_random_model
+from tests.support.tables import table
 
 
-@pytest.fixture
-def table(job):
-    def run(name, *flags):
-        paths = str(Path(__file__).parents[2]), job.env.get("PYTHONPATH")
-        job.env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-        output = job.finish(job.spawn(*flags, program=(sys.executable, "-m", f"benchmarks.{name}")))
-        rows = [line.split("|")[1:-1] for line in output.splitlines() if line.startswith("| ")]
-        head, *rows = ([cell.strip() for cell in row] for row in rows)
-        return [dict(zip(head, row, strict=True)) for row in rows]
-
-    return run
-
-
-def test_long_groups_reach_the_trainers_input_with_their_supports(table):
-    (row,) = table("scale.long_groups", "--tokens", "512")
+def test_long_groups_reach_the_trainers_input_with_their_supports(benchmark):
+    (row,) = table(benchmark("scale.long_groups", "--tokens", "512"))
     assert row["Tokens"] == "16 x 512"
     assert float(row["Group, MB"]) > 16 * 512 * 64 * 4 / 1e6
 
 
-def test_fleet_scale_keeps_its_groups_in_flight_and_cannot_beat_its_workers(table):
+def test_fleet_scale_keeps_its_groups_in_flight_and_cannot_beat_its_workers(benchmark):
     small = "--workers 4 --saturate 4 --in-flight 32 --group-s 0.2 --seconds 1 --rounds 1"
-    paced, sped_up = table("scale.fleet_scale", *small.split())
+    paced, sped_up = table(benchmark("scale.fleet_scale", *small.split()))
     assert (paced["Their limit"], sped_up["Their limit"]) == ("20", "320")
     assert 0 < int(paced["Groups a second"]) <= 30 and 0 < int(paced["In flight"]) <= 32
 
 
-def test_routers_sends_the_same_work_through_ours_and_sglangs(table):
+def test_routers_sends_the_same_work_through_ours_and_sglangs(benchmark):
     small = "--workers 4 --requests 256 --median-ms 5 --rounds 1 --only rollmesh sglang-router"
-    rows = table("scale.routers", *small.split())
+    rows = table(benchmark("scale.routers", *small.split()))
     assert [row["Router"] for row in rows] == ["rollmesh", "sglang-router"]
     # Between the system prompt alone, and one cache for all the workers.
     assert all(25 < float(row["Hits, prompts, %"]) < 81.25 for row in rows)
 
 
-def test_asynchrony_trains_every_scored_group_within_the_bound(table):
-    small = "--seeds 0 --only asynchronous-4 --median-s 0.02 --set run={steps=4,groups_per_step=2}"
-    synchronous, asynchronous = table("throughput.asynchrony", *small.split())
-    assert synchronous["Worst age"] == "0" and 0 < int(asynchronous["Worst age"]) <= 4
-    assert synchronous["Thrown away"] == asynchronous["Thrown away"] == "0"
+def test_rank_memory_sees_what_is_held_only_for_a_moment():
+    assert passing_mb(lambda: len(b"x" * 100_000_000)) == pytest.approx(100, abs=5)
+
+
+def test_a_rank_never_holds_much_of_a_model_beyond_its_share(benchmark_here, job):
+    config = LlamaConfig(
+        **DECODER | {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 16}
+    )
+    save_random_model(config, job.folder / "wide")
+    flags = settings(f"model.name={job.folder}/wide", "model.dtype=float32", "weights.bucket_mb=4")
+    (row,) = table(benchmark_here("scale.rank_memory", "--layouts", "fsdp", *flags))
+
+    assert (row["MB on rank 0"], row["Model"], row["Largest tensor"]) == ("fsdp", "152", "2")
+    # The other rank's share alone would be 76 MB.
+    for work in ("Load", "Publish", "Save", "Resume", "Export"):
+        assert 0 <= int(row[work]) < 38, row
+
+
+def test_attention_bytes_are_the_same_for_fake_tensors_as_for_real_ones():
+    length, samples = attention_bytes.PROMPT + 56, 2
+    ours, plain = attention_bytes.measure(length, samples, is_real=False)
+    assert (ours, plain) == attention_bytes.measure(length, samples, is_real=True)
+    # Queries, output, keys and values in bfloat16, and a log-sum in float32 for each query head.
+    assert plain == samples * length * ((32 + 32 + 8 + 8) * 128 * 2 + 32 * 4)
+    assert ours > plain / samples
+
+
+def test_peak_memory_counts_a_ranks_share_of_the_state_and_more_at_the_peak(benchmark):
+    output = benchmark("scale.peak_memory", 8, 256, 2, "--layers", 1)
+    held, peak = map(float, re.findall(r"([\d.]+) GiB", output))
+
+    parameters = 4096 * (2 * 151936 + 3 * 12288 + (32 + 32 + 8 + 8) * 128)
+    # Weights, gradients and two moments, in float32.
+    assert held == pytest.approx(16 * parameters / 8 / 2**30, abs=0.06)
+    # A pass gathers these weights whole, in bfloat16, and makes their gradients.
+    assert peak > held + 2 * parameters / 2**30

@@ -1,13 +1,10 @@
 """A run with an agent, from the command to the report."""
 
-import os
 import shutil
-import sys
 from pathlib import Path
 
-from rollmesh.runs.jsonl import read_jsonl
 from tests.support.jobs import settings, write_rows
-from tests.support.sessions import caller_folder, chat_folder
+from tests.support.sessions import caller_folder
 
 
 def test_a_run_trains_the_built_in_agent_and_shows_its_conversations(job, tiny):
@@ -41,20 +38,3 @@ def test_a_run_trains_the_built_in_agent_and_shows_its_conversations(job, tiny):
     job.command("report", job.run_dir)
     for text in (shown, (job.run_dir / "report.html").read_text()):
         assert "[calls look_up {" in text and "tool: !" in text
-
-
-def test_the_example_runs_and_its_benchmark_fails_for_a_model_that_cannot_learn(job, tiny):
-    root = Path(__file__).parents[2]
-    rows = read_jsonl(root / "examples" / "agent" / "test.jsonl")
-    write_rows(job.folder / "test.jsonl", rows[:2])
-    flags = settings(
-        f"model.name={chat_folder(tiny)}",
-        f"eval.heldout.path={job.folder / 'test.jsonl'}",
-        "run.steps=1",
-        "run.groups_per_step=1",
-    )
-    job.env["PYTHONPATH"] = os.pathsep.join([str(root), job.env.get("PYTHONPATH", "")])
-    program = sys.executable, "-m", "benchmarks.learning.agent_learning"
-    output = job.finish(job.spawn("--keep", job.run_dir, *flags, program=program), status=1)
-    assert "0% at step 0, 0% at step 1; +0 points" in output
-    assert [line["prompt_message_count"] for line in job.samples()] == [6] * 16

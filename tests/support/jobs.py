@@ -56,6 +56,7 @@ _MARK = "ROLLMESH_TEST_JOB"
 
 
 def wait_until(condition, seconds=90):
+    """Returns the condition's first true value."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
@@ -68,6 +69,7 @@ def write_rows(path, rows):
 
 
 def settings(*assignments):
+    """The --set flags for them."""
     return [word for assignment in assignments for word in ("--set", assignment)]
 
 
@@ -83,7 +85,11 @@ def refusing_proxy():
 
 
 class Job:
-    """Every process that it starts, and every descendant, carries a mark in its environment."""
+    """A folder with a config, data and rewards, and the commands that are run in it.
+
+    Every process that it starts, and every descendant, carries a mark in its environment. Leaving
+    the `with` block kills them.
+    """
 
     def __init__(self, folder, model):
         self.folder = folder
@@ -111,6 +117,10 @@ class Job:
     def token(self):
         return self.run_dir / "token"
 
+    def add_to_python_path(self, folder):
+        paths = str(folder), self.env.get("PYTHONPATH")
+        self.env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+
     def credentials(self):
         return Credentials(bearer_token=self.token.read_text().strip())
 
@@ -118,6 +128,7 @@ class Job:
         return load_config(self.config, assignments, unset)
 
     def spawn(self, *arguments, program=(sys.executable, "-m", "rollmesh_cli")):
+        """Starts a command, and does not wait for it."""
         env = self.env
         if arguments[0] == "status" and is_address(str(arguments[1])) and self.token.exists():
             env = env | {"ROLLMESH_BEARER_TOKEN_FILE": str(self.token)}
@@ -142,13 +153,14 @@ class Job:
         return out + err
 
     def command(self, *arguments, status=0):
+        """Runs `rollmesh` to its end, and returns what it printed."""
         return self.finish(self.spawn(*arguments), status)
 
     def train(self, *arguments, status=0):
         return self.command("train", self.config, *arguments, status=status)
 
     def start(self, command, *arguments, seconds=150):
-        """Returns once the mesh can serve."""
+        """Starts `train` or `up`, and returns the launcher once the mesh can serve."""
         process = self.spawn(command, self.config, *arguments)
         wait_until(
             lambda: (self.run_dir / "mesh.json").exists() or process.poll() is not None, seconds
@@ -200,6 +212,7 @@ class Job:
         return sorted(slot for _, slot in {(line["step"], line["slot"]) for line in self.samples()})
 
     def assert_each_once(self, steps, every):
+        """Every step, group and evaluation of a finished run is there, and only once."""
         assert [line["step"] for line in self.metrics()] == list(range(1, steps + 1))
         assert [line["step"] for line in self.timeline()] == list(range(1, steps + 1))
         assert len(self.samples()) == steps * 8

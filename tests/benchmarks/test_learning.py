@@ -1,0 +1,76 @@
+"""Tiny versions of benchmarks/learning."""
+
+from pathlib import Path
+
+import torch
+
+from benchmarks.common.harness import Finished
+from rollmesh.runs.jsonl import read_jsonl
+from tests.support.jobs import settings, write_rows
+from tests.support.models import VOCABULARY, make_tokenizer
+from tests.support.sessions import chat_folder
+from tests.support.tools import ROOT
+
+
+def test_demo_seeds_fails_for_a_model_that_cannot_learn_the_task(benchmark_here, small):
+    output = benchmark_here("learning.demo_seeds", "--seeds", "0", *small, status=1)
+    assert "0% at step 3" in output and "0 of 1 seeds learned" in output
+
+
+def save_teacher_of_low_ids(model, folder):
+    """Whatever it has read, it goes on with an id below 20."""
+    torch.manual_seed(0)
+    optimizer = torch.optim.Adam(model.parameters(), 2e-2)
+    for _ in range(40):
+        logprobs = model(torch.randint(VOCABULARY, (4, 128))).logits.log_softmax(-1)
+        (-logprobs[..., :20].mean()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+
+
+def test_algorithms_distils_from_a_local_teacher_with_no_reward(benchmark_here, job, tiny):
+    teacher = job.folder / "teacher"
+    save_teacher_of_low_ids(tiny.reference("qwen3"), teacher)
+    flags = settings(
+        f"model.name={tiny.folder('llama')}",
+        *("run.steps=16", "optimizer.lr=1e-2", "staleness.max_staleness=0"),
+        f"eval.heldout.reward={{function='{job.folder}/rewards.py:low_ids',kwargs={{below=20}}}}",
+    )
+    only = "--only", "distillation", "--teacher", teacher
+    output = benchmark_here("learning.algorithms", *only, *flags)
+
+    before = int(output.partition("distillation: ")[2].partition("% at step 0")[0])
+    assert before < 30 and "1 of 1 learned" in output
+
+
+def test_algorithms_fails_if_a_variant_does_not_learn(benchmark_here, monkeypatch):
+    def demo(command, _):
+        reward = 0.79 if "algorithm.loss=ppo" in command else 0.8
+        (folder := Path(command[command.index("--run-dir") + 1])).mkdir()
+        write_rows(folder / "evals.jsonl", [{"step": 3, "reward": reward}])
+        return Finished(seconds=1, peak_gb=1)
+
+    monkeypatch.setattr("benchmarks.common.harness.run_measured", demo)
+    output = benchmark_here("learning.algorithms", "--only", "ppo", "cispo", status=1)
+    assert output.splitlines() == [
+        "ppo: 79% at step 3; 1 s; DID NOT LEARN",
+        "cispo: 80% at step 3; 1 s",
+        "1 of 2 learned",
+    ]
+
+
+def test_agent_learning_runs_the_example_and_fails_for_a_model_that_cannot_learn(
+    benchmark_here, job, tiny
+):
+    write_rows(job.folder / "test.jsonl", read_jsonl(ROOT / "examples/agent/test.jsonl")[:2])
+    flags = settings(
+        f"model.name={chat_folder(tiny)}",
+        f"eval.heldout.path={job.folder / 'test.jsonl'}",
+        "run.steps=1",
+        "run.groups_per_step=1",
+    )
+    output = benchmark_here("learning.agent_learning", "--keep", job.run_dir, *flags, status=1)
+    assert "0% at step 0, 0% at step 1; +0 points" in output
+    assert [line["prompt_message_count"] for line in job.samples()] == [6] * 16
