@@ -59,6 +59,12 @@ def tiny(tmp_path_factory):
     return TinyModels(tmp_path_factory.mktemp("models"))
 
 
+@pytest.fixture(scope="session")
+def new_job(tmp_path_factory, tiny):
+    """Makes a job in a folder of its own, for a run that several tests share."""
+    return lambda model="llama": Job(tmp_path_factory.mktemp("job"), tiny.folder(model))
+
+
 @pytest.fixture
 def job(tmp_path, tiny):
     with Job(tmp_path, tiny.folder("llama")) as job:

@@ -11,7 +11,7 @@ from rollmesh_cli.commands.audit import audit
 from rollmesh_cli.commands.report.content import gather
 from rollmesh_cli.commands.samples import Selection, show_samples
 from rollmesh_cli.launcher.run_dir import claim_folder
-from tests.support.jobs import Job, settings, write_rows
+from tests.support.jobs import settings, write_rows
 
 REWARD = """
 def score(sample):
@@ -28,8 +28,8 @@ FILE = "samples/eval/heldout/step-000000.jsonl"
 
 
 @pytest.fixture(scope="module")
-def evaluated(tmp_path_factory, tiny):
-    with Job(tmp_path_factory.mktemp("evaluated"), tiny.folder("llama")) as job:
+def evaluated(new_job):
+    with new_job() as job:
         (job.folder / "hard.py").write_text(REWARD)
         write_rows(job.folder / "test.jsonl", [*ROWS, ROWS[0] | {"prompt": "long " * 999}])
         flags = settings(
@@ -40,7 +40,7 @@ def evaluated(tmp_path_factory, tiny):
         yield job
 
 
-def test_failures_count_against_the_figure_and_dropped_rows_are_shown(evaluated):
+def test_failures_count_against_the_score_and_dropped_rows_are_shown(evaluated):
     (line,) = evaluated.evals()
     assert (line["reward"], line["reward_scored"], line["reward_floor"]) == (0, 0.5, -1)
     assert (line["pass@1"], line["unscored_count"], line["dropped_rows"]) == (0.5, 8, 1)

@@ -10,7 +10,7 @@ import urllib.request
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.jobs import Job, settings, wait_until
+from tests.support.jobs import settings, wait_until
 from tests.support.tools import ROOT, program, run
 
 STEPS_TAKEN = 5
@@ -45,9 +45,9 @@ def start_and_park(job, *assignments):
 
 
 @pytest.fixture(scope="module")
-def parked(tmp_path_factory, tiny):
-    with Job(tmp_path_factory.mktemp("parked"), tiny.folder("llama")) as job:
-        start_and_park(
+def parked(new_job):
+    with new_job() as job:
+        job.launcher = start_and_park(
             job,
             "eval.bad.path=test.jsonl",
             "eval.bad.sampling={max_new_tokens=2,group_size=1}",
@@ -184,8 +184,9 @@ def test_status_names_what_the_run_waits_for_by_folder_and_by_address(parked):
     assert "did you mean run?" in parked.command("status", ".", status=2)
 
 
-def test_workers_join_and_drain_without_losing_a_group(job):
-    launcher = start_and_park(job)
+def test_workers_join_and_drain_without_losing_a_group(parked):
+    """This lets the parked run finish, so it comes after the other tests of that run."""
+    job, launcher = parked, parked.launcher
     first = job.services()["rollout-0"]
 
     def workers():

@@ -11,7 +11,7 @@ from selenium.webdriver.support.select import Select
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from rollmesh.runs.jsonl import encode_lines
-from tests.support.jobs import Job, settings, write_rows
+from tests.support.jobs import settings, write_rows
 from tests.support.tools import program
 
 MARKUP = "</script><img src=x onerror=\"document.title='taken'\"><!--$script"
@@ -20,8 +20,8 @@ STEPS = 6
 
 
 @pytest.fixture(scope="module")
-def finished(tmp_path_factory, tiny):
-    with Job(tmp_path_factory.mktemp("finished"), tiny.folder("llama")) as job:
+def finished(new_job):
+    with new_job() as job:
         rows = [{"prompt": f"{n} {MARKUP}{ESCAPES}", "label": str(n)} for n in range(50)]
         write_rows(job.folder / "train.jsonl", rows)
         job.env |= {

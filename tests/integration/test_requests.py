@@ -15,7 +15,7 @@ from rollmesh.v1 import Group, ReleaseReason, Sample, SubmitOutcome, WeightsId
 from rollmesh_trainer.batching.sequence import TrainSequence
 from tests.support.engines import supports_of
 from tests.support.fuzz_mesh import fuzz_mesh
-from tests.support.jobs import Job, settings
+from tests.support.jobs import settings
 from tests.support.models import BOS, END, VOCABULARY, reference_logits
 from tests.support.requests import refused, request, training_request
 from tests.support.training import trainer
@@ -25,8 +25,8 @@ LISTED = ["rank", "echo", "broken"]
 
 
 @pytest.fixture(scope="module")
-def mesh(tmp_path_factory, tiny):
-    with Job(tmp_path_factory.mktemp("up"), tiny.folder("llama")) as job:
+def mesh(new_job):
+    with new_job() as job:
         # A batch too large to ever form, so that the weights stay at version 0.
         flags = settings("rollout.workers=2", "run.groups_per_step=500")
         # Some tests submit groups with made-up log-probabilities.
@@ -220,11 +220,11 @@ async def test_the_trainer_matches_the_sampler_with_replay_and_not_without(clien
     _, worker_group = trainer(tiny.folder("llama"), mesh.load())
 
     def largest_gap(replay_mask):
-        rows = [
+        sequences = [
             TrainSequence.of(group, sample, replay_mask=replay_mask) for sample in group.samples
         ]
-        scores = worker_group.compute_logprobs(rows).items()
-        return max(abs(logprobs - row.behaviour_logprobs).max() for row, logprobs in scores)
+        computed = worker_group.compute_logprobs(sequences).items()
+        return max(abs(logprobs - s.behaviour_logprobs).max() for s, logprobs in computed)
 
     assert largest_gap(replay_mask=True) < 1e-4
     assert largest_gap(replay_mask=False) > 0.1
@@ -233,11 +233,11 @@ async def test_the_trainer_matches_the_sampler_with_replay_and_not_without(clien
 async def test_each_slot_and_sample_has_a_stream_of_its_own_on_any_worker(client):
     first, second = [await leased(client, return_group=True, sampling__seed=5) for _ in range(2)]
     replies = [await client.generate(asked) for asked in (first, first, second)]
-    answers = [[tuple(sample.token_ids) for sample in reply.group.samples] for reply in replies]
+    responses = [[tuple(sample.token_ids) for sample in reply.group.samples] for reply in replies]
 
     assert replies[0].worker != replies[1].worker
-    assert answers[0] == answers[1]
-    assert len({*answers[0], *answers[2]}) == 8
+    assert responses[0] == responses[1]
+    assert len({*responses[0], *responses[2]}) == 8
 
 
 async def test_every_form_of_prompt_starts_with_one_bos_and_reaches_the_reward(client, tmp_path):
@@ -394,15 +394,15 @@ async def test_a_group_of_many_chunks_reaches_the_trainer(client):
 
 @pytest.mark.timeout(1800)
 async def test_no_mutant_of_any_request_harms_a_service_or_a_request_beside_it(client, mesh):
-    async def answers():
+    async def responses():
         samples = (await client.generate(request(sampling__seed=1))).group.samples
         return [(list(sample.token_ids), sample.reward) for sample in samples]
 
-    expected, services = await answers(), mesh.services()
+    expected, services = await responses(), mesh.services()
     logged = {name: len(mesh.log(name)) for name in services}
     fuzzing = asyncio.create_task(fuzz_mesh(mesh, client))
     while not (await asyncio.wait([fuzzing], timeout=0.2))[0]:
-        assert await answers() == expected
+        assert await responses() == expected
 
     codes = fuzzing.result()
     print(sum(counts.total() for counts in codes.values()), "calls:", codes)

@@ -1,3 +1,5 @@
+"""Mutual TLS and the bearer token, on real services."""
+
 import secrets
 import signal
 from datetime import datetime

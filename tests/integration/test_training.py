@@ -31,28 +31,7 @@ def test_a_learning_rate_that_wrecks_the_policy_stops_the_run(job):
     assert not [*job.run_dir.glob("checkpoints/*"), *job.run_dir.glob("final"), *job.processes()]
 
 
-def test_evaluations_with_per_sample_rewards_leave_training_its_group_reward(job):
-    job.train(*group_reward("rank"), *settings("eval.heldout.every=1"))
-
-    assert [line["step"] for line in job.evals()] == [0, 1, 2, 3, 4]
-    assert all(
-        sample["components"].keys() == {"opposite"} for sample in job.samples("eval/heldout")
-    )
-    trained = [(sample["reward"], sample["components"]) for sample in job.samples()]
-    assert trained == [(rank, {"group_size": 4}) for rank in range(4)] * 8
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("kind", "flags", "transport"),
-    [
-        ("qwen3", settings("weights.transport=grpc", "rollout.workers=2"), "grpc"),
-        ("gpt2", ["--unset", "sampling.top_k", "--unset", "sampling.top_p"], "shared_memory"),
-    ],
-)
-def test_the_trainer_matches_the_sampler_at_every_version(job, tiny, kind, flags, transport):
-    job.train(*settings(SYNCHRONOUS, f"model.name={tiny.folder(kind)}"), *flags)
-
+def assert_the_trainer_matches_the_sampler(job, transport):
     assert [line["staleness_max"] for line in job.metrics()] == [0] * 4
     assert all(line["grad_norm"] > 0 and line["logprob_gap_max"] < 1e-4 for line in job.metrics())
     loads = [line for line in job.log("rollout-0") if line["message"] == "loaded weights"]
@@ -60,58 +39,90 @@ def test_the_trainer_matches_the_sampler_at_every_version(job, tiny, kind, flags
 
 
 @pytest.mark.gpu
-def test_a_run_in_bfloat16_stays_close_to_its_sampler(job):
-    job.train(*settings(SYNCHRONOUS, "model.dtype=bfloat16"))
-    assert all(1e-4 < line["logprob_gap"] < 0.1 for line in job.metrics())
+class TestTwoWorkersOverGrpcWithAGroupReward:
+    @pytest.fixture(scope="class")
+    def job(self, new_job):
+        with new_job("qwen3") as job:
+            write_rows(job.folder / "train.jsonl", [{"prompt": "the only row", "label": ""}])
+            flags = settings(SYNCHRONOUS, "weights.transport=grpc", "rollout.workers=2")
+            job.train(*group_reward("rank"), *flags, *settings("eval.heldout.every=1"))
+            yield job
+
+    def test_the_trainer_matches_the_sampler_at_every_version(self, job):
+        assert_the_trainer_matches_the_sampler(job, "grpc")
+
+    def test_evaluations_with_per_sample_rewards_leave_training_its_group_reward(self, job):
+        assert [line["step"] for line in job.evals()] == [0, 1, 2, 3, 4]
+        assert all(s["components"].keys() == {"opposite"} for s in job.samples("eval/heldout"))
+        trained = [(sample["reward"], sample["components"]) for sample in job.samples()]
+        assert trained == [(rank, {"group_size": 4}) for rank in range(4)] * 8
+
+    def test_each_slot_and_sample_of_one_prompt_draws_its_own_response(self, job):
+        assert len({tuple(sample["token_ids"]) for sample in job.samples()[:8]}) == 8
 
 
-def test_each_seed_slot_and_sample_draws_its_own_answer(job):
-    """That one seed repeats is shown by the run in which every service is killed."""
+@pytest.mark.gpu
+class TestSharedMemoryWithNoMaskAndFlatGroupsDropped:
+    @pytest.fixture(scope="class")
+    def job(self, new_job):
+        with new_job("gpt2") as job:
+            flags = settings("algorithm.drop_flat_groups=true", "data.shuffle=false", SYNCHRONOUS)
+            flags += ["--unset", "sampling.top_k", "--unset", "sampling.top_p"]
+            job.train(*group_reward("flat_on_even_labels"), *flags)
+            yield job
 
-    def answers(name, seed):
-        job.run_dir = job.folder / name
-        flags = settings(SYNCHRONOUS, f"run.seed={seed}", "data.shuffle=false")
-        job.train("--run-dir", name, "--unset", "eval", *flags)
-        return [tuple(sample["token_ids"]) for sample in job.samples()]
+    def test_the_trainer_matches_the_sampler_at_every_version(self, job):
+        assert_the_trainer_matches_the_sampler(job, "shared_memory")
 
-    write_rows(job.folder / "train.jsonl", [{"prompt": "the only row", "label": ""}])
-    first = answers("first", seed=0)
-    assert len(set(first[:8])) == 8
-    assert first != answers("other", seed=1)
+    def test_dropped_groups_are_replaced_logged_and_counted(self, job):
+        assert job.trained_slots() == list(range(1, 16, 2))
+        assert [sample["slot"] for sample in job.samples("dropped")[::4]] == list(range(0, 16, 2))
+        for line in job.metrics():
+            assert (line["reward_trained"], line["reward"]) == (1.5, 0.75)
+            assert line["flat_fraction"] == 0.5
 
 
-def test_sampling_and_evaluation_keys_reach_the_engine(job):
-    job.train(
-        *settings("sampling.group_size=16", "sampling.max_new_tokens=9", "sampling.top_k=3"),
-        *settings("sampling.min_p=0.05", f"sampling.stop_token_ids={list(range(100, 160))}"),
-        *settings("run.steps=1", "data.shuffle=false", "reward.key=opposite"),
-        *settings(
-            "eval.heldout.sampling.logit_bias={64=100}", "eval.heldout.sampling.stop=['aaa']"
-        ),
-        *settings("eval.heldout.sampling.group_size=2", "eval.heldout.reward.kwargs.below=3"),
-    )
+@pytest.mark.gpu
+class TestBfloat16WithEverySamplingKey:
+    @pytest.fixture(scope="class")
+    def job(self, new_job):
+        with new_job() as job:
+            flags = settings(
+                *(SYNCHRONOUS, "model.dtype=bfloat16", "data.shuffle=false", "reward.key=opposite"),
+                *("sampling.group_size=16", "sampling.max_new_tokens=9", "sampling.top_k=3"),
+                *("sampling.min_p=0.05", f"sampling.stop_token_ids={list(range(100, 160))}"),
+                *(
+                    "eval.heldout.sampling.logit_bias={64=100}",
+                    "eval.heldout.sampling.stop=['aaa']",
+                ),
+                *("eval.heldout.sampling.group_size=2", "eval.heldout.reward.kwargs.below=3"),
+                "eval.heldout.every=4",
+            )
+            job.train(*flags)
+            yield job
 
-    samples = job.samples()
-    assert [sample["label"] for sample in samples] == ["0"] * 16 + ["1"] * 16
-    assert len({sample["token_ids"][0] for sample in samples[:16]}) <= 3
-    assert {sample["finish_reason"] for sample in samples} == {"stop", "length"}
-    for sample in samples:
-        stops = [token == END or 100 <= token < 160 for token in sample["token_ids"]]
-        assert stops == (
-            [False] * 9
-            if sample["finish_reason"] == "length"
-            else [False] * (len(stops) - 1) + [True]
-        )
-        assert sample["reward"] == pytest.approx(1 - sample["components"]["score"])
-    evaluated = [(sample["response"], sample["reward"]) for sample in job.samples("eval/heldout")]
-    assert evaluated == [("aaa", 0)] * 12
+    def test_the_trainer_stays_close_to_the_sampler(self, job):
+        assert [1e-4 < line["logprob_gap"] < 0.1 for line in job.metrics()] == [True] * 4
+
+    def test_sampling_and_evaluation_keys_reach_the_engine(self, job):
+        samples = [sample for sample in job.samples() if sample["step"] == 1]
+        assert [sample["label"] for sample in samples] == ["0"] * 16 + ["1"] * 16
+        assert len({sample["token_ids"][0] for sample in samples[:16]}) <= 3
+        assert {sample["finish_reason"] for sample in samples} == {"stop", "length"}
+        for sample in samples:
+            stops = [token == END or 100 <= token < 160 for token in sample["token_ids"]]
+            assert stops == (
+                [False] * 9
+                if sample["finish_reason"] == "length"
+                else [False] * (len(stops) - 1) + [True]
+            )
+            assert sample["reward"] == pytest.approx(1 - sample["components"]["score"])
+        evaluated = [(s["response"], s["reward"]) for s in job.samples("eval/heldout")]
+        assert evaluated == [("aaa", 0)] * 12
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize(
-    ("workers", "engine", "ranks"),
-    [(2, "torch", 2), (4, "torch", 1), (2, "sglang", 1)],
-)
+@pytest.mark.parametrize(("workers", "engine", "ranks"), [(4, "torch", 2), (2, "sglang", 1)])
 async def test_groups_in_flight_reach_the_whole_budget_with_any_workers_engines_and_ranks(
     job, workers, engine, ranks
 ):
@@ -139,27 +150,37 @@ async def test_groups_in_flight_reach_the_whole_budget_with_any_workers_engines_
     assert job.trained_slots() == list(range(16))
 
 
-def test_dropped_flat_groups_are_replaced_logged_and_counted(job):
-    flags = settings("algorithm.drop_flat_groups=true", "data.shuffle=false", SYNCHRONOUS)
-    job.train(*group_reward("flat_on_even_labels"), *flags)
+class TestAStragglerUnderEachPolicyAndSeed:
+    @pytest.fixture(scope="class")
+    def jobs(self, new_job):
+        with new_job() as waiting, new_job() as dropping:
+            jobs = {"wait": waiting, "drop": dropping}
+            for seed, (policy, job) in enumerate(jobs.items()):
+                # Either is longer than a lease. Only the shorter is ever waited out.
+                seconds = 4.5 if policy == "wait" else 30
+                job.train(
+                    *group_reward("slow_on_label", label="0", seconds=seconds),
+                    *settings(f"staleness.on_straggler={policy}", "staleness.max_staleness=1"),
+                    *settings("data.shuffle=false", "staleness.lease_s=3", "run.steps=6"),
+                    *settings(f"run.seed={seed}"),
+                )
+            yield jobs
 
-    assert job.trained_slots() == list(range(1, 16, 2))
-    assert [sample["slot"] for sample in job.samples("dropped")[::4]] == list(range(0, 16, 2))
-    for line in job.metrics():
-        assert (line["reward_trained"], line["reward"], line["flat_fraction"]) == (1.5, 0.75, 0.5)
+    @pytest.mark.parametrize("policy", ["wait", "drop"])
+    def test_it_is_waited_for_or_dropped_but_never_trained_late(self, jobs, policy):
+        job = jobs[policy]
+        assert max(line["staleness_max"] for line in job.metrics()) <= 1
+        assert len(set(job.trained_slots())) == 12
+        assert (0 in job.trained_slots()) == (policy == "wait")
 
-
-@pytest.mark.parametrize("policy", ["wait", "drop"])
-def test_a_straggler_is_waited_for_or_dropped_but_never_trained_late(job, policy):
-    job.train(
-        *group_reward("slow_on_label", label="0", seconds=8),
-        *settings(f"staleness.on_straggler={policy}", "staleness.max_staleness=1"),
-        *settings("data.shuffle=false", "staleness.lease_s=3", "run.steps=6"),
-    )
-
-    assert max(line["staleness_max"] for line in job.metrics()) <= 1
-    assert len(set(job.trained_slots())) == 12
-    assert (0 in job.trained_slots()) == (policy == "wait")
+    def test_each_seed_draws_its_own_responses_from_the_same_weights_and_prompts(self, jobs):
+        """That one seed repeats is shown by the run in which every service is killed."""
+        first, other = (
+            {(s["prompt"], *s["token_ids"]) for s in job.samples() if s["max_version"] == 0}
+            for job in jobs.values()
+        )
+        assert {prompt for prompt, *_ in first} & {prompt for prompt, *_ in other}
+        assert not first & other
 
 
 def test_a_client_of_ones_own_scores_and_submits_groups_to_the_end(job, tiny):
