@@ -50,6 +50,8 @@ class Image:
             point.parent.mkdir(parents=True, exist_ok=True)
             if not point.exists():
                 point.mkdir() if Path(source).is_dir() else point.touch()
+            # Under /tmp, a bind alone would make parents that only root can enter.
+            line += ["--dir", Path(target).parent]
             line += ["--ro-bind" if is_read_only else "--bind", source, target]
         line += ["--unshare-pid", "--die-with-parent", "--clearenv", *options]
         for name, value in (self.env | env).items():
