@@ -3,13 +3,15 @@ BIN := .venv/bin
 PROTO_BIN := .venv-protos/bin
 PROTO_SNAPSHOT := tools/protos.binpb
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check $(PIP_FLAGS)
+# Without bytecode on disk, each process would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/pytest --numprocesses=2 --durations=15
 # These need no root and no other program, and only the first starts a mesh.
 QUICK_TESTS := tests/integration/test_end_to_end.py tests/unit \
   $(filter-out %/test_tutorial.py,$(wildcard tests/docs/test_*.py))
 
 .PHONY: demo test test-slow test-all test-gpu test-tools lint protos protos-compatible protos-check \
-  sglang dashboards bench
+  sglang dashboards docs bench
 
 demo: .venv/.train
 	$(BIN)/rollmesh demo
@@ -55,6 +57,9 @@ sglang: .venv-sglang/.ready
 
 dashboards: .venv/.dev
 	$(BIN)/python deploy/grafana/generate.py deploy/grafana/dashboards
+
+docs: .venv/.dev
+	$(BIN)/python tools/config_reference.py
 
 bench: .venv/.bench sglang
 	$(BIN)/python -m benchmarks.throughput.vs_trl $(if $(GSM8K),--gsm8k "$(GSM8K)")

@@ -1,4 +1,5 @@
 import runpy
+import signal
 import sys
 
 import pytest
@@ -31,6 +32,7 @@ def benchmark_here(benchmark, job, monkeypatch, capfd):
         # The job ends whatever carries its mark.
         for variable, value in job.env.items():
             monkeypatch.setenv(variable, value)
+        handler = signal.getsignal(signal.SIGTERM)
         try:
             runpy.run_module(module, run_name="__main__")
             code = 0
@@ -38,6 +40,7 @@ def benchmark_here(benchmark, job, monkeypatch, capfd):
             code = stop.code or 0
         finally:
             torch.set_num_threads(threads)
+            signal.signal(signal.SIGTERM, handler)
         out, err = capfd.readouterr()
         assert code == status and "Traceback" not in err, f"{code}\n{out}\n{err}"
         return out + err

@@ -64,3 +64,12 @@ def test_asynchrony_trains_every_scored_group_within_the_bound(benchmark_here):
     synchronous, asynchronous = table(benchmark_here("throughput.asynchrony", *small.split()))
     assert synchronous["Worst age"] == "0" and 0 < int(asynchronous["Worst age"]) <= 4
     assert synchronous["Thrown away"] == asynchronous["Thrown away"] == "0"
+
+
+def test_start_up_times_the_first_step_and_the_exit(benchmark_here, tiny):
+    flags = "--model", tiny.folder("llama"), "--rounds", 1, "--no-warm-up"
+    seconds = re.search(
+        r"first step (.*) s, exit (.*) s, CPU (.*) s", benchmark_here("throughput.start_up", *flags)
+    )
+    first_step, end, cpu = map(float, seconds.groups())
+    assert 0 < first_step <= end and cpu > 0

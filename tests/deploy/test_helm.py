@@ -2,11 +2,10 @@
 
 import kubernetes_validate
 import pytest
-import typer
 import yaml
 
 from rollmesh.config.load import load_config
-from rollmesh_cli.main import app
+from rollmesh_cli.main import load_command
 from tests.support.tools import ROOT, program, run
 
 CHART = ROOT / "deploy/helm/rollmesh"
@@ -48,7 +47,7 @@ class Release:
     def options(self, service):
         """A container's arguments, as the real command line reads them."""
         command, *arguments = self.containers[service]["args"]
-        return typer.main.get_command(app).commands[command].make_context(command, arguments).params
+        return load_command(command).make_context(command, arguments).params
 
     def admits(self, labels, service, port):
         """Whether the network policies let a pod of this namespace reach a port."""

@@ -41,7 +41,8 @@ def assert_the_trainer_matches_the_sampler(job, transport):
 @pytest.mark.gpu
 class TestTwoWorkersOverGrpcWithAGroupReward:
     @pytest.fixture(scope="class")
-    def job(self, new_job):
+    @classmethod
+    def job(cls, new_job):
         with new_job("qwen3") as job:
             write_rows(job.folder / "train.jsonl", [{"prompt": "the only row", "label": ""}])
             flags = settings(SYNCHRONOUS, "weights.transport=grpc", "rollout.workers=2")
@@ -58,13 +59,16 @@ class TestTwoWorkersOverGrpcWithAGroupReward:
         assert trained == [(rank, {"group_size": 4}) for rank in range(4)] * 8
 
     def test_each_slot_and_sample_of_one_prompt_draws_its_own_response(self, job):
-        assert len({tuple(sample["token_ids"]) for sample in job.samples()[:8]}) == 8
+        # Two that end at once are alike by chance.
+        responses = [tuple(s["token_ids"]) for s in job.samples()[:8] if s["token_ids"] != [END]]
+        assert len(set(responses)) == len(responses) >= 6
 
 
 @pytest.mark.gpu
 class TestSharedMemoryWithNoMaskAndFlatGroupsDropped:
     @pytest.fixture(scope="class")
-    def job(self, new_job):
+    @classmethod
+    def job(cls, new_job):
         with new_job("gpt2") as job:
             flags = settings("algorithm.drop_flat_groups=true", "data.shuffle=false", SYNCHRONOUS)
             flags += ["--unset", "sampling.top_k", "--unset", "sampling.top_p"]
@@ -85,7 +89,8 @@ class TestSharedMemoryWithNoMaskAndFlatGroupsDropped:
 @pytest.mark.gpu
 class TestBfloat16WithEverySamplingKey:
     @pytest.fixture(scope="class")
-    def job(self, new_job):
+    @classmethod
+    def job(cls, new_job):
         with new_job() as job:
             flags = settings(
                 *(SYNCHRONOUS, "model.dtype=bfloat16", "data.shuffle=false", "reward.key=opposite"),
@@ -96,7 +101,7 @@ class TestBfloat16WithEverySamplingKey:
                     "eval.heldout.sampling.stop=['aaa']",
                 ),
                 *("eval.heldout.sampling.group_size=2", "eval.heldout.reward.kwargs.below=3"),
-                "eval.heldout.every=4",
+                *("eval.heldout.every=4", "optimizer.lr=1e-3"),
             )
             job.train(*flags)
             yield job
@@ -152,7 +157,8 @@ async def test_groups_in_flight_reach_the_whole_budget_with_any_workers_engines_
 
 class TestAStragglerUnderEachPolicyAndSeed:
     @pytest.fixture(scope="class")
-    def jobs(self, new_job):
+    @classmethod
+    def jobs(cls, new_job):
         with new_job() as waiting, new_job() as dropping:
             jobs = {"wait": waiting, "drop": dropping}
             for seed, (policy, job) in enumerate(jobs.items()):
