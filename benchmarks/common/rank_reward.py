@@ -1,7 +1,7 @@
 """A group reward that tells only which responses are better than which."""
 
 from rollmesh import RewardSample
-from rollmesh.rewards.registry import token_f1
+from rollmesh.rewards.builtin.text_match import token_f1
 
 
 def rank(samples: list[RewardSample]) -> list[int]:

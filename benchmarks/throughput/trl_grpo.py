@@ -84,7 +84,7 @@ class Meter(TrainerCallback):
 
 def score(function: str, texts: list[str], labels: list[Any]) -> list[float]:
     return [
-        BUILT_INS[function](RewardSample("", text, [], label, {}, [], "stop"))
+        BUILT_INS[function].load()(RewardSample("", text, [], label, {}, [], "stop"))
         for text, label in zip(texts, labels, strict=True)
     ]
 
@@ -100,7 +100,7 @@ def as_rows(config: RunConfig, dataset: Any) -> list[Record]:
     opening = [{"role": "system", "content": system}] if system else []
     return [
         {"prompt": [*opening, {"role": "user", "content": example.prompt}], "label": example.label}
-        for example in dataset.rows
+        for example in dataset.examples
     ]
 
 

@@ -201,7 +201,9 @@ def test_workers_join_and_drain_without_losing_a_group(parked):
     (job.folder / "open").touch()
     job.finish(launcher)
     joined.send_signal(signal.SIGTERM)
-    job.finish(joined, status=143)
+    log = [json.loads(line) for line in joined.communicate(timeout=60)[1].splitlines()]
+    assert joined.returncode == 143
+    assert all(line["group"].startswith("bad/") for line in log if "exception" in line)
 
     made_by = {g["slot"]: g["worker"] for line in job.timeline() for g in line["groups"]}
     assert {made_by[slot] for slot in range(14)} == {first["address"]} != {made_by[14]}

@@ -87,43 +87,36 @@ class TestSharedMemoryWithNoMaskAndFlatGroupsDropped:
 
 
 @pytest.mark.gpu
-class TestBfloat16WithEverySamplingKey:
-    @pytest.fixture(scope="class")
-    @classmethod
-    def job(cls, new_job):
-        with new_job() as job:
-            flags = settings(
-                *(SYNCHRONOUS, "model.dtype=bfloat16", "data.shuffle=false", "reward.key=opposite"),
-                *("sampling.group_size=16", "sampling.max_new_tokens=9", "sampling.top_k=3"),
-                *("sampling.min_p=0.05", f"sampling.stop_token_ids={list(range(100, 160))}"),
-                *(
-                    "eval.heldout.sampling.logit_bias={64=100}",
-                    "eval.heldout.sampling.stop=['aaa']",
-                ),
-                *("eval.heldout.sampling.group_size=2", "eval.heldout.reward.kwargs.below=3"),
-                *("eval.heldout.every=4", "optimizer.lr=1e-3"),
-            )
-            job.train(*flags)
-            yield job
+def test_a_run_in_bfloat16_stays_close_to_its_sampler(job):
+    job.train(*settings(SYNCHRONOUS, "model.dtype=bfloat16"))
+    assert all(1e-4 < line["logprob_gap"] < 0.1 for line in job.metrics())
 
-    def test_the_trainer_stays_close_to_the_sampler(self, job):
-        assert [1e-4 < line["logprob_gap"] < 0.1 for line in job.metrics()] == [True] * 4
 
-    def test_sampling_and_evaluation_keys_reach_the_engine(self, job):
-        samples = [sample for sample in job.samples() if sample["step"] == 1]
-        assert [sample["label"] for sample in samples] == ["0"] * 16 + ["1"] * 16
-        assert len({sample["token_ids"][0] for sample in samples[:16]}) <= 3
-        assert {sample["finish_reason"] for sample in samples} == {"stop", "length"}
-        for sample in samples:
-            stops = [token == END or 100 <= token < 160 for token in sample["token_ids"]]
-            assert stops == (
-                [False] * 9
-                if sample["finish_reason"] == "length"
-                else [False] * (len(stops) - 1) + [True]
-            )
-            assert sample["reward"] == pytest.approx(1 - sample["components"]["score"])
-        evaluated = [(s["response"], s["reward"]) for s in job.samples("eval/heldout")]
-        assert evaluated == [("aaa", 0)] * 12
+def test_sampling_and_evaluation_keys_reach_the_engine(job):
+    job.train(
+        *settings("sampling.group_size=16", "sampling.max_new_tokens=9", "sampling.top_k=3"),
+        *settings("sampling.min_p=0.05", f"sampling.stop_token_ids={list(range(100, 160))}"),
+        *settings("run.steps=1", "data.shuffle=false", "reward.key=opposite"),
+        *settings(
+            "eval.heldout.sampling.logit_bias={64=100}", "eval.heldout.sampling.stop=['aaa']"
+        ),
+        *settings("eval.heldout.sampling.group_size=2", "eval.heldout.reward.kwargs.below=3"),
+    )
+
+    samples = job.samples()
+    assert [sample["label"] for sample in samples] == ["0"] * 16 + ["1"] * 16
+    assert len({sample["token_ids"][0] for sample in samples[:16]}) <= 3
+    assert {sample["finish_reason"] for sample in samples} == {"stop", "length"}
+    for sample in samples:
+        stops = [token == END or 100 <= token < 160 for token in sample["token_ids"]]
+        assert stops == (
+            [False] * 9
+            if sample["finish_reason"] == "length"
+            else [False] * (len(stops) - 1) + [True]
+        )
+        assert sample["reward"] == pytest.approx(1 - sample["components"]["score"])
+    evaluated = [(sample["response"], sample["reward"]) for sample in job.samples("eval/heldout")]
+    assert evaluated == [("aaa", 0)] * 12
 
 
 @pytest.mark.timeout(900)

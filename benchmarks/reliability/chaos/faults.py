@@ -20,7 +20,7 @@ _STRIKE_TIMEOUT_S = 30
 _REFUSAL = re.compile(r"do not match their digest|a delta (does not|is not|reaches)")
 # Each call whose reply can be lost, with its service.
 CALLS = {
-    **dict.fromkeys(["Acquire", "Renew", "Release", "CheckToken", "Commit"], "staleness"),
+    **dict.fromkeys(["Acquire", "Renew", "Release", "CheckToken", "CommitTokens"], "staleness"),
     **dict.fromkeys(["ClaimBatch", "Publish", "ReleaseHold", "CopyLedger"], "staleness"),
     **dict.fromkeys(["Submit", "RecordEvaluation", "GetManifest", "FetchWeights"], "trainer"),
     "Generate": "router",

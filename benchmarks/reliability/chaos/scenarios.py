@@ -114,7 +114,10 @@ SHORT = Scenario(
     ProxiedMesh,
     (*_OVER_GRPC, "staleness.max_staleness=1", "staleness.lookahead=1"),
     [
-        *[f.lose_reply(call, f.CALLS[call]) for call in ("Acquire", "Commit", "Publish", "Submit")],
+        *[
+            f.lose_reply(call, f.CALLS[call])
+            for call in ("Acquire", "CommitTokens", "Publish", "Submit")
+        ],
         *_CORRUPTIONS,
         *_PARTITIONS,
         *_REWARDS,
