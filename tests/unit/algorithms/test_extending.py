@@ -186,6 +186,12 @@ def test_each_function_gets_the_kwargs_that_it_names_and_a_misspelt_one_is_refus
         Algorithm(job.load("algorithm.loss=own.py:scaled", "algorithm.kwargs.scael=3"))
 
 
+def test_check_dry_runs_all_but_built_ins_without_kwargs(job):
+    assert not job.load("algorithm.loss=gspo").algorithm.needs_dry_run
+    for setting in ("loss=own.py:f", "advantage=own.py:f", "kwargs.tau=1"):
+        assert job.load(f"algorithm.{setting}").algorithm.needs_dry_run
+
+
 @pytest.mark.gpu
 async def test_a_job_may_name_its_own_advantage_and_loss(job, tiny):
     (job.folder / "own.py").write_text(OWN)

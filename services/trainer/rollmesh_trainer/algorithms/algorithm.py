@@ -35,8 +35,8 @@ class Algorithm:
     def advantages(self, batch: AdvantageInput) -> Advantages:
         """Runs the estimator: once if its parameter is an `AdvantageInput`, else for each group."""
         if self._estimator.takes(AdvantageInput):
-            return self._batch_advantages(batch)
-        return [self._group_advantages(rewards) for rewards in batch.rewards]
+            return self._estimate_batch(batch)
+        return [self._estimate_group(rewards) for rewards in batch.rewards]
 
     def loss(self, batch: LossInput) -> LossOutput:
         """Runs the policy loss."""
@@ -60,7 +60,7 @@ class Algorithm:
                 )
         return output
 
-    def _batch_advantages(self, batch: AdvantageInput) -> Advantages:
+    def _estimate_batch(self, batch: AdvantageInput) -> Advantages:
         # Copied first, since the estimator may change its input.
         lengths = [list(of_group) for of_group in batch.lengths]
         result = self._estimator(batch)
@@ -76,7 +76,7 @@ class Algorithm:
                 f"lengths {lengths!r:.200} it returned {result!r:.200}"
             ) from None
 
-    def _group_advantages(self, rewards: list[float]) -> list[float]:
+    def _estimate_group(self, rewards: list[float]) -> list[float]:
         result = self._estimator(list(rewards))
         try:
             advantages = [float(value) for value in result]
