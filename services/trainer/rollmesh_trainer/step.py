@@ -77,9 +77,7 @@ class Step:
 
     def prepare(self) -> None:
         """Computes the advantages, and the gradient of the first update."""
-        members = vars(self._worker_group)  # FORMER
-        algorithm = members.get("algorithm") or members["functions"].loss
-        self.advantages = compute_advantages(self.groups, algorithm.advantages)
+        self.advantages = compute_advantages(self.groups, self._worker_group.algorithm.advantages)
         if self._config.algorithm.trains_unscored:
             self.advantages = [[0.0 if a is None else a for a in each] for each in self.advantages]
         first, *later = self._split_into_updates()

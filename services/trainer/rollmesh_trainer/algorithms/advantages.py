@@ -49,13 +49,3 @@ def _split(estimate: float | Sequence[float], lengths: list[int]) -> Sequence[Ad
     if isinstance(estimate, int | float):
         return [estimate] * len(lengths)
     return np.split(np.array(estimate, np.float64), np.cumsum(lengths[:-1]))
-
-
-# FORMER: until its callers use `compute_advantages`.
-dr_grpo = __import__("pkgutil").resolve_name("rollmesh.algorithms.advantages.dr_grpo:dr_grpo")
-
-
-def group_advantages(
-    group: pb.Group, estimator: Callable[[AdvantageInput], Advantages]
-) -> list[Advantage | None]:
-    return compute_advantages([group], estimator)[0]

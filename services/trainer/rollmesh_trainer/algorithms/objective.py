@@ -140,10 +140,3 @@ def _concatenate(
 ) -> Tensor | None:
     present = [array for array in arrays if array is not None]
     return torch.from_numpy(np.concatenate(present)).to(device) if present else None
-
-
-# FORMER: until its caller uses `Objective`.
-def share_of_loss(
-    rows: Sequence[TrainSequence], output: PolicyOutput, algorithm: Algorithm, config: RunConfig
-) -> tuple[Tensor, LossStats]:
-    return Objective(algorithm, config).compute_loss(rows, output)

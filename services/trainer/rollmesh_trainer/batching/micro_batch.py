@@ -23,7 +23,6 @@ class MicroBatch:
     def __init__(self, sequences: Sequence[TrainSequence]) -> None:
         self.is_filler = not sequences
         self.sequences = sequences = sequences or [_filler()]
-        self.rows = sequences  # FORMER
         self.tree = PrefixTree.of([s.inputs for s in sequences], [s.keys for s in sequences])
 
     @property

@@ -124,16 +124,3 @@ def build_sequences(
 
 def _count_tokens(sequences: Sequence[TrainSequence]) -> int:
     return sum(len(sequence.labels) for sequence in sequences)
-
-
-# FORMER: until their caller uses those of micro_batch.py.
-def encode_batches(batches: Sequence[Sequence[TrainSequence]]) -> bytes:
-    from rollmesh_trainer.batching.micro_batch import encode_micro_batches
-
-    return encode_micro_batches(batches)
-
-
-def decode_batches(data: bytes) -> list[list[TrainSequence]]:
-    from rollmesh_trainer.batching.micro_batch import decode_micro_batches
-
-    return decode_micro_batches(data)

@@ -76,7 +76,7 @@ class RunLogger:
         ids = [len(s.supports.ids) // _ID_BYTES for group in groups for s in group.samples]
         ages = sample_ages(step, groups)
         measured = asdict(step_metrics)
-        loss_metrics = measured.pop("loss_metrics") or {}  # FORMER
+        loss_metrics = measured.pop("loss_metrics")
         metrics = {
             "step": step,
             **_before_filtering(unfiltered),
