@@ -6,7 +6,7 @@ from rollmesh.config.sections.agent import EvalAgentSection
 from rollmesh.config.sections.data import Selection
 from rollmesh.config.sections.reward import EvalRewardSection
 from rollmesh.config.sections.sampling import SamplingSection
-from rollmesh.config.types import Count, Paths, Text
+from rollmesh.config.types import Count, Paths
 
 
 class EvalSection(Selection):
@@ -21,9 +21,6 @@ class EvalSection(Selection):
         pattern=r"^[A-Za-z0-9_-]{1,64}$", description="Its name, of letters, digits, `-` and `_`."
     )
     path: Paths = Field(description="Its examples, as in `[data]`.")
-    split: Text | None = Field(
-        default=None, description="As in `[data]`. By default `test`, or else `validation`."
-    )
     every: Count | None = Field(default=None, description="The steps between two runs of it.")
     pass_reward: float = Field(
         default=1.0,
