@@ -256,7 +256,7 @@ async def test_a_row_its_request_and_its_agents_session_show_the_same_prompt(job
     prompt = _read_prompt(data.prompts.to_proto(example), tokenizer, 1)
     engine = Script(tokenizer, ["Ada"])
     setting = setting_for(engine, tokenizer)
-    setting = replace(setting, order=replace(setting.order, prompt=prompt))
+    setting = replace(setting, parsed=replace(setting.parsed, prompt=prompt))
     await complete(Session(setting, 0), prompt.messages)
     assert engine.requests[0][0] == prompt.token_ids == tokenizer.encode(shown)
 

@@ -130,7 +130,7 @@ def score_group(pool, tiny):
             for ids in IDS
         ]
         group = Group(samples=samples, slot=10)
-        await scorer.score(asked, parse_request(asked, tokenizer, scorer.listed), group)
+        await scorer.score(asked, parse_request(asked, tokenizer, scorer.allowlist), group)
         return group.samples
 
     return score_group

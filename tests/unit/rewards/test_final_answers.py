@@ -130,7 +130,7 @@ async def test_a_worker_tells_the_built_ins_what_they_need(tiny, tmp_path):
             GroupScorer(pool, ListedRewards([reward]), tokenizer, run),
             Group(samples=samples),
         )
-        await scorer.score(asked, parse_request(asked, tokenizer, scorer.listed), group)
+        await scorer.score(asked, parse_request(asked, tokenizer, scorer.allowlist), group)
         return [sampled.reward if sampled.HasField("reward") else None for sampled in group.samples]
 
     def sampled(ids, mask=(), **more):
