@@ -26,7 +26,7 @@ from rollmesh_driver.requests import Requests
 
 log = logging.getLogger(__name__)
 
-_WORKER_POLL_S = 0.1
+_WORKER_POLL_S = 0.025
 _REMINDER_S = 60
 
 
@@ -69,7 +69,7 @@ async def serve(
 
         async def drive(run: Observable[staleness_pb2.RunState]) -> None:
             # Leases taken while the workers still load would spend their time for nothing.
-            await race(_wait_for_first_worker(client), server.stopping.wait())
+            await race(_wait_for_first_worker(client), run.until(is_over), server.stopping.wait())
             requests = Requests(config, data, run.value.run_id)
             metrics = DriverMetrics(server.registry)
             evaluator = Evaluator(
@@ -116,7 +116,7 @@ async def _pin_data(staleness: Channel, request: staleness_pb2.PinDataRequest) -
 
 async def _wait_for_first_worker(client: Client) -> None:
     reminded = time.monotonic()
-    while not (await client.workers() or is_over((await client.status()).run)):
+    while not await client.workers():
         await asyncio.sleep(_WORKER_POLL_S)
         if time.monotonic() - reminded > _REMINDER_S:
             log.warning("no rollout worker has registered with the router yet")
