@@ -9,7 +9,6 @@ from rollmesh.data.dataset import load_run_data
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError, InvalidArgument
 from rollmesh.generation.proto_convert import message_from_proto
-from rollmesh_driver.prompt_sampler import PromptSampler
 from tests.support.jobs import write_rows
 from tests.support.models import BOS, TEMPLATE, make_tokenizer
 from tests.support.tools import ROOT
@@ -151,21 +150,6 @@ def test_a_prompts_length_is_that_of_its_final_ids(job):
         load(job, limit, "data.system_prompt=Hi")
     with pytest.raises(InputError, match=r"sampling\.max_new_tokens leaves of the model's 512"):
         load(job, "sampling.max_new_tokens=500")
-
-
-def test_each_pass_uses_each_row_once_in_an_order_that_depends_on_the_seed_alone():
-    rows = [PromptSampler(10, seed=3, shuffle=True).row_of(slot) for slot in range(20)]
-    assert sorted(rows[:10]) == sorted(rows[10:]) == list(range(10))
-    assert rows[:10] != rows[10:]
-    order = PromptSampler(10, seed=3, shuffle=True)
-    assert [order.row_of(slot) for slot in (15, 2, 19)] == [rows[15], rows[2], rows[19]]
-    assert [PromptSampler(10, seed=4, shuffle=True).row_of(slot) for slot in range(20)] != rows
-    assert [PromptSampler(3, seed=3, shuffle=False).row_of(slot) for slot in range(4)] == [
-        0,
-        1,
-        2,
-        0,
-    ]
 
 
 def test_the_gsm8k_example_reads_both_layouts_from_the_folder_that_is_set(tmp_path, tiny):

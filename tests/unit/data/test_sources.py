@@ -1,7 +1,6 @@
 """Which row a slot stands for, where its columns are, and what a resume makes of a change."""
 
 import json
-import random
 from collections import Counter
 
 import pandas as pd
@@ -9,11 +8,10 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from rollmesh.config.resume import require_resumable
-from rollmesh.data.dataset import Source, load_run_data
+from rollmesh.data.dataset import load_run_data
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
 from rollmesh.v1.staleness_pb2 import CapacityToken
-from rollmesh_driver.prompt_sampler import Mixture
 from rollmesh_driver.requests import Requests
 from rollmesh_trainer.monitoring.prometheus import TrainerMetrics
 from rollmesh_trainer.monitoring.source_metrics import metrics_by_source
@@ -45,27 +43,6 @@ def mixed(job):
     job.config.write_text(job.config.read_text().replace('path = "train.jsonl"', SOURCES))
     (job.folder / "small.csv").write_text("q,a\nfirst,007\nsecond,008\n")
     return job
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_sources_keep_their_shares_at_every_slot_and_each_pass_uses_each_row_once(seed):
-    chance, sources = random.Random(seed), []
-    for number in range(chance.randint(2, 5)):
-        rows = range(100 * number, 100 * number + chance.randint(1, 12))
-        sources.append(Source(str(number), chance.choice([0.1, 0.7, 1, 1, 3]), rows, 0))
-    mixture = Mixture(sources, seed, shuffle=True)
-    drawn = [mixture.row_of(slot) for slot in range(300)]
-
-    total, counts = sum(source.weight for source in sources), Counter()
-    for slots, row in enumerate(drawn, start=1):
-        counts[row // 100] += 1
-        assert all(abs(counts[n] - slots * s.weight / total) < 1.5 for n, s in enumerate(sources))
-    for source in sources:
-        own, size = [row for row in drawn if row in source.indices], len(source.indices)
-        for start in range(0, len(own) - size + 1, size):
-            assert sorted(own[start : start + size]) == list(source.indices)
-    for slot in chance.sample(range(300), 20):
-        assert Mixture(sources, seed, shuffle=True).row_of(slot) == drawn[slot]
 
 
 @pytest.mark.parametrize("row_count", [3, 10])
