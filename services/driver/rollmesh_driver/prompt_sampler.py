@@ -54,14 +54,14 @@ class Mixture:
         weights = [Fraction(source.weight) for source in sources]
         self._shares = [weight / sum(weights) for weight in weights]
         self._samplers = [
-            PromptSampler(len(source.rows), seed + (number << _SEED_BITS), shuffle=shuffle)
+            PromptSampler(len(source.indices), seed + (number << _SEED_BITS), shuffle=shuffle)
             for number, source in enumerate(sources)
         ]
 
     def row_of(self, slot: int) -> int:
         """The index of the example at this slot, among those of all sources."""
         number, turn = self._turn_at(slot)
-        return self._sources[number].rows[self._samplers[number].row_of(turn)]
+        return self._sources[number].indices[self._samplers[number].row_of(turn)]
 
     def _turn_at(self, slot: int) -> tuple[int, int]:
         """Return a slot's source, and how many turns that source has had before.

@@ -30,10 +30,10 @@ class Requests:
         )
 
     def training_row(self, slot: int) -> Example:
-        return self._data.training.rows[self._sampler.row_of(slot)]
+        return self._data.training.examples[self._sampler.row_of(slot)]
 
     def evaluation_rows(self, section: EvalSection) -> Sequence[Example]:
-        return self._data.evaluations[section.name].rows
+        return self._data.evaluations[section.name].examples
 
     def for_training(self, token: CapacityToken) -> pb.GenerateRequest:
         """The request for a capacity token's slot."""

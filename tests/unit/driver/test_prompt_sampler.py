@@ -9,13 +9,13 @@ from rollmesh.data.dataset import Source
 from rollmesh_driver.prompt_sampler import Mixture, PromptSampler
 
 
-def test_each_pass_uses_each_row_once_in_an_order_that_depends_on_the_seed_alone():
-    rows = [PromptSampler(10, seed=3, shuffle=True).row_of(slot) for slot in range(20)]
-    assert sorted(rows[:10]) == sorted(rows[10:]) == list(range(10))
-    assert rows[:10] != rows[10:]
+def test_each_pass_uses_each_example_once_in_an_order_that_depends_on_the_seed_alone():
+    indices = [PromptSampler(10, seed=3, shuffle=True).row_of(slot) for slot in range(20)]
+    assert sorted(indices[:10]) == sorted(indices[10:]) == list(range(10))
+    assert indices[:10] != indices[10:]
     order = PromptSampler(10, seed=3, shuffle=True)
-    assert [order.row_of(slot) for slot in (15, 2, 19)] == [rows[15], rows[2], rows[19]]
-    assert [PromptSampler(10, seed=4, shuffle=True).row_of(slot) for slot in range(20)] != rows
+    assert [order.row_of(slot) for slot in (15, 2, 19)] == [indices[15], indices[2], indices[19]]
+    assert [PromptSampler(10, seed=4, shuffle=True).row_of(slot) for slot in range(20)] != indices
     assert [PromptSampler(3, seed=3, shuffle=False).row_of(slot) for slot in range(4)] == [
         0,
         1,
@@ -25,21 +25,21 @@ def test_each_pass_uses_each_row_once_in_an_order_that_depends_on_the_seed_alone
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_sources_keep_their_shares_at_every_slot_and_each_pass_uses_each_row_once(seed):
-    chance, sources = random.Random(seed), []
-    for number in range(chance.randint(2, 5)):
-        rows = range(100 * number, 100 * number + chance.randint(1, 12))
-        sources.append(Source(str(number), chance.choice([0.1, 0.7, 1, 1, 3]), rows, 0))
+def test_sources_keep_their_shares_at_every_slot_and_each_pass_uses_each_example_once(seed):
+    rng, sources = random.Random(seed), []
+    for number in range(rng.randint(2, 5)):
+        indices = range(100 * number, 100 * number + rng.randint(1, 12))
+        sources.append(Source(str(number), rng.choice([0.1, 0.7, 1, 1, 3]), indices, 0))
     mixture = Mixture(sources, seed, shuffle=True)
     drawn = [mixture.row_of(slot) for slot in range(300)]
 
     total, counts = sum(source.weight for source in sources), Counter()
-    for slots, row in enumerate(drawn, start=1):
-        counts[row // 100] += 1
+    for slots, index in enumerate(drawn, start=1):
+        counts[index // 100] += 1
         assert all(abs(counts[n] - slots * s.weight / total) < 1.5 for n, s in enumerate(sources))
     for source in sources:
-        own, size = [row for row in drawn if row in source.indices], len(source.indices)
+        own, size = [index for index in drawn if index in source.indices], len(source.indices)
         for start in range(0, len(own) - size + 1, size):
             assert sorted(own[start : start + size]) == list(source.indices)
-    for slot in chance.sample(range(300), 20):
+    for slot in rng.sample(range(300), 20):
         assert Mixture(sources, seed, shuffle=True).row_of(slot) == drawn[slot]

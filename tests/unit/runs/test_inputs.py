@@ -14,7 +14,7 @@ from rollmesh.config.load import load_config
 from rollmesh.config.sections.reward import RewardSection
 from rollmesh.errors import InputError
 from rollmesh.rewards.pool import RewardPool
-from rollmesh.rewards.results import Score
+from rollmesh.rewards.types import Score
 from rollmesh.rpc.credentials import Credentials
 from rollmesh.runs import bearer_token
 from rollmesh.runs.code_snapshot import KEPT_CODE_VARIABLE
