@@ -5,6 +5,7 @@ a service neither knows of this process nor needs it to stay alive. Linux only.
 """
 
 import asyncio
+import atexit
 import gc
 import json
 import os
@@ -106,6 +107,9 @@ class ForkServer:
 def _serve() -> None:
     """The server's main program. It ends in `rollmesh`'s own, in each fork."""
     die_with_parent()
+    statuses: list[int] = []
+    # The first to be registered runs last, after those of the libraries.
+    atexit.register(_skip_teardown, statuses)
     set_command_line(sys.orig_argv[:-1])
     with socket.socket(fileno=os.dup(0)) as launcher:
         with open(os.devnull) as nothing:
@@ -123,7 +127,19 @@ def _serve() -> None:
     set_command_line([sys.executable, "-P", "-m", "rollmesh_cli", *sys.argv[1:]])
     from rollmesh_cli.main import main
 
-    main()
+    try:
+        main()
+    except SystemExit as ending:
+        statuses += [ending.code] if isinstance(ending.code, int) else []
+        raise
+
+
+def _skip_teardown(statuses: list[int]) -> None:
+    """End a service that has an exit status. Freeing its modules would copy each shared page."""
+    if statuses:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(statuses[0])
 
 
 def _prepare(presets: dict[str, str], secrets: list[str], clock_fds: list[int]) -> None:

@@ -5,6 +5,9 @@ Nothing here may start a thread, or change a library for the other services, as 
 
 # ruff: noqa: F401
 
+# First: it looks through all loaded modules as it registers its operators.
+import torch
+
 # Any model needs most of what this one imports.
 import transformers.models.llama.modeling_llama
 

@@ -47,9 +47,9 @@ def require_torch() -> None:
 
 def require_backend(config: RunConfig) -> None:
     """Raise unless the training backend's package is installed."""
-    is_missing = importlib.machinery.PathFinder.find_spec("megatron") is None
-    if config.trainer.backend == "megatron" and is_missing:
-        raise InputError('trainer.backend = "megatron" needs the extra rollmesh[megatron]')
+    name, extra = config.trainer.backend, config.trainer.backend_spec.extra
+    if extra and importlib.machinery.PathFinder.find_spec(extra) is None:
+        raise InputError(f'trainer.backend = "{name}" needs the extra rollmesh[{extra}]')
 
 
 def require_trackers(config: RunConfig) -> None:

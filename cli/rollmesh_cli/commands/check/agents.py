@@ -11,6 +11,7 @@ from rollmesh.config.resolve import RunConfig
 from rollmesh.data.dataset import RunData
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError, InvalidArgument
+from rollmesh.generation.model_input import ModelInput
 from rollmesh.generation.settings import Sampling
 from rollmesh.rewards.allowlist import ListedRewards
 from rollmesh.rewards.dry_run import PATIENCE_S, Findings, trial_answers
@@ -47,7 +48,7 @@ class _ScriptedEngine:
 
     async def generate(
         self,
-        prompt: Sequence[int],
+        prompt: ModelInput,
         seeds: Sequence[int],
         sampling: Sampling,
         record_supports: bool,
