@@ -20,8 +20,7 @@ from rollmesh.data.readers.encoding import read_text
 from rollmesh.errors import InputError, RunError
 from rollmesh.plugins import subprocess
 from rollmesh.rewards.pool import RewardPool
-from rollmesh.rewards.results import Score
-from rollmesh.rewards.types import RewardSample, SampleContext
+from rollmesh.rewards.types import RewardSample, SampleContext, Score
 from rollmesh.runs.large_values import LargeValues
 from rollmesh.utils.aio import cancel
 from rollmesh.utils.json import parse_json

@@ -70,7 +70,9 @@ def run_job(
         config = pin_models(config, before)
         data = asyncio.run(check_job(config, with_driver=with_driver))
         evaluations = data.evaluations if data else {}
-        inputs = Inputs.of(config, {name: rows.digest() for name, rows in evaluations.items()})
+        inputs = Inputs.of(
+            config, {name: dataset.digest() for name, dataset in evaluations.items()}
+        )
         folder = stack.enter_context(held(run_dir))
         taken = f"another rollmesh is running in {run_dir}"
         stack.enter_context(exclusive_lock(folder.launcher_lock, taken))

@@ -13,9 +13,9 @@ from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError, InvalidArgument
 from rollmesh.generation.model_input import ModelInput
 from rollmesh.generation.settings import Sampling
+from rollmesh.plugins.errors import CallFailed
 from rollmesh.rewards.allowlist import ListedRewards
 from rollmesh.rewards.dry_run import PATIENCE_S, Findings, trial_answers
-from rollmesh.rewards.results import CallFailed
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh.v1.staleness_pb2 import CapacityToken
 from rollmesh_driver.requests import Requests
@@ -82,7 +82,7 @@ async def try_agents(config: RunConfig, data: RunData, findings: Findings) -> No
 
 
 def _requests(config: RunConfig, data: RunData) -> Iterator[tuple[str, str, pb.GenerateRequest]]:
-    """For each agent, its place in the config, and a row's place and request."""
+    """For each agent, its place in the config, and an example's place and request."""
     requests, tried = Requests(config, data, "trial"), set()
     if config.agent:
         tried.add(config.agent.function)

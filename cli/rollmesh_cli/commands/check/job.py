@@ -3,9 +3,8 @@
 import json
 import sys
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from rollmesh.agents.pool import AgentPool
 from rollmesh.config.resolve import RunConfig
@@ -15,7 +14,7 @@ from rollmesh.errors import InputError, InvalidArgument
 from rollmesh.generation.agent import Agent
 from rollmesh.generation.settings import Reward, RewardCall
 from rollmesh.rewards.pool import RewardPool
-from rollmesh.rewards.registry import accepted_answers, label_reader
+from rollmesh.rewards.validation import label_check
 from rollmesh.rpc.credentials import Credentials
 from rollmesh.utils.redaction import redact, redact_url
 from rollmesh_cli.commands.check.algorithm import check_algorithm
@@ -35,7 +34,7 @@ async def check_job(config: RunConfig, *, with_driver: bool) -> RunData | None:
     await check_algorithm(config, tokenizer)
     if not with_driver:
         return None
-    data = load_run_data(config, tokenizer, _label_check)
+    data = load_run_data(config, tokenizer, label_check)
     for warning in dict.fromkeys(_data_warnings(data)):
         print(f"warning: {printable(warning)}", file=sys.stderr)
     return data
@@ -43,7 +42,7 @@ async def check_job(config: RunConfig, *, with_driver: bool) -> RunData | None:
 
 def _data_warnings(data: RunData) -> Iterator[str]:
     for dataset in (data.training, *data.evaluations.values()):
-        for origin in dataset.rows.origins:
+        for origin in dataset.examples.origins:
             if origin.encoding and not origin.encoding.upper().startswith("UTF"):
                 yield (
                     f"{origin.file} is not Unicode, and is read as {origin.encoding}. If "
@@ -76,27 +75,9 @@ def _check_model(config: RunConfig) -> Tokenizer:
     return tokenizer
 
 
-def _label_check(reward: Reward) -> Callable[[Any], None] | None:
-    reader = label_reader(reward)
-
-    def check(label: Any) -> None:
-        # Every built-in takes any string, and a million rows leave no time to make sure.
-        if type(label) is str:
-            if not label or label.isspace():
-                # As from a blank cell. It would reward the model for saying nothing.
-                raise ValueError(f"for {reader}, the label may not be empty")
-        else:
-            try:
-                accepted_answers(label)
-            except ValueError as error:
-                raise ValueError(f"for {reader}, {error}") from None
-
-    return check if reader else None
-
-
 def describe_rows(dataset: Dataset) -> str:
     """How many examples were kept, and how many were too long."""
-    return _describe_count(len(dataset.rows), dataset.overlong_count)
+    return _describe_count(len(dataset.examples), dataset.overlong_count)
 
 
 def _describe_count(kept: int, dropped: int) -> str:
@@ -104,11 +85,11 @@ def _describe_count(kept: int, dropped: int) -> str:
 
 
 def _describe_trained(dataset: Dataset) -> str:
-    return f"{dataset.trained_count} of its {len(dataset.rows)} prompts are also trained on"
+    return f"{dataset.trained_count} of its {len(dataset.examples)} prompts are also trained on"
 
 
 def _describe_splits(dataset: Dataset, source: str = "") -> str:
-    origins = [origin for origin in dataset.rows.origins if origin.source == source]
+    origins = [origin for origin in dataset.examples.origins if origin.source == source]
     splits = dict.fromkeys(origin.split for origin in origins if origin.split)
     return f" ({', '.join(splits)})" if splits else ""
 
@@ -135,7 +116,7 @@ def _describe_sources(dataset: Dataset) -> dict[str, str]:
     total = sum(source.weight for source in dataset.sources)
     return {
         f"source {source.name}": f"{source.weight / total:.1%} of the prompts, from "
-        + _describe_count(len(source.rows), source.overlong_count)
+        + _describe_count(len(source.indices), source.overlong_count)
         + _describe_splits(dataset, source.name)
         for source in dataset.sources
         if source.name
@@ -146,9 +127,9 @@ def print_as_json(config: RunConfig, data: RunData | None) -> None:
     """Print the resolved config and the examples, one at a time: there may be millions."""
     write = sys.stdout.write
     write(f'{{"config": {json.dumps(redact(config.model_dump(mode="json")))}, "rows": [')
-    for index, row in enumerate(data.training.rows if data else ()):
-        shown = {"prompt": row.prompt, "label": row.label, "metadata": row.metadata}
-        source = {"source": row.origin.source} if row.origin.source else {}
+    for index, example in enumerate(data.training.examples if data else ()):
+        shown = {"prompt": example.prompt, "label": example.label, "metadata": example.metadata}
+        source = {"source": example.origin.source} if example.origin.source else {}
         write((", " if index else "") + json.dumps(shown | source))
     write("]}\n")
 
@@ -175,13 +156,14 @@ def print_summary(
     if data:
         facts |= _describe_sources(data.training)
         facts |= {
-            f"eval {name}": _describe_evaluation(rows) for name, rows in data.evaluations.items()
+            f"eval {name}": _describe_evaluation(dataset)
+            for name, dataset in data.evaluations.items()
         }
     print_facts([*facts.items(), *(dry_runs or {}).items()])
     if data:
-        row = data.training.rows[0]
+        example = data.training.examples[0]
         view = "before the agent adds to it" if config.agent else "as the model sees it"
-        print(printable(f"\nThe first prompt, {view} ({row.place}):\n"))
-        print(textwrap.indent(printable(data.prompts.render(row)), "    "))
-        print(printable(f"\nIts label: {json.dumps(row.label, ensure_ascii=False)}"))
+        print(printable(f"\nThe first prompt, {view} ({example.place}):\n"))
+        print(textwrap.indent(printable(data.prompts.render(example)), "    "))
+        print(printable(f"\nIts label: {json.dumps(example.label, ensure_ascii=False)}"))
     print("\nThe job is valid.")

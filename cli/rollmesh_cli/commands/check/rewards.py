@@ -1,4 +1,4 @@
-"""Tries each of a job's rewards on the first row that it will score, and then its agents."""
+"""Tries each of a job's rewards on the first example that it will score, and then its agents."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -35,19 +35,19 @@ async def _try_rewards(config: RunConfig, data: RunData, findings: Findings) -> 
         for key, reward in config.rewards.items():
             dataset, sampling, has_agent = uses[key]
             # Each source may have columns of its own.
-            for row in (dataset.rows[source.rows[0]] for source in dataset.sources):
-                make_group = partial(_group, config, data, sampling, row)
-                source, size = row.origin.source, sampling.group_size
-                trial = TrialRow(row.place, source, row.label, size, make_group, has_agent)
+            for example in (dataset.examples[source.indices[0]] for source in dataset.sources):
+                make_group = partial(_group, config, data, sampling, example)
+                source, size = example.origin.source, sampling.group_size
+                trial = TrialRow(example.place, source, example.label, size, make_group, has_agent)
                 await try_reward(pool, key, reward, trial, findings)
 
 
 def _group(
-    config: RunConfig, data: RunData, sampling: Sampling, row: Example, texts: Sequence[str]
+    config: RunConfig, data: RunData, sampling: Sampling, example: Example, texts: Sequence[str]
 ) -> tuple[list[RewardSample], list[SampleContext]]:
     """What a worker would hand over, had the model written these texts and stopped."""
-    tokenizer, rendered = data.prompts.tokenizer, data.prompts.render(row)
-    messages = [*map(message_from_proto, data.prompts.to_proto(row).messages)]
+    tokenizer, rendered = data.prompts.tokenizer, data.prompts.render(example)
+    messages = [*map(message_from_proto, data.prompts.to_proto(example).messages)]
     messages = messages or [{"role": "user", "content": rendered}]
     prompt_ids = tokenizer.encode(rendered)
     end = sorted(tokenizer.end_token_ids)[:1]
@@ -55,16 +55,18 @@ def _group(
     for index, text in enumerate(texts):
         ids = tokenizer.encode(text)[len(tokenizer.encode("")) :] + end
         turns = [*messages, {"role": "assistant", "content": text}]
-        samples.append(RewardSample(row.prompt, text, turns, row.label, row.metadata, ids, "stop"))
+        samples.append(
+            RewardSample(example.prompt, text, turns, example.label, example.metadata, ids, "stop")
+        )
         contexts.append(
             SampleContext(
                 rendered_prompt=rendered,
                 prompt_ids=prompt_ids,
                 plain_response=text,
                 raw_response=text + tokenizer.decode(end),
-                prompt_column=row.prompt_column,
-                label_column=row.label_column,
-                source=row.origin.source,
+                prompt_column=example.prompt_column,
+                label_column=example.label_column,
+                source=example.origin.source,
                 index=index,
                 group_size=sampling.group_size,
                 max_new_tokens=sampling.max_new_tokens,
