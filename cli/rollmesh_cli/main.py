@@ -24,11 +24,15 @@ class Command(NamedTuple):
 
     function: str
     help: str
+    # Such a command finds a `Spawner` in its context's `obj`.
+    starts_mesh: bool = False
 
 
 COMMANDS = {
     "demo": Command(
-        "demo:demo_command", "Teach SmolLM2-135M-Instruct a small task, in a few minutes on a CPU."
+        "demo:demo_command",
+        "Teach SmolLM2-135M-Instruct a small task, in a few minutes on a CPU.",
+        starts_mesh=True,
     ),
     "init": Command("init:init_command", "Write a config, data and a reward file to start from."),
     "check": Command(
@@ -40,13 +44,18 @@ COMMANDS = {
         "Score a file of answers with a reward, and print a JSON line for each. Needs no model.",
     ),
     "train": Command(
-        "train:train_command", "Start the mesh on free loopback ports, and train to the end."
+        "train:train_command",
+        "Start the mesh on free loopback ports, and train to the end.",
+        starts_mesh=True,
     ),
     "up": Command(
         "train:up_command",
         "Start the mesh without the driver and its evaluations, for a client of your own.",
+        starts_mesh=True,
     ),
-    "eval": Command("eval:eval_command", "Run the config's evaluations alone, with pass@k."),
+    "eval": Command(
+        "eval:eval_command", "Run the config's evaluations alone, with pass@k.", starts_mesh=True
+    ),
     "serve": Command(
         "serve:serve_command",
         "Run one service in the foreground: staleness, router, rollout, trainer or driver.",
@@ -76,7 +85,7 @@ COMMANDS = {
 
 def load_command(name: str) -> Any:
     """Import a command, and return it with its flags."""
-    function, help = COMMANDS[name]
+    function, help, _ = COMMANDS[name]
     alone = typer.Typer(add_completion=False, rich_markup_mode=None)
     alone.command(name, help=help)(pkgutil.resolve_name(f"rollmesh_cli.commands.{function}"))
     return typer.main.get_command(alone)
@@ -91,7 +100,13 @@ class _LazyGroup(TyperGroup):
             self.add_command(TyperCommand(name, help=command.help))
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
-        if args[0] in COMMANDS:
+        if command := COMMANDS.get(args[0]):
+            if command.starts_mesh:
+                from rollmesh_cli.launcher.spawner import Spawner
+
+                # Before anything else, since the first step waits for the services' imports.
+                ctx.obj = ctx.with_resource(Spawner())
+                ctx.obj.warm_up()
             self.add_command(load_command(args[0]))
         return super().resolve_command(ctx, args)
 

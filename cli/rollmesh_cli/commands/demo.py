@@ -14,12 +14,14 @@ from rollmesh.runs.run_dir import RunDir
 from rollmesh_cli.commands.flags import Resume, Sets, Unsets
 from rollmesh_cli.commands.init import demo_files, write_files
 from rollmesh_cli.commands.train import launch
+from rollmesh_cli.launcher.spawner import Spawner
 from rollmesh_cli.ui.terminal import printable
 
 _PROMPTS_SHOWN = 4
 
 
 def demo_command(
+    context: typer.Context,
     run_dir: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Default: a new folder under runs/.")
     ] = None,
@@ -30,15 +32,17 @@ def demo_command(
     if resume and run_dir is None:
         raise InputError("--resume needs the --run-dir of the demo to continue")
     run_dir = run_dir or Path("runs", time.strftime("demo-%Y%m%d-%H%M%S"))
-    raise typer.Exit(run_demo(run_dir, sets or (), unsets or (), resume=resume))
+    raise typer.Exit(run_demo(context.obj, run_dir, sets or (), unsets or (), resume=resume))
 
 
-def run_demo(run_dir: Path, sets: Sequence[str], unsets: Sequence[str], *, resume: bool) -> int:
+def run_demo(
+    spawner: Spawner, run_dir: Path, sets: Sequence[str], unsets: Sequence[str], *, resume: bool
+) -> int:
     """Write the demo's job into the run's folder, train on it, and return the exit status."""
     job = run_dir / "job"
     write_files(job, demo_files())
     config = load_config(job / "config.toml", sets, unsets)
-    status = launch(config, run_dir, resume=resume, with_driver=True)
+    status = launch(spawner, config, run_dir, resume=resume, with_driver=True)
     if status == 0 and config.eval:
         _show_responses(RunDir(run_dir), config.eval[0].name, config.run.steps)
     return status

@@ -16,10 +16,12 @@ from rollmesh.runs.jsonl import Record, encode_lines, read_jsonl
 from rollmesh.runs.run_dir import RunDir
 from rollmesh_cli.commands.flags import ConfigPath, Sets, Unsets, load_job
 from rollmesh_cli.commands.train import launch
+from rollmesh_cli.launcher.spawner import Spawner
 from rollmesh_cli.ui.failures import evaluation_counts
 
 
 def eval_command(
+    context: typer.Context,
     path: ConfigPath,
     model: Annotated[
         str | None, typer.Option(metavar="FOLDER", help="Or a hub id. Default: model.name.")
@@ -39,16 +41,18 @@ def eval_command(
         # The config's revision is one of the config's model.
         unsets = [*(unsets or ()), "model.revision"]
     config = load_job(path, sets, unsets)
-    raise typer.Exit(evaluate(config, run_dir, as_json=as_json))
+    raise typer.Exit(evaluate(context.obj, config, run_dir, as_json=as_json))
 
 
-def evaluate(config: RunConfig, run_dir: Path | None, *, as_json: bool) -> int:
+def evaluate(spawner: Spawner, config: RunConfig, run_dir: Path | None, *, as_json: bool) -> int:
     """Run the config's evaluations, print their results, and return the exit status."""
     if not config.eval:
         raise InputError("the config has no [[eval]] table, so there is nothing to evaluate")
     scratch = tempfile.TemporaryDirectory(prefix="rollmesh-eval-")
     with nullcontext(run_dir) if run_dir else scratch as folder, redirect_stdout(sys.stderr):
-        status = launch(_without_training(config), Path(folder), resume=False, with_driver=True)
+        status = launch(
+            spawner, _without_training(config), Path(folder), resume=False, with_driver=True
+        )
         lines = read_jsonl(RunDir(Path(folder)).evals)
     for line in lines:
         print(encode_lines([line]).decode() if as_json else f"{_summary(line)}\n", end="")

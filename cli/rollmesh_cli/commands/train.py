@@ -6,6 +6,7 @@ from pathlib import Path
 import typer
 
 from rollmesh.config.resolve import RunConfig
+from rollmesh.plugins.environment import secret_variables
 from rollmesh_cli.commands.flags import (
     AcceptChanges,
     ConfigPath,
@@ -21,6 +22,7 @@ from rollmesh_cli.runtime.setup import keep_torch_out
 
 
 def train_command(
+    context: typer.Context,
     path: ConfigPath,
     run_dir: RunDirOption = None,
     resume: Resume = False,
@@ -30,11 +32,19 @@ def train_command(
 ) -> None:
     config, run_dir = load_job(path, sets, unsets), run_dir or path.parent / "run"
     raise typer.Exit(
-        launch(config, run_dir, resume=resume, with_driver=True, accept_changes=accept_changes)
+        launch(
+            context.obj,
+            config,
+            run_dir,
+            resume=resume,
+            with_driver=True,
+            accept_changes=accept_changes,
+        )
     )
 
 
 def up_command(
+    context: typer.Context,
     path: ConfigPath,
     run_dir: RunDirOption = None,
     resume: Resume = False,
@@ -44,11 +54,19 @@ def up_command(
 ) -> None:
     config, run_dir = load_job(path, sets, unsets), run_dir or path.parent / "run"
     raise typer.Exit(
-        launch(config, run_dir, resume=resume, with_driver=False, accept_changes=accept_changes)
+        launch(
+            context.obj,
+            config,
+            run_dir,
+            resume=resume,
+            with_driver=False,
+            accept_changes=accept_changes,
+        )
     )
 
 
 def launch(
+    spawner: Spawner,
     config: RunConfig,
     run_dir: Path,
     *,
@@ -59,8 +77,8 @@ def launch(
     """Run a job to its end, and return the exit status."""
     started = time.monotonic()
     keep_torch_out()
-    with pausable() as clock, Spawner(clock.descriptor) as spawner:
-        spawner.warm_up(config)
+    with pausable() as clock:
+        spawner.configure(config, secret_variables(config.rewards.values()), clock.descriptor)
         # Only now, so that the services' imports run beside the launcher's own.
         from rollmesh_cli.launcher.job import run_job
 

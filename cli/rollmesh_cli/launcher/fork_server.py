@@ -14,11 +14,11 @@ import socket
 import subprocess
 import sys
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import psutil
 
-from rollmesh.plugins.environment import hide_from_proc
 from rollmesh.utils.aio import on_own_thread
 from rollmesh.utils.process import adopt_orphans, die_with_parent
 from rollmesh_cli.launcher.job_control import Clock
@@ -48,25 +48,13 @@ class ForkedProcess:
 
 
 class ForkServer:
-    """The launcher's handle on that process, which starts at once.
+    """The launcher's handle on that process, which starts at once."""
 
-    `presets` are the variables that a service would set before its own imports.
-    """
-
-    def __init__(
-        self,
-        environment: Mapping[str, str],
-        presets: Mapping[str, str],
-        secrets: Collection[str],
-        clock_fds: Sequence[int],
-    ) -> None:
+    def __init__(self, environment: Mapping[str, str]) -> None:
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        settings = {"presets": presets, "secrets": list(secrets), "clock_fds": clock_fds}
-        self._socket.send(json.dumps(settings).encode())
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, _COMMAND_LINE_ROOM],
-                pass_fds=clock_fds,
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 # If an import fails, each service starts afresh, and its own log says why.
@@ -75,6 +63,14 @@ class ForkServer:
                 start_new_session=True,
             )
         self._ready: asyncio.Task[bytes] | None = None
+
+    def configure(
+        self, presets: Mapping[str, str], secrets: Collection[str], clock_fd: int
+    ) -> None:
+        """Let it import torch. `presets` are the variables that a service would set before that."""
+        settings = json.dumps({"presets": presets, "secrets": list(secrets)}).encode()
+        with suppress(ConnectionError):
+            socket.send_fds(self._socket, [settings], [clock_fd])
 
     async def fork(
         self, arguments: Sequence[str], variables: Mapping[str, str], link_fd: int, log_fd: int
@@ -114,7 +110,7 @@ def _serve() -> None:
     with socket.socket(fileno=os.dup(0)) as launcher:
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
-        _prepare(**json.loads(launcher.recv(_MESSAGE_BYTES)))
+        clock_fd = _import_services(launcher)
         if psutil.Process().num_threads() > 1:
             sys.exit("an import has started a thread, which a fork would lack")
         launcher.send(b"ready")
@@ -123,7 +119,7 @@ def _serve() -> None:
         os.dup2(log_fd, output)
     os.close(log_fd)
     os.environ.update(request["variables"])
-    sys.argv[1:] = [*request["arguments"], f"--supervisor-fd={link_fd}"]
+    sys.argv[1:] = [*request["arguments"], f"--supervisor-fd={link_fd}", f"--clock-fd={clock_fd}"]
     set_command_line([sys.executable, "-P", "-m", "rollmesh_cli", *sys.argv[1:]])
     from rollmesh_cli.main import main
 
@@ -142,14 +138,20 @@ def _skip_teardown(statuses: list[int]) -> None:
         os._exit(statuses[0])
 
 
-def _prepare(presets: dict[str, str], secrets: list[str], clock_fds: list[int]) -> None:
-    hide_from_proc(secrets)
-    for descriptor in clock_fds:
-        Clock(descriptor).install()
+def _import_services(launcher: socket.socket) -> int:
+    """Import all that the services need, and return the descriptor of the mesh's clock."""
+    gc.disable()
+    hide_progress_bars()
+    # These need no setting, and take as long as the launcher does to read the config.
+    import rollmesh_cli.commands.serve  # noqa: F401
+    from rollmesh.plugins.environment import hide_from_proc
+
+    settings, (clock_fd,) = _next_message(launcher)
+    hide_from_proc(settings["secrets"])
+    Clock(clock_fd).install()
+    presets = settings["presets"]
     before = {name: os.environ[name] for name in presets.keys() & os.environ.keys()}
     os.environ.update(presets)
-    hide_progress_bars()
-    gc.disable()
     from rollmesh_cli.runtime import preload  # noqa: F401
 
     # A collection in a fork would write to every object, and so copy its page.
@@ -159,16 +161,22 @@ def _prepare(presets: dict[str, str], secrets: list[str], clock_fds: list[int]) 
     for name in presets:
         del os.environ[name]
     os.environ.update(before)
+    return clock_fd
+
+
+def _next_message(launcher: socket.socket) -> tuple[dict[str, Any], list[int]]:
+    message, descriptors, _, _ = socket.recv_fds(launcher, _MESSAGE_BYTES, 2)
+    if not message:
+        sys.exit()
+    return json.loads(message), descriptors
 
 
 def _fork_on_request(launcher: socket.socket) -> tuple[dict[str, Any], list[int]]:
-    """Returns only in a fork, with its request and its descriptors."""
+    """Fork for each request. Returns only in a fork, with its request and its descriptors."""
     while True:
-        request, descriptors, _, _ = socket.recv_fds(launcher, _MESSAGE_BYTES, 2)
-        if not request:
-            sys.exit()
+        request, descriptors = _next_message(launcher)
         if not (pid := _fork_orphan()):
-            return json.loads(request), descriptors
+            return request, descriptors
         for descriptor in descriptors:
             os.close(descriptor)
         launcher.send(b"%d" % pid)

@@ -1,12 +1,17 @@
 """Shares the cores out, so that torch's threads do not fight."""
 
+from __future__ import annotations
+
 import math
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 
-from rollmesh.config.resolve import RunConfig
+if TYPE_CHECKING:
+    from rollmesh.config.resolve import RunConfig
+
 
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/cpu.max")
 _DEFAULTS = {

@@ -11,7 +11,6 @@ import torch
 # Any model needs most of what this one imports.
 import transformers.models.llama.modeling_llama
 
-import rollmesh_cli.commands.serve
 import rollmesh_cli.main
 import rollmesh_driver.service
 import rollmesh_rollout.engines.torch.engine

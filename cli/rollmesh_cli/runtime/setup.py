@@ -1,16 +1,21 @@
 """What a process decides before it imports its heavy libraries."""
 
+from __future__ import annotations
+
 import glob
 import importlib.machinery
 import logging
 import os
 import resource
 import sys
+from typing import TYPE_CHECKING
 
-from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import InputError
 from rollmesh.limits import MAX_WORKERS
 from rollmesh.telemetry.logs import JsonFormatter
+
+if TYPE_CHECKING:
+    from rollmesh.config.resolve import RunConfig
 
 _OPEN_FILES = 4 * MAX_WORKERS
 

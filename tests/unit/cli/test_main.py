@@ -48,6 +48,7 @@ def test_each_command_is_listed_and_has_its_help(rollmesh, name):
 def test_the_quick_commands_import_nothing_slow():
     script = """
 import sys
+import rollmesh_cli.launcher.spawner
 from rollmesh_cli.main import load_command
 assert not {"grpc", "pydantic"} & sys.modules.keys()
 load_command("health")
