@@ -1,1 +1,1 @@
-"""Settings of a process: threads, memory and its command line."""
+"""The inside of a service's process: its main program, threads, memory and command line."""

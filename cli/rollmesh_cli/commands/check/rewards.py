@@ -38,8 +38,8 @@ async def _try_rewards(config: RunConfig, data: RunData, findings: Findings) -> 
             for example in (dataset.examples[source.indices[0]] for source in dataset.sources):
                 make_group = partial(_group, config, data, sampling, example)
                 source, size = example.origin.source, sampling.group_size
-                trial = TrialRow(example.place, source, example.label, size, make_group, has_agent)
-                await try_reward(pool, key, reward, trial, findings)
+                case = TrialRow(example.place, source, example.label, size, make_group, has_agent)
+                await try_reward(pool, key, reward, case, findings)
 
 
 def _group(
