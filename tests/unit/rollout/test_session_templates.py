@@ -1,5 +1,6 @@
 """Sessions under real models' chat templates, of which TRL has copies."""
 
+import ast
 import json
 from importlib.util import find_spec
 from pathlib import Path
@@ -84,3 +85,89 @@ async def test_what_follows_a_reply_is_what_the_template_writes_there(
         assert (
             "Sure?" if place == places[2] else "7" if place == places[1] else "Error"
         ) in expected
+
+
+@pytest.fixture
+def with_response_template(tiny, tmp_path):
+    """Makes a tokenizer with one of TRL's response templates, read without its slow import."""
+
+    def make(name, end):
+        module = ast.parse(TEMPLATES.with_name("chat_template_utils.py").read_text())
+        (value,) = (
+            node.value
+            for node in module.body
+            if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == f"{name}_template"
+        )
+        chat_template = {"llama3": "llama3_1"}.get(name, name)
+        return published(tiny, tmp_path, chat_template, end, ast.literal_eval(value))
+
+    return make
+
+
+async def reply_to(tokenizer, *texts, max_new_tokens=400, **agent):
+    """The message that an agent gets if the model writes these texts, and the model's prompts."""
+    end = [*tokenizer.end_token_ids]
+    engine = Script(tokenizer, [tokenizer.encode(text)[1:] + end for text in texts])
+    context = setting_for(engine, tokenizer, draw={"max_new_tokens": max_new_tokens}, **agent)
+    body = json.dumps({"messages": QUESTION, "tools": TOOLS}).encode()
+    _, (choice,) = await Session(context, 0).complete(body)
+    return choice.message, [tokenizer.decode(prompt) for prompt, _ in engine.requests]
+
+
+def functions_of(message):
+    return [call["function"] for call in message.get("tool_calls", ())]
+
+
+F_OF_A = {"name": "f", "arguments": {"key": "a"}}
+HERMES_CALL = f"<tool_call>\n{json.dumps(F_OF_A)}\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("name", "end", "text"),
+    [
+        ("qwen3", "<|im_end|>", f"<think>hm</think>Wait.\n{HERMES_CALL}"),
+        # This template's pattern needs the end token.
+        ("llama3", "<|eot_id|>", 'Wait.{"name": "f", "parameters": {"key": "a"}}'),
+        ("gemma4", "<turn|>", 'Wait.<|tool_call>call:f{key:<|"|>a<|"|>}<tool_call|>'),
+    ],
+)
+async def test_a_tokenizers_response_template_reads_the_calls(
+    with_response_template, monkeypatch, name, end, text
+):
+    tokenizer, parsed = with_response_template(name, end), []
+    parse = tokenizer.parse_response
+    monkeypatch.setattr(tokenizer, "parse_response", lambda *a: parsed.append(a) or parse(*a))
+    message, _ = await reply_to(tokenizer, text)
+    assert (message["content"], functions_of(message), len(parsed)) == ("Wait.", [F_OF_A], 1)
+    assert message.get("reasoning_content") == ("hm" if name == "qwen3" else None)
+    # A format that the config names is used alone.
+    message, _ = await reply_to(tokenizer, text, tool_parser="mistral")
+    assert (functions_of(message), len(parsed)) == ([], 1)
+
+
+@pytest.mark.parametrize(
+    ("written", "told"),
+    [
+        ('{"name": "f", "arguments": {', "not valid JSON"),
+        ('{"name": "f", "arguments": {"key": NaN}}', "not valid JSON"),
+        ('{"name": "f", "arguments": [1]}', "must be a JSON object"),
+        ('{"name": "g"}', "there is no tool"),
+        ("7", 'with a "name"'),
+        ("[" * 60 + "]" * 60, "nests"),
+    ],
+)
+async def test_the_model_hears_of_a_broken_call_under_a_response_template_too(
+    with_response_template, written, told
+):
+    tokenizer = with_response_template("qwen3", "<|im_end|>")
+    message, prompts = await reply_to(tokenizer, f"<tool_call>{written}</tool_call>", HERMES_CALL)
+    assert told in prompts[1].partition("Error: ")[2]
+    assert functions_of(message) == [F_OF_A]
+
+
+async def test_a_response_template_makes_no_call_of_one_that_was_cut_short(with_response_template):
+    tokenizer = with_response_template("gemma4", "<turn|>")
+    text = '<|tool_call>call:f{key:<|"|>a<|"|>}'
+    assert tokenizer.parse_response(text, TOOLS)["tool_calls"]
+    message, _ = await reply_to(tokenizer, text, max_new_tokens=len(tokenizer.encode(text)) - 1)
+    assert (message["content"], functions_of(message)) == (text, [])

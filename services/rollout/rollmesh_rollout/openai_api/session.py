@@ -25,6 +25,7 @@ from rollmesh_rollout.openai_api.request import ApiError, ChatRequest, read_chat
 from rollmesh_rollout.openai_api.response import Choice, read_reply
 from rollmesh_rollout.openai_api.tool_parsers import (
     ToolCall,
+    parse_by_response_template,
     tool_format,
 )
 from rollmesh_rollout.openai_api.trajectory import TokenSequence, Trajectory, TurnInput
@@ -191,7 +192,16 @@ class Session:
         self, request: ChatRequest, last_id: int, is_cut: bool, text: str
     ) -> tuple[str, list[ToolCall]]:
         """By the tokenizer's response template if there is one, and otherwise by our formats."""
-        _tokenizer, text = self._context.tokenizer, text.removesuffix(self._format.result_start)
+        tokenizer, text = self._context.tokenizer, text.removesuffix(self._format.result_start)
+        # The library would take a call that was cut short for a whole one.
+        if (
+            self._context.agent.tool_parser == "auto"
+            and tokenizer.has_response_template
+            and not is_cut
+        ):
+            end = tokenizer.decode([last_id]) if last_id in tokenizer.end_token_ids else ""
+            if found := parse_by_response_template(tokenizer, text, end, request.tools):
+                return found
         schemas = {t["function"]["name"]: t["function"].get("parameters") for t in request.tools}
         return self._format.parse(text, schemas)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollmesh.data.chat.repairs import PlainTools
+from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.generation.agent import ToolParser
 from rollmesh.utils.json import parse_json, to_json
 
@@ -200,6 +201,26 @@ def tool_format(parser: ToolParser, template: str) -> ToolFormat:
     """The format that `parser` names or, for `auto`, that the chat template's source shows."""
     detected = next((name for marker, name in _MARKERS.items() if marker in template), "hermes")
     return _FORMATS[detected if parser == "auto" else parser]
+
+
+def parse_by_response_template(
+    tokenizer: Tokenizer, text: str, end: str, tools: list[dict[str, Any]]
+) -> tuple[str, list[ToolCall]] | None:
+    """The content and the calls as transformers reads them. `end` is the end token, if sampled.
+
+    None unless there are calls and all are sound. A `ToolFormat` then reads the text, since it can
+    tell the model what is wrong with a call.
+    """
+    try:
+        message = tokenizer.parse_response(text + end, tools)
+        functions = [json.dumps(call["function"]) for call in message.get("tool_calls", ())]
+        # The library allows NaN and any depth, which a stored conversation cannot hold.
+        calls = [_call_of(_leading_json(function)[0]) for function in functions]
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return None
+    if not calls or any(call.problem for call in calls):
+        return None
+    return (message.get("content") or "").removesuffix(end), calls
 
 
 def _leading_json(text: str) -> tuple[Any, str]:
