@@ -11,8 +11,7 @@ from rollmesh.generation.groups import episode_rows
 from rollmesh.limits import MAX_REWARD
 from rollmesh.rewards.allowlist import ListedRewards
 from rollmesh.rewards.pool import RewardPool
-from rollmesh.rewards.results import Score
-from rollmesh.rewards.types import RewardSample, SampleContext
+from rollmesh.rewards.types import RewardSample, SampleContext, Score
 from rollmesh.runs.jsonl import finish_reason_name
 from rollmesh.utils.aio import Observable
 from rollmesh.v1 import generation_pb2 as pb

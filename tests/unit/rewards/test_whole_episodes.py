@@ -2,10 +2,12 @@
 
 import json
 
+from rollmesh.rewards.adapters.base import LoadedReward
+
 from rollmesh import RewardSample
-from rollmesh.rewards.adapters.styles import Call, score_with
 from rollmesh.rewards.builtin.judge import JudgeQuestion
 from rollmesh.rewards.types import SampleContext
+from rollmesh.rewards.worker_main import call_reward
 
 
 def test_the_judge_and_other_systems_rewards_see_whole_episodes(job):
@@ -32,8 +34,8 @@ def test_the_judge_and_other_systems_rewards_see_whole_episodes(job):
 
     def score(function, style):
         context = SampleContext("", [], "", "", prompt_message_count=1)
-        call = Call(function, style, "per_sample", {}, "score")
-        return score_with(call, samples[:1], [context], None)[0].reward
+        call = LoadedReward(function, style, "per_sample", {}, "score")
+        return call_reward(call, samples[:1], [context])[0].reward
 
     assert score(lambda completions, **_: [len(completions[0])], "trl") == 3
     assert score(lambda extra_info, **_: extra_info["num_turns"], "verl") == 4

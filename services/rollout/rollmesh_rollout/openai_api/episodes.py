@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 from prometheus_client import CollectorRegistry, Counter
+from rollmesh.plugins.errors import CallFailed
 
 from rollmesh.agents.pool import AgentPool
 from rollmesh.agents.task import AgentTask
@@ -14,7 +15,7 @@ from rollmesh.config.resolve import RunConfig
 from rollmesh.config.sections.agent import DEFAULT_CONCURRENT
 from rollmesh.errors import Internal
 from rollmesh.rewards.pool import Complaints
-from rollmesh.rewards.results import CallFailed, Score
+from rollmesh.rewards.types import Score
 from rollmesh.telemetry.logs import fields
 from rollmesh.utils.aio import all_of, race
 from rollmesh.v1 import generation_pb2 as pb
