@@ -157,21 +157,23 @@ class Session:
                 except InvalidArgument as error:
                     raise ApiError(str(error), "messages") from None
                 sequence = self.trajectory.sequence_for(turn_input)
-                chunks = await self._sample(request, index, turn_input, sequence)
+                with sequence.reserved():
+                    chunks = await self._sample(request, index, turn_input, sequence)
+                    ids = [token for chunk in chunks for token in chunk.token_ids]
+                    sampled += len(ids)
+                    text = tokenizer.decode_response(ids)
+                    is_cut = chunks[-1].finish_reason == pb.FINISH_REASON_LENGTH
+                    # Some response templates' patterns take quadratic time.
+                    reply, new = await asyncio.to_thread(
+                        read_reply,
+                        opening + _before_stop(text, request.sampling.stop),
+                        request,
+                        partial(self._parse_calls, request, ids[-1], is_cut),
+                        is_thinking=turn_input.ends_in_open_reasoning,
+                        is_cut=is_cut,
+                    )
                 # The samples may already be on their way out.
                 self._require_open()
-                ids = [token for chunk in chunks for token in chunk.token_ids]
-                sampled += len(ids)
-                text = tokenizer.decode_response(ids)
-                is_cut = chunks[-1].finish_reason == pb.FINISH_REASON_LENGTH
-                is_thinking = turn_input.ends_in_open_reasoning
-                reply, new = read_reply(
-                    opening + _before_stop(text, request.sampling.stop),
-                    request,
-                    partial(self._parse_calls, request, ids[-1], is_cut),
-                    is_thinking=is_thinking,
-                    is_cut=is_cut,
-                )
                 parent = self.trajectory.add(sequence, turn_input, chunks, reply, opening + text)
                 if not new:
                     break
@@ -222,7 +224,6 @@ class Session:
             experts_from=sequence.builder.expert_rows if context.record_experts else None,
             shares_prefix=True,
         )
-        sequence.is_busy = True
         self._bytes_left -= inserted_bytes + sampled_bytes * sampling.max_new_tokens
         try:
             async with aclosing(generation):
@@ -237,7 +238,6 @@ class Session:
             )
             raise ApiError(str(error), status=503) from None
         finally:
-            sequence.is_busy = False
             unused = sampling.max_new_tokens - sum(len(chunk.token_ids) for chunk in chunks)
             self._bytes_left += sampled_bytes * unused
         return chunks

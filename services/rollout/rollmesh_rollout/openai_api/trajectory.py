@@ -1,5 +1,7 @@
 """The token ids of an episode. What was sampled is kept, never rebuilt from text."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,8 +22,16 @@ class TokenSequence:
     prompt_length: int
     builder: SampleBuilder
     ids: list[int] = field(default_factory=list)
-    # While a turn is being sampled onto its end.
-    is_busy: bool = False
+    is_reserved: bool = False
+
+    @contextmanager
+    def reserved(self) -> Iterator[None]:
+        """Hold its end for one turn. Another turn that continues it meanwhile forks."""
+        self.is_reserved = True
+        try:
+            yield
+        finally:
+            self.is_reserved = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +113,7 @@ class Trajectory:
         A fork has the earlier turns as its prompt, so no token is trained twice.
         """
         parent = turn_input.parent
-        if parent and parent.end == len(parent.sequence.ids) and not parent.sequence.is_busy:
+        if parent and parent.end == len(parent.sequence.ids) and not parent.sequence.is_reserved:
             return parent.sequence
         return TokenSequence(len(turn_input.ids), SampleBuilder(self._tokenizer))
 
