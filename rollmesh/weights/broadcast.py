@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from rollmesh.limits import MIB
 from rollmesh.models.loading import use_device
-from rollmesh.models.state_dict import stored_parts
+from rollmesh.models.state_dict import StateDictAdapter
 from rollmesh.models.tensors import as_tensor
 from rollmesh.v1 import weights_pb2 as pb
 from rollmesh.weights.buckets import in_buckets
@@ -38,11 +38,13 @@ def plan_rounds(manifest: pb.Manifest, bucket_bytes: int) -> list[range]:
 class Broadcaster:
     """Rank 0 of a process group of its own, apart from the default one. Its methods block."""
 
-    def __init__(self, host: str, receivers: int, device: torch.device, model_type: str) -> None:
+    def __init__(
+        self, host: str, receivers: int, device: torch.device, adapter: StateDictAdapter
+    ) -> None:
         self._host = host.strip("[]")
         self._size = 1 + receivers
         self._device = device
-        self._model_type = model_type
+        self._adapter = adapter
         self._group: Any = None
         self._stream: Any = None
         # A store that made its own socket would listen on every interface.
@@ -88,8 +90,8 @@ class Broadcaster:
         for info, region in list(regions(manifest))[indices.start : indices.stop]:
             with buffer.part(region) as data, self._stream or nullcontext():
                 tensor = as_tensor(info, data).to(self._device)
-                for part in stored_parts(self._model_type, info.name, info.shape):
-                    self._group.broadcast(part.of(tensor), 0).wait()
+                for stored in self._adapter.to_stored(info.name, tensor).values():
+                    self._group.broadcast(stored, 0).wait()
                 size += len(data)
         return size
 

@@ -156,7 +156,6 @@ async def _train(
             config.weights,
             server.registry,
             device=worker_group.ranks.device,
-            model_type=tokenizer.model_config.model_type,
             model_source=config.model.source,
         )
         add_TrainerServiceServicer_to_server(trainer_servicer, server.grpc)

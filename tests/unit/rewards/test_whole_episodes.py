@@ -2,9 +2,8 @@
 
 import json
 
-from rollmesh.rewards.adapters.base import LoadedReward
-
 from rollmesh import RewardSample
+from rollmesh.rewards.adapters.base import LoadedReward
 from rollmesh.rewards.builtin.judge import JudgeQuestion
 from rollmesh.rewards.types import SampleContext
 from rollmesh.rewards.worker_main import call_reward

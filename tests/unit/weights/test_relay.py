@@ -50,7 +50,6 @@ class Fleet:
                 self._config.weights,
                 registry,
                 device=None,
-                model_type="llama",
             )
         )
         for _ in range(workers):

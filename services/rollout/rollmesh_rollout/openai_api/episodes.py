@@ -7,13 +7,13 @@ from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 from prometheus_client import CollectorRegistry, Counter
-from rollmesh.plugins.errors import CallFailed
 
 from rollmesh.agents.pool import AgentPool
 from rollmesh.agents.task import AgentTask
 from rollmesh.config.resolve import RunConfig
 from rollmesh.config.sections.agent import DEFAULT_CONCURRENT
 from rollmesh.errors import Internal
+from rollmesh.plugins.errors import CallFailed
 from rollmesh.rewards.pool import Complaints
 from rollmesh.rewards.types import Score
 from rollmesh.telemetry.logs import fields

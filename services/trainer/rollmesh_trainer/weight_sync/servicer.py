@@ -40,7 +40,6 @@ class WeightsServicer(WeightsServiceServicer):
         registry: CollectorRegistry,
         *,
         device: torch.device,
-        model_type: str,
         model_source: str = "",
     ) -> None:
         self._publisher = publisher
@@ -48,7 +47,6 @@ class WeightsServicer(WeightsServiceServicer):
         self._settings = settings
         self._sender = Sender(registry)
         self._device = device
-        self._model_type = model_type
         self._model_source = model_source
         self._sending = asyncio.Lock()
         self._groups: dict[str, Broadcaster] = {}
@@ -89,7 +87,7 @@ class WeightsServicer(WeightsServiceServicer):
             host = await asyncio.to_thread(own_host_towards, request.worker)
         except (OSError, UnicodeError) as error:
             raise Unavailable(f"there is no route to the worker: {first_line(error)}") from error
-        group = Broadcaster(host, request.receivers, self._device, self._model_type)
+        group = Broadcaster(host, request.receivers, self._device, self._publisher.adapter)
         yield pb.OpenBroadcastResponse(invitation=group.invitation)
         try:
             await on_own_thread(group.connect)

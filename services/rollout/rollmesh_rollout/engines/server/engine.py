@@ -14,6 +14,7 @@ from rollmesh.generation.routed_experts import RoutingShape
 from rollmesh.generation.settings import Sampling
 from rollmesh.models.rope import rope_limit
 from rollmesh.models.routing_replay import RoutingReplay, Unroutable
+from rollmesh.models.state_dict import StateDictAdapter
 from rollmesh.models.tensors import shapes_of
 from rollmesh.utils.aio import Observable, all_of, cancel, race
 from rollmesh.v1.generation_pb2 import WeightsId
@@ -72,7 +73,7 @@ class ServerEngine:
         except Unroutable as error:
             self._routing = error
         self._rope_limit = rope_limit(config, tokenizer.model_config)
-        self._worker_sender = WorkerSender(tokenizer.model_config.model_type)
+        self._worker_sender = WorkerSender(StateDictAdapter(meta_model))
         self._instance = Observable[ServerInstance | None](None)
         self._batch_slots = asyncio.Semaphore(rollout.max_batch_samples)
         self._failures_by_request: Counter[int] = Counter()

@@ -10,6 +10,7 @@ import grpc
 import torch
 
 from rollmesh.errors import Unavailable, first_line
+from rollmesh.models.state_dict import StateDictAdapter
 from rollmesh.rpc.addresses import own_host_towards
 from rollmesh.rpc.retry import BULK_TIMEOUT_S
 from rollmesh.utils.aio import on_own_thread
@@ -50,15 +51,15 @@ class BroadcastReceiver(Protocol):
 class WorkerSender:
     """Sends from `buffer`, over gloo: unlike NCCL it needs no GPU of its own, and can fill one."""
 
-    def __init__(self, model_type: str) -> None:
+    def __init__(self, adapter: StateDictAdapter) -> None:
         self.buffer: WeightBuffer | None = None
         self.is_connected = False
-        self._model_type = model_type
+        self._adapter = adapter
         self._group: Broadcaster
 
     async def invite(self, server_url: str, receivers: int) -> pb.BroadcastInvitation:
         host = await asyncio.to_thread(own_host_towards, f"{urlsplit(server_url).hostname}:1")
-        self._group = Broadcaster(host, receivers, torch.device("cpu"), self._model_type)
+        self._group = Broadcaster(host, receivers, torch.device("cpu"), self._adapter)
         return self._group.invitation
 
     async def connect(self) -> None:

@@ -12,6 +12,7 @@ from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError, Internal, InvalidArgument
 from rollmesh.generation.routed_experts import Experts, RoutingShape
 from rollmesh.generation.sampling_mask import WIRE_TYPE
+from rollmesh.models.state_dict import StateDictAdapter
 from rollmesh_rollout.engines.server.base import ServerEvent, ServerRequest
 from rollmesh_rollout.engines.server.client import HttpClient, ServerFailed
 from rollmesh_rollout.engines.sglang.weight_update import SglangWeightsApi
@@ -23,10 +24,14 @@ class SglangApi(SglangWeightsApi):
     """The `ServerApi` of one SGLang server."""
 
     def __init__(
-        self, http: HttpClient, server_info: dict[str, Any], tokenizer: Tokenizer, bucket_bytes: int
+        self,
+        http: HttpClient,
+        server_info: dict[str, Any],
+        tokenizer: Tokenizer,
+        adapter: StateDictAdapter,
+        bucket_bytes: int,
     ) -> None:
-        model_type = tokenizer.model_config.model_type
-        super().__init__(http, server_info["tp_size"], model_type, bucket_bytes)
+        super().__init__(http, server_info["tp_size"], adapter, bucket_bytes)
         self.records_experts = bool(server_info.get("enable_return_routed_experts"))
         self._sends_only_new_tokens = server_info["incremental_streaming_output"]
         self._tokenizer = tokenizer
@@ -101,7 +106,9 @@ class SglangApi(SglangWeightsApi):
         return ServerEvent(tokens, logprobs, supports, digest, bool(ending), experts)
 
 
-async def connect(config: RunConfig, tokenizer: Tokenizer, http: HttpClient) -> SglangApi:
+async def connect(
+    config: RunConfig, tokenizer: Tokenizer, adapter: StateDictAdapter, http: HttpClient
+) -> SglangApi:
     """Check that a server suits the run, and return its API."""
     if config.rollout.engine_url:
         # A worker before this one may have died in the middle of an update.
@@ -113,7 +120,7 @@ async def connect(config: RunConfig, tokenizer: Tokenizer, http: HttpClient) -> 
         raise InputError(f"{http} serves a {theirs} model, but model.name is a {ours}")
     if (server_info.get("dp_size") or 1) * (server_info.get("pp_size") or 1) > 1:
         raise InputError(f"{http} may use tensor parallelism, but no other kind")
-    api = SglangApi(http, server_info, tokenizer, config.weights.bucket_bytes)
+    api = SglangApi(http, server_info, tokenizer, adapter, config.weights.bucket_bytes)
     if config.algorithm.routing_replay and not api.records_experts:
         raise InputError(f"algorithm.routing_replay needs {http} to run with {RECORDING_FLAG}")
     return api

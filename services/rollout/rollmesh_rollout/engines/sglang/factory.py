@@ -6,6 +6,7 @@ from pathlib import Path
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.models.loading import empty_model
+from rollmesh.models.state_dict import StateDictAdapter
 from rollmesh_rollout.engines.server.base import LaunchOptions, ServerKind
 from rollmesh_rollout.engines.server.engine import ServerEngine
 from rollmesh_rollout.engines.sglang.api import RECORDING_FLAG, connect
@@ -27,13 +28,13 @@ _CPU_FLAGS = (
 
 def make_engine(config: RunConfig, tokenizer: Tokenizer, worker_index: int) -> ServerEngine:
     """The registry's factory for `sglang`."""
+    source = config.model.source
+    meta_model = empty_model(source)
     kind = ServerKind(
         command=partial(_command, config, tokenizer.context_length),
         ready_path="model_info",
-        connect=partial(connect, config, tokenizer),
+        connect=partial(connect, config, tokenizer, StateDictAdapter(meta_model)),
     )
-    source = config.model.source
-    meta_model = empty_model(source)
     engine = ServerEngine(kind, config, tokenizer, meta_model, worker_index)
     # The worker of an attached server does not download a model just to read its names.
     if not config.rollout.engine_url or Path(source).is_dir():

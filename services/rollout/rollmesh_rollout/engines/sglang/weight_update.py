@@ -7,7 +7,7 @@ from typing import Any
 from safetensors import safe_open
 
 from rollmesh.errors import InputError
-from rollmesh.models.state_dict import stored_parts, weight_files
+from rollmesh.models.state_dict import StateDictAdapter, weight_files
 from rollmesh.utils.aio import all_of
 from rollmesh.v1 import generation_pb2, weights_pb2
 from rollmesh.weights.broadcast import GROUP_NAME, plan_rounds
@@ -19,10 +19,12 @@ from rollmesh_rollout.engines.server.weight_senders import BroadcastSender
 class SglangWeightsApi:
     """The half of `ServerApi` that updates the weights of one SGLang server."""
 
-    def __init__(self, http: HttpClient, ranks: int, model_type: str, bucket_bytes: int) -> None:
+    def __init__(
+        self, http: HttpClient, ranks: int, adapter: StateDictAdapter, bucket_bytes: int
+    ) -> None:
         self.http = http
         self._ranks = ranks
-        self._model_type = model_type
+        self._adapter = adapter
         self._bucket_bytes = bucket_bytes
         self._sender: BroadcastSender | None = None
 
@@ -69,7 +71,7 @@ class SglangWeightsApi:
 
     def _describe(self, infos: Sequence[weights_pb2.TensorInfo]) -> dict[str, list[Any]]:
         """What the server is told to expect: the tensors as a checkpoint would hold them."""
-        parts = [(p, i) for i in infos for p in stored_parts(self._model_type, i.name, i.shape)]
+        parts = [(p, i) for i in infos for p in self._adapter.stored_parts(i.name, i.shape)]
         return {
             "names": [part.name for part, _ in parts],
             "dtypes": [info.dtype for _, info in parts],
@@ -83,10 +85,10 @@ def require_known_names(source: str, meta_model: Any) -> None:
     for path in weight_files(source):
         with safe_open(path, "pt") as file:
             stored.update(file.keys())
-    model_type, prefix = meta_model.config.model_type, f"{meta_model.base_model_prefix}."
+    model_type, adapter = meta_model.config.model_type, StateDictAdapter(meta_model)
     for name, parameter in meta_model.named_parameters():
-        for part in stored_parts(model_type, name, tuple(parameter.shape)):
-            if stored.isdisjoint([part.name, part.name.removeprefix(prefix)]):
+        for part in adapter.stored_parts(name, parameter.shape):
+            if adapter.find(part, stored) is None:
                 raise InputError(
                     f'rollout.engine = "sglang" cannot update this {model_type} model: '
                     f"its files have no tensor named {part.name}"
