@@ -251,5 +251,7 @@ async def test_each_expert_is_updated_also_from_a_second_worker_that_attaches(
     await http.post("begin_weight_update")
     async with running(attached(http.url, key)) as second:
         await assert_matches(second, seed=2)
+    given_up = set(server_processes())
     with pytest.raises(Unavailable, match="changed its weights"):
         await rig.generate(PROMPT, sampling())
+    await asyncio.to_thread(wait_until, lambda: set(server_processes()) - given_up)

@@ -1,10 +1,13 @@
 """A group's episodes: each is one run of the agent, in a session of its own."""
 
+from __future__ import annotations
+
 import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Counter
 
@@ -19,9 +22,11 @@ from rollmesh.rewards.types import Score
 from rollmesh.telemetry.logs import fields
 from rollmesh.utils.aio import all_of, race
 from rollmesh.v1 import generation_pb2 as pb
-from rollmesh_rollout.openai_api.server import SessionServer
 from rollmesh_rollout.openai_api.session import EpisodeContext, Session
 from rollmesh_rollout.scoring import write_score
+
+if TYPE_CHECKING:
+    from rollmesh_rollout.openai_api.server import SessionServer
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +51,10 @@ class Episodes:
     """Runs episodes: an agent's process on one side, and a `Session` on the other."""
 
     def __init__(
-        self, pool: AgentPool, server: SessionServer, registry: CollectorRegistry | None = None
+        self,
+        pool: AgentPool,
+        server: SessionServer | None,
+        registry: CollectorRegistry | None = None,
     ) -> None:
         self.pool = pool
         self._server = server
@@ -74,6 +82,7 @@ class Episodes:
     async def run_one(self, context: EpisodeContext, seed: int) -> Episode:
         """Run one episode, and apply `agent.on_error` to it."""
         agent, parsed, session = context.agent, context.parsed, Session(context, seed)
+        assert self._server is not None, "the pool refuses an agent that the config lacks"
         failure, score = None, None
         async with self.pool.process(agent) as process:
             with self._server.open(session) as (url, key):
@@ -124,10 +133,15 @@ async def running_episodes(
     config: RunConfig, registry: CollectorRegistry | None = None
 ) -> AsyncIterator[Episodes]:
     """Start the agents and their API. Without an agent it opens no port, and refuses episodes."""
-    server = SessionServer(config.model.name)
+    server = None
+    if config.agents:
+        # aiohttp is slow to import, and only agents need it.
+        from rollmesh_rollout.openai_api.server import SessionServer
+
+        server = SessionServer(config.model.name)
     most = config.agent.max_concurrent if config.agent else DEFAULT_CONCURRENT
     async with (
-        server.serving() if config.agents else nullcontext(),
+        server.serving() if server else nullcontext(),
         AgentPool(config.base_dir, most) as pool,
     ):
         await pool.load(config.agents, config.rewards.values())

@@ -14,10 +14,6 @@ from rollmesh_rollout.engines.server.client import HttpClient
 from rollmesh_rollout.engines.server.weight_senders import BroadcastSender
 
 
-class Superseded(Exception):
-    """A later version arrived during an update. The server is paused, with parts of two."""
-
-
 @dataclass(frozen=True)
 class ServerRequest:
     """One call to a server, for one sample. It never spans a weight update."""

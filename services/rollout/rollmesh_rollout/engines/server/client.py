@@ -10,10 +10,7 @@ import aiohttp
 from rollmesh.config.engines import ServerSpec
 from rollmesh.errors import InputError, Internal, InvalidArgument, first_line
 from rollmesh.rpc.credentials import ENGINE_KEY_VARIABLE
-
-
-class ServerFailed(Exception):
-    """The server is gone, or is in a state that we do not know."""
+from rollmesh_rollout.engines.server.errors import ServerFailed
 
 
 class HttpClient:

@@ -22,8 +22,8 @@ from rollmesh.v1.weights_pb2 import Manifest
 from rollmesh.weights.buffer import WeightBuffer
 from rollmesh.weights.manifest import require_shapes
 from rollmesh_rollout.engines.base import Chunk
-from rollmesh_rollout.engines.server.base import ServerKind, Superseded
-from rollmesh_rollout.engines.server.client import ServerFailed
+from rollmesh_rollout.engines.server.base import ServerKind
+from rollmesh_rollout.engines.server.errors import ServerFailed, Superseded
 from rollmesh_rollout.engines.server.instance import ServerInstance
 from rollmesh_rollout.engines.server.interpreter import require_engine
 from rollmesh_rollout.engines.server.process import AttachedServer, ManagedServer, ServerProcess

@@ -11,7 +11,7 @@ from rollmesh.v1.generation_pb2 import WeightsId
 from rollmesh.v1.weights_pb2 import Manifest
 from rollmesh_rollout.engines.base import Chunk
 from rollmesh_rollout.engines.server.base import ServerApi
-from rollmesh_rollout.engines.server.client import ServerFailed
+from rollmesh_rollout.engines.server.errors import ServerFailed
 from rollmesh_rollout.engines.server.sample_state import SampleState
 from rollmesh_rollout.engines.server.weight_senders import BroadcastSender
 

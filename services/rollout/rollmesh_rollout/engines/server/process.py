@@ -25,7 +25,8 @@ from rollmesh.rpc.retry import PATIENCE_S
 from rollmesh.utils.aio import cancel, race
 from rollmesh.utils.process import kill_trees
 from rollmesh_rollout.engines.server.base import LaunchOptions, ServerKind
-from rollmesh_rollout.engines.server.client import HttpClient, ServerFailed
+from rollmesh_rollout.engines.server.client import HttpClient
+from rollmesh_rollout.engines.server.errors import ServerFailed
 from rollmesh_rollout.engines.server.interpreter import engine_python
 
 log = logging.getLogger(__name__)

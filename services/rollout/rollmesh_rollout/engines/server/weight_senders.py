@@ -18,7 +18,7 @@ from rollmesh.v1 import generation_pb2, weights_pb2_grpc
 from rollmesh.v1 import weights_pb2 as pb
 from rollmesh.weights.broadcast import Broadcaster
 from rollmesh.weights.buffer import WeightBuffer
-from rollmesh_rollout.engines.server.client import ServerFailed
+from rollmesh_rollout.engines.server.errors import ServerFailed
 
 
 class BroadcastSender(Protocol):

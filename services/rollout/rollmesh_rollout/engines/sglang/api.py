@@ -14,7 +14,8 @@ from rollmesh.generation.routed_experts import Experts, RoutingShape
 from rollmesh.generation.sampling_mask import WIRE_TYPE
 from rollmesh.models.state_dict import StateDictAdapter
 from rollmesh_rollout.engines.server.base import ServerEvent, ServerRequest
-from rollmesh_rollout.engines.server.client import HttpClient, ServerFailed
+from rollmesh_rollout.engines.server.client import HttpClient
+from rollmesh_rollout.engines.server.errors import ServerFailed
 from rollmesh_rollout.engines.sglang.weight_update import SglangWeightsApi
 
 RECORDING_FLAG = "--enable-return-routed-experts"

@@ -11,8 +11,8 @@ from rollmesh.models.state_dict import StateDictAdapter, weight_files
 from rollmesh.utils.aio import all_of
 from rollmesh.v1 import generation_pb2, weights_pb2
 from rollmesh.weights.broadcast import GROUP_NAME, plan_rounds
-from rollmesh_rollout.engines.server.base import Superseded
-from rollmesh_rollout.engines.server.client import HttpClient, ServerFailed
+from rollmesh_rollout.engines.server.client import HttpClient
+from rollmesh_rollout.engines.server.errors import ServerFailed, Superseded
 from rollmesh_rollout.engines.server.weight_senders import BroadcastSender
 
 
