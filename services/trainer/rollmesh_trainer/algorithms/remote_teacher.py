@@ -9,7 +9,6 @@ import time
 from collections.abc import Sequence
 from typing import Any, NoReturn, Self
 
-import aiohttp
 import numpy as np
 
 from rollmesh.config.sections.algorithm import TEACHER_KEY_VARIABLE
@@ -23,7 +22,6 @@ from rollmesh_trainer.preflight.teacher import other_tokenizer
 log = logging.getLogger(__name__)
 
 _PAUSE_S = 2.0
-_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=600)
 _CONNECTIONS = 256
 _PROBED_IDS = 128
 _BUSY = (429, 502, 503, 504)
@@ -36,12 +34,15 @@ class RemoteTeacher:
     """
 
     def __init__(self, url: str) -> None:
+        # Imported here, so that a run without a remote teacher starts sooner.
+        import aiohttp
+
         self._url = url.rstrip("/").removesuffix("/generate") + "/generate"
         key = os.environ.get(TEACHER_KEY_VARIABLE)
         self._http = aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {key}"} if key else None,
             connector=aiohttp.TCPConnector(limit=_CONNECTIONS, keepalive_timeout=2),
-            timeout=_TIMEOUT,
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=600),
         )
         # When the present outage began, and how it shows.
         self._outage: tuple[float, str] | None = None
@@ -120,6 +121,8 @@ class RemoteTeacher:
     async def _post(
         self, ids: Sequence[int], start: int, options: dict[str, Any]
     ) -> list[list[Any]]:
+        import aiohttp
+
         body = options | {
             "input_ids": ids,
             "sampling_params": {"max_new_tokens": 0, "temperature": 0},
