@@ -161,7 +161,7 @@ async def test_the_best_model_and_two_checkpoints_are_kept(small, monkeypatch):
     assert json.loads((root / "exports/step-7/rollmesh.json").read_text())["reward"] == 0.9
 
 
-async def test_other_training_rows_are_taken_only_when_accepted(small):
+async def test_other_training_examples_are_taken_only_when_accepted(small):
     config, folder = scripted_config(small, 1, 1), RunDir(small.run_dir)
     await train(config, folder.root)
     with pytest.raises(InputError, match="--accept-changes"):

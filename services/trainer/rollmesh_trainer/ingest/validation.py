@@ -79,7 +79,7 @@ def check_content(group: pb.Group, vocabulary_size: int, context_length: int | N
             _check_sample(group, sample, vocabulary_size, context_of(context_length))
             reward = sample.reward if sample.HasField("reward") else None
             if sample.HasField("episode") and rewards.setdefault(sample.episode, reward) != reward:
-                raise InvalidArgument("the rows of one episode must have one reward")
+                raise InvalidArgument("the samples of one episode must have one reward")
         except InvalidArgument as error:
             raise InvalidArgument(f"sample {index}: {error}") from None
 
