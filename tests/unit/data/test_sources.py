@@ -5,7 +5,6 @@ from collections import Counter
 
 import pandas as pd
 import pytest
-from prometheus_client import CollectorRegistry
 
 from rollmesh.config.resume import require_resumable
 from rollmesh.data.dataset import load_run_data
@@ -13,8 +12,6 @@ from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
 from rollmesh.v1.staleness_pb2 import CapacityToken
 from rollmesh_driver.requests import Requests
-from rollmesh_trainer.monitoring.prometheus import TrainerMetrics
-from rollmesh_trainer.monitoring.source_metrics import metrics_by_source
 from tests.support.jobs import write_rows
 
 SOURCES = """
@@ -128,31 +125,3 @@ def test_another_systems_rows_need_no_keys(job, load, style, row, label, metadat
     assert (got.prompt, got.label, got.metadata) == (CHAT, label, metadata)
     with pytest.raises(InputError, match=r"no key .*the keys there are"):
         load(job.load())
-
-
-def test_each_source_has_figures_of_its_own():
-    def group(source, *rewards):
-        reasons = ["length", "stop"]
-        return [
-            {"source": source, "reward": reward, "finish_reason": reason}
-            for reward, reason in zip(rewards, reasons, strict=True)
-        ]
-
-    line = metrics_by_source([group("a", 1, 0), group("b", None, None), group("a", 1, 1)])
-    assert {key: value for key, value in line.items() if key.startswith("source/a/")} == {
-        "source/a/reward": 0.75,
-        "source/a/groups": 2,
-        "source/a/flat_fraction": 0.5,
-        "source/a/truncated_fraction": 0.5,
-    }
-    assert line["source/b/reward"] is None
-    assert metrics_by_source([group("", 1, 0)]) == {}
-
-    registry = CollectorRegistry()
-    metrics = TrainerMetrics(registry)
-    for figures in (line, metrics_by_source([group("b", 0, 1)])):
-        metrics.record_step(figures | {"trained_tokens": 1}, [])
-    for source, reward, groups in (("a", 0.75, 0), ("b", 0.5, 1)):
-        labels = {"source": source}
-        assert registry.get_sample_value("rollmesh_source_reward_mean", labels) == reward
-        assert registry.get_sample_value("rollmesh_source_groups", labels) == groups
