@@ -8,14 +8,17 @@ import importlib
 import json
 import multiprocessing
 import os
+import pkgutil
 import subprocess
 import sys
 from dataclasses import asdict
+from itertools import groupby
 from multiprocessing.connection import wait
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import transformers as tf
 
 from rollmesh.config.load import load_config
 from rollmesh.v1 import Group
@@ -30,11 +33,6 @@ from tests.support.optimizers import freezing, more_optimizers
 from tests.support.tools import ROOT
 
 RATE = 1e-3
-_SLOW_IMPORTS = (
-    "rollmesh_trainer.backends.megatron.backend",
-    "torch.distributed.fsdp",
-    "transformers.models.llama.modeling_llama",
-)
 
 
 class LastingRanks(Ranks):
@@ -75,25 +73,36 @@ def lead(worker_group, config, case, folder):
     worker_group.shutdown(is_finished=True)
 
 
+def layout_of(config):
+    """Cases with the same one share Megatron's process groups, which are slow to make."""
+    trainer = config.trainer
+    sizes = trainer.tensor_parallel, trainer.pipeline_parallel, trainer.expert_parallel
+    return trainer.backend, sizes
+
+
 @more_optimizers()
 def be_a_rank(path, cases, rank_info):
     # NCCL lets ranks share a GPU only if it takes them for different machines.
     os.environ["NCCL_HOSTID"] = f"rank-{rank_info.rank}"
     # So that even a tiny tensor is read and gathered in several slices.
     shards._SLICE_ELEMENTS = 2000
-    ranks = None
-    for case in cases:
-        config = load_config(path, [*case["sets"], f"trainer.ranks={rank_info.size}"])
-        if ranks is None or ranks.size == 1:
-            ranks = LastingRanks(rank_info, config.trainer)
-        ranks.ensure_process_group()
-        lasting = set(dist.distributed_c10d._world.pg_map)
-        with freezing(case.get("frozen", ())):
-            worker_group = load_worker_group(config, ranks)
-        if ranks.rank:
-            worker_group.follow()
-        else:
-            lead(worker_group, config, case, path.with_name(case["name"]))
+    sized = f"trainer.ranks={rank_info.size}"
+    loaded = [(case, load_config(path, [*case["sets"], sized])) for case in cases]
+    # Those that resume stay last, and in their order.
+    loaded.sort(key=lambda pair: (1,) if "checkpoint" in pair[0] else (0, layout_of(pair[1])))
+    ranks = LastingRanks(rank_info, loaded[0][1].trainer)
+    ranks.ensure_process_group()
+    lasting = set(dist.distributed_c10d._world.pg_map)
+    for _, same_layout in groupby(loaded, lambda pair: layout_of(pair[1])):
+        for case, config in same_layout:
+            with freezing(case.get("frozen", ())):
+                worker_group = load_worker_group(config, ranks)
+            if ranks.rank:
+                worker_group.follow()
+            else:
+                lead(worker_group, config, case, path.with_name(case["name"]))
+        if parallel_state := sys.modules.get("megatron.core.parallel_state"):
+            parallel_state.destroy_model_parallel()
         # Megatron makes dozens of groups, and each has a thread that wakes 100 times a second.
         for group in [g for g in dist.distributed_c10d._world.pg_map if g not in lasting]:
             dist.destroy_process_group(group)
@@ -102,17 +111,26 @@ def be_a_rank(path, cases, rank_info):
     Ranks.shutdown(ranks)
 
 
+@more_optimizers()
+def import_what_ranks_need(path, cases):
+    importlib.import_module("torch.distributed.fsdp")
+    for case in cases:
+        config = load_config(path, [*case["sets"], f"trainer.ranks={case['size']}"])
+        pkgutil.resolve_name(config.trainer.backend_spec.backend)
+        tf.MODEL_FOR_CAUSAL_LM_MAPPING[type(tf.AutoConfig.from_pretrained(config.model.source))]
+
+
 def main():
     """The ranks are forks, so that their imports are made once. CUDA would not survive that."""
     method = "spawn" if torch.cuda.device_count() else "fork"
+    path, starts = Path(sys.argv[1]), multiprocessing.get_context(method)
+    cases = json.loads(path.with_name("cases.json").read_text())
     gc.disable()
-    for module in _SLOW_IMPORTS if method == "fork" else ():
-        importlib.import_module(module)
+    if method == "fork":
+        import_what_ranks_need(path, cases)
     gc.freeze()
     gc.enable()
 
-    path, starts = Path(sys.argv[1]), multiprocessing.get_context(method)
-    cases = json.loads(path.with_name("cases.json").read_text())
     for size in sorted({case["size"] for case in cases}):
         theirs = [case for case in cases if case["size"] == size]
         rendezvous = path.with_name(f"store-{size}").as_uri()

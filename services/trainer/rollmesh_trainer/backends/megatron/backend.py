@@ -49,15 +49,15 @@ class MegatronBackend:
             from rollmesh_trainer.backends.megatron import cpu_shims
 
             cpu_shims.install()
-        if parallel_state.model_parallel_is_initialized():
-            parallel_state.destroy_model_parallel()
-        parallel_state.initialize_model_parallel(
-            layout.tensor_parallel,
-            layout.pipeline_parallel,
-            expert_model_parallel_size=layout.expert_parallel,
-            expert_tensor_parallel_size=1,
-            create_gloo_process_groups=False,
-        )
+        # Megatron's process groups are global, so a process has one layout.
+        if not parallel_state.model_parallel_is_initialized():
+            parallel_state.initialize_model_parallel(
+                layout.tensor_parallel,
+                layout.pipeline_parallel,
+                expert_model_parallel_size=layout.expert_parallel,
+                expert_tensor_parallel_size=1,
+                create_gloo_process_groups=False,
+            )
         tensor_parallel.model_parallel_cuda_manual_seed(0)
         self.data_rank: int = parallel_state.get_data_parallel_rank()
         self.reports_results: bool = (
