@@ -1,5 +1,7 @@
 """Tiny random models with a byte-level tokenizer. The benchmarks use them too."""
 
+import json
+import shutil
 from types import SimpleNamespace
 
 import torch
@@ -117,6 +119,14 @@ class TinyModels:
     def reference(self, kind, seed=0):
         """The model under plain transformers."""
         return tf.AutoModelForCausalLM.from_pretrained(self.folder(kind, seed)).eval()
+
+
+def copy_of(folder, target, **config):
+    """A copy of a model, with changes to its config."""
+    shutil.copytree(folder, target)
+    path = target / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | config))
+    return target
 
 
 @torch.no_grad()

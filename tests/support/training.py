@@ -5,11 +5,14 @@ from copy import deepcopy
 import torch
 from torch.distributions import Categorical, kl_divergence
 
+from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.v1 import Group
 from rollmesh_trainer.backends.fsdp.backend import FsdpBackend
 from rollmesh_trainer.distributed.comm import Ranks
 from rollmesh_trainer.distributed.rank_info import RankInfo
 from rollmesh_trainer.distributed.worker_group import WorkerGroup
+from rollmesh_trainer.preflight.parallelism import check_layout
+from rollmesh_trainer.preflight.teacher import check_local_teacher
 from rollmesh_trainer.step import Step
 from tests.support.engines import running_engine, sampling, supports_of
 
@@ -54,6 +57,14 @@ def trainer(folder, config, dtype=torch.float32):
     ranks = Ranks(RankInfo(), config.trainer)
     backend = FsdpBackend(ranks, config, dtype)
     return backend, WorkerGroup(backend, ranks, config, dtype)
+
+
+def preflight(job, folder, *assignments):
+    """What `rollmesh check` asks of a model and its teacher."""
+    config = job.load(f"model.name={folder}", *assignments)
+    tokenizer = Tokenizer(str(folder))
+    check_layout(config, tokenizer.model_config)
+    check_local_teacher(config, tokenizer)
 
 
 def take_step(worker_group, config, groups, rate):
