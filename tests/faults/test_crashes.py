@@ -5,7 +5,9 @@ import json
 import shutil
 import sqlite3
 import sys
+import tempfile
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -49,6 +51,13 @@ class Undisturbed:
         await train(self.config, root)
         assert not differences(outcome(root), self.outcome), cause
         assert not audit(RunDir(root)).findings, cause
+
+
+@pytest.fixture
+def tmp_path():
+    """In memory, since a hundred resumes would spend a third of their time waiting for fsync."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield Path(folder)
 
 
 @pytest.fixture(scope="module")
