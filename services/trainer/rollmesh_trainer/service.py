@@ -4,7 +4,7 @@ import asyncio
 import logging
 import pkgutil
 from contextlib import nullcontext
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import torch
 
@@ -24,7 +24,6 @@ from rollmesh.utils.atomic_io import exclusive_lock
 from rollmesh.v1 import trainer_pb2, weights_pb2
 from rollmesh.v1.trainer_pb2_grpc import add_TrainerServiceServicer_to_server
 from rollmesh.v1.weights_pb2_grpc import add_WeightsServiceServicer_to_server
-from rollmesh_trainer.algorithms.remote_teacher import RemoteTeacher
 from rollmesh_trainer.checkpoint.manager import Checkpoints
 from rollmesh_trainer.checkpoint.recovery import Recovery, remove_leftovers
 from rollmesh_trainer.checkpoint.saved_models import SavedModels
@@ -48,6 +47,9 @@ from rollmesh_trainer.staleness_client import StalenessClient
 from rollmesh_trainer.watchdog import ComputeThread
 from rollmesh_trainer.weight_sync.publisher import WeightPublisher
 from rollmesh_trainer.weight_sync.servicer import WeightsServicer
+
+if TYPE_CHECKING:
+    from rollmesh_trainer.algorithms.remote_teacher import RemoteTeacher
 
 log = logging.getLogger(__name__)
 
@@ -76,12 +78,11 @@ async def serve(
         check_local_teacher(config, tokenizer)
         routing = replayed_shape(config)
         worker_group = load_worker_group(config, Ranks(rank_info, config.trainer))
-        teacher_url = config.teacher.url if config.teacher else None
         is_finished = is_stuck = False
         try:
             async with (
                 server.connect(staleness) as channel,
-                RemoteTeacher(teacher_url) if teacher_url else nullcontext() as teacher,
+                _remote_teacher(config) or nullcontext() as teacher,
             ):
                 if teacher:
                     await teacher.meet(tokenizer)
@@ -117,6 +118,15 @@ def load_worker_group(config: RunConfig, ranks: Ranks) -> WorkerGroup:
     return worker_group
 
 
+def _remote_teacher(config: RunConfig) -> "RemoteTeacher | None":
+    if not (config.teacher and config.teacher.url):
+        return None
+    # Other jobs start sooner without its HTTP client.
+    from rollmesh_trainer.algorithms.remote_teacher import RemoteTeacher
+
+    return RemoteTeacher(config.teacher.url)
+
+
 async def _train(
     server: Server,
     config: RunConfig,
@@ -124,7 +134,7 @@ async def _train(
     tokenizer: Tokenizer,
     worker_group: WorkerGroup,
     ledger: StalenessClient,
-    teacher: RemoteTeacher | None,
+    teacher: "RemoteTeacher | None",
     routing: RoutingShape | None,
 ) -> bool:
     version = ledger.run.value.weights.version
