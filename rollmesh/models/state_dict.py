@@ -51,7 +51,17 @@ class StateDictAdapter:
 
     def stored_parts(self, name: str, shape: Sequence[int]) -> list[StoredPart]:
         """The tensors that a parameter is stored as."""
-        return stored_parts(self._model_type, name, shape)
+        if self._model_type not in _EXPERTS:
+            return [StoredPart(name, tuple(shape))]
+        block, gate, up, down = _EXPERTS[self._model_type]
+        name = name.replace(".mlp.", f".{block}.")
+        experts, _, fused = name.rpartition(".")
+        if not experts.endswith(".experts"):
+            return [StoredPart(name, tuple(shape))]
+        projections = (gate, up) if fused == "gate_up_proj" else (down,)
+        rows, columns = shape[1] // len(projections), shape[2]
+        names = [f"{experts}.{e}.{kind}.weight" for e in range(shape[0]) for kind in projections]
+        return [StoredPart(n, (rows, columns), i * rows * columns) for i, n in enumerate(names)]
 
     def to_stored(self, name: str, parameter: Tensor) -> dict[str, Tensor]:
         """Views of a whole parameter, under their stored names."""
@@ -61,20 +71,6 @@ class StateDictAdapter:
         """The name of a part in some files, which may be those of the model without its head."""
         names = part.name, part.name.removeprefix(f"{self._base_prefix}.")
         return next((name for name in names if name in stored_names), None)
-
-
-def stored_parts(model_type: str, name: str, shape: Sequence[int]) -> list[StoredPart]:
-    if model_type not in _EXPERTS:
-        return [StoredPart(name, tuple(shape))]
-    block, gate, up, down = _EXPERTS[model_type]
-    name = name.replace(".mlp.", f".{block}.")
-    experts, _, fused = name.rpartition(".")
-    if not experts.endswith(".experts"):
-        return [StoredPart(name, tuple(shape))]
-    projections = (gate, up) if fused == "gate_up_proj" else (down,)
-    rows, columns = shape[1] // len(projections), shape[2]
-    names = [f"{experts}.{e}.{kind}.weight" for e in range(shape[0]) for kind in projections]
-    return [StoredPart(n, (rows, columns), i * rows * columns) for i, n in enumerate(names)]
 
 
 def weight_files(source: str) -> list[Path]:
