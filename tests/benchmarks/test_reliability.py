@@ -9,7 +9,7 @@ from benchmarks.reliability.chaos.faults import CALLS
 from benchmarks.reliability.chaos.meshes import ProxiedMesh
 from benchmarks.reliability.chaos.scenarios import SCENARIOS, SHORT
 from rollmesh.v1 import router_pb2, staleness_pb2, trainer_pb2, weights_pb2
-from tests.support.tables import table
+from tests.benchmarks.tables import table
 
 
 @pytest.fixture

@@ -7,9 +7,9 @@ from transformers import LlamaConfig
 
 from benchmarks.scale import attention_bytes
 from benchmarks.scale.rank_memory import passing_mb
+from tests.benchmarks.tables import table
 from tests.support.jobs import settings
 from tests.support.models import DECODER, save_random_model
-from tests.support.tables import table
 
 
 def test_long_groups_reach_the_trainers_input_with_their_supports(benchmark):

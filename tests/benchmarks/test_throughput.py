@@ -8,7 +8,7 @@ from benchmarks.throughput.roofline import FlopCounter
 from benchmarks.throughput.vs_trl import workloads
 from rollmesh.config.load import load_config
 from rollmesh.data.tokenizer import Tokenizer
-from tests.support.tables import table
+from tests.benchmarks.tables import table
 
 
 def test_trl_and_rollmesh_run_the_same_work(benchmark_here, small):

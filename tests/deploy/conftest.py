@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.wheelhouse import Wheelhouse
+from tests.support.deploy.wheelhouse import Wheelhouse
 
 
 @pytest.fixture(scope="session")

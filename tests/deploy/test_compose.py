@@ -8,7 +8,7 @@ import time
 import pytest
 
 from rollmesh_cli.commands.init import demo_files
-from tests.support.compose import Stack, resolve
+from tests.support.deploy.compose import Stack, resolve
 from tests.support.jobs import wait_until
 from tests.support.tools import ROOT, program, require, run
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.images import Builder, Image
+from tests.support.deploy.images import Builder, Image
 from tests.support.tools import ROOT, program, run
 
 _SUBNET = "192.0.2"
