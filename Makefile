@@ -19,10 +19,10 @@ demo: .venv/.train
 test: .venv/.dev
 	$(PYTEST) $(QUICK_TESTS)
 
-test-slow: .venv/.dev
+test-slow: .venv/.dev .venv-protos/.ready
 	$(PYTEST) $(addprefix --ignore=,$(QUICK_TESTS))
 
-test-all: .venv/.dev
+test-all: .venv/.dev .venv-protos/.ready
 	$(PYTEST)
 
 test-gpu: .venv/.dev

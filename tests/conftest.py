@@ -2,10 +2,13 @@
 
 import gc
 import os
+import signal
+import sys
 from collections import Counter
 
 import pytest
 
+from rollmesh_cli.main import main
 from tests.support.jobs import Job
 
 # Tiny models gain nothing from more threads, which would spin while other tests need the cores.
@@ -69,3 +72,30 @@ def new_job(tmp_path_factory, tiny):
 def job(tmp_path, tiny):
     with Job(tmp_path, tiny.folder("llama")) as job:
         yield job
+
+
+@pytest.fixture
+def rollmesh(tmp_path, monkeypatch, capfd):
+    """Runs a command in this process, and returns what it printed. It must start no mesh."""
+    monkeypatch.chdir(tmp_path)
+    # These would outlast the command.
+    for name in (
+        "main.collect_rarely",
+        "commands.train.keep_torch_out",
+        "commands.check.keep_torch_out",
+    ):
+        monkeypatch.setattr(f"rollmesh_cli.{name}", lambda: None)
+    monkeypatch.setattr("rollmesh_cli.launcher.spawner.Spawner.warm_up", lambda *_: None)
+
+    def run(*arguments, status=0, with_stderr=True):
+        monkeypatch.setattr(sys, "argv", ["rollmesh", *map(str, arguments)])
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as ending:
+            main()
+        out, err = capfd.readouterr()
+        assert ending.value.code == status, out + err
+        return out + err * with_stderr
+
+    handler = signal.getsignal(signal.SIGTERM)
+    yield run
+    signal.signal(signal.SIGTERM, handler)

@@ -119,15 +119,15 @@ def test_a_run_that_cannot_make_progress_stops_with_the_cause(job, changes, caus
     assert not job.processes()
 
 
-def test_a_group_that_never_returns_is_named_tried_again_and_abandoned(job):
+def test_a_group_that_never_returns_is_named_tried_again_and_abandoned(job, rollmesh):
     launcher = job.start(
         "train",
         *settings("reward.function=rewards.py:slow_on_label", GROUP, "reward.timeout_s=600"),
         *settings("reward.kwargs={label='1',seconds=600}", "data.shuffle=false"),
-        *settings("staleness.group_timeout_s=6", "staleness.max_attempts=2"),
+        *settings("staleness.group_timeout_s=5", "staleness.max_attempts=2"),
         *settings("staleness.lease_s=4", "staleness.max_staleness=1"),
     )
-    wait_until(lambda: "a straggler, slot 1" in job.command("status", job.run_dir))
+    wait_until(lambda: "a straggler, slot 1" in rollmesh("status", job.run_dir))
     job.finish(launcher)
     story = [line["message"] for line in job.log("staleness") if line.get("slot") == 1]
     assert story.count("leased") == 2 and "slot 1 is abandoned" in story

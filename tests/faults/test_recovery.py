@@ -109,19 +109,22 @@ def test_each_service_is_restarted_and_the_weights_come_out_as_if_undisturbed(jo
     assert any(line["grad_norm"] > 0 for line in job.metrics()[-5:])
 
 
-def test_a_finished_run_is_extended_only_on_request_and_only_as_the_same_job(job):
+def test_a_finished_run_is_extended_only_on_request_and_only_as_the_same_job(job, rollmesh):
+    def refusal(*flags):
+        return rollmesh("train", job.config, *flags, status=2)
+
     job.train()
     before = job.metrics()
-    assert "add --resume" in job.train(status=2)
-    assert "may not change" in job.train("--resume", *settings("run.seed=1"), status=2)
-    assert "4 steps are taken" in job.train("--resume", *settings("run.steps=2"), status=2)
+    assert "add --resume" in refusal()
+    assert "may not change" in refusal("--resume", *settings("run.seed=1"))
+    assert "4 steps are taken" in refusal("--resume", *settings("run.steps=2"))
     data = job.folder / "train.jsonl"
     data.write_text((rows := data.read_text()).replace("row 7", "row seven"))
-    assert "rows of data.path have changed" in job.train("--resume", status=2)
+    assert "rows of data.path have changed" in refusal("--resume")
     data.write_text(rows)
     data = job.folder / "test.jsonl"
     data.write_text(data.read_text().replace("row 1", "row one"))
-    assert "the rows of eval.heldout changed" in job.train("--resume", status=2)
+    assert "the rows of eval.heldout changed" in refusal("--resume")
 
     assert "warning: the rows of eval.heldout" in job.train("--resume", "--accept-changes")
     job.train("--resume", *settings("run.steps=8"))

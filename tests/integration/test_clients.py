@@ -10,7 +10,7 @@ import statistics
 import pytest
 
 from tests.support.jobs import settings
-from tests.support.tools import PATH, ROOT, program, run
+from tests.support.tools import PATH, ROOT, program, require, run
 
 
 def start_example(job, tiny, name, *assignments):
@@ -43,10 +43,13 @@ def test_the_docs_grpcurl_examples_work_and_the_node_driver_trains(job, tiny):
     job.env["ROLLMESH_BEARER_TOKEN"] = token
 
     env = job.env | {"PATH": PATH, "ROUTER": router, "STALENESS": staleness}
-    pages = "".join(page.read_text() for page in sorted((ROOT / "docs").rglob("*.md")))
+    pages = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
     examples = re.findall(r"```sh\n(grpcurl .*?)```", pages, re.S)
-    outputs = [run("bash", "-ec", example, env=env) for example in examples]
-    described, generated, status, workers = outputs
+    # Each ends with the name of what it asks for.
+    outputs = {re.findall(r"\w+", each)[-1]: run("bash", "-ec", each, env=env) for each in examples}
+    described, generated, status, workers = (
+        outputs[name] for name in ("RouterService", "Generate", "GetStatus", "ListWorkers")
+    )
     assert "rpc GenerateStream" in described
     samples = json.loads(generated)["group"]["samples"]
     assert [{"tokenIds", "reward", "supports"} <= sample.keys() for sample in samples] == [True] * 2
@@ -71,7 +74,7 @@ def test_the_docs_grpcurl_examples_work_and_the_node_driver_trains(job, tiny):
 )
 def test_buf_breaking_guards_the_protos(tmp_path, old, new):
     buf = ROOT / ".venv-protos/bin/buf"
-    run("make", ".venv-protos/.ready", cwd=ROOT)
+    require(buf.exists(), "buf; run `make protos-check`")
     shutil.copytree(ROOT / "protos", tmp_path / "protos")
     shutil.copy(ROOT / "buf.yaml", tmp_path)
     check = [buf, "breaking", "--against", ROOT / "tools/protos.binpb"]

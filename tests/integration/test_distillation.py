@@ -1,4 +1,4 @@
-"""A remote teacher, the KL across a resume, and `rollmesh eval`, through the real commands."""
+"""A remote teacher, and the KL across a resume, through the real commands."""
 
 import asyncio
 import json
@@ -10,7 +10,6 @@ import torch
 
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError, RunError
-from rollmesh.runs.jsonl import read_jsonl
 from rollmesh_trainer.algorithms.remote_teacher import RemoteTeacher
 from tests.support.jobs import settings, wait_until
 from tests.support.models import VOCABULARY, make_tokenizer
@@ -94,19 +93,3 @@ async def test_a_remote_teacher_with_another_tokenizer_or_none_at_all_stops_the_
             await remote.meet(student)
         with pytest.raises(RunError, match="answered 503"):
             await asyncio.wait_for(remote.stop_the_run_if_lost(), 10)
-
-
-def test_eval_scores_another_model_and_trains_nothing(job, tiny):
-    sampled = "eval.heldout.sampling={max_new_tokens=6, group_size=4}"
-    flags = settings(sampled, "eval.heldout.pass_reward=0.5")
-    model = tiny.folder("qwen3")
-    process = job.spawn("eval", job.config, "--model", model, "--run-dir", "run", "--json", *flags)
-    (result,) = [json.loads(line) for line in job.finish(process).splitlines() if line[0] == "{"]
-
-    samples = read_jsonl(job.run_dir / "samples/eval/heldout/step-000000.jsonl")
-    passed = [line for line in samples if line["reward"] >= 0.5]
-    assert result["reward"] == pytest.approx(sum(line["reward"] for line in samples) / 12)
-    assert result["pass@1"] == pytest.approx(len(passed) / 12) and 0 < len(passed) < 12
-    assert result["pass@4"] == pytest.approx(len({line["row"] for line in passed}) / 3)
-    assert str(model) in (job.run_dir / "run.json").read_text()
-    assert not job.metrics() and not (job.run_dir / "final").exists()

@@ -1,4 +1,7 @@
-"""One `rollmesh eval` on rows with large test cases, whose reward fails on the hard ones."""
+"""One `rollmesh eval` of a model that is not the config's, with two evaluations.
+
+`heldout` has large test cases, and a reward that fails on the hard ones. `plain` has neither.
+"""
 
 import json
 import shutil
@@ -28,26 +31,50 @@ FILE = "samples/eval/heldout/step-000000.jsonl"
 
 
 @pytest.fixture(scope="module")
-def evaluated(new_job):
+def evaluated(new_job, tiny):
     with new_job() as job:
         (job.folder / "hard.py").write_text(REWARD)
+        shutil.copy(job.folder / "test.jsonl", job.folder / "plain.jsonl")
         write_rows(job.folder / "test.jsonl", [*ROWS, ROWS[0] | {"prompt": "long " * 999}])
         flags = settings(
             "eval.heldout.reward={function='hard.py:score', retries=0}",
             "eval.heldout.sampling={max_new_tokens=2, group_size=4}",
+            "eval.plain.path=plain.jsonl",
+            "eval.plain.sampling={max_new_tokens=6, group_size=4}",
+            *("eval.plain.reward.function=rewards.py:low_ids", "eval.plain.pass_reward=0.5"),
         )
+        flags += ["--model", tiny.folder("qwen3"), "--json"]
         job.output = job.command("eval", job.config, "--run-dir", "run", *flags)
         yield job
 
 
-def test_failures_count_against_the_score_and_dropped_rows_are_shown(evaluated):
-    (line,) = evaluated.evals()
+def test_it_scores_another_model_and_trains_nothing(evaluated, tiny):
+    printed = [json.loads(line) for line in evaluated.output.splitlines() if line[0] == "{"]
+    (result,) = (line for line in printed if line["name"] == "plain")
+
+    samples = evaluated.samples("eval/plain")
+    passed = [line for line in samples if line["reward"] >= 0.5]
+    assert result["reward"] == pytest.approx(sum(line["reward"] for line in samples) / 12)
+    assert result["pass@1"] == pytest.approx(len(passed) / 12) and 0 < len(passed) < 12
+    assert result["pass@4"] == pytest.approx(len({line["row"] for line in passed}) / 3)
+    assert str(tiny.folder("qwen3")) in (evaluated.run_dir / "run.json").read_text()
+    assert not evaluated.metrics() and not (evaluated.run_dir / "final").exists()
+
+
+def test_failures_count_against_the_score_and_dropped_rows_are_shown(
+    evaluated, rollmesh, monkeypatch
+):
+    (line,) = (line for line in evaluated.evals() if line["name"] == "heldout")
     assert (line["reward"], line["reward_scored"], line["reward_floor"]) == (0, 0.5, -1)
     assert (line["pass@1"], line["unscored_count"], line["dropped_rows"]) == (0.5, 8, 1)
     counts = "24 samples, 8 unscored and counted as -1, 1 row dropped as too long"
-    assert f"pass@4 0.500, {counts}" in evaluated.output
     assert f"reward 0.000 ({counts})" in evaluated.output
     assert "TimeoutError: too hard" in evaluated.output
+
+    # What it would have printed of the same results without --json.
+    monkeypatch.setattr("rollmesh_cli.commands.eval.launch", lambda *_, **__: 0)
+    summary = rollmesh("eval", evaluated.config, "--run-dir", evaluated.run_dir)
+    assert f"pass@4 0.500, {counts}" in summary
 
 
 def test_large_values_are_stored_once_and_every_reader_sees_them_whole(evaluated, capsys):

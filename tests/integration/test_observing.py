@@ -184,13 +184,13 @@ def test_status_names_what_the_run_waits_for_by_folder_and_by_address(parked):
     assert "did you mean run?" in parked.command("status", ".", status=2)
 
 
-def test_workers_join_and_drain_without_losing_a_group(parked):
+def test_workers_join_and_drain_without_losing_a_group(parked, rollmesh):
     """This lets the parked run finish, so it comes after the other tests of that run."""
     job, launcher = parked, parked.launcher
     first = job.services()["rollout-0"]
 
     def workers():
-        described = json.loads(job.command("status", job.run_dir, "--json"))
+        described = json.loads(rollmesh("status", job.run_dir, "--json"))
         return [worker["address"] for worker in described["workers"]]
 
     joined = job.spawn("serve", "rollout", "--config", job.run_dir / "run.json")

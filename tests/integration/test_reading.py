@@ -40,23 +40,25 @@ def finished(new_job):
         yield job
 
 
-def select(job, *flags):
-    process = job.spawn("samples", job.run_dir, "--json", *flags)
-    return [json.loads(line) for line in process.communicate()[0].splitlines()]
+@pytest.fixture
+def select(finished, rollmesh):
+    def select(*flags):
+        output = rollmesh("samples", finished.run_dir, "--json", *flags, with_stderr=False)
+        return [json.loads(line) for line in output.splitlines()]
+
+    return select
 
 
-def test_samples_are_selected_by_step_slot_reward_and_kind(finished):
+def test_samples_are_selected_by_step_slot_reward_and_kind(finished, select):
     trained = finished.samples()
-    assert select(finished) == [s for s in trained if s["step"] == STEPS]
-    assert select(finished, "--step", "2-3") == [s for s in trained if s["step"] in (2, 3)]
-    assert select(finished, "--slot", "3") == [s for s in trained if s["slot"] == 3] != []
-    middle = select(finished, "--min-reward", "1", "--max-reward", "2")
+    assert select() == [s for s in trained if s["step"] == STEPS]
+    assert select("--step", "2-3") == [s for s in trained if s["step"] in (2, 3)]
+    assert select("--slot", "3") == [s for s in trained if s["slot"] == 3] != []
+    middle = select("--min-reward", "1", "--max-reward", "2")
     assert middle == [s for s in trained if s["reward"] in (1, 2)] != []
-    assert [s["reward"] for s in select(finished, "--sort", "best", "--limit", "3")] == [3] * 3
-    assert select(finished, "--dropped") == finished.samples("dropped") != []
-    assert (
-        select(finished, "--eval", "heldout", "--step", "0") == finished.samples("eval/heldout")[:3]
-    )
+    assert [s["reward"] for s in select("--sort", "best", "--limit", "3")] == [3] * 3
+    assert select("--dropped") == finished.samples("dropped") != []
+    assert select("--eval", "heldout", "--step", "0") == finished.samples("eval/heldout")[:3]
 
 
 def test_samples_cannot_steer_the_terminal_or_forge_a_heading(finished):
@@ -77,8 +79,9 @@ def test_samples_cannot_steer_the_terminal_or_forge_a_heading(finished):
         (["report", "."], "did you mean run?"),
     ],
 )
-def test_a_bad_argument_gets_one_message(finished, arguments, words):
-    (message,) = finished.command(*arguments, status=2).splitlines()
+def test_a_bad_argument_gets_one_message(finished, rollmesh, monkeypatch, arguments, words):
+    monkeypatch.chdir(finished.folder)
+    (message,) = rollmesh(*arguments, status=2).splitlines()
     assert words in message
 
 
