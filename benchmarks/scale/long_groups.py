@@ -191,7 +191,7 @@ async def measure(
         group = journal.read(token.id)
         sequences = [TrainSequence.of(group, sample, replay_mask=True) for sample in group.samples]
         (batches,) = balance_across_dp(sequences, config.trainer.micro_batch_tokens, 1)
-        tokens = sum(len(row.targets) for batch in batches for row in MicroBatch(batch).rows)
+        tokens = sum(len(each.labels) for batch in batches for each in MicroBatch(batch).sequences)
         encode_lines(sample_lines(group))
         return tokens
 
