@@ -1,6 +1,6 @@
 """Writes train.jsonl and test.jsonl.
 
-Each row's record is drawn afresh, so only the tool's result tells the answer. The two files share
+Each example's record is random, so only the tool's result tells the answer. The two files share
 no name, city or job.
 """
 
