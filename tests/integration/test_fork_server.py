@@ -1,6 +1,7 @@
 """Services that are forked from one warm process are like those that start afresh."""
 
 import os
+import shutil
 import signal
 
 import psutil
@@ -16,9 +17,10 @@ def memory_layout(pid):
         return next(line for line in maps if "libc.so" in line)
 
 
-def test_services_are_forked_and_restart_with_or_without_the_fork_server(job):
+def test_services_are_forked_and_restart_with_or_without_the_fork_server(job, tiny):
+    model = shutil.copytree(tiny.folder("llama"), job.folder / "model")
     job.env |= {"HF_TOKEN": SECRET, "OMP_NUM_THREADS": "4", "CUDA_VISIBLE_DEVICES": ""}
-    launcher = job.start("up", *settings("staleness.lookahead=1"))
+    launcher = job.start("up", *settings("staleness.lookahead=1", "model.name=model"))
     children = psutil.Process(launcher.pid).children()
     (server,) = [each for each in children if "rollmesh_cli.launcher.fork_server" in each.cmdline()]
 
@@ -40,7 +42,11 @@ def test_services_are_forked_and_restart_with_or_without_the_fork_server(job):
     server.kill()
     assert "GLIBC_TUNABLES" in psutil.Process(restart_worker()).environ()
 
-    launcher.terminate()
-    output = job.finish(launcher, status=143)
-    assert output.count("rollout-0 was killed by signal 9") == 2 and "trainer was" not in output
+    # Only the first trainer trusts the launcher's look at the model's files.
+    (model / "added_tokens.json").write_text("{}")
+    os.kill(job.services()["trainer"]["pid"], signal.SIGKILL)
+    output = job.finish(launcher, status=1)
+    assert "(added_tokens.json) changed since this run began" in output
+    assert output.count("rollout-0 was killed by signal 9") == 2
+    assert output.count("starting it again") == 3
     assert not job.processes()
