@@ -68,7 +68,8 @@ async def sample(config: RunConfig) -> list[Group]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_set_flag(parser)
-    sets = ["sampling.group_size=4", "sampling.max_new_tokens=64", *parser.parse_args().sets]
+    sets = ["sampling.group_size=4", "sampling.max_new_tokens=64", "sampling.temperature=1"]
+    sets += parser.parse_args().sets
     config = load_config(ROOT / "examples/lookup/config.toml", sets)
     groups = asyncio.run(sample(config))
     worker_group = load_worker_group(config, Ranks(RankInfo(), config.trainer))

@@ -142,7 +142,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add_gpu_flag(parser)
     add_set_flag(parser)
     args = parser.parse_args(argv)
-    sets = [f"rollout.gpus={list(args.gpus)}"]
+    sets = [f"rollout.gpus={list(args.gpus)}", "sampling.temperature=1"]
     # `make sglang` builds it for a CPU.
     if not (args.without_sglang or args.gpus):
         sets += ["rollout.engine=sglang", f"rollout.engine_python={ROOT}/.venv-sglang/bin/python"]

@@ -30,7 +30,7 @@ GSM8K = Path(__file__).with_name("gsm8k.toml")
 # Once the demo is learnt, nearly every group is flat and skipped, which would flatter rollmesh.
 MOST_STEPS = 16
 # The demo's own algorithm differs from the peer's, and both sides must do the same work.
-PLAIN_GRPO = ["algorithm.advantage=grpo", "algorithm.entropy_coef=0"]
+PLAIN_GRPO = ["algorithm.advantage=grpo", "algorithm.entropy_coef=0", "sampling.temperature=1"]
 LEARNT = 0.9
 PEER, OURS, SYNCHRONOUS, EVALUATING = "TRL", "rollmesh", "synchronous", "evaluating"
 VARIANTS = {
