@@ -58,16 +58,19 @@ class LengthFilter:
         prompt = example.prompt
         shape: Hashable = None
         if isinstance(prompt, str):
+            if prompt[0] == "<":
+                return False
             size = len(prompt.encode())
         else:
             size = 0
             for message in prompt:
                 role, text = message["role"], message.get("content")
-                # How a tool's result or a prefill is rendered depends on its text.
+                # Templates single out tool results, blank texts and those that open with a tag.
                 is_plain = len(message) == 2 and role not in ("tool", "function")
-                if not (is_plain and type(text) is str and text and not text.isspace()):
+                if not (is_plain and type(text) is str and text.lstrip()[:1] not in ("", "<")):
                     return False
                 size, shape = size + len(text.encode()), (shape, role)
+            # How a prefill is rendered depends on its text.
             if role == "assistant":
                 return False
         if tools := example.metadata.get(self._tools_key):
