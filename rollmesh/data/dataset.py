@@ -40,10 +40,6 @@ class Source:
     indices: range
     overlong_count: int
 
-    @property
-    def rows(self) -> range:
-        return self.indices
-
 
 @dataclass(frozen=True)
 class Dataset:
@@ -53,10 +49,6 @@ class Dataset:
     sources: tuple[Source, ...]
     # Of an evaluation: its prompts that the training set has too.
     trained_count: int = 0
-
-    @property
-    def rows(self) -> ExampleCache:
-        return self.examples
 
     @property
     def overlong_count(self) -> int:

@@ -29,9 +29,6 @@ class BuiltIn:
     def load(self) -> Any:
         return resolve_name(self.target)
 
-    def __call__(self, sample: Any) -> Any:
-        return self.load()(sample)
-
 
 _HERE = "rollmesh.rewards.builtin"
 BUILT_INS = {
@@ -52,13 +49,3 @@ def is_url(function: str) -> bool:
 def is_remote(function: str) -> bool:
     """Whether it is called over HTTP from the worker, and not in a reward process."""
     return BUILT_INS[function].is_remote if function in BUILT_INS else is_url(function)
-
-
-token_f1 = BUILT_INS["token_f1"]
-accepted_answers = BuiltIn(f"{_HERE}.text_match:accepted_answers")
-
-
-def label_reader(reward: Any) -> str | None:
-    from rollmesh.rewards.validation import _reads_label
-
-    return next((call.function for call in reward.calls if _reads_label(call)), None)
