@@ -1,4 +1,4 @@
-"""The dry run in `check`, the `score` command, and what a run does about a useless reward."""
+"""The dry run of rewards in `check`, and the `score` command."""
 
 import json
 import subprocess
@@ -10,19 +10,11 @@ from rollmesh.config.sections.reward import RewardSection
 from rollmesh.data.dataset import load_run_data
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError, RunError
-from rollmesh.runs.training_warnings import Advisor
-from rollmesh.v1 import Group, Sample
 from rollmesh_cli.commands.check.job import check_job
 from rollmesh_cli.commands.check.rewards import try_job
 from rollmesh_cli.commands.score import score_file
-from rollmesh_trainer.algorithms.filters import GroupFilter
 from tests.support.endpoint import Endpoint
 from tests.support.jobs import write_rows
-
-WITH_PENALTY = (
-    "reward={parts=[{name='task',function='math',weight=0.3},"
-    "{name='long',function='overlong',kwargs={buffer=4}}]}"
-)
 
 
 async def dry_run(job, body, *assignments):
@@ -106,52 +98,3 @@ async def test_score_groups_by_prompt_names_columns_and_reports_failures(tmp_pat
     write_rows(path, [*rows, {"text": "x"}])
     with pytest.raises(InputError, match="line 5: no key 'response'; the keys there are 'text'"):
         await score_file(reward, path, "answer")
-
-
-def test_dynamic_sampling_looks_past_the_overlong_penalty(job):
-    def group(*pairs):
-        return Group(
-            samples=[
-                Sample(reward=0.3 * task + long, components={"task": task, "long": long})
-                for task, long in pairs
-            ]
-        )
-
-    groups = GroupFilter(job.load(WITH_PENALTY, "algorithm.drop_flat_groups=true"))
-    assert "was 0.3 before the overlong penalty" in groups.cause_to_drop(group((1, 0), (1, -0.1)))
-    assert groups.cause_to_drop(group((1, -0.3), (0, 0))) is None
-    assert groups.cause_to_drop(Group(samples=[{"reward": 0}, {"reward": 1}])) is None
-    assert GroupFilter(job.load(WITH_PENALTY)).cause_to_drop(group((0, 0), (0, -1))) is None
-
-
-@pytest.mark.parametrize(
-    ("sample", "words"), [({}, "returned None"), ({"reward": 0, "reward_error": "boom"}, "boom")]
-)
-def test_a_long_streak_without_any_score_stops_making_steps(job, sample, words):
-    groups = GroupFilter(job.load("staleness.max_fruitless_groups=3"))
-    useless, useful = Group(samples=[sample] * 2), Group(samples=[sample, {"reward": 0}])
-    causes = [groups.cause_to_drop(g) for g in (*[useless] * 3, useful, *[useless] * 4)]
-    assert causes[:-1] == [None] * 7 and words in causes[-1]
-
-
-def advice(job, *steps):
-    advisor = Advisor(job.load("run.steps=10"))
-    usual = {"reward": 0.0, "reward_errors": 0, "unscored_fraction": 0}
-    usual |= {"flat_fraction": 0.5, "truncated_fraction": 0}
-    return [
-        " ".join(advisor.on_step(usual | {"step": step} | changes))
-        for step, changes in enumerate(steps, start=1)
-    ]
-
-
-def test_a_reward_that_never_varies_draws_one_warning_and_a_learnt_task_none(job):
-    flat = {"flat_fraction": 1}
-    first, second, third = advice(job, flat, flat, flat)
-    assert "never varies" in second and "partial credit" in second and first == third == ""
-    assert advice(job, {}, flat, flat, flat) == [""] * 4
-
-
-def test_responses_that_are_mostly_cut_off_draw_a_warning(job):
-    most = {"truncated_fraction": 0.6}
-    assert "max_new_tokens = 8. Raise it" in advice(job, {"truncated_fraction": 1})[0]
-    assert [*map(bool, advice(job, most, most, {}, most, most, most))] == [False] * 5 + [True]

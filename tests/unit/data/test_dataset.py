@@ -1,3 +1,5 @@
+"""From a config's files to examples and their prompts."""
+
 import shutil
 
 import pyarrow as pa
@@ -84,8 +86,11 @@ def test_keys_reach_into_objects_and_several_files_are_joined(job):
         write_rows(job.folder / f"{name}.jsonl", [{"q": name, "gold": {"answer": 18}}])
     paths = "data.path=['train.jsonl', 'test.jsonl']"
     keys = "data.prompt_key=q", "data.label_key=gold.answer"
-    rows = load(job, paths, *keys, unset=["eval"]).training.examples
-    assert [(example.prompt, example.label) for example in rows] == [("train", 18), ("test", 18)]
+    examples = load(job, paths, *keys, unset=["eval"]).training.examples
+    assert [(example.prompt, example.label) for example in examples] == [
+        ("train", 18),
+        ("test", 18),
+    ]
     assert load(job, "data.prompt_key=q", "data.label_key=").training.examples[0].label is None
 
 

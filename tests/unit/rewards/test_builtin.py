@@ -1,3 +1,5 @@
+"""Each built-in reward, called directly."""
+
 import random
 import sys
 
@@ -7,6 +9,7 @@ from trl.rewards import get_soft_overlong_punishment
 from rollmesh import RewardSample
 from rollmesh.rewards.builtin.format import overlong, regex, tagged_format
 from rollmesh.rewards.builtin.math import math_reward
+from rollmesh.rewards.builtin.text_match import exact_match, token_f1
 from rollmesh.rewards.types import SampleContext
 
 SOLUTION = "She sells 16 - 3 - 4 = <<16-3-4=9>>9 eggs.\nThat is 9 * 200 = $1,800.\n#### 1,800"
@@ -137,3 +140,29 @@ def test_the_overlong_penalty_equals_trls():
         assert (
             overlong(answer, context(max_new_tokens=7), buffer=buffer, max_tokens=limit) == expected
         )
+
+
+@pytest.mark.parametrize(
+    ("response", "label", "match", "f1"),
+    [
+        (" Julia.", "julia", 1, 1),
+        ("Julia bought chairs", "Julia", 0, 0.5),
+        ("b a", "a b", 0, 1),
+        ("", "Julia", 0, 0),
+        ("18.", 18, 1, 1),
+        ("-5", "5", 0, 0),
+        ("1.5", "15", 0, 0),
+        ("1,000", 1000, 1, 1),
+        ("+", "-", 0, 0),
+        ("$1,234,567.", 1234567.0, 1, 1),
+        ("**Julia**, `yes`", "Julia yes", 1, 1),
+        *[(wrong, "5", 0, 0) for wrong in (".5", "-.5", "-$5")],
+        *[(wrong, "23", 0, 0) for wrong in ("2+3", "2^3", "2-3", "2,3", "[2,3]", "2:3")],
+        ("x<3", "x>3", 0, 0),
+        ("x+1", "x-1", 0, 0),
+        ("C#", ["C", "C++"], 0, 0),
+        ("\u201cRome\u201d", ["Roma", "Rome"], 1, 1),
+    ],
+)
+def test_built_ins_compare_words(response, label, match, f1):
+    assert (exact_match(sample(response, label)), token_f1(sample(response, label))) == (match, f1)

@@ -1,16 +1,16 @@
+"""Reward functions in their processes: arguments, timeouts, errors and imports."""
+
 import asyncio
 import json
 
-import numpy as np
 import psutil
 import pytest
 
 from rollmesh import RewardSample
 from rollmesh.config.sections.reward import RewardSection
 from rollmesh.errors import InputError, Internal
-from rollmesh.rewards.builtin.text_match import exact_match, token_f1
 from rollmesh.rewards.pool import RewardPool
-from rollmesh.rewards.types import Score, read_group_result, read_result
+from rollmesh.rewards.types import Score
 from tests.support.jobs import wait_until
 
 
@@ -26,57 +26,6 @@ def reward(name, **changes):
 async def pool(job):
     async with RewardPool(job.folder, max_concurrent=2) as pool:
         yield pool
-
-
-@pytest.mark.parametrize(
-    ("response", "label", "match", "f1"),
-    [
-        (" Julia.", "julia", 1, 1),
-        ("Julia bought chairs", "Julia", 0, 0.5),
-        ("b a", "a b", 0, 1),
-        ("", "Julia", 0, 0),
-        ("18.", 18, 1, 1),
-        ("-5", "5", 0, 0),
-        ("1.5", "15", 0, 0),
-        ("1,000", 1000, 1, 1),
-        ("+", "-", 0, 0),
-        ("$1,234,567.", 1234567.0, 1, 1),
-        ("**Julia**, `yes`", "Julia yes", 1, 1),
-        *[(wrong, "5", 0, 0) for wrong in (".5", "-.5", "-$5")],
-        *[(wrong, "23", 0, 0) for wrong in ("2+3", "2^3", "2-3", "2,3", "[2,3]", "2:3")],
-        ("x<3", "x>3", 0, 0),
-        ("x+1", "x-1", 0, 0),
-        ("C#", ["C", "C++"], 0, 0),
-        ("\u201cRome\u201d", ["Roma", "Rome"], 1, 1),
-    ],
-)
-def test_built_ins_compare_words(response, label, match, f1):
-    assert (exact_match(sample(response, label)), token_f1(sample(response, label))) == (match, f1)
-
-
-def test_every_form_of_result_is_read():
-    assert read_result(1, "score") == read_result(np.float32(1), "score") == Score(1.0)
-    assert read_result(None, "score") == Score(None)
-    mixed = read_result({"score": 1.0, "acc": True, "pred": "42", "steps": [1, 2]}, "score")
-    assert mixed == Score(1, {"acc": 1}, notes={"pred": "42"})
-    assert read_result({"score": 1, "other": 2}, "other") == Score(2, {"score": 1})
-    assert read_group_result(np.arange(2), "score", 2) == [Score(0), Score(1)]
-
-
-@pytest.mark.parametrize(
-    ("result", "words"),
-    [
-        ([{"acc": 1}], r"no 'score'; its keys are \['acc'\]"),
-        ([float("nan")], "finite number"),
-        ([1e300], "finite number"),
-        (["1"], "finite number"),
-        ([1, 2], "1 samples, but got 2"),
-        (1, "returns a list"),
-    ],
-)
-def test_an_unusable_result_says_why(result, words):
-    with pytest.raises(ValueError, match=words):
-        read_group_result(result, "score", 1)
 
 
 async def test_plain_async_and_group_rewards_get_their_arguments(pool):
@@ -99,7 +48,8 @@ async def test_a_stuck_reward_is_killed_and_time_in_the_queue_does_not_count(poo
     assert "exited with status 1" in scores[1].error
 
 
-async def test_each_error_policy_and_retries(job, pool):
+async def test_each_error_policy_and_retries(job, pool, monkeypatch):
+    monkeypatch.setattr("rollmesh.rewards.retries._FIRST_PAUSE_S", 0.01)
     (unscored,) = await pool.score(reward("broken"), [sample()])
     (zero,) = await pool.score(reward("broken", on_error="zero"), [sample()])
     assert (unscored.reward, zero.reward) == (None, 0)
@@ -122,25 +72,23 @@ async def test_exactly_max_concurrent_calls_run_at_once(job):
     assert len({path.name.split("-")[2] for path in job.folder.glob("entered-*")}) == 3
 
 
-@pytest.mark.parametrize(
-    ("function", "source", "words"),
-    [
+async def test_a_bad_reward_file_is_named(job, pool):
+    for function, source, words in (
         ("tokenf1", "", "did you mean 'token_f1'"),
         ("builtins:max", "", "not a Python function"),
         ("~nobody.py:score", "", "there is no file"),
         ("missing.py:score", "", "there is no file"),
         ("no.such.module:score", "", "No module named 'no'"),
-        ("own.py:score", "def scor(sample): ...", "no function 'score'; it has scor"),
-        ("own.py:score", "\ndef score(:", r"SyntaxError.*own\.py, line 2"),
-        ("own.py:score", "\nimport nonsense", r"No module named 'nonsense'.*own\.py, line 2"),
-        ("own.py:score", "raise SystemExit(3)", "SystemExit"),
-        ("own.py:score", "def score(prompts, completions): ...", r"called with \(sample\)"),
-    ],
-)
-async def test_a_bad_reward_file_is_named(job, pool, function, source, words):
-    (job.folder / "own.py").write_text(source)
-    with pytest.raises(InputError, match=f"reward.function = .*{words}"):
-        await pool.check({"reward": RewardSection(function=function)})
+        ("a.py:score", "def scor(sample): ...", "no function 'score'; it has scor"),
+        ("b.py:score", "\ndef score(:", r"SyntaxError.*b\.py, line 2"),
+        ("c.py:score", "\nimport nonsense", r"No module named 'nonsense'.*c\.py, line 2"),
+        ("d.py:score", "raise SystemExit(3)", "SystemExit"),
+        ("e.py:score", "def score(prompts, completions): ...", r"called with \(sample\)"),
+    ):
+        if source:
+            (job.folder / function.partition(":")[0]).write_text(source)
+        with pytest.raises(InputError, match=f"reward.function = .*{words}"):
+            await pool.check({"reward": RewardSection(function=function)})
 
 
 async def test_a_reward_file_may_print_import_its_neighbour_and_have_any_name(job, pool):

@@ -172,7 +172,10 @@ async def test_only_a_refused_response_counts_against_it(endpoint, pool, status,
         ({"rewards": [1, 2]}, "1 samples, but got 2", 2),
     ],
 )
-async def test_a_bad_reply_is_named_without_the_secret(endpoint, pool, caplog, reply, words, calls):
+async def test_a_bad_reply_is_named_without_the_secret(
+    endpoint, pool, caplog, monkeypatch, reply, words, calls
+):
+    monkeypatch.setattr("rollmesh.rewards.retries._FIRST_PAUSE_S", 0.01)
     endpoint.answer = lambda _: reply
     reward = RewardSection(function=endpoint.url, headers_env=HEADERS, retries=1)
     (score,) = await pool.score(reward, [sample()])

@@ -1,0 +1,26 @@
+"""The warnings about a reward or a length limit that lets a run learn nothing."""
+
+from rollmesh.runs.training_warnings import Advisor
+
+
+def advice(job, *steps):
+    advisor = Advisor(job.load("run.steps=10"))
+    usual = {"reward": 0.0, "reward_errors": 0, "unscored_fraction": 0}
+    usual |= {"flat_fraction": 0.5, "truncated_fraction": 0}
+    return [
+        " ".join(advisor.on_step(usual | {"step": step} | changes))
+        for step, changes in enumerate(steps, start=1)
+    ]
+
+
+def test_a_reward_that_never_varies_draws_one_warning_and_a_learnt_task_none(job):
+    flat = {"flat_fraction": 1}
+    first, second, third = advice(job, flat, flat, flat)
+    assert "never varies" in second and "partial credit" in second and first == third == ""
+    assert advice(job, {}, flat, flat, flat) == [""] * 4
+
+
+def test_responses_that_are_mostly_cut_off_draw_a_warning(job):
+    most = {"truncated_fraction": 0.6}
+    assert "max_new_tokens = 8. Raise it" in advice(job, {"truncated_fraction": 1})[0]
+    assert [*map(bool, advice(job, most, most, {}, most, most, most))] == [False] * 5 + [True]
