@@ -1,42 +1,14 @@
 """The commands, as far as they get without a service. All run in this process."""
 
 import json
-import signal
 import subprocess
 import sys
 from importlib.metadata import version
 
 import pytest
 
-from rollmesh_cli.launcher.spawner import Spawner
-from rollmesh_cli.main import COMMANDS, main
+from rollmesh_cli.main import COMMANDS
 from tests.support.jobs import settings
-
-
-@pytest.fixture
-def rollmesh(tmp_path, monkeypatch, capfd):
-    """Runs a command, and returns what it printed. What would outlast it here is turned off."""
-    monkeypatch.chdir(tmp_path)
-    for name in (
-        "main.collect_rarely",
-        "commands.train.keep_torch_out",
-        "commands.check.keep_torch_out",
-    ):
-        monkeypatch.setattr(f"rollmesh_cli.{name}", lambda: None)
-    monkeypatch.setattr(Spawner, "warm_up", lambda *_: None)
-
-    def run(*arguments, status=0, with_stderr=True):
-        monkeypatch.setattr(sys, "argv", ["rollmesh", *map(str, arguments)])
-        capfd.readouterr()
-        with pytest.raises(SystemExit) as ending:
-            main()
-        out, err = capfd.readouterr()
-        assert ending.value.code == status, out + err
-        return out + err * with_stderr
-
-    handler = signal.getsignal(signal.SIGTERM)
-    yield run
-    signal.signal(signal.SIGTERM, handler)
 
 
 @pytest.mark.parametrize("name", COMMANDS)
