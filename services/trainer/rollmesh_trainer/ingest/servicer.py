@@ -4,7 +4,7 @@ import asyncio
 import logging
 import weakref
 from collections.abc import AsyncIterator, Callable
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
@@ -20,7 +20,6 @@ from rollmesh.v1 import generation_pb2, staleness_pb2
 from rollmesh.v1 import trainer_pb2 as pb
 from rollmesh.v1.trainer_pb2_grpc import TrainerServiceServicer
 from rollmesh_trainer.algorithms.filters import GroupFilter
-from rollmesh_trainer.algorithms.remote_teacher import RemoteTeacher
 from rollmesh_trainer.ingest import validation
 from rollmesh_trainer.ingest.evaluation_samples import EvaluationRecorder
 from rollmesh_trainer.ingest.journal import Journal
@@ -28,6 +27,10 @@ from rollmesh_trainer.ingest.reassembly import Receiver
 from rollmesh_trainer.monitoring.run_logger import RunLogger
 from rollmesh_trainer.preflight.teacher import check_local_teacher
 from rollmesh_trainer.staleness_client import StalenessClient
+
+if TYPE_CHECKING:
+    # It imports aiohttp, which most runs never need.
+    from rollmesh_trainer.algorithms.remote_teacher import RemoteTeacher
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +49,7 @@ class TrainerServicer(TrainerServiceServicer):
         ledger: StalenessClient,
         journal: Journal,
         folder: RunDir,
-        teacher: RemoteTeacher | None = None,
+        teacher: "RemoteTeacher | None" = None,
         routing: RoutingShape | None = None,
         on_group: Callable[[generation_pb2.Group], None] | None = None,
     ) -> None:
