@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,11 +14,11 @@ from rollmesh.limits import MIB
 
 _GZIP = b"\x1f\x8b"
 _SEARCHED_MIB = 64
-# The encodings that are read beside UTF-8.
-_READ = ("UTF-16", "UTF-32", "Windows-1252")
-# Other scripts' code pages. Were they no candidates, their files would pass for Windows-1252.
-_REFUSED = ("cp874", "cp932", "cp949", "gb18030", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256")
-_CONTEXT_BYTES = 24
+# What Excel saves in. With KOI8 or cp866 too, a Western file's signs would pass for Cyrillic.
+_CANDIDATES = ["utf-8", "utf-16", "utf-32", "cp874", "cp932", "cp949", "gb18030", "big5"]
+_CANDIDATES += ["mac-roman", "cp850", *(f"cp{page}" for page in range(1250, 1258))]
+# On a line or two, another code page may lead by this much although the text is Western.
+_CHANCE_LEAD = 0.02
 
 
 def read_text(path: Path) -> str:
@@ -55,20 +54,24 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 
 def _encoding_of(path: Path) -> str:
-    """The encoding of the first line that is not ASCII. Later lines must then be valid in it."""
+    """The file's encoding. Other code pages fail as UTF-8: they are too alike for a safe guess."""
     with open_bytes(path) as file:
         chunks = (file.read(MIB) + file.readline(MIB) for _ in range(_SEARCHED_MIB))
         chunk = next(filterfalse(bytes.isascii, chunks), b"")
-    if not (line := re.search(rb"[\x80-\xff][^\r\n]*", chunk)):
+    if not (lines := list(filterfalse(bytes.isascii, chunk.splitlines(keepends=True)))):
         return "utf-8"
     # Imported here, since every service reads a config, and most are ASCII.
     import chardet
 
-    start = max(0, line.start() - _CONTEXT_BYTES)
-    found = chardet.detect(
-        chunk[start:], max_bytes=line.end() - start, include_encodings=("utf-8", *_READ, *_REFUSED)
-    )["encoding"]
-    return found if found in _READ else "utf-8-sig"
+    # ASCII lines would drown the evidence. UTF-16 and UTF-32 cannot be cut into lines.
+    sample = chunk if b"\0" in chunk else b"".join(lines)
+    found = chardet.detect_all(sample, ignore_threshold=True, include_encodings=_CANDIDATES)
+    scores = {guess["encoding"]: guess["confidence"] for guess in found}
+    is_western = scores.get("Windows-1252", 0) + _CHANCE_LEAD >= max(scores.values())
+    # A bad byte in UTF-8 is an error, and must not change how the other lines are read.
+    if is_western and all("\ufffd" in line.decode(errors="replace") for line in lines):
+        return "Windows-1252"
+    return next((name for name in ("UTF-16", "UTF-32") if name in scores), "utf-8-sig")
 
 
 def _first_bad_line(path: Path, encoding: str) -> int:

@@ -1,4 +1,4 @@
-"""Text files are read in the encoding that they were saved in, refused, or warned of."""
+"""Text files are read in the encoding that they were saved in, or refused."""
 
 import pytest
 
@@ -28,6 +28,7 @@ WESTERN = [
         "Gr\u00f6\u00dfe",
         "\u00b5m",
         "\u00c9l\u00e8ve",
+        "a\u2014b\u2014c",
         "He paused\u2014and left",
     ),
 ]
@@ -57,6 +58,7 @@ def test_a_short_csv_is_read_in_the_encoding_that_it_was_saved_in(tmp_path, enco
     ("encoding", "prompt"),
     [
         ("cp1250", "Jaké je hlavní město České republiky?"),
+        ("cp1250", "Ile to kosztuje zł"),
         ("cp1251", "Столица России?"),
         ("cp1253", "Πρωτεύουσα της Ελλάδας"),
         ("cp1254", "Türkiye'nin başkenti neresidir?"),
@@ -74,24 +76,9 @@ def test_another_code_page_is_refused_and_not_misread(tmp_path, encoding, prompt
 
 def test_utf_8_is_not_misread_for_a_line_in_windows_1252(tmp_path):
     good, bad = "Où est le café ?,1\n".encode(), "Où est le café ?,1\n".encode("cp1252")
-    with pytest.raises(InputError, match="line 3: not UTF-8"):
-        pairs(tmp_path / "a.csv", b"prompt,label\n" + good + bad * 9)
-
-
-@pytest.mark.parametrize(
-    "rows",
-    [
-        "Ile to kosztuje zł,1\n".encode("cp1250"),
-        "Où est le café ?,1\n".encode("cp1252") * 9 + "Où est le café ?,1\n".encode(),
-        "a\u2014b\u2014c,1\r\n".encode("cp1252"),
-    ],
-)
-def test_an_ambiguous_file_is_refused_or_marked_for_the_warning_of_check(tmp_path, rows):
-    (tmp_path / "a.csv").write_bytes(b"prompt,label\n" + rows)
-    try:
-        assert read(tmp_path / "a.csv")[0].origin.encoding == "Windows-1252"
-    except InputError as error:
-        assert "line 2: not UTF-8 text; save" in str(error)
+    for rows, line in ((good + bad * 9, 3), (bad * 9 + good, 2)):
+        with pytest.raises(InputError, match=f"line {line}: not UTF-8"):
+            pairs(tmp_path / "a.csv", b"prompt,label\n" + rows)
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16", "utf-32"])
