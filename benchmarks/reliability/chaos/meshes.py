@@ -19,7 +19,7 @@ from rollmesh.config.load import load_config
 from rollmesh.runs.bearer_token import credentials_of
 from rollmesh.runs.run_dir import RunDir
 from rollmesh.v1 import staleness_pb2 as pb
-from rollmesh_cli.commands.serve_options import PEERS
+from rollmesh_cli.runtime.service_options import PEERS
 
 TIMEOUT_S = 300
 _POLL_S = 0.05

@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from rollmesh_cli.commands.flags import AcceptChanges, RunDirOption, Sets, Unsets
-from rollmesh_cli.commands.serve_options import ServeOptions
 from rollmesh_cli.runtime.service import run_service
+from rollmesh_cli.runtime.service_options import ServeOptions
 
 Address = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where that peer listens.")]
 

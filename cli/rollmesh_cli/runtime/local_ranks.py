@@ -21,8 +21,8 @@ from rollmesh.rpc.server import Server
 from rollmesh.telemetry import metrics
 from rollmesh.utils.aio import on_own_thread
 from rollmesh.utils.process import die_with_parent
-from rollmesh_cli.commands.serve_options import ServeOptions
 from rollmesh_cli.runtime.gc import collect_as_usual
+from rollmesh_cli.runtime.service_options import ServeOptions
 from rollmesh_trainer.distributed.rank_info import (
     RENDEZVOUS_VARIABLE,
     RankInfo,

@@ -29,14 +29,14 @@ from rollmesh.telemetry import metrics
 from rollmesh.telemetry.logs import fields
 from rollmesh.utils.aio import cancel
 from rollmesh.utils.redaction import redact_text, secrets_in
-from rollmesh_cli.commands.serve_options import PEERS, ServeOptions
 from rollmesh_cli.launcher.job_control import Clock
-from rollmesh_cli.launcher.model_commit import with_recorded_commit, with_trainers_commit
 from rollmesh_cli.launcher.parent_link import ParentLink
 from rollmesh_cli.runtime.command_line import hide_secrets
 from rollmesh_cli.runtime.cpu_threads import torch_variables
 from rollmesh_cli.runtime.gc import collect_as_usual, keep_sweeping
 from rollmesh_cli.runtime.local_ranks import local_ranks, run_rank
+from rollmesh_cli.runtime.model_commit import with_recorded_commit, with_trainers_commit
+from rollmesh_cli.runtime.service_options import PEERS, ServeOptions
 from rollmesh_cli.runtime.setup import (
     adopt_transformers_logs,
     allow_many_connections,

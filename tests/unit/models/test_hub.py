@@ -27,7 +27,7 @@ from rollmesh.v1.weights_pb2_grpc import (
     WeightsServiceServicer,
     add_WeightsServiceServicer_to_server,
 )
-from rollmesh_cli.launcher.model_commit import with_trainers_commit
+from rollmesh_cli.runtime.model_commit import with_trainers_commit
 from tests.support.models import END
 
 NAME, OLD, NEW, SECOND_END = "acme/tiny", "a" * 40, "b" * 40, 7
