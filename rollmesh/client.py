@@ -11,7 +11,7 @@ from rollmesh.generation.groups import serialized_chunks
 from rollmesh.rpc import channels
 from rollmesh.rpc.credentials import Credentials
 from rollmesh.rpc.retry import BULK_TIMEOUT_S, Reply, call, is_overload, with_retries
-from rollmesh.runs.bearer_token import credentials_of
+from rollmesh.runs.bearer_token import client_credentials
 from rollmesh.runs.endpoints import read_addresses
 from rollmesh.runs.run_dir import RunDir
 from rollmesh.runs.run_metadata import open_run
@@ -84,7 +84,7 @@ class Client:
             trainer=addresses["trainer"],
             run_id=run_id,
             patience_s=patience_s,
-            credentials=credentials or credentials_of(folder, open_run(folder).config),
+            credentials=credentials or client_credentials(folder, open_run(folder).config),
         )
 
     async def __aenter__(self) -> Self:

@@ -13,7 +13,7 @@ class RunError(Exception):
     exit_status = 1
 
 
-class Stuck(RunError):
+class StuckThread(RunError):
     """A thread does not return. The process exits without it, and a restart may help."""
 
 
@@ -49,7 +49,7 @@ class Internal(StatusError):
     """The service failed, through no fault of the request."""
 
 
-def require_run(given: str, own: str) -> None:
+def require_run_id(given: str, own: str) -> None:
     """Reject a call that names another run, as a leftover process of that run would."""
     if not given:
         raise InvalidArgument("run_id is required")

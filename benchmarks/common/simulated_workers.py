@@ -44,7 +44,7 @@ class _Servicer(RolloutServiceServicer):
 
 async def serve_worker(stack: AsyncExitStack, generate: Generate) -> str:
     """A gRPC server of its own, with a health service. Returns its address."""
-    server = grpc_server(takes_bulk=False)
+    server = grpc_server(large_messages=False)
     add_RolloutServiceServicer_to_server(_Servicer(generate), server)
     health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
     port = server.add_insecure_port("127.0.0.1:0")
@@ -58,7 +58,7 @@ async def stay_registered(router: str, address: str, version: Callable[[], int])
     async def serving() -> int:
         return version()
 
-    async with Channel(router, Credentials(), takes_bulk=False) as channel:
+    async with Channel(router, Credentials(), large_messages=False) as channel:
         await registration.stay_registered(channel, RUN_ID, address, serving)
 
 

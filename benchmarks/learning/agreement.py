@@ -24,7 +24,7 @@ from rollmesh.utils.aio import race
 from rollmesh.v1 import Group
 from rollmesh_rollout.engines import load_engine
 from rollmesh_rollout.sample_builder import SampleBuilder
-from rollmesh_trainer.checks.agreement import Agreement, Comparison, probe_sequences
+from rollmesh_trainer.checks.agreement import AgreementCheck, Comparison, probe_sequences
 from rollmesh_trainer.distributed.comm import Ranks
 from rollmesh_trainer.distributed.rank_info import RankInfo
 from rollmesh_trainer.service import load_worker_group
@@ -77,7 +77,7 @@ def main() -> None:
     logprobs = worker_group.compute_logprobs(sequences)
     right = Comparison.of(logprobs)
     gaps = [abs(logprobs[s] - s.behaviour_logprobs) for s in sequences]
-    agreement = Agreement(config, trains_in_float32=worker_group.dtype is torch.float32)
+    agreement = AgreementCheck(config, trains_in_float32=worker_group.dtype is torch.float32)
     # For scale: a sampler that applies a temperature of its own.
     hotter = [replace(s, temperature=s.temperature / 0.7) for s in sequences[:: len(groups)]]
     wrong = Comparison.of(worker_group.compute_logprobs(hotter))

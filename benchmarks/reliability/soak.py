@@ -21,7 +21,7 @@ import psutil
 
 from benchmarks.common.harness import ROLLMESH, set_flags
 from benchmarks.common.tiny_job import add_job_flags, workplace, write_job
-from rollmesh.runs.jsonl import read_jsonl, read_lines_from_step
+from rollmesh.runs.jsonl import read_jsonl, read_jsonl_from_step
 from rollmesh.runs.run_dir import RunDir
 
 _SETTINGS = (
@@ -83,7 +83,7 @@ def watch(launcher: psutil.Popen, folder: RunDir, every_s: float) -> Series:
     step = 0
     while launcher.poll() is None:
         time.sleep(every_s)
-        step = max((line["step"] for line in read_lines_from_step(folder.metrics, step)), default=0)
+        step = max((line["step"] for line in read_jsonl_from_step(folder.metrics, step)), default=0)
         # A reading fails when a process or a file has just gone.
         with suppress(psutil.NoSuchProcess, FileNotFoundError):
             services = services or _services(folder)

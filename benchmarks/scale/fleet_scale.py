@@ -33,7 +33,7 @@ from benchmarks.common.simulated_workers import RUN_ID, Subprocess
 from rollmesh import Client, Credentials, v1
 from rollmesh.rpc.channels import Channel, staleness_stub
 from rollmesh.rpc.retry import call
-from rollmesh.rpc.watch import follow_run
+from rollmesh.rpc.watch import watch_run
 from rollmesh.utils.aio import Observable, cancel, race
 from rollmesh.v1 import staleness_pb2 as pb
 from rollmesh_rollout.partition_watchdog import end_if_cut_off
@@ -97,7 +97,7 @@ class Trainer:
 
 async def add_worker(stack: AsyncExitStack, fleet: Fleet, trainer: Trainer, phase: float) -> None:
     """Its first group takes only `phase` of the time, so that the workers are out of step."""
-    to_ledger = Channel(fleet.ledger, Credentials(), takes_bulk=False)
+    to_ledger = Channel(fleet.ledger, Credentials(), large_messages=False)
     ledger = staleness_stub(await stack.enter_async_context(to_ledger))
     run, turn = Observable(pb.RunState(run_id=RUN_ID)), asyncio.Lock()
     free_at, share = 0.0, phase
@@ -119,7 +119,7 @@ async def add_worker(stack: AsyncExitStack, fleet: Fleet, trainer: Trainer, phas
         return v1.GenerateResponse(worker=address, outcome="SUBMIT_OUTCOME_COMMITTED")
 
     address = await simulated.serve_worker(stack, generate)
-    fleet.spawn(follow_run(ledger, run, pb.Peer(role="ROLE_ROLLOUT", address=address)))
+    fleet.spawn(watch_run(ledger, run, pb.Peer(role="ROLE_ROLLOUT", address=address)))
     # Its own server stands in for the trainer's. The router is asked only if a peer is lost.
     to_itself = await stack.enter_async_context(Channel(address, Credentials()))
     fleet.spawn(end_if_cut_off(to_ledger, to_itself, to_itself))

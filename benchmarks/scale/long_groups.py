@@ -29,11 +29,11 @@ from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.generation.model_input import ModelInput
 from rollmesh.generation.proto_convert import mask_to_proto, reward_to_proto, sampling_to_proto
 from rollmesh.generation.settings import Sampling
-from rollmesh.rewards.allowlist import ListedRewards
+from rollmesh.rewards.allowlist import RewardAllowlist
 from rollmesh.rewards.pool import RewardPool
 from rollmesh.rpc.channels import rollout_stub, staleness_stub
 from rollmesh.rpc.server import Server
-from rollmesh.runs.jsonl import encode_lines, sample_lines
+from rollmesh.runs.jsonl import encode_jsonl, sample_records
 from rollmesh.runs.run_dir import RunDir
 from rollmesh.utils.aio import Observable, cancel
 from rollmesh.v1 import rollout_pb2, staleness_pb2, trainer_pb2
@@ -137,7 +137,7 @@ async def run_worker(config: RunConfig, tokenizer: Tokenizer, pipe: Connection) 
             run_id=RUN_ID,
             engine=ReplayEngine(),
             tokenizer=tokenizer,
-            scorer=GroupScorer(pool, ListedRewards(config.rewards.values()), tokenizer, run),
+            scorer=GroupScorer(pool, RewardAllowlist(config.rewards.values()), tokenizer, run),
             episodes=episodes,
             staleness=staleness_stub(channel),
             trainer=submitter,
@@ -192,7 +192,7 @@ async def measure(
         sequences = [TrainSequence.of(group, sample, replay_mask=True) for sample in group.samples]
         (batches,) = balance_across_dp(sequences, config.trainer.micro_batch_tokens, 1)
         tokens = sum(len(each.labels) for batch in batches for each in MicroBatch(batch).sequences)
-        encode_lines(sample_lines(group))
+        encode_jsonl(sample_records(group))
         return tokens
 
     ingest, step_input = Meter(), Meter()

@@ -28,7 +28,7 @@ from aiohttp.http_exceptions import BadHttpMessage
 from benchmarks.common import simulated_workers as simulated
 from rollmesh import Credentials, v1
 from rollmesh.rpc.channels import Channel, rollout_stub, router_stub
-from rollmesh.utils.aio import all_of, cancel
+from rollmesh.utils.aio import cancel, gather_or_cancel
 from tests.support.models import make_tokenizer
 
 OURS = "rollmesh"
@@ -201,7 +201,7 @@ async def play(send: Send, conversations: list[Conversation], at_once: int) -> N
             for prompt, milliseconds in conversation:
                 await send(prompt, milliseconds)
 
-    await all_of(*(caller() for _ in range(at_once)))
+    await gather_or_cancel(*(caller() for _ in range(at_once)))
 
 
 async def measure(

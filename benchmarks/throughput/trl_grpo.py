@@ -25,7 +25,7 @@ from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.models.hub import model_folder
 from rollmesh.models.loading import compute_dtype, pick_device
 from rollmesh.rewards.registry import BUILT_INS
-from rollmesh.runs.jsonl import Record, encode_lines
+from rollmesh.runs.jsonl import Record, encode_jsonl
 from rollmesh.runs.run_dir import RunDir
 from rollmesh_cli.runtime.cpu_threads import usable_cores
 
@@ -91,7 +91,7 @@ def score(function: str, texts: list[str], labels: list[Any]) -> list[float]:
 
 def append(path: Path, line: Record) -> None:
     with path.open("ab") as file:
-        file.write(encode_lines([line]))
+        file.write(encode_jsonl([line]))
 
 
 def as_rows(config: RunConfig, dataset: Any) -> list[Record]:

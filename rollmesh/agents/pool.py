@@ -19,7 +19,7 @@ from rollmesh.plugins.errors import CallFailed
 from rollmesh.plugins.pipe import ParentEnd
 from rollmesh.plugins.subprocess import IMPORT_TIMEOUT_S, OutputLog, PluginProcess, raise_if_failed
 from rollmesh.rewards.types import Score
-from rollmesh.utils.aio import all_of
+from rollmesh.utils.aio import gather_or_cancel
 
 _FORK_TIMEOUT_S = 120
 _LOOPBACK = "127.0.0.1"
@@ -104,7 +104,7 @@ class AgentPool:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await all_of(*(server.stop() for server in self._servers.values()))
+        await gather_or_cancel(*(server.stop() for server in self._servers.values()))
 
     async def load(
         self, agents: Mapping[str, Agent], rewards: Iterable[Reward] = (), *, warm_up: bool = True

@@ -9,7 +9,7 @@ from rollmesh.v1 import generation_pb2 as pb
 _SEQUENCE_BYTES_PER_TOKEN = 8
 
 
-def context_of(model_context: int | None) -> int:
+def max_sequence_length(model_context: int | None) -> int:
     """The most tokens in a prompt and its response."""
     return min(model_context or MAX_TOKENS, MAX_TOKENS)
 
@@ -24,7 +24,7 @@ def require_repeatable(samples: int, prompt_tokens: int, *json_texts: str) -> No
         )
 
 
-def episode_rows(group: pb.Group) -> list[list[int]]:
+def episode_indices(group: pb.Group) -> list[list[int]]:
     """For each episode, the indices of its samples. A sample that names none is an episode."""
     episodes: dict[tuple[bool, int], list[int]] = {}
     for index, sample in enumerate(group.samples):

@@ -16,7 +16,7 @@ from rollmesh.generation.settings import (
     RewardStyle,
     Sampling,
 )
-from rollmesh.rewards.validation import require_coherent
+from rollmesh.rewards.validation import validate_reward
 from rollmesh.utils.json import json_object_field, to_json
 from rollmesh.v1 import generation_pb2 as pb
 
@@ -110,7 +110,7 @@ def reward_from_proto(message: pb.RewardSettings) -> Reward | None:
     }
     reward = validated(Reward, values, "reward")
     try:
-        require_coherent(reward, "reward")
+        validate_reward(reward, "reward")
     except ValueError as error:
         raise InvalidArgument(str(error)) from None
     return reward

@@ -43,7 +43,7 @@ class CausalLM:
         self.device: torch.device = model.device
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())
         self.cache_bytes_per_token = 0
-        self.lean: FusedLlama | None = None
+        self.fused_llama: FusedLlama | None = None
         self._has_sparse_gradients = False
         self._windows: list[int | None] = []
         stride = max(1, len(model.get_input_embeddings().weight) // 32)
@@ -76,11 +76,13 @@ class CausalLM:
             return
         tree = PrefixTree.of(self._probe)
         expected = self.hidden_states(tree).float()
-        self.lean = FusedLlama(self.model, self._windows, self.model.dtype, _plain_fused_linear)
+        self.fused_llama = FusedLlama(
+            self.model, self._windows, self.model.dtype, _plain_fused_linear
+        )
         gap = (self.hidden_states(tree) - expected).norm()
-        self.lean = None
+        self.fused_llama = None
         if gap <= _PROBE_TOLERANCE[self.model.dtype] * expected.norm():
-            self.lean = FusedLlama(self.model, self._windows, dtype, make)
+            self.fused_llama = FusedLlama(self.model, self._windows, dtype, make)
         else:
             log.warning("this model's layers are not those of its type, so it runs a little slower")
 
@@ -101,8 +103,8 @@ class CausalLM:
     def forward(self, tokens: Ints, positions: Ints, attend: Attention) -> Tensor:
         """The hidden states of packed tokens, which see each other as `attend` decides."""
         ids, places = (torch.from_numpy(ints).to(self.device) for ints in (tokens, positions))
-        if self.lean:
-            return self.lean(ids, places, attend)
+        if self.fused_llama:
+            return self.fused_llama(ids, places, attend)
         output = self.model.base_model(
             input_ids=ids[None],
             position_ids=places[None],

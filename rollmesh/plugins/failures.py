@@ -27,8 +27,10 @@ def describe_failure(error: BaseException) -> str:
     if isinstance(error, SyntaxError) and error.filename:
         return f"SyntaxError: {_truncate(str(error.msg))} ({error.filename}, line {error.lineno})"
     package = Path(__file__).parents[1]
-    own_code = [f"{package}/{name}" for name in ("rewards", "agents", "plugins", "utils/process")]
-    not_the_users = ("<", *own_code, str(Path(inspect.__file__).parent))
+    user_code_files = [
+        f"{package}/{name}" for name in ("rewards", "agents", "plugins", "utils/process")
+    ]
+    not_the_users = ("<", *user_code_files, str(Path(inspect.__file__).parent))
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)

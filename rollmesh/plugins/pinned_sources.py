@@ -11,7 +11,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 
-from rollmesh.runs.code_snapshot import is_installed, launched_files
+from rollmesh.runs.code_snapshot import active_snapshot_files, is_installed
 
 
 class PinnedSources(MetaPathFinder):
@@ -19,7 +19,7 @@ class PinnedSources(MetaPathFinder):
 
     def __init__(self) -> None:
         self._folders: set[Path] = set()
-        self._copies = launched_files()
+        self._copies = active_snapshot_files()
         # Each file's bytes, as Latin-1 text so that they pass through JSON.
         self.known: dict[str, str] = {}
         self._fresh: dict[str, str] = {}

@@ -10,7 +10,7 @@ from rollmesh.rewards.registry import BUILT_INS, is_remote
 from rollmesh.utils.redaction import redact_url
 
 
-class ListedRewards:
+class RewardAllowlist:
     """Keeps a request from making a worker import other code, or call another URL."""
 
     def __init__(self, rewards: Iterable[Reward], *, allows_none: bool = False) -> None:

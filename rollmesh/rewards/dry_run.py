@@ -16,14 +16,14 @@ from rollmesh.rewards.registry import is_remote
 from rollmesh.rewards.types import RewardSample, SampleContext, Score
 from rollmesh.utils.json import to_json
 
-PATIENCE_S = 15.0
+DRY_RUN_TIMEOUT_S = 15.0
 
 # From the texts of a group's responses to what a reward is given.
 GroupMaker = Callable[[Sequence[str]], tuple[list[RewardSample], list[SampleContext]]]
 
 
 @dataclass
-class Findings:
+class DryRunReport:
     """What dry runs have shown: lines for a job's summary, by their names, and warnings."""
 
     facts: dict[str, str] = field(default_factory=dict)
@@ -31,7 +31,7 @@ class Findings:
 
 
 @dataclass(frozen=True)
-class TrialRow:
+class DryRunExample:
     """The example that a reward is called on, and how to make a group of samples for it."""
 
     place: str
@@ -43,7 +43,7 @@ class TrialRow:
     is_for_agent: bool
 
 
-def trial_answers(label: Any) -> dict[str, str]:
+def dry_run_responses(label: Any) -> dict[str, str]:
     """Made-up responses for a label, each under the words that describe it."""
     text = label
     if isinstance(label, list) and label and isinstance(label[0], str | int | float):
@@ -59,11 +59,11 @@ def trial_answers(label: Any) -> dict[str, str]:
     }
 
 
-async def try_reward(
-    pool: RewardPool, key: str, reward: Reward, example: TrialRow, findings: Findings
+async def dry_run_reward(
+    pool: RewardPool, key: str, reward: Reward, example: DryRunExample, findings: DryRunReport
 ) -> None:
     """Add a reward's scores to `findings`. Raises `InputError` for a function that cannot work."""
-    timeout_s = min(reward.timeout_s or PATIENCE_S, PATIENCE_S)
+    timeout_s = min(reward.timeout_s or DRY_RUN_TIMEOUT_S, DRY_RUN_TIMEOUT_S)
     rewards = set()
     for call in reward.calls:
         outcomes = await _outcomes(pool, call, example, timeout_s)
@@ -72,7 +72,9 @@ async def try_reward(
         about = f"{describe_call(key, call)}, tried on {example.place}"
         if not scores and _is_broken(failures):
             raise InputError(f"{about}: {failures[0]}")
-        problems = {name: text for score in scores for name, text in score.complaints.items()}
+        problems = {
+            name: text for score in scores for name, text in score.component_warnings.items()
+        }
         findings.warnings += [f"{about}: {text}" for text in problems.values()]
         if all(score.reward is None for score in scores):
             outcome = str(failures[-1]) if failures else "it returned None for every trial answer"
@@ -90,10 +92,10 @@ async def try_reward(
 
 
 async def _outcomes(
-    pool: RewardPool, call: RewardCall, example: TrialRow, timeout_s: float
+    pool: RewardPool, call: RewardCall, example: DryRunExample, timeout_s: float
 ) -> dict[str, Score | CallFailed]:
     """The outcome for each made-up response, as the first of its group, until a service fails."""
-    responses = trial_answers(example.label)
+    responses = dry_run_responses(example.label)
     texts, size = list(responses.values()), example.group_size if call.mode == "group" else 1
     outcomes: dict[str, Score | CallFailed] = {}
     for first, name in enumerate(responses):

@@ -19,7 +19,7 @@ from rollmesh.plugins.pipe import Message, ParentEnd
 from rollmesh.plugins.subprocess import IMPORT_TIMEOUT_S, OutputLog, PluginProcess, raise_if_failed
 from rollmesh.rewards.registry import BUILT_INS
 from rollmesh.rewards.types import RewardSample, SampleContext, Score
-from rollmesh.utils.aio import all_of
+from rollmesh.utils.aio import gather_or_cancel
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ class LocalRunner:
         self._idle: dict[frozenset[str], list[_RewardProcess]] = defaultdict(list)
 
     async def close(self) -> None:
-        await all_of(*(process.end() for idle in self._idle.values() for process in idle))
+        await gather_or_cancel(*(process.end() for idle in self._idle.values() for process in idle))
 
     def share_secrets(self, rewards: Collection[Reward]) -> None:
         """Take from a config's rewards what is secret, and which function gets what."""

@@ -20,10 +20,10 @@ from rollmesh.rewards.registry import BUILT_INS, is_remote
 from rollmesh.rewards.remote import RemoteRunner, read_headers
 from rollmesh.rewards.retries import RetrySchedule
 from rollmesh.rewards.types import RewardSample, SampleContext, Score
-from rollmesh.rewards.validation import require_coherent
+from rollmesh.rewards.validation import validate_reward
 from rollmesh.rewards.weighted_sum import sum_parts
 from rollmesh.telemetry.logs import fields
-from rollmesh.utils.aio import all_of
+from rollmesh.utils.aio import gather_or_cancel
 from rollmesh.utils.redaction import redact_url
 
 log = logging.getLogger(__name__)
@@ -35,14 +35,14 @@ def describe_call(key: str, call: RewardCall) -> str:
     return f"{key}{part}.function = {redact_url(call.function)!r}"
 
 
-class Complaints:
+class ComponentWarningLog:
     """Logs a warning for each component that had to be left out, once."""
 
     def __init__(self) -> None:
         self._logged: set[tuple[str, str]] = set()
 
     def log(self, scorer: str, scores: Iterable[Score]) -> None:
-        for name, text in (item for score in scores for item in score.complaints.items()):
+        for name, text in (item for score in scores for item in score.component_warnings.items()):
             if (scorer, name) not in self._logged and len(self._logged) < MAX_ENTRIES:
                 self._logged.add((scorer, name))
                 log.warning("%s: %s", scorer, text)
@@ -61,7 +61,7 @@ class RewardPool:
         self._semaphore = asyncio.Semaphore(max_concurrent)
         self._local = LocalRunner(base_dir)
         self._remote = RemoteRunner()
-        self._component_warnings = Complaints()
+        self._component_warnings = ComponentWarningLog()
 
     async def __aenter__(self) -> Self:
         return self
@@ -77,7 +77,7 @@ class RewardPool:
         self._local.share_secrets(rewards.values())
         for key, reward in rewards.items():
             try:
-                require_coherent(reward, key)
+                validate_reward(reward, key)
             except ValueError as error:
                 raise InputError(str(error)) from None
             for call in reward.calls:
@@ -102,12 +102,12 @@ class RewardPool:
         async def score_by(call: RewardCall) -> list[Score]:
             size = len(samples) if call.mode == "group" else 1
             batches = [slice(start, start + size) for start in range(0, len(samples), size)]
-            scored = await all_of(
+            scored = await gather_or_cancel(
                 *(self._score_batch(reward, call, samples[b], contexts[b]) for b in batches)
             )
             return [score for scores in scored for score in scores]
 
-        by_call = await all_of(*map(score_by, reward.calls))
+        by_call = await gather_or_cancel(*map(score_by, reward.calls))
         if not reward.parts:
             return by_call[0]
         return [sum_parts(reward.parts, scores) for scores in zip(*by_call, strict=True)]
@@ -149,7 +149,7 @@ class RewardPool:
                 return _apply_on_error(reward, call, failure)
             return None
 
-        alone = await all_of(*map(fail_alone, range(len(samples))))
+        alone = await gather_or_cancel(*map(fail_alone, range(len(samples))))
         if rest := [index for index, failure in enumerate(alone) if not failure]:
             with suppress(CallFailed):
                 others = [samples[i] for i in rest], [contexts[i] for i in rest]

@@ -17,7 +17,7 @@ class BuiltIn:
         reads_label: Whether it compares with the label, or the kwarg that makes it do so. Blank
             labels, and those that are no strings or numbers, are then refused with their row.
         is_penalty: Dynamic sampling ignores it when it asks whether a group's rewards differ.
-        is_remote: It asks a model server, and `target` is a class like `JudgeQuestion`.
+        is_remote: It asks a model server, and `target` is a class like `JudgeRequest`.
     """
 
     target: str
@@ -38,7 +38,7 @@ BUILT_INS = {
     "regex": BuiltIn(f"{_HERE}.format:regex", reads_label="extract"),
     "format": BuiltIn(f"{_HERE}.format:tagged_format"),
     "overlong": BuiltIn(f"{_HERE}.format:overlong", is_penalty=True),
-    "judge": BuiltIn(f"{_HERE}.judge:JudgeQuestion", ("per_sample", "group"), is_remote=True),
+    "judge": BuiltIn(f"{_HERE}.judge:JudgeRequest", ("per_sample", "group"), is_remote=True),
 }
 
 

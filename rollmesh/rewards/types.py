@@ -86,7 +86,7 @@ class Score:
     takes_lowest: bool = field(default=False, compare=False)
 
     @property
-    def complaints(self) -> dict[str, str]:
+    def component_warnings(self) -> dict[str, str]:
         """A warning for each component that had to be left out, by its name."""
         notes = self.notes.items()
         return {name: f"component {name!r}: {text}" for name, text in notes if _LEFT_OUT in text}

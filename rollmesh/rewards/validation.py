@@ -25,7 +25,7 @@ _SAMPLE = RewardSample("", "1", [], "1.0", {}, [], "stop")
 _DUMMY_INPUT = RewardInput(_SAMPLE, SampleContext("", [], "", "", max_new_tokens=2**31), {})
 
 
-def require_coherent(reward: Reward, key: str) -> None:
+def validate_reward(reward: Reward, key: str) -> None:
     """Raise ValueError for settings that do not go together, in a config or in a request.
 
     The message starts with `key`, the place of the reward's table.

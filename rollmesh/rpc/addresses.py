@@ -34,7 +34,7 @@ def is_wildcard(address: str) -> bool:
     return ip is not None and ip.is_unspecified
 
 
-def own_host_towards(peer: str) -> str:
+def local_ip_towards(peer: str) -> str:
     """The IP address by which a peer sees this machine. Raises OSError if there is no route."""
     host, port = split_address(peer)
     routes = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_DGRAM)

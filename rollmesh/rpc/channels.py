@@ -44,11 +44,13 @@ class Channel:
     """A connection to one peer. Create it inside the event loop that will use it.
 
     It wraps gRPC's channel to add the bearer token: gRPC's own call credentials need TLS, and its
-    interceptors cost a task for each call. Without `takes_bulk`, it uses `FIXED_WINDOW`.
+    interceptors cost a task for each call. Without `large_messages`, it uses `FIXED_WINDOW`.
     """
 
-    def __init__(self, address: str, credentials: Credentials, *, takes_bulk: bool = True) -> None:
-        options: list[tuple[str, object]] = [*_OPTIONS, *([] if takes_bulk else FIXED_WINDOW)]
+    def __init__(
+        self, address: str, credentials: Credentials, *, large_messages: bool = True
+    ) -> None:
+        options: list[tuple[str, object]] = [*_OPTIONS, *([] if large_messages else FIXED_WINDOW)]
         if credentials.tls_ca:
             if name := credentials.tls_server_name:
                 options.append(("grpc.ssl_target_name_override", name))

@@ -31,7 +31,7 @@ class Quota:
                 del self._used[key]
 
 
-class Admission:
+class GenerateQuotas:
     """The quotas of `Generate`. Training has no total here: only the staleness service sets one."""
 
     def __init__(self, service: str, max_evaluations: int) -> None:

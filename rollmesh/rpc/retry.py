@@ -21,7 +21,7 @@ Reply = TypeVar("Reply")
 CALL_TIMEOUT_S = 60.0
 BULK_TIMEOUT_S = 600.0
 # Long enough for a trainer to load a large model again.
-PATIENCE_S = 900.0
+RETRY_DEADLINE_S = 900.0
 SHUTDOWN_GRACE_S = 10.0
 RETRY_PAUSE_S = 0.25
 
@@ -62,7 +62,7 @@ def is_transient(error: grpc.aio.AioRpcError) -> bool:
 
 async def with_retries(
     attempt: Callable[[], Awaitable[Reply]],
-    retry_deadline_s: float = PATIENCE_S,
+    retry_deadline_s: float = RETRY_DEADLINE_S,
     retry_if: Callable[[grpc.aio.AioRpcError], bool] = is_transient,
 ) -> Reply:
     """Retry an idempotent call, for up to `retry_deadline_s` after its first failure."""
@@ -75,7 +75,7 @@ async def with_retries(
                 raise
             if deadline is None:
                 deadline = time.monotonic() + retry_deadline_s
-                log.info("retrying after %s", describe(error))
+                log.info("retrying after %s", describe_rpc_error(error))
             if time.monotonic() >= deadline:
                 raise
             pause_s = RETRY_PAUSE_S
@@ -86,17 +86,17 @@ async def with_retries(
         await asyncio.sleep(min(pause_s, deadline - time.monotonic()))
 
 
-class PeersGone(Unavailable):
+class ShutdownTimeout(Unavailable):
     """This service is stopping, and its peers, which were probably stopped too, do not respond."""
 
 
-async def briefly_once(stopping: asyncio.Event, work: Awaitable[Reply]) -> Reply:
-    """Await `work`, but raise `PeersGone` if it outlasts `stopping` by `SHUTDOWN_GRACE_S`."""
+async def with_shutdown_grace(stopping: asyncio.Event, work: Awaitable[Reply]) -> Reply:
+    """Await `work`, but raise `ShutdownTimeout` if it outlasts `stopping` by `SHUTDOWN_GRACE_S`."""
 
     async def give_up() -> NoReturn:
         await stopping.wait()
         await asyncio.sleep(SHUTDOWN_GRACE_S)
-        raise PeersGone("the other services have stopped too")
+        raise ShutdownTimeout("the other services have stopped too")
 
     reply: Reply = await race(work, give_up())
     return reply
@@ -105,12 +105,12 @@ async def briefly_once(stopping: asyncio.Event, work: Awaitable[Reply]) -> Reply
 async def call(
     method: "grpc.aio.UnaryUnaryMultiCallable[Request, Reply]",
     request: Request,
-    retry_deadline_s: float = PATIENCE_S,
+    retry_deadline_s: float = RETRY_DEADLINE_S,
 ) -> Reply:
     """Make an idempotent unary call, with a timeout and retries."""
     return await with_retries(lambda: method(request, timeout=CALL_TIMEOUT_S), retry_deadline_s)
 
 
-def describe(error: grpc.aio.AioRpcError) -> str:
+def describe_rpc_error(error: grpc.aio.AioRpcError) -> str:
     """An RPC error's status code and details, for a message."""
     return f"{error.code().name}: {error.details()}"

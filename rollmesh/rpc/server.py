@@ -53,11 +53,13 @@ class Server:
         *,
         advertise: str | None = None,
         health_listen: str | None = None,
-        takes_bulk: bool = True,
+        large_messages: bool = True,
     ) -> None:
         self.credentials = credentials
         self.registry = CollectorRegistry()
-        self.grpc = grpc_server(Interceptor(credentials, self.registry), takes_bulk=takes_bulk)
+        self.grpc = grpc_server(
+            Interceptor(credentials, self.registry), large_messages=large_messages
+        )
         port = _bind(self.grpc, listen, server_tls(credentials) if credentials.tls_ca else None)
         self.address = advertise or f"{split_address(listen)[0]}:{port}"
         self.started = asyncio.Event()
@@ -68,12 +70,12 @@ class Server:
         self._servers = [self.grpc]
         if health_listen:
             # A plaintext port: mutual TLS would reject a probe before it names the health RPC.
-            self._servers.append(grpc_server(takes_bulk=False))
+            self._servers.append(grpc_server(large_messages=False))
             _bind(self._servers[-1], health_listen, None)
 
-    def connect(self, peer: str, *, takes_bulk: bool = True) -> Channel:
+    def connect(self, peer: str, *, large_messages: bool = True) -> Channel:
         """Open a channel to a peer, with this server's credentials."""
-        return Channel(peer, self.credentials, takes_bulk=takes_bulk)
+        return Channel(peer, self.credentials, large_messages=large_messages)
 
     async def report_health(self, *, is_serving: bool) -> None:
         """Set the status that health checks get. Calls are served either way."""
@@ -106,9 +108,9 @@ class Server:
             await asyncio.gather(*(server.stop(_STOP_GRACE_S) for server in self._servers))
 
 
-def grpc_server(*interceptors: grpc.aio.ServerInterceptor, takes_bulk: bool) -> grpc.aio.Server:
-    """A bare gRPC server with the mesh's options. `takes_bulk` is as for `Channel`."""
-    options = [*_OPTIONS, *([] if takes_bulk else FIXED_WINDOW)]
+def grpc_server(*interceptors: grpc.aio.ServerInterceptor, large_messages: bool) -> grpc.aio.Server:
+    """A bare gRPC server with the mesh's options. `large_messages` is as for `Channel`."""
+    options = [*_OPTIONS, *([] if large_messages else FIXED_WINDOW)]
     server = grpc.aio.server(options=options, interceptors=interceptors)
     # Generated code adds each method twice, as a generic handler and as a registered one. With
     # the second kind, grpc.aio waits anew on every method's task for each call that arrives.

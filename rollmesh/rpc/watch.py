@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import grpc
 
-from rollmesh.rpc.retry import RETRY_PAUSE_S, call, describe, is_transient
+from rollmesh.rpc.retry import RETRY_PAUSE_S, call, describe_rpc_error, is_transient
 from rollmesh.utils.aio import Observable
 from rollmesh.v1 import staleness_pb2 as pb
 from rollmesh.v1 import staleness_pb2_grpc
@@ -16,7 +16,7 @@ from rollmesh.v1 import staleness_pb2_grpc
 log = logging.getLogger(__name__)
 
 
-async def follow_run(
+async def watch_run(
     staleness: staleness_pb2_grpc.StalenessServiceAsyncStub,
     state: Observable[pb.RunState],
     peer: pb.Peer,
@@ -31,7 +31,7 @@ async def follow_run(
         except grpc.aio.AioRpcError as error:
             if not is_transient(error):
                 raise
-            log.info("lost the staleness service: %s", describe(error))
+            log.info("lost the staleness service: %s", describe_rpc_error(error))
         await asyncio.sleep(RETRY_PAUSE_S)
         await call(staleness.GetStatus, pb.GetStatusRequest(run_id=run_id))
 

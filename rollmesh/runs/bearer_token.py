@@ -17,7 +17,7 @@ def needs_token(configured: Credentials) -> bool:
     return not (configured.bearer_token or configured.tls_ca)
 
 
-def is_in_the_way(folder: RunDir, configured: Credentials) -> bool:
+def has_unusable_token(folder: RunDir, configured: Credentials) -> bool:
     """Whether the folder has a `token` file that cannot serve as the run's token."""
     if not os.path.lexists(folder.token):
         return False
@@ -30,12 +30,12 @@ def is_in_the_way(folder: RunDir, configured: Credentials) -> bool:
     return not (is_private and re.fullmatch(r"[!-~]{16,4096}", token))
 
 
-def secure(folder: RunDir, configured: Credentials) -> Credentials:
+def ensure_token(folder: RunDir, configured: Credentials) -> Credentials:
     """Return the run's credentials, and generate its token if it needs one.
 
     A resume keeps the token, so that its clients can go on.
     """
-    if is_in_the_way(folder, configured):
+    if has_unusable_token(folder, configured):
         folder.token.unlink()
     if not needs_token(configured):
         return configured
@@ -44,7 +44,7 @@ def secure(folder: RunDir, configured: Credentials) -> Credentials:
     return replace(configured, bearer_token=_read(folder))
 
 
-def credentials_of(folder: RunDir, config: RunConfig) -> Credentials:
+def client_credentials(folder: RunDir, config: RunConfig) -> Credentials:
     """The credentials for calling the live run in a folder.
 
     The folder's token comes before the environment's, which may be another run's.

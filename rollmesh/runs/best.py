@@ -7,13 +7,13 @@ from pydantic import ValidationError
 from rollmesh.errors import InputError
 from rollmesh.generation.settings import Frozen
 from rollmesh.runs.run_dir import RunDir
-from rollmesh.utils.atomic_io import make_folder, remove_folder, sync, write_atomically
+from rollmesh.utils.atomic_io import fsync_path, make_folder, remove_folder, write_atomically
 
 _METADATA_FILE = "rollmesh.json"
 _FIRST_STEP_FILE = "best-since"
 
 
-class Best(Frozen):
+class BestResult(Frozen):
     """The step, evaluation and mean reward of the best model so far."""
 
     step: int
@@ -33,7 +33,7 @@ def retire_best(folder: RunDir, first_step: int) -> None:
         make_folder(export.parent)
         folder.best.rename(export)
         for changed in (export.parent, folder.root):
-            sync(changed)
+            fsync_path(changed)
 
 
 def first_comparable_step(folder: RunDir) -> int:
@@ -42,11 +42,11 @@ def first_comparable_step(folder: RunDir) -> int:
     return int(path.read_text()) if path.exists() else 0
 
 
-def read_best(folder: RunDir) -> Best | None:
+def read_best(folder: RunDir) -> BestResult | None:
     """Read the best model's result, or return None if there is no best model yet."""
     path = folder.best / _METADATA_FILE
     try:
-        return Best.model_validate_json(path.read_bytes())
+        return BestResult.model_validate_json(path.read_bytes())
     except FileNotFoundError:
         if not folder.best.exists():
             return None

@@ -15,19 +15,19 @@ _METADATA_FILE = "checkpoint.json"
 _READERS = 8
 
 
-def whole_checkpoints(folder: Path) -> dict[int, Path]:
+def complete_checkpoints(folder: Path) -> dict[int, Path]:
     """The complete checkpoints by version, oldest first. Only those are named step-N."""
     steps = ((path.name.removeprefix("step-"), path) for path in folder.glob("step-*"))
     return dict(sorted((int(step), path) for step, path in steps if step.isdecimal()))
 
 
-def seal(checkpoint: Path, version: int) -> None:
+def write_checkpoint_metadata(checkpoint: Path, version: int) -> None:
     """Write checkpoint.json, once all other files of the checkpoint are written."""
     metadata = {"format": formats.CHECKPOINT, "version": version, "files": _checksums(checkpoint)}
     (checkpoint / _METADATA_FILE).write_text(json.dumps(metadata, indent=2) + "\n")
 
 
-def verify(checkpoint: Path, version: int) -> None:
+def verify_checkpoint(checkpoint: Path, version: int) -> None:
     """Raise `RunError` unless the checkpoint's version and files match its checkpoint.json."""
     try:
         metadata = json.loads((checkpoint / _METADATA_FILE).read_bytes())

@@ -5,17 +5,17 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from rollmesh.utils.atomic_io import folder_written_atomically
+from rollmesh.utils.atomic_io import atomic_folder
 
 # A launcher sets it to the snapshot's folder, so a service that starts late runs the same code.
-KEPT_CODE_VARIABLE = "ROLLMESH_KEPT_CODE"
+CODE_SNAPSHOT_VARIABLE = "ROLLMESH_KEPT_CODE"
 _INDEX = "origins.json"
 
 
 def write_snapshot(snapshot: Path, sources: Mapping[Path, bytes], base_dir: Path) -> None:
     """Write a snapshot of these sources. Its folder is private, since code may hold a key."""
     base_dir, index = base_dir.resolve(), {}
-    with folder_written_atomically(snapshot) as partial:
+    with atomic_folder(snapshot) as partial:
         # Compose shares a run's folder with its owner's group, who must be able to delete it.
         is_shared = partial.stat().st_mode & 0o2020 == 0o2020
         if not is_shared:
@@ -40,9 +40,9 @@ def snapshot_files(snapshot: Path) -> dict[Path, Path]:
     }
 
 
-def launched_files() -> dict[Path, Path]:
+def active_snapshot_files() -> dict[Path, Path]:
     """The `snapshot_files` that this process must run in place of their originals."""
-    snapshot = os.getenv(KEPT_CODE_VARIABLE)
+    snapshot = os.getenv(CODE_SNAPSHOT_VARIABLE)
     return snapshot_files(Path(snapshot)) if snapshot else {}
 
 

@@ -18,7 +18,7 @@ _FD_PATH = re.compile(r"/proc/\d+/fd/\d+")
 
 
 @contextmanager
-def held(name: Path) -> Iterator[RunDir]:
+def pin_run_dir(name: Path) -> Iterator[RunDir]:
     """Yield the pinned folder, which is created if need be. Errors from the block show its name."""
     try:
         make_folder(name)
@@ -30,19 +30,19 @@ def held(name: Path) -> Iterator[RunDir]:
     try:
         yield folder
     except (InputError, RunError) as error:
-        own_name = str(by_name(folder, name).root)
+        own_name = str(display_dir(folder, name).root)
         error.args = (re.sub(rf"{path}\b", lambda _: own_name, str(error)),)
         raise
     finally:
         os.close(descriptor)
 
 
-def by_name(folder: RunDir, name: Path) -> RunDir:
+def display_dir(folder: RunDir, name: Path) -> RunDir:
     """A pinned folder under the name to show the user: `name`, or its new one if it was moved."""
     return RunDir(name if _is_same(folder.root, name) else folder.root.resolve())
 
 
-def with_names(text: str) -> str:
+def resolve_fd_paths(text: str) -> str:
     """Replace the /proc path of each pinned folder in a message by the folder's current name."""
     return _FD_PATH.sub(lambda path: os.path.realpath(path[0]), text)
 

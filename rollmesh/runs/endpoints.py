@@ -19,7 +19,7 @@ class ServiceEntry:
     pid: int
 
 
-def write_mesh_file(folder: RunDir, run_id: str, services: Iterable[ServiceEntry]) -> None:
+def write_endpoints(folder: RunDir, run_id: str, services: Iterable[ServiceEntry]) -> None:
     """Write mesh.json."""
     mesh = {"run_id": run_id, "services": [asdict(service) for service in services]}
     write_atomically(folder.mesh, json.dumps(mesh, indent=2).encode(), b"\n")

@@ -18,7 +18,7 @@ from rollmesh.generation.settings import Frozen
 from rollmesh.runs.checkpoint_metadata import checksums
 from rollmesh.runs.code_snapshot import snapshot_files, write_snapshot
 from rollmesh.runs.run_dir import RunDir
-from rollmesh.runs.user_code import own_code
+from rollmesh.runs.user_code import user_code_files
 from rollmesh.utils.atomic_io import write_atomically
 
 # What loading reads. A model's folder may also hold its card, or another trainer's state.
@@ -39,7 +39,7 @@ class _InputsFile(Frozen):
 
 
 @dataclass(frozen=True)
-class Inputs:
+class RunInputs:
     """The fingerprints of a job's inputs. They depend on content alone, so a project may move."""
 
     fingerprints: Fingerprints
@@ -57,7 +57,7 @@ class Inputs:
             for key, table in (("model", config.model), ("teacher", config.teacher)):
                 if table and table.source and os.path.isabs(table.source):
                     found[f"the files of {key}.name"] = _model_digests(Path(table.source))
-            for place, files in own_code(config).items() if with_code else ():
+            for place, files in user_code_files(config).items() if with_code else ():
                 sources |= {file: file.read_bytes() for file in files}
                 found[f"the code of {place}"] = {
                     os.path.relpath(file, files[0].parent): xxhash.xxh3_128_hexdigest(sources[file])
@@ -80,7 +80,7 @@ class Inputs:
     def require_unchanged(self, folder: RunDir) -> None:
         """Raise `InputError` if any input differs from the run's."""
         if changes := self.changes(folder):
-            snapshot = kept_code(folder) if "the code of" in changes else None
+            snapshot = code_snapshot_dir(folder) if "the code of" in changes else None
             raise InputError(
                 f"{changes} changed since this run began, and its curves would join two different "
                 "jobs. Undo that"
@@ -88,9 +88,9 @@ class Inputs:
                 + ", start again in another --run-dir, or resume with --accept-changes"
             )
 
-    def keep(self, folder: RunDir, step: int) -> None:
+    def save(self, folder: RunDir, step: int) -> None:
         """Store the fingerprints, and a new code snapshot if the code has changed."""
-        before, snapshot = _read(folder), kept_code(folder)
+        before, snapshot = _read(folder), code_snapshot_dir(folder)
         files = snapshot_files(snapshot) if snapshot else {}
         if {path: file.read_bytes() for path, file in files.items()} != self.sources:
             snapshot = folder.code / f"step-{step}"
@@ -102,7 +102,7 @@ class Inputs:
             write_atomically(folder.inputs, now.model_dump_json(indent=2).encode(), b"\n")
 
 
-def kept_code(folder: RunDir) -> Path | None:
+def code_snapshot_dir(folder: RunDir) -> Path | None:
     """The folder of the code snapshot that the run uses, if it has one."""
     name = _read(folder).code
     return folder.code / name if name else None

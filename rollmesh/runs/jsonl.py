@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rollmesh.errors import InputError
-from rollmesh.generation.groups import episode_rows
+from rollmesh.generation.groups import episode_indices
 from rollmesh.utils.json import json_field, json_object_field
 from rollmesh.v1 import generation_pb2 as pb
 
@@ -21,7 +21,7 @@ SAME_ROW = "same_row"
 _FIRST_TAIL_BYTES = 8192
 
 
-def encode_lines(records: Iterable[Record]) -> bytes:
+def encode_jsonl(records: Iterable[Record]) -> bytes:
     """Encode records as JSONL."""
     # ASCII, since many readers also split lines at U+2028 and U+0085, which models do sample.
     return "".join(json.dumps(record, allow_nan=False) + "\n" for record in records).encode()
@@ -29,10 +29,10 @@ def encode_lines(records: Iterable[Record]) -> bytes:
 
 def read_jsonl(path: Path, columns: Columns | None = None) -> list[Record]:
     """Read a file's complete lines. It may be absent, or still being written."""
-    return list(iter_lines(path, columns))
+    return list(iter_jsonl(path, columns))
 
 
-def iter_lines(path: Path, columns: Columns | None = None) -> Iterator[Record]:
+def iter_jsonl(path: Path, columns: Columns | None = None) -> Iterator[Record]:
     """Like `read_jsonl`, for a file that may not fit in memory."""
     try:
         with path.open("rb") as file:
@@ -46,7 +46,7 @@ def iter_lines(path: Path, columns: Columns | None = None) -> Iterator[Record]:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
-def read_lines_from_step(path: Path, step: int) -> list[Record]:
+def read_jsonl_from_step(path: Path, step: int) -> list[Record]:
     """Read the records from `step` on, of a file sorted by step. It reads only the file's tail."""
     size = _FIRST_TAIL_BYTES
     while True:
@@ -90,7 +90,7 @@ def _parse(text: bytes, path: Path, location: str, columns: Columns) -> Record:
     return record
 
 
-def sample_lines(group: pb.Group, **columns: Any) -> list[Record]:
+def sample_records(group: pb.Group, **columns: Any) -> list[Record]:
     """One record for each completion or episode of a group, beginning with `columns`."""
     shared = columns | {
         "prompt": json_field(group.prompt_json, "prompt_json"),
@@ -100,7 +100,7 @@ def sample_lines(group: pb.Group, **columns: Any) -> list[Record]:
     }
     return [
         shared | _episode_record([group.samples[row] for row in rows])
-        for rows in episode_rows(group)
+        for rows in episode_indices(group)
     ]
 
 

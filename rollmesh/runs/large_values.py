@@ -27,7 +27,7 @@ MAX_INLINE_BYTES = 16 * 1024
 _PATH = re.compile(r"(\.\./){0,2}large/[0-9a-f]{32}\.json")
 
 
-def set_aside(record: Record, folder: RunDir, samples_file: Path) -> Record:
+def offload_large_values(record: Record, folder: RunDir, samples_file: Path) -> Record:
     """Write a record's large label or metadata to files, and return the fields to store instead."""
     inline, stored_in = {}, {}
     for field in filter(record.__contains__, FIELDS):
@@ -44,7 +44,7 @@ def set_aside(record: Record, folder: RunDir, samples_file: Path) -> Record:
     return inline | ({STORED_IN: stored_in} if stored_in else {})
 
 
-def with_values(record: Record, values: Record) -> Record:
+def replace_values(record: Record, values: Record) -> Record:
     """The record with these `values` in place of its label and metadata."""
     return {k: v for k, v in record.items() if k in values or k not in _REPLACED} | values
 
@@ -58,24 +58,26 @@ def _small_entries(metadata: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in metadata.items() if key in small}
 
 
-class LargeValues:
+class LargeValueReader:
     """Reads offloaded values back. It caches the last, which a group's adjacent samples share."""
 
     def __init__(self) -> None:
         self._last: dict[str, tuple[Path, Any]] = {}
 
-    def whole(self, record: Record, samples_file: Path) -> Record:
+    def restore(self, record: Record, samples_file: Path) -> Record:
         """The record as it was before its values were offloaded."""
-        values = {field: self._read(field, path) for field, path in stored(record, samples_file)}
+        values = {
+            field: self._read(field, path) for field, path in offloaded_files(record, samples_file)
+        }
         return {k: v for k, v in record.items() if k != STORED_IN} | values if values else record
 
     def _read(self, field: str, path: Path) -> Any:
         if field not in self._last or self._last[field][0] != path:
-            self._last[field] = path, json.loads(read_stored(path))
+            self._last[field] = path, json.loads(read_offloaded(path))
         return self._last[field][1]
 
 
-def stored(record: Record, samples_file: Path) -> Iterator[tuple[str, Path]]:
+def offloaded_files(record: Record, samples_file: Path) -> Iterator[tuple[str, Path]]:
     """Each offloaded field of a record, with its file."""
     names = record.get(STORED_IN)
     for field in FIELDS if isinstance(names, dict) else ():
@@ -83,7 +85,7 @@ def stored(record: Record, samples_file: Path) -> Iterator[tuple[str, Path]]:
             yield field, (samples_file.resolve().parent / name).resolve()
 
 
-def read_stored(path: Path) -> bytes:
+def read_offloaded(path: Path) -> bytes:
     """Read an offloaded value's bytes, and check them against the digest in the file's name."""
     try:
         data = path.read_bytes()

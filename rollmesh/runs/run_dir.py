@@ -20,7 +20,7 @@ class RunDir:
 
     root: Path
 
-    record = _Entry("run.json")
+    metadata = _Entry("run.json")
     token = _Entry("token")
     inputs = _Entry("inputs.json")
     code = _Entry("code")

@@ -31,7 +31,7 @@ class RunMetadata(Frozen):
     config: RunConfig
 
 
-def write_record(path: Path, metadata: RunMetadata) -> None:
+def write_run_metadata(path: Path, metadata: RunMetadata) -> None:
     """Write run.json, and run.private.json if the config has secrets."""
     redacted = json.dumps(redact(metadata.model_dump(mode="json")), indent=2, ensure_ascii=False)
     if REDACTED in redacted:
@@ -50,7 +50,7 @@ def _private_path(path: Path) -> Path:
     return path.with_suffix(".private.json")
 
 
-def read_record(path: Path, *, needs_secrets: bool = False) -> RunMetadata:
+def read_run_metadata(path: Path, *, needs_secrets: bool = False) -> RunMetadata:
     """Read run.json with its secrets, unless the folder was copied without run.private.json."""
     metadata, private = _read(path), _private_path(path)
     is_redacted = REDACTED in metadata.model_dump_json()
@@ -78,18 +78,18 @@ def _read(path: Path) -> RunMetadata:
 
 def open_run(folder: RunDir) -> RunMetadata:
     """Read a folder's run.json for display. It is redacted again, as an older file may not be."""
-    if not folder.record.exists():
+    if not folder.metadata.exists():
         inner = RunDir(folder.root / "run")
-        hint = f"; did you mean {inner.root}?" if inner.record.exists() else ""
+        hint = f"; did you mean {inner.root}?" if inner.metadata.exists() else ""
         raise InputError(f"{folder.root} is not a run's folder: it has no run.json{hint}")
-    metadata = _read(folder.record)
+    metadata = _read(folder.metadata)
     return RunMetadata.model_validate_json(json.dumps(redact(metadata.model_dump(mode="json"))))
 
 
-def previous_record(folder: RunDir, config: RunConfig) -> RunMetadata | None:
+def previous_run_metadata(folder: RunDir, config: RunConfig) -> RunMetadata | None:
     """The metadata of the run that `config` would resume, or None in a fresh folder."""
-    if not folder.record.exists():
+    if not folder.metadata.exists():
         return None
-    metadata = read_record(folder.record)
+    metadata = read_run_metadata(folder.metadata)
     require_resumable(metadata.config, config)
     return metadata

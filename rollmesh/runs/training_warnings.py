@@ -34,7 +34,7 @@ _EPISODES_CUT_OFF = (
 )
 
 
-class Advisor:
+class TrainingWarnings:
     """Watches each step's metrics for reward errors, flat rewards and truncated completions."""
 
     def __init__(self, config: RunConfig) -> None:

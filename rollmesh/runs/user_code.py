@@ -10,7 +10,7 @@ from rollmesh.config.resolve import RunConfig
 from rollmesh.runs.code_snapshot import is_installed
 
 
-def own_code(config: RunConfig) -> dict[str, list[Path]]:
+def user_code_files(config: RunConfig) -> dict[str, list[Path]]:
     """For each file or module that the config names: its file, then the files that it imports."""
     calls = [call for reward in config.rewards.values() for call in reward.parts or (reward,)]
     names = [call.function for call in calls] + [agent.function for agent in config.agents.values()]

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any
 
-from rollmesh.runs.dir_handle import with_names
+from rollmesh.runs.dir_handle import resolve_fd_paths
 from rollmesh.utils.redaction import redact_text
 from rollmesh.v1.generation_pb2 import GenerateRequest
 
@@ -24,13 +24,13 @@ def group_id(capacity_token: str) -> str:
     return capacity_token[:_GROUP_ID_CHARACTERS]
 
 
-def follow_group(capacity_token: str) -> None:
+def bind_group_id(capacity_token: str) -> None:
     """Tag all later log lines of this task, and of tasks that it starts, with the group's id."""
     _group.set(group_id(capacity_token))
 
 
-def follow_request(request: GenerateRequest) -> None:
-    """Like `follow_group`. A request without a capacity token is tagged with its `log_id`."""
+def bind_request_id(request: GenerateRequest) -> None:
+    """Like `bind_group_id`. A request without a capacity token is tagged with its `log_id`."""
     _group.set(group_id(request.capacity_token) or request.log_id[:_MAX_LOG_ID_CHARACTERS])
 
 
@@ -67,5 +67,5 @@ class JsonFormatter(logging.Formatter):
 
     def _sanitize(self, value: object) -> object:
         if isinstance(value, str):
-            return with_names(redact_text(value, self._secrets))
+            return resolve_fd_paths(redact_text(value, self._secrets))
         return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -15,7 +15,7 @@ from rollmesh.rpc.addresses import split_address
 SECONDS_BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600, 3600)
 
 
-class Computed(Collector):
+class CallbackCollector(Collector):
     """A collector that calls `make` at each scrape, on the scraper's thread."""
 
     def __init__(self, registry: CollectorRegistry, make: Callable[[], Iterable[Metric]]) -> None:
@@ -26,7 +26,7 @@ class Computed(Collector):
         return self._make()
 
 
-class PhaseClock(Collector):
+class PhaseTimer(Collector):
     """A counter of seconds by phase. The current phase counts too, so a long wait shows at once."""
 
     def __init__(

@@ -30,7 +30,7 @@ class Observable(Generic[T]):
             await self._changed.wait()
         return self.value
 
-    async def other_than(self, value: T) -> T:
+    async def wait_for_change(self, value: T) -> T:
         """Wait until the value differs from `value`, and return it."""
         return await self.until(lambda current: current != value)
 
@@ -45,7 +45,7 @@ async def race(*awaitables: Awaitable[Any]) -> Any:
     return next(task for task in tasks if task in done).result()
 
 
-async def all_of(*awaitables: Awaitable[T]) -> list[T]:
+async def gather_or_cancel(*awaitables: Awaitable[T]) -> list[T]:
     """Like `asyncio.gather`, but the first error also cancels the rest."""
     tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
     try:
@@ -76,7 +76,7 @@ async def shield(work: Awaitable[T]) -> T:
     return result
 
 
-async def on_own_thread(work: Callable[[], T]) -> T:
+async def to_daemon_thread(work: Callable[[], T]) -> T:
     """Like `asyncio.to_thread`, but on a daemon thread, so stuck work cannot block the exit."""
     result: Future[T] = Future()
     result.set_running_or_notify_cancel()

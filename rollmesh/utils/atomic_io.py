@@ -21,16 +21,16 @@ PARTIAL = ".partial"
 def write_atomically(path: Path, *chunks: bytes, private: bool = False) -> None:
     """Replace a file with these bytes. A private file has mode 600 from its creation."""
     with partial_file(path) as partial:
-        with naming(path):
+        with path_in_errors(path):
             partial.touch(0o600 if private else 0o666)
             with partial.open("wb") as file:
                 file.writelines(chunks)
-        put_in_place(partial, path)
+        move_into_place(partial, path)
 
 
 @contextmanager
 def partial_file(path: Path) -> Iterator[Path]:
-    """Yield a temporary path beside `path`. It is removed unless `put_in_place` has moved it."""
+    """Yield a temporary path beside `path`. It is removed unless `move_into_place` has moved it."""
     make_folder(path.parent)
     partial = path.with_name(f".{path.name[:64]}.{uuid.uuid4().hex}{PARTIAL}")
     try:
@@ -39,24 +39,24 @@ def partial_file(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def put_in_place(partial: Path, path: Path) -> None:
+def move_into_place(partial: Path, path: Path) -> None:
     """Durably rename a finished `partial_file` to its final path."""
-    with naming(path):
-        sync(partial)
+    with path_in_errors(path):
+        fsync_path(partial)
         partial.replace(path)
-        sync(path.parent)
+        fsync_path(path.parent)
 
 
 def append(path: Path, data: bytes) -> None:
     """Durably append to an existing file. A crash may leave only a part of `data` there."""
-    with naming(path):
+    with path_in_errors(path):
         with path.open("ab") as file:
             file.write(data)
-        sync(path)
+        fsync_path(path)
 
 
 @contextmanager
-def folder_written_atomically(path: Path) -> Iterator[Path]:
+def atomic_folder(path: Path) -> Iterator[Path]:
     """Yield an empty folder, which takes the place of `path` once the block has filled it."""
     partial = path.with_name(f".{path.name}{PARTIAL}")
     replaced = path.with_name(f".{path.name}.old{PARTIAL}")
@@ -70,11 +70,11 @@ def folder_written_atomically(path: Path) -> Iterator[Path]:
             if entry.is_file():
                 # safetensors makes its files private, whatever the umask.
                 entry.chmod(partial.stat().st_mode & 0o666)
-            sync(entry)
+            fsync_path(entry)
         if path.exists():
             path.rename(replaced)
         partial.rename(path)
-        sync(path.parent)
+        fsync_path(path.parent)
     finally:
         remove_folder(partial)
     remove_folder(replaced)
@@ -85,7 +85,7 @@ def make_folder(path: Path) -> None:
     if not path.is_dir():
         make_folder(path.parent)
         path.mkdir(exist_ok=True)
-        sync(path.parent)
+        fsync_path(path.parent)
 
 
 def remove_folder(path: Path) -> None:
@@ -94,12 +94,12 @@ def remove_folder(path: Path) -> None:
         doomed = path.with_name(f".{path.name}.removed{PARTIAL}")
         remove_folder(doomed)
         path = path.rename(doomed)
-        sync(path.parent)
+        fsync_path(path.parent)
     if path.exists():
         shutil.rmtree(path)
 
 
-def remove_unfinished(path: Path) -> None:
+def remove_partials(path: Path) -> None:
     """Delete what crashed writes left of this path, or within it. No write may be under way."""
     for leftover in [*path.parent.glob(f".{path.name}*{PARTIAL}"), *path.rglob(f".*{PARTIAL}")]:
         if leftover.is_dir():
@@ -109,7 +109,7 @@ def remove_unfinished(path: Path) -> None:
 
 
 @contextmanager
-def naming(path: Path) -> Iterator[None]:
+def path_in_errors(path: Path) -> Iterator[None]:
     """Add `path` to any OSError from the block. The error of a full disk names no file."""
     try:
         yield
@@ -117,7 +117,7 @@ def naming(path: Path) -> Iterator[None]:
         raise OSError(error.errno, error.strerror, str(path)) from error
 
 
-def sync(path: Path) -> None:
+def fsync_path(path: Path) -> None:
     """Flush a file or a folder to disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -127,10 +127,10 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def exclusive_lock(path: Path, busy_message: str, patience_s: float = 0) -> Iterator[None]:
+def exclusive_lock(path: Path, busy_message: str, wait_s: float = 0) -> Iterator[None]:
     """Hold a file lock, which the kernel releases however its holder dies.
 
-    If another process still has it after `patience_s`, raise `InputError` with `busy_message`.
+    If another process still has it after `wait_s`, raise `InputError` with `busy_message`.
     """
     try:
         make_folder(path.parent)
@@ -138,7 +138,7 @@ def exclusive_lock(path: Path, busy_message: str, patience_s: float = 0) -> Iter
     except OSError as error:
         raise InputError(f"cannot write in {path.parent}: {error.strerror}") from None
     with file:
-        deadline = time.monotonic() + patience_s
+        deadline = time.monotonic() + wait_s
         for attempt in itertools.count():
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -37,7 +37,7 @@ class WeightSnapshot:
             raise NotFound("a later version has replaced those weights")
 
 
-class Sender:
+class SnapshotSender:
     """Streams snapshots for `FetchWeights`, and counts the bytes."""
 
     def __init__(self, registry: CollectorRegistry) -> None:

@@ -29,9 +29,9 @@ from tests.support.models import CONTEXT, END, TOKENIZER_SIZE, VOCABULARY, refer
 from tests.support.sessions import (
     behaviour_logprobs,
     caller_folder,
+    episode_context,
     reference_logprobs,
     sampled_text,
-    setting_for,
     three_turns,
 )
 from tests.support.training import trainer
@@ -251,7 +251,7 @@ async def test_the_trainer_scores_an_episode_with_tool_calls_as_it_was_sampled(r
     folder = caller_folder(tiny)
     model, tokenizer = tf.AutoModelForCausalLM.from_pretrained(folder), Tokenizer(str(folder))
     await rig.load(model, version=1)
-    context = setting_for(rig.engine, tokenizer)
+    context = episode_context(rig.engine, tokenizer)
     samples = await asyncio.gather(*(three_turns(context, seed) for seed in range(6)))
     assert len({tuple(sample.token_ids) for sample in samples}) == 6
 

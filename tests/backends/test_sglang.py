@@ -73,7 +73,7 @@ async def assert_can_be_a_teacher(rig, model, monkeypatch):
     monkeypatch.setenv(TEACHER_KEY_VARIABLE, key_of(http))
     async with RemoteTeacher(http.url) as teacher:
         with pytest.raises(InputError, match="has no tokenizer"):
-            await teacher.meet(rig.tokenizer)
+            await teacher.wait_until_ready(rig.tokenizer)
         await teacher.score(group)
     for sample in group.samples:
         ids = list(sample.token_ids)
@@ -98,9 +98,9 @@ async def assert_a_teachers_tokenizer_is_compared(rig, monkeypatch):
     shifted = copy.copy(rig.tokenizer)
     shifted.decode = lambda ids: rig.tokenizer.decode([token + 1 for token in ids])
     async with RemoteTeacher(http_of(rig).url) as teacher:
-        await teacher.meet(rig.tokenizer)
+        await teacher.wait_until_ready(rig.tokenizer)
         with pytest.raises(InputError, match=r"another tokenizer.*the id 0 is '!' there"):
-            await teacher.meet(shifted)
+            await teacher.wait_until_ready(shifted)
 
 
 async def assert_asks_again_for_lost_experts(rig, model, monkeypatch):

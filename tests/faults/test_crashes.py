@@ -13,7 +13,7 @@ import pytest
 
 from rollmesh.errors import InputError, RunError
 from rollmesh.runs.run_dir import RunDir
-from rollmesh.runs.run_metadata import RunMetadata, read_record
+from rollmesh.runs.run_metadata import RunMetadata, read_run_metadata
 from rollmesh_cli.commands.audit import audit
 from rollmesh_trainer.distributed.worker_group import WorkerGroup
 from tests.support.crashes import Disk
@@ -213,7 +213,7 @@ def test_a_record_from_before_a_key_or_a_derived_value_existed_is_completed(job)
     del tables["security"], tables["optimizer"]["weight_decay"], tables["eval"][0]["pass_reward"]
     del tables["sampling"]["use_rollout_sampling_mask"], tables["weights"]["bucket_bytes"]
     (job.folder / "run.json").write_text(json.dumps(stored))
-    assert read_record(job.folder / "run.json").config == config
+    assert read_run_metadata(job.folder / "run.json").config == config
 
 
 async def test_replayed_steps_keep_their_learning_rate_in_a_run_that_is_extended(

@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from rollmesh.runs.run_dir import RunDir
-from rollmesh.runs.run_metadata import RunMetadata, write_record
+from rollmesh.runs.run_metadata import RunMetadata, write_run_metadata
 from rollmesh.utils.aio import race
 from rollmesh_cli.launcher.child import Child
 from rollmesh_cli.launcher.supervisor import Supervisor
@@ -60,7 +60,7 @@ def test_a_job_that_fails_before_its_first_step_names_the_cause_and_can_be_repai
 
 async def start_supervisor(job, monkeypatch, tell):
     folder, record = RunDir(job.run_dir), RunMetadata(run_id="id", config=job.load())
-    write_record(folder.record, record)
+    write_run_metadata(folder.metadata, record)
     monkeypatch.setattr(os, "environ", job.env)
     supervisor = Supervisor(record, folder, tell, with_driver=True)
     await supervisor.start()

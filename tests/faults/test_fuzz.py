@@ -20,7 +20,7 @@ from rollmesh.generation.routed_experts import RoutingShape, experts_from_proto
 from rollmesh.generation.sampling_mask import Supports
 from rollmesh.rpc import message_limits
 from rollmesh.rpc.server import Server
-from rollmesh.runs.jsonl import encode_lines, sample_lines
+from rollmesh.runs.jsonl import encode_jsonl, sample_records
 from rollmesh.utils.json import parse_json, to_json
 from rollmesh.v1 import staleness_pb2 as pb
 from rollmesh.v1 import weights_pb2
@@ -137,7 +137,7 @@ async def test_a_group_that_passes_validation_takes_a_finite_step(job, tiny, gro
         except InvalidArgument:
             refused += 1
             continue
-        encode_lines(sample_lines(mutant))
+        encode_jsonl(sample_records(mutant))
         # Most mutants differ only in what a step never reads.
         for sample in mutant.samples:
             for name in ("text", "reward_error", "components", "reward_notes"):

@@ -12,7 +12,7 @@ from contextlib import closing
 
 import pytest
 
-from rollmesh.errors import InputError, RunError, Stuck
+from rollmesh.errors import InputError, RunError, StuckThread
 from rollmesh.runs.jsonl import read_jsonl
 from rollmesh.runs.run_dir import RunDir
 from rollmesh_cli.commands.audit import audit
@@ -82,7 +82,7 @@ async def test_a_trainer_that_hangs_in_a_step_gives_up_and_loses_nothing(job, mo
 
     config = scripted_config(job, steps=1, checkpoint_every=5)
     hasty = config.trainer.model_copy(update={"timeout_s": 1.5})
-    with monkeypatch.context() as patch, pytest.raises(Stuck, match=r"timeout_s \(1\.5 s\)"):
+    with monkeypatch.context() as patch, pytest.raises(StuckThread, match=r"timeout_s \(1\.5 s\)"):
         patch.setattr(FsdpBackend, "run", hang)
         patch.setattr(
             WorkerGroup, "shutdown", lambda *_, **__: pytest.fail("ranks would wait here")

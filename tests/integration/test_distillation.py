@@ -81,15 +81,15 @@ def test_a_remote_teacher_alone_teaches_and_the_kl_survives_a_restart(job, teach
 async def test_a_remote_teacher_with_another_tokenizer_or_none_at_all_stops_the_run(
     teacher, tiny, monkeypatch
 ):
-    monkeypatch.setattr("rollmesh_trainer.algorithms.remote_teacher.PATIENCE_S", 0)
+    monkeypatch.setattr("rollmesh_trainer.algorithms.remote_teacher.RETRY_DEADLINE_S", 0)
     student = Tokenizer(str(tiny.folder("llama")))
     async with RemoteTeacher(f"{teacher.url}/generate") as remote:
-        await remote.meet(student)
+        await remote.wait_until_ready(student)
         teacher.id_shift = 1
         with pytest.raises(InputError, match=r"another tokenizer.*the id 0 is .* and '!' here"):
-            await remote.meet(student)
+            await remote.wait_until_ready(student)
         teacher.busy_at = range(1000)
         with pytest.raises(RunError, match="answered 503"):
-            await remote.meet(student)
+            await remote.wait_until_ready(student)
         with pytest.raises(RunError, match="answered 503"):
             await asyncio.wait_for(remote.stop_the_run_if_lost(), 10)

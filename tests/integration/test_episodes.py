@@ -14,9 +14,9 @@ from rollmesh.algorithms.advantages.dr_grpo import dr_grpo
 from rollmesh.errors import InputError, Internal, InvalidArgument
 from rollmesh.generation.agent import agent_to_proto
 from rollmesh.generation.proto_convert import mask_to_proto, reward_to_proto, sampling_to_proto
-from rollmesh.rewards.allowlist import ListedRewards
+from rollmesh.rewards.allowlist import RewardAllowlist
 from rollmesh.rewards.pool import RewardPool
-from rollmesh.runs.jsonl import sample_lines
+from rollmesh.runs.jsonl import sample_records
 from rollmesh.runs.samples import response_text
 from rollmesh.utils.aio import Observable
 from rollmesh.v1 import GenerateRequest, Message, Prompt, Purpose, RunState, WeightsId
@@ -57,7 +57,7 @@ def working(job, tiny):
             running_episodes(config, registry) as episodes,
         ):
             await rig.engine.rename_weights(WeightsId(digest=rig.engine.digest))
-            allowlist = ListedRewards(config.rewards.values())
+            allowlist = RewardAllowlist(config.rewards.values())
             scorer = GroupScorer(rewards, allowlist, rig.tokenizer, Observable(RunState()))
             metrics = WorkerMetrics(registry)
             worker = Worker(
@@ -86,7 +86,7 @@ def working(job, tiny):
 async def test_an_agent_that_misbehaves_harms_no_other_episode(working):
     vices = "raises", "crashes", "blocks", "insists", "silent", "babbles", "scores"
     async with working("agent.timeout_s=4") as (generate, registry):
-        lines = sample_lines(await generate(9, *vices))
+        lines = sample_records(await generate(9, *vices))
         wait_until(
             lambda: (
                 ["sleep", "987"]
@@ -126,7 +126,7 @@ async def test_an_episode_of_several_samples_counts_once(working, job):
     async with working() as (generate, _):
         group = await generate(3, "forks")
     check_content(group, 288, 512)
-    lines = sample_lines(group)
+    lines = sample_records(group)
     assert (len(group.samples), len(lines)) == (4, 3)
     mean = sum(line["reward"] for line in lines) / 3
     expected = [sample.reward - mean for sample in group.samples]

@@ -10,7 +10,7 @@ from selenium.webdriver import ActionChains
 from selenium.webdriver.support.select import Select
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from rollmesh.runs.jsonl import encode_lines
+from rollmesh.runs.jsonl import encode_jsonl
 from tests.support.jobs import settings, write_rows
 from tests.support.tools import program
 
@@ -198,11 +198,11 @@ def test_the_report_of_a_long_run_stays_small_and_that_of_a_new_one_opens(
 
     steps = range(1, 5001)
     for name, line in (("metrics", finished.metrics()[0]), ("timeline", finished.timeline()[0])):
-        (tmp_path / f"{name}.jsonl").write_bytes(encode_lines(line | {"step": s} for s in steps))
+        (tmp_path / f"{name}.jsonl").write_bytes(encode_jsonl(line | {"step": s} for s in steps))
     (tmp_path / "samples").mkdir()
     for step in steps[::25]:
         sample = finished.samples()[0] | {"step": step, "response": "long " * 2000}
-        (tmp_path / f"samples/step-{step:06d}.jsonl").write_bytes(encode_lines([sample] * 40))
+        (tmp_path / f"samples/step-{step:06d}.jsonl").write_bytes(encode_jsonl([sample] * 40))
     find = open_report(browser, finished, tmp_path)
     assert (tmp_path / "report.html").stat().st_size < 8e6
     assert "a part of the set" in find("#shown")[0].text

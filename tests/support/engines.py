@@ -56,10 +56,10 @@ def random_prompts(count, longest=30):
 class Rig:
     """An engine, with short ways to call it."""
 
-    def __init__(self, engine, tokenizer, policy=None):
+    def __init__(self, engine, tokenizer, causal_lm=None):
         self.engine = engine
         self.tokenizer = tokenizer
-        self.policy = policy
+        self.causal_lm = causal_lm
 
     def stream(self, prompt, *args, **options):
         return self.engine.generate(ModelInput(prompt), *args, **options)
@@ -78,8 +78,8 @@ class Rig:
         await self.engine.load_weights(weights, manifest, buffer)
 
     def parameter(self, name):
-        if name in self.policy.parameters:
-            return self.policy.parameters[name]
+        if name in self.causal_lm.parameters:
+            return self.causal_lm.parameters[name]
         load = self.engine._engine_weights._loaders[name][0]
         fused, (index,) = load.func.__self__, load.args
         slices = [fused._weight] if torch.is_tensor(fused._weight) else fused._weight._slices
@@ -87,7 +87,7 @@ class Rig:
 
     def watch_passes(self, on_pass):
         """Calls `on_pass` with the number of tokens in each forward pass."""
-        embedding = self.policy.model.get_input_embeddings()
+        embedding = self.causal_lm.model.get_input_embeddings()
         embedding.register_forward_pre_hook(lambda _, inputs: on_pass(inputs[0].numel()))
 
 
@@ -109,8 +109,8 @@ def cancel_the_others(failed):
 
 
 def running_engine(folder, max_samples=256, dtype=torch.float32):
-    policy, tokenizer = load_causal_lm(folder, dtype), Tokenizer(str(folder))
-    return running(Rig(TorchEngine(policy, tokenizer, max_samples), tokenizer, policy))
+    causal_lm, tokenizer = load_causal_lm(folder, dtype), Tokenizer(str(folder))
+    return running(Rig(TorchEngine(causal_lm, tokenizer, max_samples), tokenizer, causal_lm))
 
 
 def running_sglang(job, *assignments):

@@ -13,7 +13,7 @@ from pathlib import Path
 from rollmesh.config.resolve import ResolvedWeights
 from rollmesh.errors import InputError, RunError
 from rollmesh.runs.run_dir import RunDir
-from rollmesh.runs.run_metadata import read_record
+from rollmesh.runs.run_metadata import read_run_metadata
 from rollmesh.weights.buffer import WeightBuffer
 from rollmesh_cli.commands.audit import audit
 from tests.support.one_process import differences, outcome, train
@@ -37,7 +37,7 @@ def error_of(work):
 
 
 def stop_and_resume(root, full, calm):
-    config = read_record(RunDir(root).record).config
+    config = read_run_metadata(RunDir(root).metadata).config
 
     def fill_in_time(slot):
         if slot >= FILLING_SLOT:

@@ -19,7 +19,7 @@ from rollmesh.rpc.credentials import Credentials
 from rollmesh.rpc.retry import call
 from rollmesh.rpc.server import Server
 from rollmesh.rpc.watch import is_over
-from rollmesh.runs.jsonl import encode_lines, read_jsonl, sample_lines
+from rollmesh.runs.jsonl import encode_jsonl, read_jsonl, sample_records
 from rollmesh.runs.run_dir import RunDir
 from rollmesh.utils.aio import race
 from rollmesh.v1 import generation_pb2 as pb
@@ -94,9 +94,9 @@ async def _drive(config, peers, credentials, before_group):
 
 async def _evaluate(config, run, ledger, trainer_servicer):
     (name,), version = run.holds, run.weights.version
-    lines = sample_lines(group(config, 0, run.weights), name=name, step=version)
+    lines = sample_records(group(config, 0, run.weights), name=name, step=version)
     request = trainer_pb2.RecordEvaluationRequest(
-        run_id=run.run_id, name=name, version=version, chunk=encode_lines(lines)
+        run_id=run.run_id, name=name, version=version, chunk=encode_jsonl(lines)
     )
     await trainer_servicer.RecordEvaluation(iter([request]))
     result = staleness_pb2.Evaluation(

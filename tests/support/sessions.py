@@ -92,7 +92,7 @@ def caller_folder(tiny, kind="llama"):
     return folder
 
 
-class Script:
+class ScriptedEngine:
     """An engine that says what it is told to, a token at a time, under the engines' stop rule."""
 
     is_float32 = False
@@ -116,7 +116,7 @@ class Script:
                 return
 
 
-def setting_for(engine, tokenizer, *, training=True, draw=MASKED, experts=False, **agent):
+def episode_context(engine, tokenizer, *, training=True, draw=MASKED, experts=False, **agent):
     settings = sampling(**{"max_new_tokens": 100} | draw)
     limits = Agent(**{"function": "agent.py:run", "max_turns": 16, "on_error": "unscored"} | agent)
     prompt = Prompt([0], QUESTION, {}, "go")

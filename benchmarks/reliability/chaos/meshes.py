@@ -16,7 +16,7 @@ from benchmarks.common.harness import ROLLMESH, set_flags
 from benchmarks.reliability.chaos.network import Link, Relay
 from rollmesh.client import Client
 from rollmesh.config.load import load_config
-from rollmesh.runs.bearer_token import credentials_of
+from rollmesh.runs.bearer_token import client_credentials
 from rollmesh.runs.run_dir import RunDir
 from rollmesh.v1 import staleness_pb2 as pb
 from rollmesh_cli.runtime.service_options import PEERS
@@ -158,7 +158,7 @@ class Mesh:
             self._client = None
         if self._client is None:
             staleness, router = addresses
-            credentials = credentials_of(self.folder, self.config)
+            credentials = client_credentials(self.folder, self.config)
             client = Client(
                 staleness=staleness, router=router, patience_s=0, credentials=credentials
             )

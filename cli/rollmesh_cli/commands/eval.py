@@ -12,7 +12,7 @@ import typer
 from rollmesh.config.resolve import ResolvedAlgorithm, RunConfig
 from rollmesh.config.sections.algorithm import AlgorithmSection
 from rollmesh.errors import InputError
-from rollmesh.runs.jsonl import Record, encode_lines, read_jsonl
+from rollmesh.runs.jsonl import Record, encode_jsonl, read_jsonl
 from rollmesh.runs.run_dir import RunDir
 from rollmesh_cli.commands.flags import ConfigPath, Sets, Unsets, load_job
 from rollmesh_cli.commands.train import launch
@@ -55,7 +55,7 @@ def evaluate(spawner: Spawner, config: RunConfig, run_dir: Path | None, *, as_js
         )
         lines = read_jsonl(RunDir(Path(folder)).evals)
     for line in lines:
-        print(encode_lines([line]).decode() if as_json else f"{_summary(line)}\n", end="")
+        print(encode_jsonl([line]).decode() if as_json else f"{_summary(line)}\n", end="")
     return status
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from rollmesh.errors import InputError
-from rollmesh.runs.jsonl import encode_lines
+from rollmesh.runs.jsonl import encode_jsonl
 from rollmesh_cli.demo_task import lookup_task
 
 
@@ -22,8 +22,8 @@ def demo_files() -> dict[str, bytes]:
     train, test = lookup_task()
     return {
         "config.toml": _template("config.toml"),
-        "train.jsonl": encode_lines(train),
-        "test.jsonl": encode_lines(test),
+        "train.jsonl": encode_jsonl(train),
+        "test.jsonl": encode_jsonl(test),
     }
 
 

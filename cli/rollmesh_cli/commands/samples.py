@@ -14,8 +14,8 @@ from typing import Annotated
 import typer
 
 from rollmesh.errors import InputError
-from rollmesh.runs.jsonl import Record, iter_lines
-from rollmesh.runs.large_values import LargeValues
+from rollmesh.runs.jsonl import Record, iter_jsonl
+from rollmesh.runs.large_values import LargeValueReader
 from rollmesh.runs.run_dir import RunDir
 from rollmesh.runs.run_metadata import open_run
 from rollmesh.runs.samples import (
@@ -96,7 +96,7 @@ def show_samples(folder: RunDir, selection: Selection, *, as_json: bool) -> None
         scored = (each for each in found if each[0]["reward"] is not None)
         found = heapq.nsmallest(room, scored, key=lambda each: sign * each[0]["reward"])
     found = iter(found)
-    shown = starmap(LargeValues().whole, islice(found, selection.limit or None))
+    shown = starmap(LargeValueReader().restore, islice(found, selection.limit or None))
     count = _print_json(shown) if as_json else _print_groups(shown)
     if not count:
         print("No sample matches.", file=sys.stderr)
@@ -118,7 +118,7 @@ def _read(folder: RunDir, selection: Selection) -> Iterator[tuple[Record, Path]]
     for number, path in files.items():
         # Dropped groups lie in a file for each slot, and all others in a file for each step.
         if selection.dropped or number in steps:
-            lines = filter(selection.matches, iter_lines(path))
+            lines = filter(selection.matches, iter_jsonl(path))
             yield from ((line, path) for line in lines if line["step"] in steps)
 
 

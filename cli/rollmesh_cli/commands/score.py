@@ -21,7 +21,7 @@ from rollmesh.errors import InputError, RunError
 from rollmesh.plugins import subprocess
 from rollmesh.rewards.pool import RewardPool
 from rollmesh.rewards.types import RewardSample, SampleContext, Score
-from rollmesh.runs.large_values import LargeValues
+from rollmesh.runs.large_values import LargeValueReader
 from rollmesh.utils.aio import cancel
 from rollmesh.utils.json import parse_json
 from rollmesh.utils.redaction import secrets_in
@@ -143,7 +143,7 @@ async def _score_responses(
         for response, score in zip(group, await task, strict=True):
             more = {"components": score.components, "notes": score.notes, "error": score.error}
             print(json.dumps({"reward": score.reward} | {k: v for k, v in more.items() if v}))
-            for name, text in score.complaints.items():
+            for name, text in score.component_warnings.items():
                 if name not in complained:
                     complained.add(name)
                     print(
@@ -188,12 +188,14 @@ def _groups(responses: list[_Response], mode: str) -> Iterator[list[_Response]]:
 
 
 def _read_responses(path: Path) -> Iterator[_Response]:
-    large = LargeValues()
+    large = LargeValueReader()
     for line, text in enumerate(read_text(path).split("\n"), start=1):
         if text := text.lstrip("\ufeff").strip():
             try:
                 row = parse_json(text)
-                yield _read_response(line, large.whole(row, path) if isinstance(row, dict) else row)
+                yield _read_response(
+                    line, large.restore(row, path) if isinstance(row, dict) else row
+                )
             except ValueError as error:
                 raise InputError(f"{path}, line {line}: {error}") from None
 

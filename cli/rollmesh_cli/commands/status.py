@@ -14,7 +14,7 @@ from rollmesh.errors import InputError, RunError
 from rollmesh.rpc.addresses import is_address
 from rollmesh.rpc.channels import Channel, router_stub, staleness_stub
 from rollmesh.rpc.credentials import Credentials
-from rollmesh.runs.bearer_token import credentials_of
+from rollmesh.runs.bearer_token import client_credentials
 from rollmesh.runs.endpoints import read_addresses
 from rollmesh.runs.jsonl import read_jsonl
 from rollmesh.runs.run_dir import RunDir
@@ -75,7 +75,7 @@ def _describe_folder(folder: RunDir) -> DescribeRunResponse:
             "address"
         )
     run_id, addresses = read_addresses(folder)
-    credentials = credentials_of(folder, record.config)
+    credentials = client_credentials(folder, record.config)
     try:
         run = asyncio.run(_describe(addresses["router"], credentials))
     except RunError:

@@ -4,7 +4,7 @@ from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import InputError
 from rollmesh.runs.jsonl import read_jsonl
 from rollmesh.runs.run_dir import RunDir
-from rollmesh.runs.run_metadata import read_record
+from rollmesh.runs.run_metadata import read_run_metadata
 
 
 def protect_results(folder: RunDir, config: RunConfig) -> None:
@@ -12,9 +12,9 @@ def protect_results(folder: RunDir, config: RunConfig) -> None:
 
     That is a run of no steps. A run that trains evaluates its first weights again by itself.
     """
-    if not folder.record.exists():
+    if not folder.metadata.exists():
         return
-    was_training = bool(read_record(folder.record).config.run.steps)
+    was_training = bool(read_run_metadata(folder.metadata).config.run.steps)
     if was_training and config.run.steps:
         return
     if read_jsonl(folder.evals) or any(folder.samples.rglob("*-*.jsonl")):

@@ -19,7 +19,7 @@ from typing import Any
 
 import psutil
 
-from rollmesh.utils.aio import on_own_thread
+from rollmesh.utils.aio import to_daemon_thread
 from rollmesh.utils.process import adopt_orphans, die_with_parent
 from rollmesh_cli.launcher.job_control import Clock
 from rollmesh_cli.runtime.command_line import set_command_line
@@ -36,7 +36,7 @@ class ForkedProcess:
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self._status = asyncio.create_task(
-            on_own_thread(lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+            to_daemon_thread(lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
         )
 
     @property
@@ -77,7 +77,7 @@ class ForkServer:
     ) -> ForkedProcess | None:
         """Start `rollmesh ARGUMENTS` once the imports are done. None if the server has ended."""
         request = json.dumps({"arguments": arguments, "variables": variables}).encode()
-        self._ready = self._ready or asyncio.create_task(on_own_thread(self._receive))
+        self._ready = self._ready or asyncio.create_task(to_daemon_thread(self._receive))
         try:
             await asyncio.shield(self._ready)
             # The rest blocks for some milliseconds, so that no cancellation can lose a process.

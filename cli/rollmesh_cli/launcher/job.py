@@ -14,11 +14,11 @@ from rollmesh.rpc.credentials import (
     require_acceptable_certificate,
 )
 from rollmesh.runs import bearer_token
-from rollmesh.runs.dir_handle import by_name, held
-from rollmesh.runs.inputs import Inputs
+from rollmesh.runs.dir_handle import display_dir, pin_run_dir
+from rollmesh.runs.inputs import RunInputs
 from rollmesh.runs.jsonl import read_jsonl
 from rollmesh.runs.run_dir import RunDir
-from rollmesh.runs.run_metadata import read_record
+from rollmesh.runs.run_metadata import read_run_metadata
 from rollmesh.runs.samples import numbered_files
 from rollmesh.utils.atomic_io import exclusive_lock
 from rollmesh.utils.redaction import secrets_in
@@ -65,18 +65,18 @@ def run_job(
     if configured.tls_ca:
         require_acceptable_certificate(configured, "127.0.0.1")
     with ExitStack() as stack:
-        is_resumed = resume and RunDir(run_dir).record.exists()
-        before = read_record(RunDir(run_dir).record).config if is_resumed else None
+        is_resumed = resume and RunDir(run_dir).metadata.exists()
+        before = read_run_metadata(RunDir(run_dir).metadata).config if is_resumed else None
         config = pin_models(config, before)
         data = asyncio.run(check_job(config, with_driver=with_driver))
         evaluations = data.evaluations if data else {}
-        inputs = Inputs.of(
+        inputs = RunInputs.of(
             config, {name: dataset.digest() for name, dataset in evaluations.items()}
         )
-        folder = stack.enter_context(held(run_dir))
+        folder = stack.enter_context(pin_run_dir(run_dir))
         taken = f"another rollmesh is running in {run_dir}"
         stack.enter_context(exclusive_lock(folder.launcher_lock, taken))
-        if not folder.record.exists() and bearer_token.is_in_the_way(folder, configured):
+        if not folder.metadata.exists() and bearer_token.has_unusable_token(folder, configured):
             raise InputError(f"{folder.token} is in the way of a new run; choose another --run-dir")
         changes = inputs.changes(folder) if accept_changes else ""
         digest = slots_digest(data, config.run.seed) if data else None
@@ -108,9 +108,9 @@ def run_job(
             except OSError as error:
                 raise RunError(f"the launcher cannot go on: {error}") from error
             except RunError:
-                _tell_outcome(config, by_name(folder, run_dir), progress)
+                _tell_outcome(config, display_dir(folder, run_dir), progress)
                 raise
-            folder = by_name(folder, run_dir)
+            folder = display_dir(folder, run_dir)
             _tell_outcome(config, folder, progress)
     if not config.run.steps:
         return status

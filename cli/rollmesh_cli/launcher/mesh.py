@@ -14,8 +14,8 @@ from rollmesh.rpc.credentials import (
 )
 from rollmesh.rpc.retry import is_transient
 from rollmesh.runs import bearer_token
-from rollmesh.runs.code_snapshot import KEPT_CODE_VARIABLE
-from rollmesh.runs.inputs import kept_code
+from rollmesh.runs.code_snapshot import CODE_SNAPSHOT_VARIABLE
+from rollmesh.runs.inputs import code_snapshot_dir
 from rollmesh.runs.run_dir import RunDir
 from rollmesh.runs.run_metadata import RunMetadata
 from rollmesh.utils.aio import race
@@ -43,12 +43,12 @@ class LocalMesh:
     ) -> None:
         self._record = record
         self._progress = progress
-        self._credentials = bearer_token.secure(folder, configured)
+        self._credentials = bearer_token.ensure_token(folder, configured)
         self._token_file = folder.token if bearer_token.needs_token(configured) else None
         self._with_driver = with_driver
         spawner.variables = {
             BEARER_TOKEN_VARIABLE: self._credentials.bearer_token or "",
-            KEPT_CODE_VARIABLE: str(kept_code(folder) or ""),
+            CODE_SNAPSHOT_VARIABLE: str(code_snapshot_dir(folder) or ""),
         }
         self._supervisor = Supervisor(
             record, folder, progress.tell, with_driver=with_driver, spawner=spawner

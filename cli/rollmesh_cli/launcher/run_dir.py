@@ -7,10 +7,15 @@ from pathlib import Path
 from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import Aborted, InputError, RunError
 from rollmesh.runs.best import retire_best
-from rollmesh.runs.inputs import Inputs
+from rollmesh.runs.inputs import RunInputs
 from rollmesh.runs.jsonl import read_jsonl
 from rollmesh.runs.run_dir import RunDir
-from rollmesh.runs.run_metadata import RunMetadata, open_run, previous_record, write_record
+from rollmesh.runs.run_metadata import (
+    RunMetadata,
+    open_run,
+    previous_run_metadata,
+    write_run_metadata,
+)
 from rollmesh.utils.atomic_io import exclusive_lock, remove_folder
 from rollmesh.utils.redaction import redact
 from rollmesh_cli.launcher.evaluation_results import protect_results
@@ -30,7 +35,7 @@ def claim_folder(
     data_digest: str | None,
     *,
     resume: bool,
-    inputs: Inputs | None = None,
+    inputs: RunInputs | None = None,
     accept_changes: bool = False,
 ) -> tuple[RunMetadata, int]:
     """Prepare the folder, and return the run's metadata and its published version.
@@ -51,8 +56,8 @@ def claim_folder(
         if version and _best_evaluation_changed(folder, config, inputs):
             retire_best(folder, version + 1)
         if inputs:
-            inputs.keep(folder, version)
-        write_record(folder.record, record)
+            inputs.save(folder, version)
+        write_run_metadata(folder.metadata, record)
         folder.mesh.unlink(missing_ok=True)
     except Aborted as refusal:
         raise InputError(str(refusal)) from None
@@ -61,7 +66,7 @@ def claim_folder(
     return record, version
 
 
-def _best_evaluation_changed(folder: RunDir, config: RunConfig, inputs: Inputs | None) -> bool:
+def _best_evaluation_changed(folder: RunDir, config: RunConfig, inputs: RunInputs | None) -> bool:
     """Whether the evaluation that chooses the best model may no longer be the one that did."""
 
     def method(of: RunConfig) -> list[object]:
@@ -73,12 +78,12 @@ def _best_evaluation_changed(folder: RunDir, config: RunConfig, inputs: Inputs |
 
 
 def _metadata(folder: RunDir, config: RunConfig, *, resume: bool) -> RunMetadata:
-    if folder.record.exists() and not resume:
+    if folder.metadata.exists() and not resume:
         raise InputError(
             f"{folder.root} already holds a run; add --resume to continue it, "
             "or choose another --run-dir"
         )
-    if previous := previous_record(folder, config):
+    if previous := previous_run_metadata(folder, config):
         if not folder.ledger.exists():
             if not folder.ledger_copy.exists():
                 raise InputError(
@@ -92,7 +97,7 @@ def _metadata(folder: RunDir, config: RunConfig, *, resume: bool) -> RunMetadata
         raise InputError(f"{path} is in the way of a new run; choose another --run-dir")
     record = RunMetadata(run_id=uuid.uuid4().hex, config=config)
     # Before the ledger, so that a crash between the two leaves a folder that can be resumed.
-    write_record(folder.record, record)
+    write_run_metadata(folder.metadata, record)
     return record
 
 
@@ -107,7 +112,7 @@ def _prepare_ledger(
         copy=folder.ledger_copy,
         data_digest=data_digest,
         accept_other_data=accept_changes,
-        patience_s=_LOCK_TIMEOUT_S,
+        wait_s=_LOCK_TIMEOUT_S,
     ) as ledger:
         if data_digest is not None:
             ledger.return_leases("the run was stopped")
@@ -116,10 +121,10 @@ def _prepare_ledger(
 
 
 def _discard_false_start(
-    folder: RunDir, config: RunConfig, inputs: Inputs | None, *, resume: bool
+    folder: RunDir, config: RunConfig, inputs: RunInputs | None, *, resume: bool
 ) -> None:
     """Remove a run that never had a group to train, so that it does not bar a repaired job."""
-    if not folder.record.exists():
+    if not folder.metadata.exists():
         return
     # A damaged record is refused, and never taken for a false start.
     open_run(folder)
@@ -128,10 +133,10 @@ def _discard_false_start(
         return
     with suppress(InputError):
         if resume and folder.ledger.exists() and not (inputs and inputs.changes(folder)):
-            previous_record(folder, config)
+            previous_run_metadata(folder, config)
             return
     for leftover in (folder.ledger.parent, folder.journal, folder.samples, folder.best):
         remove_folder(leftover)
     for file in (folder.ledger_copy, folder.metrics, folder.evals, folder.timeline, folder.inputs):
         file.unlink(missing_ok=True)
-    folder.record.unlink()
+    folder.metadata.unlink()

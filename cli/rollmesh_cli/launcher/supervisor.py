@@ -11,10 +11,10 @@ import grpc
 from rollmesh.client import Client
 from rollmesh.errors import InputError, RunError
 from rollmesh.rpc.retry import is_transient
-from rollmesh.runs.endpoints import ServiceEntry, write_mesh_file
+from rollmesh.runs.endpoints import ServiceEntry, write_endpoints
 from rollmesh.runs.run_dir import RunDir
 from rollmesh.runs.run_metadata import RunMetadata
-from rollmesh.utils.aio import all_of, race
+from rollmesh.utils.aio import gather_or_cancel, race
 from rollmesh.utils.process import describe_exit
 from rollmesh_cli.launcher.child import Child
 from rollmesh_cli.launcher.spawner import Spawner
@@ -65,13 +65,15 @@ class Supervisor:
         holds = "--holds" if self._with_driver else "--no-holds"
         await self._start("staleness", [holds])
         ledger = self._peer_flags("staleness")
-        await all_of(self._start("router", ledger), self._start("trainer", ledger))
+        await gather_or_cancel(self._start("router", ledger), self._start("trainer", ledger))
         peers = self._peer_flags("staleness", "router", "trainer")
         workers = [
             self._start(f"rollout-{index}", [*peers, "--index", str(index)])
             for index in range(config.rollout.workers)
         ]
-        await all_of(*workers, *([self._start("driver", peers)] if self._with_driver else []))
+        await gather_or_cancel(
+            *workers, *([self._start("driver", peers)] if self._with_driver else [])
+        )
 
     async def keep_running(self) -> None:
         """Restart each service that dies, until the trainer has finished the run."""
@@ -103,7 +105,7 @@ class Supervisor:
             except grpc.aio.AioRpcError as error:
                 if not is_transient(error):
                     raise
-        self._write_mesh_file()
+        self._write_endpoints()
 
     async def stop(self, hurry: asyncio.Event) -> None:
         """Stop the services in order, each before those it calls. `hurry` kills them instead."""
@@ -131,12 +133,12 @@ class Supervisor:
         stops = [child.stop(_STOP_S) for child in children.values()]
         if trainer:
             stops.append(trainer.stop(_CHECKPOINT_S))
-        await all_of(*stops)
+        await gather_or_cancel(*stops)
         if staleness:
             await staleness.stop(_STOP_S)
 
     async def _start(self, name: str, flags: list[str]) -> None:
-        flags = ["--config", str(self._folder.record.absolute()), *flags]
+        flags = ["--config", str(self._folder.metadata.absolute()), *flags]
         flags += ["--run-id", self._record.run_id, "--share-cores"]
         child = Child(name, flags, self._folder.log(name), self._spawner)
         self._children[name] = child
@@ -157,7 +159,7 @@ class Supervisor:
                 await asyncio.Event().wait()
             await self._restart(child, status)
             if self.is_ready:
-                self._write_mesh_file()
+                self._write_endpoints()
 
     async def _restart(self, child: Child, status: int) -> None:
         deaths = self._deaths[child.name] = self._deaths.get(child.name, 0) + 1
@@ -176,9 +178,9 @@ class Supervisor:
             f"{child.last_message()}"
         )
 
-    def _write_mesh_file(self) -> None:
+    def _write_endpoints(self) -> None:
         entries = [
             ServiceEntry(name, child.address, child.metrics_address, child.pid)
             for name, child in self._children.items()
         ]
-        write_mesh_file(self._folder, self._record.run_id, entries)
+        write_endpoints(self._folder, self._record.run_id, entries)

@@ -19,7 +19,7 @@ from rollmesh.errors import InputError
 from rollmesh.rpc.credentials import Credentials
 from rollmesh.rpc.server import Server
 from rollmesh.telemetry import metrics
-from rollmesh.utils.aio import on_own_thread
+from rollmesh.utils.aio import to_daemon_thread
 from rollmesh.utils.process import die_with_parent
 from rollmesh_cli.runtime.gc import collect_as_usual
 from rollmesh_cli.runtime.service_options import ServeOptions
@@ -102,12 +102,12 @@ async def run_rank(
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, worker_group.ranks.wants_to_stop.set)
     if rank_info.local_rank:
-        is_finished = await on_own_thread(worker_group.follow)
+        is_finished = await to_daemon_thread(worker_group.follow)
     else:
         server = Server(options.listen, credentials, health_listen=options.health)
         metrics.export(server.registry, options.metrics)
         async with server.serving():
-            is_finished = await on_own_thread(worker_group.follow)
+            is_finished = await to_daemon_thread(worker_group.follow)
     return 0 if is_finished else 128 + signal.SIGTERM
 
 

@@ -14,13 +14,15 @@ from rollmesh.rpc.channels import staleness_stub, weights_stub
 from rollmesh.rpc.retry import CALL_TIMEOUT_S, is_transient, with_retries
 from rollmesh.rpc.server import Server
 from rollmesh.runs.run_dir import RunDir
-from rollmesh.runs.run_metadata import read_record
+from rollmesh.runs.run_metadata import read_run_metadata
 from rollmesh.v1 import staleness_pb2, weights_pb2
 
 
 def with_recorded_commit(config: RunConfig, folder: RunDir) -> RunConfig:
     """The config with the commit that the run's folder records, for each trainer rank."""
-    return pin_models(config, read_record(folder.record).config if folder.record.exists() else None)
+    return pin_models(
+        config, read_run_metadata(folder.metadata).config if folder.metadata.exists() else None
+    )
 
 
 async def with_trainers_commit(

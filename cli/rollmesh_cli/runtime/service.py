@@ -13,18 +13,18 @@ import prometheus_client
 import uvloop
 
 from rollmesh.config.resolve import RunConfig
-from rollmesh.errors import InputError, RunError, Stuck
+from rollmesh.errors import InputError, RunError, StuckThread
 from rollmesh.plugins.environment import hide_from_proc, secret_variables
-from rollmesh.rpc.addresses import is_wildcard, own_host_towards, split_address
+from rollmesh.rpc.addresses import is_wildcard, local_ip_towards, split_address
 from rollmesh.rpc.credentials import Credentials
-from rollmesh.rpc.retry import PATIENCE_S, describe
+from rollmesh.rpc.retry import RETRY_DEADLINE_S, describe_rpc_error
 from rollmesh.rpc.server import Server
-from rollmesh.runs.code_snapshot import KEPT_CODE_VARIABLE
-from rollmesh.runs.dir_handle import held, with_names
-from rollmesh.runs.inputs import Inputs, kept_code
+from rollmesh.runs.code_snapshot import CODE_SNAPSHOT_VARIABLE
+from rollmesh.runs.dir_handle import pin_run_dir, resolve_fd_paths
+from rollmesh.runs.inputs import RunInputs, code_snapshot_dir
 from rollmesh.runs.jsonl import read_jsonl
 from rollmesh.runs.run_dir import RunDir
-from rollmesh.runs.run_metadata import RunMetadata, previous_record
+from rollmesh.runs.run_metadata import RunMetadata, previous_run_metadata
 from rollmesh.telemetry import metrics
 from rollmesh.telemetry.logs import fields
 from rollmesh.utils.aio import cancel
@@ -75,8 +75,8 @@ def run_service(options: ServeOptions, supervisor_fd: int | None, clock_fd: int 
         secrets = secrets_in(config.model_dump(mode="json") if config else None)
         hide_secrets(secrets)
         credentials = options.load_credentials(config)
-        if options.joins_live_run and (copy := kept_code(options.folder)):
-            os.environ.setdefault(KEPT_CODE_VARIABLE, str(copy.absolute()))
+        if options.joins_live_run and (copy := code_snapshot_dir(options.folder)):
+            os.environ.setdefault(CODE_SNAPSHOT_VARIABLE, str(copy.absolute()))
         service = _Service(options, config, record, credentials, is_supervised)
         hide_from_proc(secret_variables(config.rewards.values() if config else ()))
         log_as_json(options.service, options.log_level, secrets)
@@ -87,13 +87,13 @@ def run_service(options: ServeOptions, supervisor_fd: int | None, clock_fd: int 
             uvloop.run if options.service in _CONTROL_PLANE and not needs_our_clock else asyncio.run
         )
         return run(service.run(parent_link))
-    except Stuck as error:
+    except StuckThread as error:
         # No exit reason, so it is started again. An orderly exit would wait for that thread.
         log.error("%s", error)
         os._exit(error.exit_status)
     except (InputError, RunError) as error:
         if parent_link:
-            parent_link.report(error=with_names(redact_text(str(error), secrets)))
+            parent_link.report(error=resolve_fd_paths(redact_text(str(error), secrets)))
         if service is None:
             raise
         log.error("%s", error)
@@ -124,7 +124,7 @@ class _Service:
             self.credentials,
             advertise=options.advertise,
             health_listen=options.health,
-            takes_bulk=options.service == "trainer",
+            large_messages=options.service == "trainer",
         )
         prometheus_client.disable_created_metrics()
         metrics_address = metrics.export(server.registry, options.metrics)
@@ -145,7 +145,9 @@ class _Service:
         try:
             await replace(self, config=config)._serve(server, rank_info, signals)
         except grpc.aio.AioRpcError as error:
-            raise RunError(f"a call to another service failed: {describe(error)}") from error
+            raise RunError(
+                f"a call to another service failed: {describe_rpc_error(error)}"
+            ) from error
         except OSError as error:
             raise RunError(f"the {options.service} service cannot go on: {error}") from error
         finally:
@@ -195,7 +197,9 @@ class _Service:
         require_trackers(config)
         with (
             # Ranks on other machines know the folder only by its name.
-            nullcontext(options.folder) if rank_info else held(options.folder.root) as folder,
+            nullcontext(options.folder)
+            if rank_info
+            else pin_run_dir(options.folder.root) as folder,
             nullcontext(rank_info) if rank_info else local_ranks(config) as rank_info,
         ):
             if not options.inputs_checked:
@@ -209,11 +213,11 @@ class _Service:
 
     def _check_inputs(self, config: RunConfig, folder: RunDir) -> None:
         """Refuse changed inputs. Under a launcher the code is a copy, but a model can change."""
-        inputs = Inputs.of(config, {}, with_code=not self.is_supervised)
-        if previous_record(folder, config) and not self.options.accept_changes:
+        inputs = RunInputs.of(config, {}, with_code=not self.is_supervised)
+        if previous_run_metadata(folder, config) and not self.options.accept_changes:
             inputs.require_unchanged(folder)
         if not self.is_supervised:
-            inputs.keep(folder, len(read_jsonl(folder.metrics)))
+            inputs.save(folder, len(read_jsonl(folder.metrics)))
 
     def _prepare_for_torch(self, config: RunConfig, local_ranks: int) -> None:
         """Set the variables that torch reads as it is imported."""
@@ -257,10 +261,10 @@ async def _handle_signals_and_garbage(
 
 async def _own_host(router: str) -> str:
     """This host as the router sees it. It waits: a container's name resolves only once it runs."""
-    deadline = time.monotonic() + PATIENCE_S
+    deadline = time.monotonic() + RETRY_DEADLINE_S
     while True:
         try:
-            return await asyncio.to_thread(own_host_towards, router)
+            return await asyncio.to_thread(local_ip_towards, router)
         except OSError as error:
             if time.monotonic() > deadline:
                 raise RunError(f"there is no route to the router at {router}: {error}") from error

@@ -14,10 +14,10 @@ from rollmesh.rpc.credentials import (
     Credentials,
     require_acceptable_certificate,
 )
-from rollmesh.runs.bearer_token import credentials_of
+from rollmesh.runs.bearer_token import client_credentials
 from rollmesh.runs.endpoints import read_addresses
 from rollmesh.runs.run_dir import RunDir
-from rollmesh.runs.run_metadata import RunMetadata, read_record
+from rollmesh.runs.run_metadata import RunMetadata, read_run_metadata
 
 # The services that each one calls.
 PEERS = {
@@ -98,13 +98,13 @@ class ServeOptions:
             raise InputError(
                 f"{self.config} is resolved already; --set and --unset need a TOML file"
             )
-        record = read_record(self.config, needs_secrets=True)
+        record = read_run_metadata(self.config, needs_secrets=True)
         return record.config, record
 
     def load_credentials(self, config: RunConfig | None) -> Credentials:
         """Load the credentials, and refuse a port beyond loopback that nothing protects."""
         if config and self.joins_live_run:
-            credentials = credentials_of(self.folder, config)
+            credentials = client_credentials(self.folder, config)
         else:
             credentials = Credentials.load(config)
         if credentials.tls_ca:

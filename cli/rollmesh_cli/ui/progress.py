@@ -9,10 +9,10 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
 from rollmesh.config.resolve import RunConfig
-from rollmesh.runs.dir_handle import with_names
-from rollmesh.runs.jsonl import Record, iter_lines, read_jsonl, read_lines_from_step
+from rollmesh.runs.dir_handle import resolve_fd_paths
+from rollmesh.runs.jsonl import Record, iter_jsonl, read_jsonl, read_jsonl_from_step
 from rollmesh.runs.run_dir import RunDir
-from rollmesh.runs.training_warnings import Advisor
+from rollmesh.runs.training_warnings import TrainingWarnings
 from rollmesh.utils.redaction import redact_text
 from rollmesh.v1.staleness_pb2 import GetStatusResponse
 from rollmesh_cli.ui.failures import TrackerWarnings, evaluation_counts, step_failures
@@ -46,7 +46,7 @@ class LiveProgress:
         self._evaluations_shown = read_jsonl(folder.evals)
         self._step_seconds: deque[float] = deque(maxlen=_RECENT_STEPS)
         self._last_line_at = time.monotonic()
-        self._advisor = Advisor(config)
+        self._advisor = TrainingWarnings(config)
         self._warned: set[str] = set()
         self._trackers = TrackerWarnings(folder.log("trainer"))
 
@@ -60,7 +60,7 @@ class LiveProgress:
 
     def tell(self, text: str) -> None:
         """Print a line above the bar."""
-        self._console.print(printable(with_names(redact_text(text))))
+        self._console.print(printable(resolve_fd_paths(redact_text(text))))
         self._last_line_at = time.monotonic()
 
     def update(self, status: GetStatusResponse, *, is_ready: bool) -> None:
@@ -89,12 +89,12 @@ class LiveProgress:
         """Show new steps and evaluations. A step is logged earlier, but counts once published."""
         steps = []
         if published > self.version:
-            logged = read_lines_from_step(self._folder.metrics, self.version + 1)
+            logged = read_jsonl_from_step(self._folder.metrics, self.version + 1)
             steps = [line for line in logged if line["step"] <= published]
             self.version = published
         # A later evaluation of the same step may come earlier in the file.
         shown = self._evaluations_shown
-        recent = read_lines_from_step(self._folder.evals, shown[-1]["step"] if shown else 0)
+        recent = read_jsonl_from_step(self._folder.evals, shown[-1]["step"] if shown else 0)
         self._evaluations_shown = [line for line in recent if line["step"] <= published] or shown
         evaluations = [line for line in self._evaluations_shown if line not in shown]
         for line in sorted(steps + evaluations, key=lambda line: line["step"]):
@@ -123,7 +123,7 @@ class LiveProgress:
             f"({evaluation_counts(line)})"
         )
         if line["reward_errors"]:
-            samples = iter_lines(self._folder.evaluation_samples(line["name"], line["step"]))
+            samples = iter_jsonl(self._folder.evaluation_samples(line["name"], line["step"]))
             cause = next(filter(None, (sample["reward_error"] for sample in samples)), "")
             self.tell(f"warning: on {line['reward_errors']} of those samples, {cause}")
 

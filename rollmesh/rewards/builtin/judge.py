@@ -53,7 +53,7 @@ class JudgeSettings(Frozen):
             ) from None
 
 
-class JudgeQuestion:
+class JudgeRequest:
     """One chat completion that grades some samples: `body` is posted to `url`."""
 
     def __init__(

@@ -10,13 +10,13 @@ import grpc
 
 from rollmesh.client import Client
 from rollmesh.config.resolve import ResolvedStaleness
-from rollmesh.rpc.retry import describe, is_overload, is_unreachable, with_retries
+from rollmesh.rpc.retry import describe_rpc_error, is_overload, is_unreachable, with_retries
 from rollmesh.rpc.watch import is_over
-from rollmesh.telemetry.logs import fields, follow_group
-from rollmesh.utils.aio import all_of, cancel, race
+from rollmesh.telemetry.logs import bind_group_id, fields
+from rollmesh.utils.aio import cancel, gather_or_cancel, race
 from rollmesh.v1 import staleness_pb2 as pb
 from rollmesh_driver.metrics import DriverMetrics
-from rollmesh_driver.requests import Requests
+from rollmesh_driver.requests import RequestBuilder
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class Dispatcher:
     def __init__(
         self,
         client: Client,
-        requests: Requests,
+        requests: RequestBuilder,
         staleness: ResolvedStaleness,
         metrics: DriverMetrics,
     ) -> None:
@@ -54,7 +54,9 @@ class Dispatcher:
             await cancel(*self._in_flight.values())
         unfinished = [token for token, task in self._in_flight.items() if task.cancelled()]
         reason, detail = pb.RELEASE_REASON_RETURNED, "the driver stopped"
-        await all_of(*(self._client.release(token, reason, detail) for token in unfinished))
+        await gather_or_cancel(
+            *(self._client.release(token, reason, detail) for token in unfinished)
+        )
 
     async def _acquire(self, stopping: asyncio.Event) -> None:
         # An Acquire is never cancelled, since what it granted would be lost until it expires.
@@ -84,9 +86,9 @@ class Dispatcher:
                     task.cancel()
 
     async def _generate(self, token: pb.CapacityToken) -> None:
-        follow_group(token.id)
+        bind_group_id(token.id)
         request = self._requests.for_training(token)
-        place = self._requests.training_row(token.slot).place
+        place = self._requests.training_example(token.slot).place
         log.info("requested", extra=fields(slot=token.slot, row=place))
         timeout_s, started = self._staleness.group_timeout_s, time.monotonic()
         attempt = partial(self._client.generate, request, timeout_s=timeout_s)
@@ -95,10 +97,12 @@ class Dispatcher:
         except grpc.aio.AioRpcError as error:
             if is_overload(error):
                 # The client has backed off in vain. Unlike an expiry, this costs no attempt.
-                log.warning("slot %d is postponed: %s", token.slot, describe(error))
-                await self._client.release(token.id, pb.RELEASE_REASON_RETURNED, describe(error))
+                log.warning("slot %d is postponed: %s", token.slot, describe_rpc_error(error))
+                await self._client.release(
+                    token.id, pb.RELEASE_REASON_RETURNED, describe_rpc_error(error)
+                )
                 return
-            log.warning("slot %d (%s) failed: %s", token.slot, place, describe(error))
+            log.warning("slot %d (%s) failed: %s", token.slot, place, describe_rpc_error(error))
             detail = f"{error.details()} (the prompt is in {place})"
             await self._client.release(token.id, pb.RELEASE_REASON_FAILED, detail)
         else:

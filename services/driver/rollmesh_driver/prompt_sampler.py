@@ -33,7 +33,7 @@ class PromptSampler:
         self._pass = -1
         self._permutation: NDArray[np.int64] = np.empty(0, np.int64)
 
-    def row_of(self, slot: int) -> int:
+    def example_index(self, slot: int) -> int:
         """The index of the example at this slot."""
         data_pass, position = divmod(slot, self._example_count)
         if not self._shuffle:
@@ -45,7 +45,7 @@ class PromptSampler:
         return int(self._permutation[position])
 
 
-class Mixture:
+class SourceMixture:
     """Interleaves data sources by their weights. Each has a `PromptSampler` of its own."""
 
     def __init__(self, sources: Sequence[Source], seed: int, *, shuffle: bool) -> None:
@@ -58,10 +58,10 @@ class Mixture:
             for number, source in enumerate(sources)
         ]
 
-    def row_of(self, slot: int) -> int:
+    def example_index(self, slot: int) -> int:
         """The index of the example at this slot, among those of all sources."""
         number, turn = self._turn_at(slot)
-        return self._sources[number].indices[self._samplers[number].row_of(turn)]
+        return self._sources[number].indices[self._samplers[number].example_index(turn)]
 
     def _turn_at(self, slot: int) -> tuple[int, int]:
         """Return a slot's source, and how many turns that source has had before.

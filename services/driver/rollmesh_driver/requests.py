@@ -15,31 +15,31 @@ from rollmesh.generation.proto_convert import mask_to_proto, reward_to_proto, sa
 from rollmesh.utils.json import to_json
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh.v1.staleness_pb2 import CapacityToken
-from rollmesh_driver.prompt_sampler import Mixture
+from rollmesh_driver.prompt_sampler import SourceMixture
 
 
-class Requests:
+class RequestBuilder:
     """Builds requests from the config and the data. Each carries all of its settings."""
 
     def __init__(self, config: RunConfig, data: RunData, run_id: str) -> None:
         self._config = config
         self._data = data
         self._run_id = run_id
-        self._sampler = Mixture(
+        self._sampler = SourceMixture(
             data.training.sources, config.run.seed, shuffle=data.section.shuffle
         )
 
-    def training_row(self, slot: int) -> Example:
-        return self._data.training.examples[self._sampler.row_of(slot)]
+    def training_example(self, slot: int) -> Example:
+        return self._data.training.examples[self._sampler.example_index(slot)]
 
-    def evaluation_rows(self, section: EvalSection) -> Sequence[Example]:
+    def evaluation_examples(self, section: EvalSection) -> Sequence[Example]:
         return self._data.evaluations[section.name].examples
 
     def for_training(self, token: CapacityToken) -> pb.GenerateRequest:
         """The request for a capacity token's slot."""
         request = pb.GenerateRequest(capacity_token=token.id)
         request.MergeFrom(self._training_settings)
-        return self._with_example(request, self.training_row(token.slot))
+        return self._with_example(request, self.training_example(token.slot))
 
     @cached_property
     def _training_settings(self) -> pb.GenerateRequest:
@@ -72,7 +72,7 @@ class Requests:
             ),
             agent=agent_to_proto(section.agent),
         )
-        return self._with_example(settings, self.evaluation_rows(section)[index])
+        return self._with_example(settings, self.evaluation_examples(section)[index])
 
     def _with_example(self, request: pb.GenerateRequest, example: Example) -> pb.GenerateRequest:
         request.run_id = self._run_id

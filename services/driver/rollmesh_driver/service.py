@@ -13,16 +13,16 @@ from rollmesh.data.dataset import load_run_data
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError, RunError
 from rollmesh.rpc.channels import Channel, staleness_stub
-from rollmesh.rpc.retry import PATIENCE_S, PeersGone, briefly_once, call
+from rollmesh.rpc.retry import RETRY_DEADLINE_S, ShutdownTimeout, call, with_shutdown_grace
 from rollmesh.rpc.server import Server
-from rollmesh.rpc.watch import follow_run, is_over
+from rollmesh.rpc.watch import is_over, watch_run
 from rollmesh.utils.aio import Observable, race
 from rollmesh.v1 import staleness_pb2
 from rollmesh_driver.dispatcher import Dispatcher
 from rollmesh_driver.evaluation.evaluator import Evaluator
 from rollmesh_driver.metrics import DriverMetrics
 from rollmesh_driver.prompt_sampler import slots_digest
-from rollmesh_driver.requests import Requests
+from rollmesh_driver.requests import RequestBuilder
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ async def serve(
             router=router,
             staleness=staleness,
             run_id=run_id,
-            patience_s=PATIENCE_S,
+            patience_s=RETRY_DEADLINE_S,
             credentials=server.credentials,
         ) as client,
         server.connect(staleness) as staleness_channel,
@@ -70,7 +70,7 @@ async def serve(
         async def drive(run: Observable[staleness_pb2.RunState]) -> None:
             # Leases taken while the workers still load would spend their time for nothing.
             await race(_wait_for_first_worker(client), run.until(is_over), server.stopping.wait())
-            requests = Requests(config, data, run.value.run_id)
+            requests = RequestBuilder(config, data, run.value.run_id)
             metrics = DriverMetrics(server.registry)
             evaluator = Evaluator(
                 config,
@@ -95,14 +95,14 @@ async def serve(
             )
             await _pin_data(staleness_channel, pin)
             peer = staleness_pb2.Peer(role=staleness_pb2.ROLE_DRIVER, address=server.address)
-            await race(drive(run), follow_run(staleness_stub(staleness_channel), run, peer))
+            await race(drive(run), watch_run(staleness_stub(staleness_channel), run, peer))
             ending = (await client.status()).run
             if ending.phase == staleness_pb2.RUN_PHASE_FAILED:
                 raise RunError(ending.failure)
 
         # Leases that are not returned just expire.
-        with suppress(PeersGone):
-            await briefly_once(server.stopping, drive_to_the_end())
+        with suppress(ShutdownTimeout):
+            await with_shutdown_grace(server.stopping, drive_to_the_end())
 
 
 async def _pin_data(staleness: Channel, request: staleness_pb2.PinDataRequest) -> None:

@@ -7,7 +7,7 @@ from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from rollmesh.telemetry.metrics import SECONDS_BUCKETS, PhaseClock
+from rollmesh.telemetry.metrics import SECONDS_BUCKETS, PhaseTimer
 
 
 class GroupStage(StrEnum):
@@ -45,7 +45,7 @@ class WorkerMetrics:
             ["transport"],
             registry=registry,
         )
-        self._clock = PhaseClock(
+        self._clock = PhaseTimer(
             registry,
             "rollmesh_worker_seconds",
             "Time in which the engine had work, and had none",

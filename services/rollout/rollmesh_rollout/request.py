@@ -10,7 +10,7 @@ from rollmesh.data.example import Messages
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InvalidArgument
 from rollmesh.generation.agent import Agent, agent_from_proto
-from rollmesh.generation.groups import context_of, require_repeatable
+from rollmesh.generation.groups import max_sequence_length, require_repeatable
 from rollmesh.generation.proto_convert import (
     mask_from_proto,
     message_from_proto,
@@ -18,7 +18,7 @@ from rollmesh.generation.proto_convert import (
     sampling_from_proto,
 )
 from rollmesh.generation.settings import Reward, Sampling
-from rollmesh.rewards.allowlist import ListedRewards
+from rollmesh.rewards.allowlist import RewardAllowlist
 from rollmesh.utils.json import json_field, json_object_field, to_json
 from rollmesh.v1 import generation_pb2 as pb
 
@@ -58,7 +58,7 @@ class ParsedRequest:
 
 
 def parse_request(
-    request: pb.GenerateRequest, tokenizer: Tokenizer, allowlist: ListedRewards
+    request: pb.GenerateRequest, tokenizer: Tokenizer, allowlist: RewardAllowlist
 ) -> ParsedRequest:
     """Raise `InvalidArgument`, naming the field, unless the request can be served."""
     if request.purpose not in (pb.PURPOSE_TRAIN, pb.PURPOSE_EVAL):
@@ -122,7 +122,7 @@ def _read_prompt(prompt: pb.Prompt, tokenizer: Tokenizer, max_new_tokens: int) -
     messages = [message_from_proto(message) for message in prompt.messages]
     text = tokenizer.render(messages, variables) if messages else prompt.text
 
-    context = context_of(tokenizer.context_length)
+    context = max_sequence_length(tokenizer.context_length)
     if tokenizer.is_far_longer(text, context):
         raise InvalidArgument(f"prompt is far longer than the model's {context} tokens")
     ids = list(prompt.token_ids) or tokenizer.encode(text)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from rollmesh.data.tokenizer import Tokenizer
-from rollmesh.generation.groups import episode_rows
+from rollmesh.generation.groups import episode_indices
 from rollmesh.limits import MAX_REWARD
-from rollmesh.rewards.allowlist import ListedRewards
+from rollmesh.rewards.allowlist import RewardAllowlist
 from rollmesh.rewards.pool import RewardPool
 from rollmesh.rewards.types import RewardSample, SampleContext, Score
 from rollmesh.runs.jsonl import finish_reason_name
@@ -27,7 +27,7 @@ class GroupScorer:
     """Calls a request's reward on a finished group."""
 
     pool: RewardPool
-    allowlist: ListedRewards
+    allowlist: RewardAllowlist
     tokenizer: Tokenizer
     run: Observable[RunState]
 
@@ -37,7 +37,9 @@ class GroupScorer:
         """Score each episode by its last sample, and write the score into all of its samples."""
         if parsed.reward is None:
             return
-        episodes = [[group.samples[index] for index in indices] for indices in episode_rows(group)]
+        episodes = [
+            [group.samples[index] for index in indices] for indices in episode_indices(group)
+        ]
         # What an agent has scored, or has failed in, is not the reward's to score.
         episodes = [e for e in episodes if not (e[-1].HasField("reward") or e[-1].reward_error)]
         if not episodes:
@@ -61,7 +63,7 @@ class GroupScorer:
     ) -> list[SampleContext]:
         samples = [episode[-1] for episode in episodes]
         step = max(span.version for sample in samples for span in sample.version_spans)
-        size = len(episode_rows(group))
+        size = len(episode_indices(group))
         prompts = [tuple(sample.prompt_token_ids or parsed.prompt.token_ids) for sample in samples]
         rendered = {prompt: self.tokenizer.decode(prompt) for prompt in set(prompts)}
         return [

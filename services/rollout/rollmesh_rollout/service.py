@@ -11,13 +11,13 @@ from typing import NoReturn, cast
 from rollmesh.client import Client
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
-from rollmesh.rewards.allowlist import ListedRewards
+from rollmesh.rewards.allowlist import RewardAllowlist
 from rollmesh.rewards.pool import RewardPool
 from rollmesh.rpc.channels import Channel, staleness_stub, weights_stub
 from rollmesh.rpc.registration import stay_registered
-from rollmesh.rpc.retry import PATIENCE_S, call
+from rollmesh.rpc.retry import RETRY_DEADLINE_S, call
 from rollmesh.rpc.server import Server
-from rollmesh.rpc.watch import follow_run
+from rollmesh.rpc.watch import watch_run
 from rollmesh.telemetry.logs import fields
 from rollmesh.utils.aio import Observable, race
 from rollmesh.v1 import rollout_pb2, staleness_pb2, weights_pb2, weights_pb2_grpc
@@ -63,12 +63,12 @@ async def serve(
     async with (
         RewardPool(config.base_dir, config.reward.max_concurrent, server.registry) as rewards,
         running_episodes(config, server.registry) as episodes,
-        server.connect(staleness, takes_bulk=False) as staleness_channel,
-        server.connect(router, takes_bulk=False) as router_channel,
+        server.connect(staleness, large_messages=False) as staleness_channel,
+        server.connect(router, large_messages=False) as router_channel,
         server.connect(trainer) as trainer_channel,
     ):
         await rewards.check(config.rewards)
-        allowlist = ListedRewards(
+        allowlist = RewardAllowlist(
             config.rewards.values(), allows_none=config.algorithm.trains_unscored
         )
         tokenizer = Tokenizer(config.model.source)
@@ -92,7 +92,10 @@ async def serve(
         add_WeightsServiceServicer_to_server(relay, server.grpc)
 
         async with Client(
-            trainer=trainer, run_id=run_id, patience_s=PATIENCE_S, credentials=server.credentials
+            trainer=trainer,
+            run_id=run_id,
+            patience_s=RETRY_DEADLINE_S,
+            credentials=server.credentials,
         ) as submitter:
             worker = Worker(
                 address=server.address,
@@ -117,7 +120,7 @@ async def serve(
                 rollout_pb2.DESCRIPTOR, weights_pb2.DESCRIPTOR, is_healthy=False
             ):
                 await race(
-                    _report_health(server, engine, partial(follow_run, ledger, run), peer),
+                    _report_health(server, engine, partial(watch_run, ledger, run), peer),
                     engine.run(),
                     updater.run(),
                     end_if_cut_off(staleness_channel, router_channel, trainer_channel),

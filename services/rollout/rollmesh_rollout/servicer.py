@@ -6,7 +6,7 @@ from contextlib import aclosing, asynccontextmanager
 
 from rollmesh import limits
 from rollmesh.errors import Unavailable
-from rollmesh.rpc.quotas import Admission, is_training, sample_count
+from rollmesh.rpc.quotas import GenerateQuotas, is_training, sample_count
 from rollmesh.rpc.server import Context
 from rollmesh.utils.aio import Observable
 from rollmesh.v1 import generation_pb2 as pb
@@ -21,7 +21,7 @@ class RolloutServicer(RolloutServiceServicer):
         self._worker = worker
         self._is_draining = False
         self.in_flight = Observable(0)
-        self._admission = Admission("this worker", limits.MAX_WORKER_EVALUATIONS)
+        self._quotas = GenerateQuotas("this worker", limits.MAX_WORKER_EVALUATIONS)
         self._evaluation_samples = Observable(0)
         self._next_evaluation = asyncio.Lock()
 
@@ -46,7 +46,7 @@ class RolloutServicer(RolloutServiceServicer):
             raise Unavailable("the worker is draining")
         self.in_flight.set(self.in_flight.value + 1)
         try:
-            with self._admission.admit(request):
+            with self._quotas.admit(request):
                 async with (
                     self._queued(request),
                     aclosing(self._worker.generate(request, stream_tokens=stream_tokens)) as events,

@@ -12,13 +12,13 @@ from dataclasses import dataclass, field
 
 from rollmesh.client import Client
 from rollmesh.data.tokenizer import Tokenizer
-from rollmesh.errors import Aborted, FailedPrecondition, InvalidArgument, require_run
-from rollmesh.generation.groups import episode_rows
+from rollmesh.errors import Aborted, FailedPrecondition, InvalidArgument, require_run_id
+from rollmesh.generation.groups import episode_indices
 from rollmesh.generation.model_input import ModelInput
 from rollmesh.limits import MAX_CALLS_PER_RPC
 from rollmesh.rpc.quotas import Quota
 from rollmesh.rpc.retry import call
-from rollmesh.telemetry.logs import fields, follow_request
+from rollmesh.telemetry.logs import bind_request_id, fields
 from rollmesh.utils.json import to_json
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh.v1 import staleness_pb2, staleness_pb2_grpc
@@ -60,7 +60,7 @@ class Worker:
         self, request: pb.GenerateRequest, *, stream_tokens: bool
     ) -> AsyncGenerator[pb.GenerateStreamResponse, None]:
         """Serve one request. The last event has the result."""
-        follow_request(request)
+        bind_request_id(request)
         parsed, token = await self._check(request)
         last = pb.GenerateStreamResponse(result=pb.GenerateResponse(worker=self.address))
         result = last.result
@@ -148,7 +148,7 @@ class Worker:
             parsed = await asyncio.to_thread(
                 parse_request, request, self.tokenizer, self.scorer.allowlist
             )
-            require_run(request.run_id or self.run_id, self.run_id)
+            require_run_id(request.run_id or self.run_id, self.run_id)
             if parsed.agent:
                 self.episodes.pool.require(parsed.agent)
             if request.record_experts:
@@ -173,7 +173,7 @@ class Worker:
                 raise InvalidArgument("pinned_weights must name a published version and its digest")
             if published != pinned:
                 raise _superseded(pinned, published)
-            await self.engine.serving.other_than(serving)
+            await self.engine.serving.wait_for_change(serving)
 
 
 def _add_chunks(
@@ -212,7 +212,7 @@ def _assemble(
 
 def _summarize(group: pb.Group, result: pb.GenerateResponse) -> None:
     result.response_tokens = sum(sum(sample.loss_mask) for sample in group.samples)
-    episodes = (group.samples[indices[-1]] for indices in episode_rows(group))
+    episodes = (group.samples[indices[-1]] for indices in episode_indices(group))
     if rewards := [sample.reward for sample in episodes if sample.HasField("reward")]:
         result.mean_reward = statistics.fmean(rewards)
     details = fields(

@@ -3,7 +3,7 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge
 from prometheus_client.core import CounterMetricFamily, Metric
 
-from rollmesh.telemetry.metrics import Computed
+from rollmesh.telemetry.metrics import CallbackCollector
 from rollmesh_router.worker_registry import WorkerRegistry
 
 
@@ -14,7 +14,7 @@ class RouterMetrics:
         self.lost = Counter(
             "rollmesh_router_lost_requests", "Requests whose worker was lost", registry=registry
         )
-        Computed(registry, lambda: [_known_prefixes(workers)])
+        CallbackCollector(registry, lambda: [_known_prefixes(workers)])
 
 
 def _known_prefixes(workers: WorkerRegistry) -> Metric:

@@ -18,7 +18,7 @@ async def serve(server: Server, *, staleness: str | None, run_id: str | None) ->
         stub = None
         if staleness:
             stub = staleness_stub(await stack.enter_async_context(server.connect(staleness)))
-        workers = WorkerRegistry(partial(server.connect, takes_bulk=False))
+        workers = WorkerRegistry(partial(server.connect, large_messages=False))
         stack.push_async_callback(workers.close)
         servicer = RouterServicer(workers, stub, RouterMetrics(server.registry, workers), run_id)
         add_RouterServiceServicer_to_server(servicer, server.grpc)

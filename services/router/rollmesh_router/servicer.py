@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 import grpc
 
 from rollmesh import limits
-from rollmesh.errors import FailedPrecondition, InvalidArgument, Unavailable, require_run
+from rollmesh.errors import FailedPrecondition, InvalidArgument, Unavailable, require_run_id
 from rollmesh.rpc.addresses import is_address
-from rollmesh.rpc.quotas import Admission, sample_count
-from rollmesh.rpc.retry import RETRY_PAUSE_S, TRANSIENT, describe, is_overload
+from rollmesh.rpc.quotas import GenerateQuotas, sample_count
+from rollmesh.rpc.retry import RETRY_PAUSE_S, TRANSIENT, describe_rpc_error, is_overload
 from rollmesh.rpc.server import Context
-from rollmesh.telemetry.logs import fields, follow_request
+from rollmesh.telemetry.logs import bind_request_id, fields
 from rollmesh.v1 import router_pb2 as pb
 from rollmesh.v1 import staleness_pb2_grpc
 from rollmesh.v1.generation_pb2 import GenerateRequest, GenerateResponse, GenerateStreamResponse
@@ -55,11 +55,11 @@ class RouterServicer(RouterServiceServicer):
         self._staleness = staleness
         self._metrics = metrics
         self._run_id = run_id
-        self._admission = Admission("the router", limits.MAX_ROUTER_EVALUATIONS)
+        self._quotas = GenerateQuotas("the router", limits.MAX_ROUTER_EVALUATIONS)
 
     async def Generate(self, request: GenerateRequest, context: Context) -> GenerateResponse:
         tries = _Tries()
-        with self._admission.admit(request):
+        with self._quotas.admit(request):
             while True:
                 try:
                     async with self._assign(request, tries) as worker:
@@ -72,7 +72,7 @@ class RouterServicer(RouterServiceServicer):
         self, request: GenerateRequest, context: Context
     ) -> AsyncIterator[GenerateStreamResponse]:
         tries = _Tries()
-        with self._admission.admit(request):
+        with self._quotas.admit(request):
             while True:
                 has_sent = False
                 try:
@@ -92,7 +92,7 @@ class RouterServicer(RouterServiceServicer):
                         yield GenerateStreamResponse(restarted=True)
 
     async def Register(self, request: pb.RegisterRequest, context: Context) -> pb.RegisterResponse:
-        require_run(request.run_id, self._run_id or request.run_id)
+        require_run_id(request.run_id, self._run_id or request.run_id)
         if not is_address(request.address):
             raise InvalidArgument("address must be host:port")
         await self._registry.register(request.address, request.version, request.fleet_size)
@@ -135,7 +135,7 @@ class RouterServicer(RouterServiceServicer):
     async def _assign(
         self, request: GenerateRequest, tries: _Tries
     ) -> AsyncIterator[RegisteredWorker]:
-        follow_request(request)
+        bind_request_id(request)
         tried = {*tries.lost, *tries.overloaded}
         prefixes = prefix_hashes(request.prompt)
         async with self._registry.assign(sample_count(request), prefixes, tried) as worker:
@@ -154,7 +154,7 @@ class RouterServicer(RouterServiceServicer):
                 return
         if error.code() not in _WORKER_LOST:
             raise error
-        log.warning("lost a request on worker %s: %s", address, describe(error))
+        log.warning("lost a request on worker %s: %s", address, describe_rpc_error(error))
         self._metrics.lost.inc()
         tries.lost.append(address)
         if len(tries.lost) == _MAX_TRIES:

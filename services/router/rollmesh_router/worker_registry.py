@@ -14,7 +14,7 @@ from grpc_health.v1 import health_pb2
 from rollmesh import limits
 from rollmesh.errors import Overloaded, Unavailable
 from rollmesh.rpc.channels import Channel, health_stub, rollout_stub
-from rollmesh.rpc.retry import describe
+from rollmesh.rpc.retry import describe_rpc_error
 from rollmesh.utils.aio import Observable, cancel
 from rollmesh_router.load_balancer import WorkerLoad, choose_worker
 from rollmesh_router.prefix_index import PrefixHash, PrefixIndex
@@ -149,7 +149,7 @@ class WorkerRegistry:
                         self._first_joined_at = min(self._first_joined_at, time.monotonic())
                         self.healthy.set(self.healthy.value | {worker.address: worker})
             except grpc.aio.AioRpcError as error:
-                cause = describe(error)
+                cause = describe_rpc_error(error)
             log.warning("worker %s is out: %s", worker.address, cause)
             del self._workers[worker.address]
             worker.has_left.set()

@@ -13,7 +13,7 @@ from prometheus_client.core import Metric
 
 from rollmesh.errors import InputError, RunError
 from rollmesh.rpc.server import Server
-from rollmesh.telemetry.metrics import Computed
+from rollmesh.telemetry.metrics import CallbackCollector
 from rollmesh.utils.aio import race
 from rollmesh.utils.atomic_io import exclusive_lock
 from rollmesh.v1 import staleness_pb2
@@ -41,15 +41,15 @@ def open_ledger(
     copy: Path | None = None,
     data_digest: str | None = None,
     accept_other_data: bool = False,
-    patience_s: float = 0,
+    wait_s: float = 0,
 ) -> Iterator[Ledger]:
     """Open or create a ledger, under its lock. If it rejects the limits or data, it is unchanged.
 
-    `copy` is the backup to restore from if the ledger is lost, damaged or behind it. `patience_s`
+    `copy` is the backup to restore from if the ledger is lost, damaged or behind it. `wait_s`
     is how long to wait for the lock.
     """
     taken = f"another staleness service is using {path}"
-    with exclusive_lock(path.with_suffix(".lock"), taken, patience_s):
+    with exclusive_lock(path.with_suffix(".lock"), taken, wait_s):
         if copy:
             restore_if_needed(path, copy)
         with closing(LedgerStore(path)) as store:
@@ -77,7 +77,7 @@ async def serve(server: Server, ledger: Ledger) -> None:
     add_StalenessServiceServicer_to_server(servicer, server.grpc)
     # A scrape gets the last tick's metrics, so it never touches the ledger from its own thread.
     latest_metrics: list[Metric] = []
-    Computed(server.registry, lambda: latest_metrics)
+    CallbackCollector(server.registry, lambda: latest_metrics)
     ticked_at = time.monotonic()
 
     def tick(ledger: Ledger) -> list[Metric]:

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from functools import partial
 
 from rollmesh import limits
-from rollmesh.errors import InvalidArgument, Unavailable, require_run
+from rollmesh.errors import InvalidArgument, Unavailable, require_run_id
 from rollmesh.rpc.quotas import Quota
 from rollmesh.rpc.server import Context
 from rollmesh.rpc.watch import is_over
@@ -51,7 +51,7 @@ class StalenessServicer(StalenessServiceServicer):
         self.peers: tuple[pb.Peer, ...] = ()
 
     async def Acquire(self, request: pb.AcquireRequest, context: Context) -> pb.AcquireResponse:
-        require_run(request.run_id, self._run_id)
+        require_run_id(request.run_id, self._run_id)
         _require_id(request.request_id, "request_id")
         if request.count < 1:
             raise InvalidArgument("count must be positive")
@@ -68,12 +68,12 @@ class StalenessServicer(StalenessServiceServicer):
         )
 
     async def Renew(self, request: pb.RenewRequest, context: Context) -> pb.RenewResponse:
-        require_run(request.run_id, self._run_id)
+        require_run_id(request.run_id, self._run_id)
         ended = await self._committer.apply(lambda ledger: ledger.renew(request.capacity_tokens))
         return pb.RenewResponse(ended=ended)
 
     async def Release(self, request: pb.ReleaseRequest, context: Context) -> pb.ReleaseResponse:
-        require_run(request.run_id, self._run_id)
+        require_run_id(request.run_id, self._run_id)
         if request.reason not in _REASONS:
             raise InvalidArgument("reason must be FILTERED, FAILED or RETURNED")
         reason, detail = _REASONS[request.reason], request.detail[:_MAX_DETAIL_CHARACTERS]
@@ -85,14 +85,14 @@ class StalenessServicer(StalenessServiceServicer):
     async def CheckToken(
         self, request: pb.CheckTokenRequest, context: Context
     ) -> pb.CheckTokenResponse:
-        require_run(request.run_id, self._run_id)
+        require_run_id(request.run_id, self._run_id)
         (token,), version = await self._committer.read_tokens([request.capacity_token])
         return pb.CheckTokenResponse(token=token_to_proto(token), version=version)
 
     async def CheckTokens(
         self, request: pb.CheckTokensRequest, context: Context
     ) -> pb.CheckTokensResponse:
-        require_run(request.run_id, self._run_id)
+        require_run_id(request.run_id, self._run_id)
         tokens, version = await self._committer.read_tokens(request.ids)
         return pb.CheckTokensResponse(
             checks=[
@@ -104,7 +104,7 @@ class StalenessServicer(StalenessServiceServicer):
     async def WatchVersion(
         self, request: pb.WatchVersionRequest, context: Context
     ) -> AsyncIterator[pb.WatchVersionResponse]:
-        require_run(request.run_id or self._run_id, self._run_id)
+        require_run_id(request.run_id or self._run_id, self._run_id)
         peer = pb.Peer(role=request.peer.role, address=request.peer.address)
         if peer.role not in pb.Role.values():
             raise InvalidArgument(f"peer.role {peer.role} is not a Role")
@@ -125,13 +125,13 @@ class StalenessServicer(StalenessServiceServicer):
     async def GetStatus(
         self, request: pb.GetStatusRequest, context: Context
     ) -> pb.GetStatusResponse:
-        require_run(request.run_id or self._run_id, self._run_id)
+        require_run_id(request.run_id or self._run_id, self._run_id)
         return await self._committer.apply(lambda ledger: status_to_proto(ledger, self.peers))
 
     async def ReleaseHold(
         self, request: pb.ReleaseHoldRequest, context: Context
     ) -> pb.ReleaseHoldResponse:
-        require_run(request.run_id, self._run_id)
+        require_run_id(request.run_id, self._run_id)
         evaluation = evaluation_from_proto(request.evaluation)
         await self._committer.apply(lambda ledger: ledger.release_hold(evaluation))
         return pb.ReleaseHoldResponse()
@@ -139,12 +139,12 @@ class StalenessServicer(StalenessServiceServicer):
     async def ListEvaluations(
         self, request: pb.ListEvaluationsRequest, context: Context
     ) -> pb.ListEvaluationsResponse:
-        require_run(request.run_id, self._run_id)
+        require_run_id(request.run_id, self._run_id)
         evaluations = await self._committer.apply(lambda ledger: ledger.store.evaluations())
         return pb.ListEvaluationsResponse(evaluations=map(evaluation_to_proto, evaluations))
 
     async def FailRun(self, request: pb.FailRunRequest, context: Context) -> pb.FailRunResponse:
-        require_run(request.run_id, self._run_id)
+        require_run_id(request.run_id, self._run_id)
         if not request.cause:
             raise InvalidArgument("cause is required")
         await self._committer.apply(
@@ -153,7 +153,7 @@ class StalenessServicer(StalenessServiceServicer):
         return pb.FailRunResponse()
 
     async def PinData(self, request: pb.PinDataRequest, context: Context) -> pb.PinDataResponse:
-        require_run(request.run_id, self._run_id)
+        require_run_id(request.run_id, self._run_id)
         _require_id(request.digest, "digest")
         evaluations = request.evaluations.items()
         for name, digest in evaluations:
@@ -168,7 +168,7 @@ class StalenessServicer(StalenessServiceServicer):
     async def TakeEpoch(
         self, request: pb.TakeEpochRequest, context: Context
     ) -> pb.TakeEpochResponse:
-        require_run(request.run_id, self._run_id)
+        require_run_id(request.run_id, self._run_id)
         _require_id(request.request_id, "request_id")
         epoch, run = await self._committer.apply(
             lambda ledger: (ledger.take_epoch(request.request_id), run_to_proto(ledger))
@@ -176,7 +176,7 @@ class StalenessServicer(StalenessServiceServicer):
         return pb.TakeEpochResponse(epoch=epoch, run=run)
 
     async def Commit(self, request: pb.CommitRequest, context: Context) -> pb.CommitResponse:
-        require_run(request.run_id, self._run_id)
+        require_run_id(request.run_id, self._run_id)
         token = await self._committer.apply(
             lambda ledger: ledger.commit(request.epoch, request.capacity_token)
         )
@@ -185,7 +185,7 @@ class StalenessServicer(StalenessServiceServicer):
     async def CommitTokens(
         self, request: pb.CommitTokensRequest, context: Context
     ) -> pb.CommitTokensResponse:
-        require_run(request.run_id, self._run_id)
+        require_run_id(request.run_id, self._run_id)
         tokens = await self._committer.apply(
             lambda ledger: ledger.commit_all(request.epoch, request.ids)
         )
@@ -194,7 +194,7 @@ class StalenessServicer(StalenessServiceServicer):
     async def ClaimBatch(
         self, request: pb.ClaimBatchRequest, context: Context
     ) -> pb.ClaimBatchResponse:
-        require_run(request.run_id, self._run_id)
+        require_run_id(request.run_id, self._run_id)
 
         def claim(ledger: Ledger) -> pb.ClaimBatchResponse:
             batch, untrained = ledger.claim_batch(request.epoch, request.version)
@@ -209,7 +209,7 @@ class StalenessServicer(StalenessServiceServicer):
         )
 
     async def Publish(self, request: pb.PublishRequest, context: Context) -> pb.PublishResponse:
-        require_run(request.run_id, self._run_id)
+        require_run_id(request.run_id, self._run_id)
         weights = request.weights
         _require_id(weights.digest, "weights.digest")
         await self._committer.apply(
@@ -220,7 +220,7 @@ class StalenessServicer(StalenessServiceServicer):
     async def CopyLedger(
         self, request: pb.CopyLedgerRequest, context: Context
     ) -> AsyncIterator[pb.CopyLedgerResponse]:
-        require_run(request.run_id, self._run_id)
+        require_run_id(request.run_id, self._run_id)
         with self._copies.hold(), await asyncio.to_thread(self._store.committed_copy) as copy:
             while chunk := await asyncio.to_thread(copy.read, _COPY_CHUNK_BYTES):
                 yield pb.CopyLedgerResponse(chunk=chunk)

@@ -78,7 +78,7 @@ class Learner:
 
     async def snapshot(self) -> WeightsId:
         """Copy the present weights to where workers can fetch them."""
-        return await self._publisher.export(self.version, self._compute)
+        return await self._publisher.take_snapshot(self.version, self._compute)
 
     async def log(
         self, step: Step, batch: ClaimBatchResponse, metrics: StepMetrics, started: float

@@ -10,7 +10,7 @@ from rollmesh.utils.aio import race
 from rollmesh.v1.staleness_pb2 import RUN_PHASE_FAILED, RUN_PHASE_FINISHED, ClaimBatchResponse
 from rollmesh_trainer.checkpoint.recovery import Recovery
 from rollmesh_trainer.checkpoint.saved_models import SavedModels
-from rollmesh_trainer.checks.agreement import Agreement
+from rollmesh_trainer.checks.agreement import AgreementCheck
 from rollmesh_trainer.checks.run_checks import RunChecks
 from rollmesh_trainer.learner import Learner
 from rollmesh_trainer.monitoring.prometheus import Phase
@@ -28,7 +28,7 @@ class TrainingLoop:
     recovery: Recovery
     models: SavedModels
     checks: RunChecks
-    agreement: Agreement
+    agreement: AgreementCheck
     reporter: Reporter
     stopping: asyncio.Event
 

@@ -10,15 +10,15 @@ import torch
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
-from rollmesh.errors import InputError, Stuck
+from rollmesh.errors import InputError, StuckThread
 from rollmesh.generation.routed_experts import RoutingShape
 from rollmesh.models.cpu.openmp import release_openmp_threads
 from rollmesh.models.loading import compute_dtype
-from rollmesh.rpc.retry import PATIENCE_S, PeersGone
+from rollmesh.rpc.retry import RETRY_DEADLINE_S, ShutdownTimeout
 from rollmesh.rpc.server import Server
 from rollmesh.runs.run_dir import RunDir
-from rollmesh.runs.run_metadata import RunMetadata, previous_record, write_record
-from rollmesh.runs.training_warnings import Advisor
+from rollmesh.runs.run_metadata import RunMetadata, previous_run_metadata, write_run_metadata
+from rollmesh.runs.training_warnings import TrainingWarnings
 from rollmesh.utils.aio import race
 from rollmesh.utils.atomic_io import exclusive_lock
 from rollmesh.v1 import trainer_pb2, weights_pb2
@@ -27,7 +27,7 @@ from rollmesh.v1.weights_pb2_grpc import add_WeightsServiceServicer_to_server
 from rollmesh_trainer.checkpoint.manager import Checkpoints
 from rollmesh_trainer.checkpoint.recovery import Recovery, remove_leftovers
 from rollmesh_trainer.checkpoint.saved_models import SavedModels
-from rollmesh_trainer.checks.agreement import Agreement
+from rollmesh_trainer.checks.agreement import AgreementCheck
 from rollmesh_trainer.checks.run_checks import RunChecks
 from rollmesh_trainer.distributed.comm import Ranks
 from rollmesh_trainer.distributed.rank_info import RankInfo
@@ -68,8 +68,8 @@ async def serve(
     """Be rank 0 of the trainer until the run ends or is stopped. Returns whether it finished."""
     # The trainer that this one replaces may still be writing its checkpoint.
     taken = f"another trainer is using {folder.root}"
-    with exclusive_lock(folder.trainer_lock, taken, patience_s=PATIENCE_S):
-        previous = previous_record(folder, config)
+    with exclusive_lock(folder.trainer_lock, taken, wait_s=RETRY_DEADLINE_S):
+        previous = previous_run_metadata(folder, config)
         if previous and run_id not in (None, previous.run_id):
             raise InputError(f"{folder.root} belongs to the run {previous.run_id}, not to {run_id}")
         remove_leftovers(folder)
@@ -85,17 +85,19 @@ async def serve(
                 _remote_teacher(config) or nullcontext() as teacher,
             ):
                 if teacher:
-                    await teacher.meet(tokenizer)
+                    await teacher.wait_until_ready(tokenizer)
                 ledger = await StalenessClient.take_over(
                     channel, previous.run_id if previous else run_id, server.stopping
                 )
-                write_record(folder.record, RunMetadata(run_id=ledger.run_id, config=config))
+                write_run_metadata(
+                    folder.metadata, RunMetadata(run_id=ledger.run_id, config=config)
+                )
                 is_finished = await _train(
                     server, config, folder, tokenizer, worker_group, ledger, teacher, routing
                 )
-        except PeersGone as gone:
+        except ShutdownTimeout as gone:
             log.warning("%s; the checkpoint and the journal have every published step", gone)
-        except Stuck:
+        except StuckThread:
             is_stuck = True
             raise
         finally:
@@ -140,12 +142,12 @@ async def _train(
     version = ledger.run.value.weights.version
     with open_trackers(config, folder, ledger.run_id, version) as trackers:
         journal = Journal(folder.journal)
-        agreement = Agreement(config, trains_in_float32=worker_group.dtype is torch.float32)
+        agreement = AgreementCheck(config, trains_in_float32=worker_group.dtype is torch.float32)
         trainer_servicer = TrainerServicer(
             config, tokenizer, ledger, journal, folder, teacher, routing, agreement.offer
         )
         metrics = TrainerMetrics(server.registry)
-        reporter = Reporter(folder, ledger, metrics, trackers, Advisor(config))
+        reporter = Reporter(folder, ledger, metrics, trackers, TrainingWarnings(config))
         publisher = WeightPublisher(worker_group, config.weights)
         compute = ComputeThread(lambda: worker_group.progress, config.trainer.timeout_s)
         checkpoints = Checkpoints(folder.checkpoints, worker_group, config.trainer)

@@ -17,12 +17,12 @@ from rollmesh.rpc.retry import (
     BULK_TIMEOUT_S,
     Reply,
     Request,
-    briefly_once,
     call,
     with_retries,
+    with_shutdown_grace,
 )
-from rollmesh.rpc.watch import follow_run
-from rollmesh.runs.dir_handle import with_names
+from rollmesh.rpc.watch import watch_run
+from rollmesh.runs.dir_handle import resolve_fd_paths
 from rollmesh.utils.aio import Observable
 from rollmesh.utils.redaction import redact_text
 from rollmesh.v1 import generation_pb2, staleness_pb2_grpc
@@ -64,7 +64,7 @@ class StalenessClient:
 
     async def follow(self, address: str) -> NoReturn:
         """Keep `run` current, and announce the trainer's address."""
-        await follow_run(self._stub, self.run, pb.Peer(role=pb.ROLE_TRAINER, address=address))
+        await watch_run(self._stub, self.run, pb.Peer(role=pb.ROLE_TRAINER, address=address))
 
     async def current_state(self) -> pb.RunState:
         """The ledger's state right now, which `run` can lag behind."""
@@ -114,7 +114,7 @@ class StalenessClient:
 
     async def fail(self, cause: str) -> None:
         """Stop the whole run, with this cause."""
-        cause = with_names(redact_text(cause))
+        cause = resolve_fd_paths(redact_text(cause))
         await self._call(self._stub.FailRun, pb.FailRunRequest(run_id=self.run_id, cause=cause))
 
     async def evaluations(self) -> list[pb.Evaluation]:
@@ -134,7 +134,7 @@ class StalenessClient:
             finally:
                 parts.cancel()
 
-        await briefly_once(self._stopping, with_retries(attempt))
+        await with_shutdown_grace(self._stopping, with_retries(attempt))
 
     async def _check_all(self, ids: list[str]) -> Sequence[pb.CheckTokenResponse]:
         request = pb.CheckTokensRequest(run_id=self.run_id, ids=ids)
@@ -147,7 +147,7 @@ class StalenessClient:
     async def _call(
         self, method: grpc.aio.UnaryUnaryMultiCallable[Request, Reply], request: Request
     ) -> Reply:
-        return await briefly_once(self._stopping, call(method, request))
+        return await with_shutdown_grace(self._stopping, call(method, request))
 
 
 async def _shared_or_alone(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from rollmesh.errors import Stuck
+from rollmesh.errors import StuckThread
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ class ComputeThread:
 
 
 async def unless_stuck(work: asyncio.Future[T], progress: Callable[[], int], limit_s: float) -> T:
-    """Wait for `work`, but raise `Stuck` once `progress` has stood still for `limit_s`.
+    """Wait for `work`, but raise `StuckThread` once `progress` has stood still for `limit_s`.
 
     It counts polls and not seconds, so a time in which the process was frozen is one poll.
     """
@@ -40,7 +40,7 @@ async def unless_stuck(work: asyncio.Future[T], progress: Callable[[], int], lim
             idle_polls = idle_polls + 1 if seen == before else 0
     finally:
         work.cancel()
-    raise Stuck(
+    raise StuckThread(
         "the trainer finished no micro-batch, update, checkpoint or export within "
         f"trainer.timeout_s ({limit_s:g} s)"
     )

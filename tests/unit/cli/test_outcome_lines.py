@@ -2,7 +2,7 @@
 
 import pytest
 
-from rollmesh.runs.jsonl import encode_lines
+from rollmesh.runs.jsonl import encode_jsonl
 from rollmesh.runs.run_dir import RunDir
 from rollmesh_cli.ui.outcome import outcome_lines
 
@@ -20,7 +20,7 @@ from rollmesh_cli.ui.outcome import outcome_lines
 def test_the_last_lines_say_when_nothing_was_learnt(job, scores, words):
     folder = RunDir(job.folder)
     evaluations = [{"name": "heldout", "step": n, "reward": r} for n, r in enumerate(scores)]
-    folder.evals.write_bytes(encode_lines(evaluations))
-    folder.metrics.write_bytes(encode_lines({"step": n, "reward": 0.33} for n in (1, 2)))
+    folder.evals.write_bytes(encode_jsonl(evaluations))
+    folder.metrics.write_bytes(encode_jsonl({"step": n, "reward": 0.33} for n in (1, 2)))
     last = outcome_lines(job.load(), folder)[-1]
     assert last.startswith("warning: ") and words in last

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from rollmesh.errors import RunError
-from rollmesh.runs.endpoints import ServiceEntry, write_mesh_file
+from rollmesh.runs.endpoints import ServiceEntry, write_endpoints
 from rollmesh.runs.run_dir import RunDir
 from rollmesh_cli.commands.status import show_status
 
@@ -20,7 +20,7 @@ def test_a_killed_runs_folder_points_to_resume_and_an_address_to_tls(tmp_path):
         deaf.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{deaf.getsockname()[1]}"
         services = [ServiceEntry(name, address, address, 0) for name in ("router", "staleness")]
-        write_mesh_file(folder, "killed", services)
+        write_endpoints(folder, "killed", services)
         with pytest.raises(RunError, match=r"has \d+ of \d+ steps; .* --resume continues it$"):
             show_status(str(folder.root), None, as_json=False)
         with pytest.raises(RunError, match="if it has TLS, add --config"):

@@ -4,7 +4,7 @@ import pytest
 
 from rollmesh.config.resume import require_resumable
 from rollmesh.errors import InputError
-from rollmesh.runs.run_metadata import RunMetadata, read_record, write_record
+from rollmesh.runs.run_metadata import RunMetadata, read_run_metadata, write_run_metadata
 
 UNTRUNCATED = ["sampling.top_k", "sampling.top_p"]
 
@@ -176,8 +176,8 @@ def test_a_resume_may_change_only_the_listed_keys(job):
 
 def test_the_resolved_config_survives_its_record(job):
     config = job.load("eval.heldout.sampling.logit_bias={5=1.5}", "trainer.gpus=[]")
-    write_record(job.folder / "run.json", RunMetadata(run_id="id", config=config))
-    assert read_record(job.folder / "run.json").config == config
+    write_run_metadata(job.folder / "run.json", RunMetadata(run_id="id", config=config))
+    assert read_run_metadata(job.folder / "run.json").config == config
 
 
 def test_a_resume_may_not_change_the_algorithms_kwargs(job):

@@ -8,7 +8,7 @@ import pytest
 from rollmesh.config.errors import table_of
 from rollmesh.config.load import load_config
 from rollmesh.config.schema import Config
-from rollmesh.rewards.validation import require_coherent
+from rollmesh.rewards.validation import validate_reward
 
 PAGE = (Path(__file__).parents[3] / "docs/guides/migrating.md").read_text()
 CONFIGS = re.findall(r"```toml\n(.*?)```", PAGE, re.S)
@@ -18,7 +18,7 @@ CONFIGS = re.findall(r"```toml\n(.*?)```", PAGE, re.S)
 def test_each_systems_config_is_valid(tmp_path, place, style):
     (tmp_path / "config.toml").write_text(CONFIGS[place])
     for key, reward in load_config(tmp_path / "config.toml").rewards.items():
-        require_coherent(reward, key)
+        validate_reward(reward, key)
         assert {call.style for call in reward.calls} == {style}
 
 

@@ -17,7 +17,7 @@ from rollmesh_rollout.openai_api.session import Session
 from rollmesh_rollout.request import _read_prompt
 from tests.support.jobs import write_rows
 from tests.support.models import make_tokenizer
-from tests.support.sessions import Script, chat_folder, setting_for, user
+from tests.support.sessions import ScriptedEngine, chat_folder, episode_context, user
 
 FOLDER = files("trl") / "chat_templates"
 # The others are TRL's own edits of these.
@@ -254,8 +254,8 @@ async def test_a_row_its_request_and_its_agents_session_show_the_same_prompt(job
     assert shown.endswith("assistant\n<think>\n\n</think>\n\n")
 
     prompt = _read_prompt(data.prompts.to_proto(example), tokenizer, 1)
-    engine = Script(tokenizer, ["Ada"])
-    setting = setting_for(engine, tokenizer)
+    engine = ScriptedEngine(tokenizer, ["Ada"])
+    setting = episode_context(engine, tokenizer)
     setting = replace(setting, parsed=replace(setting.parsed, prompt=prompt))
     await complete(Session(setting, 0), prompt.messages)
     assert engine.requests[0][0] == prompt.token_ids == tokenizer.encode(shown)
@@ -268,8 +268,8 @@ async def test_a_row_its_request_and_its_agents_session_show_the_same_prompt(job
 @pytest.mark.parametrize("name", ["qwen3", "gemma", "deepseekv3"])
 async def test_a_session_continues_a_message_and_shows_a_later_system_message(tiny, name):
     tokenizer = published_tokenizer(tiny, name)
-    engine = Script(tokenizer, [" odd</think>No", "Yes", "."])
-    session, messages = Session(setting_for(engine, tokenizer), 0), [user("Even?")]
+    engine = ScriptedEngine(tokenizer, [" odd</think>No", "Yes", "."])
+    session, messages = Session(episode_context(engine, tokenizer), 0), [user("Even?")]
     messages.append(assistant("<think>It is"))
     messages.append(await complete(session, messages))
     assert messages[-1] == assistant("No", reasoning_content="odd")

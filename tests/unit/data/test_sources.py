@@ -11,7 +11,7 @@ from rollmesh.data.dataset import load_run_data
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
 from rollmesh.v1.staleness_pb2 import CapacityToken
-from rollmesh_driver.requests import Requests
+from rollmesh_driver.requests import RequestBuilder
 from tests.support.jobs import write_rows
 
 SOURCES = """
@@ -48,8 +48,8 @@ def test_few_rows_fill_every_step_and_a_resume_at_the_end_of_a_pass_goes_on(job,
 
     def labels(slots):
         """From a driver that has just started."""
-        requests = Requests(config, load(config), "run")
-        return [int(requests.training_row(slot).label) for slot in slots]
+        requests = RequestBuilder(config, load(config), "run")
+        return [int(requests.training_example(slot).label) for slot in slots]
 
     whole = labels(range(8 * row_count))
     assert labels(range(4 * row_count, 8 * row_count)) == whole[4 * row_count :]
@@ -59,7 +59,7 @@ def test_few_rows_fill_every_step_and_a_resume_at_the_end_of_a_pass_goes_on(job,
 
 def test_a_request_names_its_source_and_that_sources_columns(mixed, load):
     config = mixed.load()
-    requests = Requests(config, load(config), "run")
+    requests = RequestBuilder(config, load(config), "run")
     sent = [requests.for_training(CapacityToken(id="t", slot=slot)) for slot in range(8)]
     columns = Counter((r.source, r.prompt_column, r.label_column) for r in sent)
     assert columns == {("big", "prompt", "label"): 6, ("small", "q", "a"): 2}

@@ -10,8 +10,8 @@ import pytest
 
 from rollmesh import limits
 from rollmesh.errors import InvalidArgument
-from rollmesh.runs.jsonl import iter_lines, read_jsonl
-from rollmesh.runs.large_values import LargeValues
+from rollmesh.runs.jsonl import iter_jsonl, read_jsonl
+from rollmesh.runs.large_values import LargeValueReader
 from rollmesh.runs.run_dir import RunDir
 from rollmesh.v1.staleness_pb2 import RunState
 from rollmesh.v1.trainer_pb2 import RecordEvaluationRequest
@@ -69,8 +69,8 @@ async def test_an_evaluation_far_larger_than_a_group_takes_little_memory(tmp_pat
     finally:
         tracemalloc.stop()
     assert peak < 20e6 and buffer.size < 60e6
-    path, large = folder.evaluation_samples("heldout", 0), LargeValues()
-    lines = (large.whole(line, path) for line in iter_lines(path))
+    path, large = folder.evaluation_samples("heldout", 0), LargeValueReader()
+    lines = (large.restore(line, path) for line in iter_jsonl(path))
     found = [(s["row"], int(s["metadata"]["tests"][:2]), int(s["response"][0])) for s in lines]
     assert found == [(row, row, n) for row in range(40) for n in range(8)]
 

@@ -32,7 +32,7 @@ async def test_an_update_reaches_every_fused_layer(tiny, monkeypatch, kind, prep
         monkeypatch.setattr(weights, "_can_prepack", lambda _: False)
     new_model = tiny.reference(kind, seed=1)
     async with running_engine(tiny.folder(kind)) as rig:
-        assert rig.policy.lean
+        assert rig.causal_lm.fused_llama
         await rig.load(new_model, version=1)
         (sample,) = await rig.generate(PROMPT, sampling())
 
@@ -52,7 +52,7 @@ async def test_the_gradient_is_naive(job, tiny, kind, recompute):
 
     model = tiny.reference(kind)
     naive_loss(naive_terms(model, groups)).backward()
-    assert backend._model.causal_lm.lean
+    assert backend._model.causal_lm.fused_llama
     assert_same_gradient(backend, model)
 
 
@@ -94,7 +94,7 @@ def test_a_model_with_linear_layers_of_another_class_keeps_them(tiny):
     )
     weights.EngineWeights(causal_lm)
 
-    assert causal_lm.supports_packing and causal_lm.lean is None
+    assert causal_lm.supports_packing and causal_lm.fused_llama is None
 
 
 def test_a_model_whose_layers_do_something_else_keeps_its_own(tiny, caplog):
@@ -102,5 +102,5 @@ def test_a_model_whose_layers_do_something_else_keeps_its_own(tiny, caplog):
     causal_lm.model.model.layers[0].mlp.act_fn = torch.nn.Tanh()
     weights.EngineWeights(causal_lm)
 
-    assert causal_lm.supports_packing and causal_lm.lean is None
+    assert causal_lm.supports_packing and causal_lm.fused_llama is None
     assert "not those of its type" in caplog.text

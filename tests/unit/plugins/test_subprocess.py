@@ -185,7 +185,11 @@ async def test_output_is_logged_escaped_and_capped(run, caplog, capfd):
 
 async def test_a_component_that_is_no_finite_number_leaves_a_message(run):
     score = await run("result = {'score': 1, 'a': float('nan'), 'b': 10**400, 'c': 2}")
-    assert (score.reward, score.components, [*score.complaints]) == (1, {"c": 2}, ["a", "b"])
+    assert (score.reward, score.components, [*score.component_warnings]) == (
+        1,
+        {"c": 2},
+        ["a", "b"],
+    )
     assert score.notes["a"].startswith("nan is left out")
 
 

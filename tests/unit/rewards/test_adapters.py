@@ -10,7 +10,7 @@ from rollmesh.config.sections.reward import RewardSection
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError, Internal
 from rollmesh.generation.proto_convert import reward_to_proto
-from rollmesh.rewards.allowlist import ListedRewards
+from rollmesh.rewards.allowlist import RewardAllowlist
 from rollmesh.rewards.pool import RewardPool
 from rollmesh.v1 import Group, Sample
 from rollmesh_rollout.request import parse_request
@@ -119,7 +119,7 @@ def score_group(pool, tiny):
         asked = request(metadata_json=json.dumps(metadata or {}), **row | changes)
         asked.reward.CopyFrom(reward_to_proto(reward))
         run = SimpleNamespace(value=SimpleNamespace(steps=12))
-        scorer = GroupScorer(pool, ListedRewards([reward]), tokenizer, run)
+        scorer = GroupScorer(pool, RewardAllowlist([reward]), tokenizer, run)
         samples = [
             Sample(
                 token_ids=ids,

@@ -12,7 +12,7 @@ from rollmesh import RewardSample
 from rollmesh.config.sections.reward import RewardSection
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.generation.proto_convert import reward_to_proto
-from rollmesh.rewards.allowlist import ListedRewards
+from rollmesh.rewards.allowlist import RewardAllowlist
 from rollmesh.rewards.builtin.format import regex, tagged_format
 from rollmesh.rewards.builtin.math import math_reward
 from rollmesh.rewards.builtin.text_match import exact_match, token_f1
@@ -127,7 +127,7 @@ async def test_a_worker_tells_the_built_ins_what_they_need(tiny, tmp_path):
         asked.reward.CopyFrom(reward_to_proto(reward))
         run = SimpleNamespace(value=SimpleNamespace(steps=1))
         scorer, group = (
-            GroupScorer(pool, ListedRewards([reward]), tokenizer, run),
+            GroupScorer(pool, RewardAllowlist([reward]), tokenizer, run),
             Group(samples=samples),
         )
         await scorer.score(asked, parse_request(asked, tokenizer, scorer.allowlist), group)

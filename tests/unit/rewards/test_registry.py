@@ -8,7 +8,7 @@ from rollmesh import RewardSample
 from rollmesh.config.sections.reward import RewardSection
 from rollmesh.errors import InputError, InvalidArgument
 from rollmesh.generation.proto_convert import reward_from_proto, reward_to_proto
-from rollmesh.rewards.allowlist import ListedRewards
+from rollmesh.rewards.allowlist import RewardAllowlist
 from rollmesh.rewards.pool import RewardPool
 from rollmesh.rewards.registry import BUILT_INS, BuiltIn
 from rollmesh.rewards.validation import label_check
@@ -57,7 +57,7 @@ async def test_a_new_built_in_has_its_default_mode_and_its_kwargs_checked(pool):
     as_part = RewardSection(mode="per_sample", parts=[{"name": "a", "function": "shortest"}])
     assert section.mode == as_part.parts[0].mode == "group"
     requested = reward_from_proto(reward_to_proto(section))
-    ListedRewards([]).require(requested)
+    RewardAllowlist([]).require(requested)
     assert [score.reward for score in await pool.score(requested, SAMPLES)] == [0, 2]
 
     for table, words in (
@@ -73,9 +73,9 @@ async def test_a_new_remote_built_in_calls_only_the_listed_server(pool):
     with Endpoint(lambda body: {"logit": len(body["text"])}) as endpoint:
         section = RewardSection(function="classifier", kwargs={"url": endpoint.url})
         assert [score.reward for score in await pool.score(section, SAMPLES)] == [3, 1]
-    ListedRewards([section]).require(section)
+    RewardAllowlist([section]).require(section)
     with pytest.raises(InvalidArgument, match="not one that this worker loaded"):
-        ListedRewards([]).require(section)
+        RewardAllowlist([]).require(section)
     with pytest.raises(InputError, match=r"reward: kwargs\.url is required"):
         await pool.check({"reward": RewardSection(function="classifier")})
 

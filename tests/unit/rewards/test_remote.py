@@ -15,7 +15,7 @@ from rollmesh.config.sections.reward import RewardSection
 from rollmesh.errors import InputError, Internal, InvalidArgument
 from rollmesh.generation.proto_convert import reward_from_proto, reward_identity, reward_to_proto
 from rollmesh.plugins.errors import CallFailed
-from rollmesh.rewards.allowlist import ListedRewards
+from rollmesh.rewards.allowlist import RewardAllowlist
 from rollmesh.rewards.pool import RewardPool
 from rollmesh.rewards.retries import RetrySchedule, ServerBusy, retry_after_s
 from rollmesh.rewards.types import SampleContext, Score
@@ -146,7 +146,7 @@ async def test_a_key_in_a_url_is_sent_and_never_shown(endpoint, tmp_path, caplog
                 await pool.check({"reward": unfit})
             shown.append(str(refusal.value))
     with pytest.raises(InvalidArgument) as refusal:
-        ListedRewards([posted]).require(RewardSection(function=url + "2"))
+        RewardAllowlist([posted]).require(RewardSection(function=url + "2"))
 
     assert [post.path.endswith(f"?code={key}") for post in endpoint.posts] == [True] * 4
     for text in (shown[0], caplog.text, generate_latest(registry).decode(), str(refusal.value)):
@@ -278,7 +278,7 @@ def test_all_settings_travel_and_a_listed_reward_is_allowed():
     received = over_the_wire(parts=PARTS)
     assert received.model_dump() == section.model_dump(exclude={"max_concurrent"})
     for reward in (received, over_the_wire(**JUDGE, mode="group"), over_the_wire(function="math")):
-        ListedRewards([section]).require(reward)
+        RewardAllowlist([section]).require(reward)
 
 
 @pytest.mark.parametrize(
@@ -296,7 +296,7 @@ def test_all_settings_travel_and_a_listed_reward_is_allowed():
     ],
 )
 def test_a_request_can_name_nothing_that_is_not_listed(asked, words):
-    listed = ListedRewards([RewardSection(parts=PARTS)])
+    listed = RewardAllowlist([RewardSection(parts=PARTS)])
     for table in (asked, {"parts": [{"name": "fine", "function": "math"}, {"name": "x", **asked}]}):
         with pytest.raises(InvalidArgument, match=words):
             listed.require(over_the_wire(**table))

@@ -4,7 +4,7 @@ import json
 
 from rollmesh import RewardSample
 from rollmesh.rewards.adapters.base import LoadedReward
-from rollmesh.rewards.builtin.judge import JudgeQuestion
+from rollmesh.rewards.builtin.judge import JudgeRequest
 from rollmesh.rewards.types import SampleContext
 from rollmesh.rewards.worker_main import call_reward
 
@@ -26,7 +26,7 @@ def test_the_judge_and_other_systems_rewards_see_whole_episodes(job):
     judge = job.load("reward.function=judge", 'reward.kwargs={url="http://127.0.0.1:1", model="m"}')
     contexts = [SampleContext.without_model(sample) for sample in samples]
     material = json.loads(
-        JudgeQuestion(judge.reward, samples, contexts).body["messages"][1]["content"]
+        JudgeRequest(judge.reward, samples, contexts).body["messages"][1]["content"]
     )
     assert material["conversation"] == [question, last]
     assert sorted(material["answers"].values()) == [f"tool: {n}\nassistant: done" for n in "ab"]

@@ -11,7 +11,7 @@ from rollmesh.config.sections.reward import RewardSection
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.generation.agent import agent_to_proto
 from rollmesh.generation.proto_convert import mask_to_proto, reward_to_proto, sampling_to_proto
-from rollmesh.rewards.allowlist import ListedRewards
+from rollmesh.rewards.allowlist import RewardAllowlist
 from rollmesh.rewards.pool import RewardPool
 from rollmesh.utils.aio import Observable
 from rollmesh.v1 import (
@@ -31,7 +31,7 @@ from rollmesh_rollout.scoring import GroupScorer, fill_in_lowest, write_score
 from rollmesh_rollout.worker import Worker
 from rollmesh_trainer.algorithms.advantages import compute_advantages
 from rollmesh_trainer.algorithms.filters import GroupFilter
-from tests.support.sessions import Script, call_text, chat_folder
+from tests.support.sessions import ScriptedEngine, call_text, chat_folder
 
 OWN = """
 from rollmesh import run_tools
@@ -107,7 +107,7 @@ async def generate(job, tiny, monkeypatch, agent, replies, size, is_training=Tru
         "sampling.max_new_tokens=60",
     )
     tokenizer = Tokenizer(str(chat_folder(tiny)))
-    engine = Script(tokenizer, replies)
+    engine = ScriptedEngine(tokenizer, replies)
     engine.serving = Observable(WeightsId(digest="any"))
     request = GenerateRequest(
         purpose=Purpose.PURPOSE_EVAL,
@@ -119,7 +119,7 @@ async def generate(job, tiny, monkeypatch, agent, replies, size, is_training=Tru
         agent=agent_to_proto(config.agent),
         return_group=True,
     )
-    allowlist = ListedRewards(config.rewards.values())
+    allowlist = RewardAllowlist(config.rewards.values())
 
     async def without_a_ledger(*_):
         return replace(parse_request(request, tokenizer, allowlist), is_training=is_training), None

@@ -21,10 +21,10 @@ from tests.support.sessions import (
     behaviour_logprobs,
     caller_folder,
     chat_folder,
+    episode_context,
     open_session,
     reference_logprobs,
     samples_of,
-    setting_for,
     three_turns,
     user,
 )
@@ -39,7 +39,7 @@ async def test_turns_reuse_their_prefix_until_the_weights_change(tiny):
         layer.self_attn.v_proj.weight.data *= 1.1
     async with running_engine(folder) as rig:
         rig.watch_passes(passes.append)
-        context = setting_for(rig.engine, rig.tokenizer)
+        context = episode_context(rig.engine, rig.tokenizer)
         first = await three_turns(context, 0)
         assert sum(passes) == len(all_ids(first)) - 1
         passes.clear()
@@ -66,7 +66,7 @@ async def test_forked_sequences_score_as_they_were_sampled_with_their_experts(ti
         return samples_of(session)
 
     async with running_engine(chat_folder(tiny, kind)) as rig:
-        context = setting_for(rig.engine, rig.tokenizer, experts=kind == "moe")
+        context = episode_context(rig.engine, rig.tokenizer, experts=kind == "moe")
         episodes = await asyncio.gather(*map(episode, (1, 2, 150)))
     for samples in episodes:
         assert sorted(len(sample.version_spans) for sample in samples) == [1, 3]
@@ -83,7 +83,7 @@ async def test_forked_sequences_score_as_they_were_sampled_with_their_experts(ti
 async def test_a_cache_that_older_weights_had_a_part_in_is_never_kept(tiny):
     async with running_engine(chat_folder(tiny)) as rig:
         draw = {"logit_bias": {END: -100.0}, "max_new_tokens": 200}
-        settings = setting_for(rig.engine, rig.tokenizer, draw=draw).parsed.sampling
+        settings = episode_context(rig.engine, rig.tokenizer, draw=draw).parsed.sampling
         ids, passes = [5, 6, 7], []
         async for (chunk,) in rig.stream(ids[:], [0], settings, False, shares_prefix=True):
             ids += chunk.token_ids

@@ -12,7 +12,7 @@ from rollmesh_rollout.openai_api.chat_template import SessionTemplate
 from rollmesh_rollout.openai_api.session import Session
 from rollmesh_rollout.openai_api.tool_parsers import ToolCall, tool_format
 from tests.support.models import make_tokenizer
-from tests.support.sessions import QUESTION, Script, setting_for
+from tests.support.sessions import QUESTION, ScriptedEngine, episode_context
 
 TEMPLATES = Path(find_spec("trl").origin).with_name("chat_templates")
 PARAMETERS = {"type": "object", "properties": {"key": {"type": "string"}}}
@@ -56,9 +56,11 @@ async def test_what_follows_a_reply_is_what_the_template_writes_there(
     thought = "hm</think>" if template.render(QUESTION).rstrip().endswith("<think>") else ""
     calls = tools.write([ToolCall("f", {"key": key}) for key in "ab"[:call_count]])
     replies = calls.replace('"f"', '"g"').replace("=f>", "=g>"), calls, "Oslo", "Yes"
-    engine = Script(tokenizer, [tokenizer.encode(thought + text + end)[1:] for text in replies])
+    engine = ScriptedEngine(
+        tokenizer, [tokenizer.encode(thought + text + end)[1:] for text in replies]
+    )
     session, messages = (
-        Session(setting_for(engine, tokenizer, draw={"max_new_tokens": 400}), 0),
+        Session(episode_context(engine, tokenizer, draw={"max_new_tokens": 400}), 0),
         [*QUESTION],
     )
     for _ in range(3):
@@ -107,8 +109,8 @@ def with_response_template(tiny, tmp_path):
 async def reply_to(tokenizer, *texts, max_new_tokens=400, **agent):
     """The message that an agent gets if the model writes these texts, and the model's prompts."""
     end = [*tokenizer.end_token_ids]
-    engine = Script(tokenizer, [tokenizer.encode(text)[1:] + end for text in texts])
-    context = setting_for(engine, tokenizer, draw={"max_new_tokens": max_new_tokens}, **agent)
+    engine = ScriptedEngine(tokenizer, [tokenizer.encode(text)[1:] + end for text in texts])
+    context = episode_context(engine, tokenizer, draw={"max_new_tokens": max_new_tokens}, **agent)
     body = json.dumps({"messages": QUESTION, "tools": TOOLS}).encode()
     _, (choice,) = await Session(context, 0).complete(body)
     return choice.message, [tokenizer.decode(prompt) for prompt, _ in engine.requests]

@@ -21,15 +21,15 @@ from tests.support.sessions import (
     MASKED,
     QUESTION,
     TOOLS,
-    Script,
+    ScriptedEngine,
     all_ids,
     ask,
     call_text,
     chat_folder,
+    episode_context,
     open_session,
     sampled_text,
     samples_of,
-    setting_for,
     user,
     with_results,
 )
@@ -44,8 +44,8 @@ def tokenizer(tiny):
 def scripted(tokenizer):
     @asynccontextmanager
     async def scripted(*replies, tokenizer=tokenizer, **options):
-        engine = Script(tokenizer, replies)
-        async with open_session(setting_for(engine, tokenizer, **options)) as (session, client):
+        engine = ScriptedEngine(tokenizer, replies)
+        async with open_session(episode_context(engine, tokenizer, **options)) as (session, client):
             yield session, client, engine
 
     return scripted
@@ -171,13 +171,13 @@ async def test_of_replies_that_read_the_same_the_one_that_is_sent_back_is_contin
 
 
 async def test_a_turn_that_ends_just_after_its_episode_is_not_added(tokenizer):
-    class Late(Script):
+    class Late(ScriptedEngine):
         async def generate(self, *args, **options):
             async for chunks in super().generate(*args, **options):
                 yield chunks
             session.close()
 
-    session = Session(setting_for(Late(tokenizer, "a"), tokenizer), 0)
+    session = Session(episode_context(Late(tokenizer, "a"), tokenizer), 0)
     with pytest.raises(ApiError, match="the episode is over"):
         await session.complete(json.dumps({"messages": QUESTION}).encode())
     assert session.trajectory.to_samples(1) == []
@@ -360,7 +360,10 @@ async def test_bad_input_gets_an_error_in_openais_shape_and_spoils_nothing(scrip
 
 
 async def test_a_key_works_for_its_own_episode_and_only_while_that_lasts(tokenizer):
-    server, context = SessionServer("tiny"), setting_for(Script(tokenizer, "ab"), tokenizer)
+    server, context = (
+        SessionServer("tiny"),
+        episode_context(ScriptedEngine(tokenizer, "ab"), tokenizer),
+    )
 
     async def status(url, key):
         async with (

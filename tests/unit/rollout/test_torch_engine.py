@@ -44,7 +44,7 @@ async def test_greedy_output_equals_transformers_generate(tiny, kind):
     lengths = [3 + 4 * index for index in range(len(prompts))]
     # A batch of four, so that requests join while others are decoding.
     async with running_engine(tiny.folder(kind), max_samples=4) as rig:
-        assert rig.policy.supports_packing == (kind in PACKED)
+        assert rig.causal_lm.supports_packing == (kind in PACKED)
         groups = await asyncio.gather(
             *(
                 rig.generate(prompt, sampling(temperature=0, max_new_tokens=length))
@@ -173,7 +173,7 @@ async def test_an_update_reaches_fused_experts(tiny):
 async def test_an_update_in_bfloat16_reaches_a_layer_that_stays_in_float32(tiny):
     new_model = tiny.reference("hunyuan", seed=1).bfloat16()
     async with running_engine(tiny.folder("hunyuan"), dtype=torch.bfloat16) as rig:
-        assert rig.policy.supports_packing
+        assert rig.causal_lm.supports_packing
         await rig.load(new_model, version=1)
         (sample,) = await rig.generate(PROMPT, sampling())
 
@@ -230,7 +230,7 @@ async def test_closing_a_stream_takes_its_rows_out_of_the_batch(tiny):
 
 async def test_logits_that_are_not_finite_fail_the_request_and_not_the_engine(tiny):
     async with running_engine(tiny.folder("qwen3")) as rig:
-        rig.policy.model.get_input_embeddings().weight.data[200] = torch.nan
+        rig.causal_lm.model.get_input_embeddings().weight.data[200] = torch.nan
         with pytest.raises(Internal, match="not finite"):
             await rig.generate([200], sampling())
         (sample,) = await rig.generate(PROMPT, sampling(temperature=0, max_new_tokens=2))

@@ -29,7 +29,7 @@ from rollmesh.v1.trainer_pb2_grpc import (
 )
 from rollmesh_driver.dispatcher import Dispatcher
 from rollmesh_driver.metrics import DriverMetrics
-from rollmesh_trainer.ingest.reassembly import Receiver
+from rollmesh_trainer.ingest.reassembly import ChunkReassembler
 from tests.support.fleet import start_fleet, start_ledger
 from tests.support.fuzz import field_paths, is_map
 from tests.support.requests import refused, request, training_request
@@ -134,7 +134,7 @@ async def test_overload_costs_the_drivers_slot_no_attempt(stack, monkeypatch, tm
         return training_request("run", token.id)
 
     requests = SimpleNamespace(
-        for_training=for_training, training_row=lambda slot: SimpleNamespace(place="a row")
+        for_training=for_training, training_example=lambda slot: SimpleNamespace(place="a row")
     )
     async with client:
         metrics = DriverMetrics(CollectorRegistry())
@@ -165,8 +165,8 @@ async def test_watchers_and_long_polls_fill_only_their_own_rpc(stack, monkeypatc
 
 
 async def test_a_full_trainer_rejects_a_group_until_a_stalled_one_is_ended(stack, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_INTAKE_BYTES", 8 * limits.MIB)
-    receiver, received = Receiver("run", "groups"), []
+    monkeypatch.setattr(limits, "MAX_INGEST_BYTES", 8 * limits.MIB)
+    receiver, received = ChunkReassembler("run", "groups"), []
     arrived = Observable(0)
 
     async def counted(chunks):

@@ -17,12 +17,12 @@ from rollmesh.rewards.pool import RewardPool
 from rollmesh.rewards.types import Score
 from rollmesh.rpc.credentials import Credentials
 from rollmesh.runs import bearer_token
-from rollmesh.runs.code_snapshot import KEPT_CODE_VARIABLE
-from rollmesh.runs.dir_handle import by_name, held
-from rollmesh.runs.inputs import Inputs, kept_code
+from rollmesh.runs.code_snapshot import CODE_SNAPSHOT_VARIABLE
+from rollmesh.runs.dir_handle import display_dir, pin_run_dir
+from rollmesh.runs.inputs import RunInputs, code_snapshot_dir
 from rollmesh.runs.run_dir import RunDir
-from rollmesh.runs.run_metadata import open_run, read_record
-from rollmesh.runs.user_code import own_code
+from rollmesh.runs.run_metadata import open_run, read_run_metadata
+from rollmesh.runs.user_code import user_code_files
 from rollmesh.telemetry.logs import JsonFormatter, fields
 from rollmesh_cli.launcher.run_dir import claim_folder
 from tests.support import one_process
@@ -61,7 +61,7 @@ def project(tmp_path):
 
 def claim(project, *sets, rows="rows", has_trained=True, **options):
     config, folder = load_config(project / "config.toml", sets), RunDir(project / "run")
-    inputs = Inputs.of(config, {"heldout": rows})
+    inputs = RunInputs.of(config, {"heldout": rows})
     claim_folder(folder, config, None, resume=True, inputs=inputs, **options)
     if has_trained:
         folder.final.mkdir(exist_ok=True)
@@ -95,7 +95,7 @@ def test_an_edit_is_refused_by_name_until_it_is_accepted(project, file, named):
     claim(project, accept_changes=True)
     claim(project)
     if file.endswith(".py"):
-        assert (kept_code(folder) / file).read_text() == (project / file).read_text()
+        assert (code_snapshot_dir(folder) / file).read_text() == (project / file).read_text()
 
 
 def test_other_rows_are_refused_but_a_move_and_other_files_are_not(project):
@@ -136,7 +136,7 @@ async def test_a_service_that_starts_late_runs_the_copy(project, monkeypatch):
         path.write_text(text)
     monkeypatch.setenv("PYTHONPATH", str(library), prepend=os.pathsep)
     folder = claim(project, "reward.function=team.grade:score")
-    monkeypatch.setenv(KEPT_CODE_VARIABLE, str(kept_code(folder)))
+    monkeypatch.setenv(CODE_SNAPSHOT_VARIABLE, str(code_snapshot_dir(folder)))
     (library / "team/late.py").write_text("VALUE = 2")
     for function in ("team.grade:score", "../library/team/grade.py:score"):
         async with RewardPool(project, 1) as pool:
@@ -153,7 +153,7 @@ def test_an_installed_function_counts_without_the_libraries_that_it_imports(
     (installed / "huge.py").touch()
     monkeypatch.syspath_prepend(installed)
     config = load_config(project / "config.toml", ["reward.function=grader:score"])
-    assert own_code(config)["grader"] == [installed / "grader.py"]
+    assert user_code_files(config)["grader"] == [installed / "grader.py"]
 
 
 async def test_no_key_lies_in_the_journal(job):
@@ -188,39 +188,43 @@ def test_keys_are_kept_in_private_and_may_be_rotated(project):
 
     folder = claim(project, *sets("hunter1"))
     claim(project, *sets("hunter2"))
-    assert read_record(folder.record).config.reward.kwargs["a"] == {"api_key": "hunter2"}
-    assert "hunter" not in folder.record.read_text() + repr(open_run(folder))
+    assert read_run_metadata(folder.metadata).config.reward.kwargs["a"] == {"api_key": "hunter2"}
+    assert "hunter" not in folder.metadata.read_text() + repr(open_run(folder))
     for changed in (sets("hunter3", 2), sets("hunter3", mode="b"), sets("hunter3", scorer="b2")):
         with pytest.raises(InputError, match="may not change") as error:
             claim(project, *changed)
         assert "hunter" not in str(error.value)
     (folder.root / "run.private.json").unlink()
     with pytest.raises(InputError, match=r"run\.private\.json"):
-        read_record(folder.record, needs_secrets=True)
+        read_run_metadata(folder.metadata, needs_secrets=True)
     claim(project, *sets("hunter3"))
 
 
 def test_a_record_is_private_if_it_may_hold_a_key_under_any_name(project):
     folder = claim(project, "reward.kwargs.x=0123456789abcdef")
-    assert folder.record.stat().st_mode & 0o777 == 0o600
+    assert folder.metadata.stat().st_mode & 0o777 == 0o600
 
 
 def test_a_token_lasts_while_it_is_private_and_gives_way_to_the_configs(project, monkeypatch):
     folder = claim(project)
-    first = bearer_token.secure(folder, Credentials())
+    first = bearer_token.ensure_token(folder, Credentials())
     assert folder.token.stat().st_mode & 0o777 == 0o600
-    assert bearer_token.secure(folder, Credentials()) == first
+    assert bearer_token.ensure_token(folder, Credentials()) == first
     monkeypatch.setenv("ROLLMESH_BEARER_TOKEN", "that-of-another-run")
-    assert bearer_token.credentials_of(folder, open_run(folder).config) == first
+    assert bearer_token.client_credentials(folder, open_run(folder).config) == first
     folder.token.chmod(0o644)
-    assert bearer_token.secure(folder, Credentials()) != first
-    own = bearer_token.secure(folder, Credentials.load())
-    assert bearer_token.credentials_of(folder, open_run(folder).config) == own == Credentials.load()
+    assert bearer_token.ensure_token(folder, Credentials()) != first
+    own = bearer_token.ensure_token(folder, Credentials.load())
+    assert (
+        bearer_token.client_credentials(folder, open_run(folder).config)
+        == own
+        == Credentials.load()
+    )
 
 
 def test_messages_have_a_pinned_folders_current_name_and_no_key(tmp_path):
-    with pytest.raises(InputError) as raised, held(tmp_path / "run") as folder:
-        assert by_name(folder, tmp_path / "run").root == tmp_path / "run"
+    with pytest.raises(InputError) as raised, pin_run_dir(tmp_path / "run") as folder:
+        assert display_dir(folder, tmp_path / "run").root == tmp_path / "run"
         (tmp_path / "run").rename(tmp_path / "old")
         record = logging.makeLogRecord({"msg": f"{folder.final}: hunter22"})
         vars(record).update(fields(url="http://h.test/?code=1"))

@@ -6,7 +6,12 @@ import pytest
 
 from rollmesh.errors import InputError
 from rollmesh.runs.jsonl import read_jsonl
-from rollmesh.runs.large_values import MAX_INLINE_BYTES, LargeValues, set_aside, with_values
+from rollmesh.runs.large_values import (
+    MAX_INLINE_BYTES,
+    LargeValueReader,
+    offload_large_values,
+    replace_values,
+)
 from rollmesh.runs.run_dir import RunDir
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh_cli.ui.progress import LiveProgress
@@ -39,16 +44,16 @@ def test_each_step_shows_its_failures_and_their_cause_and_repeats_no_large_value
     for path in (folder.trained_samples(2), folder.dropped_samples(0)):
         line = read_jsonl(path)[-1]
         assert (line["label"], line["metadata"]) == ("7", {"level": 3})
-        assert LargeValues().whole(line, path)["metadata"] == metadata
+        assert LargeValueReader().restore(line, path)["metadata"] == metadata
 
 
 def test_many_small_entries_are_large_together_and_a_line_cannot_name_another_file(tmp_path):
     folder = RunDir(tmp_path)
     path, line = folder.trained_samples(1), {"metadata": {f"case {n}": n for n in range(9999)}}
-    written = with_values(line, set_aside(line, folder, path))
+    written = replace_values(line, offload_large_values(line, folder, path))
     assert len(json.dumps(written["metadata"])) <= MAX_INLINE_BYTES
-    assert LargeValues().whole(written, path) == line
+    assert LargeValueReader().restore(written, path) == line
     with pytest.raises(InputError, match="rollmesh samples DIR --json"):
-        LargeValues().whole(written, tmp_path / "moved.jsonl")
+        LargeValueReader().restore(written, tmp_path / "moved.jsonl")
     own = {"stored_in": {"label": "../run.json"}}
-    assert LargeValues().whole(own, path) == own
+    assert LargeValueReader().restore(own, path) == own

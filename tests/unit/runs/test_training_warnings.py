@@ -1,10 +1,10 @@
 """The warnings about a reward or a length limit that lets a run learn nothing."""
 
-from rollmesh.runs.training_warnings import Advisor
+from rollmesh.runs.training_warnings import TrainingWarnings
 
 
 def advice(job, *steps):
-    advisor = Advisor(job.load("run.steps=10"))
+    advisor = TrainingWarnings(job.load("run.steps=10"))
     usual = {"reward": 0.0, "reward_errors": 0, "unscored_fraction": 0}
     usual |= {"flat_fraction": 0.5, "truncated_fraction": 0}
     return [

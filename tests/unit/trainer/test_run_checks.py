@@ -15,7 +15,7 @@ from rollmesh.runs.run_dir import RunDir
 from rollmesh_cli.commands.audit import audit
 from rollmesh_cli.launcher.run_dir import claim_folder
 from rollmesh_cli.ui.outcome import outcome_lines
-from rollmesh_trainer.checks.agreement import Agreement, Comparison, probe_sequences
+from rollmesh_trainer.checks.agreement import AgreementCheck, Comparison, probe_sequences
 from rollmesh_trainer.distributed.worker_group import WorkerGroup
 from rollmesh_trainer.step import Step
 from tests.support import one_process
@@ -53,7 +53,7 @@ async def test_a_real_sampler_agrees_and_another_models_does_not(job, tiny, kind
         step = Step(worker_group, config, groups)
         step.prepare()
         probe = Comparison.of(worker_group.compute_logprobs(probe_sequences(groups, 0, config)))
-        agreement = Agreement(config, trains_in_float32=is_exact)
+        agreement = AgreementCheck(config, trains_in_float32=is_exact)
         assert min(step.comparison.tokens, probe.tokens) > 100
         failures.append(
             [bool(agreement.failure_cause(c, groups, 0)) for c in (step.comparison, probe)]
@@ -70,9 +70,11 @@ async def test_float32_is_held_to_a_limit_that_a_slightly_wrong_temperature_brea
         for sample in group.samples:
             sample.temperature *= 1.05
     found = Comparison.of(worker_group.compute_logprobs(probe_sequences(groups, 0, config)))
-    assert "disagree" in Agreement(config, trains_in_float32=True).failure_cause(found, groups, 0)
+    assert "disagree" in AgreementCheck(config, trains_in_float32=True).failure_cause(
+        found, groups, 0
+    )
     widened = job.load("checks.max_logprob_gap=0.5")
-    assert Agreement(widened, trains_in_float32=True).failure_cause(found, groups, 0) is None
+    assert AgreementCheck(widened, trains_in_float32=True).failure_cause(found, groups, 0) is None
 
 
 async def test_samples_of_older_weights_are_not_compared(job, tiny):

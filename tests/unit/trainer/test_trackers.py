@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import psutil
 import pytest
 
-from rollmesh.runs.jsonl import encode_lines
+from rollmesh.runs.jsonl import encode_jsonl
 from rollmesh.runs.run_dir import RunDir
 from rollmesh_cli.ui.failures import TrackerWarnings
 from rollmesh_trainer.monitoring import trackers
@@ -91,7 +91,7 @@ def take_step(folder, reporting, step):
     line = {"step": step, "reward": step / 10, "reward_error": "private words", "time": 1.0}
     folder.root.mkdir(exist_ok=True)
     with folder.metrics.open("ab") as file:
-        file.write(encode_lines([line]))
+        file.write(encode_jsonl([line]))
     reporting.report_step(line)
 
 

@@ -4,14 +4,14 @@ import os
 
 import pytest
 
-from rollmesh.utils.atomic_io import folder_written_atomically, remove_folder, write_atomically
+from rollmesh.utils.atomic_io import atomic_folder, remove_folder, write_atomically
 from tests.support.crashes import Disk
 
 
 def test_a_folder_that_fails_half_way_leaves_the_old_one(tmp_path):
-    with folder_written_atomically(tmp_path / "final") as folder:
+    with atomic_folder(tmp_path / "final") as folder:
         (folder / "model").write_text("old")
-    with pytest.raises(OSError), folder_written_atomically(tmp_path / "final") as folder:
+    with pytest.raises(OSError), atomic_folder(tmp_path / "final") as folder:
         (folder / "model").write_text("new")
         raise OSError("disk full")
     assert os.listdir(tmp_path) == ["final"]

@@ -14,7 +14,7 @@ from rollmesh.utils.aio import Observable, cancel
 from rollmesh.v1 import RunState, weights_pb2
 from rollmesh.v1.weights_pb2_grpc import add_WeightsServiceServicer_to_server
 from rollmesh.weights.manifest import verify
-from rollmesh.weights.stream import Sender
+from rollmesh.weights.stream import SnapshotSender
 from rollmesh_rollout.metrics import WorkerMetrics
 from rollmesh_rollout.weight_sync.staging import RelayServicer, StagingBuffer
 from rollmesh_rollout.weight_sync.transports import GrpcTransport, SharedMemoryTransport
@@ -32,7 +32,7 @@ class Fleet:
         self._config = job.load("weights.bucket_mb=0.01")
         self.backend, worker_group = trainer(self._folder, self._config)
         self.publisher = WeightPublisher(worker_group, self._config.weights)
-        self.size = self.publisher.blocks[0].size
+        self.size = self.publisher.buffers[0].size
         self.run = Observable(RunState(run_id="run"))
         self.workers = []
 
@@ -81,7 +81,9 @@ class Fleet:
     async def publish(self):
         """Returns the copies that the trainer sent, once every engine has the exact weights."""
         before = self.sent(self.trainer)
-        weights = await self.publisher.export(self.run.value.weights.version + 1, asyncio.to_thread)
+        weights = await self.publisher.take_snapshot(
+            self.run.value.weights.version + 1, asyncio.to_thread
+        )
         self.run.set(RunState(run_id="run", weights=weights))
         await self.caught_up()
         return (self.sent(self.trainer) - before) / self.size
@@ -130,7 +132,7 @@ async def test_a_borrowed_version_stays_whole_however_far_the_trainer_goes(fleet
     assert held.buffer.is_borrowed
     for version in (2, 3, 4):
         fleet.change(1)
-        await fleet.publisher.export(version, asyncio.to_thread)
+        await fleet.publisher.take_snapshot(version, asyncio.to_thread)
     verify(held.manifest, held.buffer)
 
     # Out of the trainer's reach, it has no bytes of its own for a delta to change.
@@ -151,7 +153,7 @@ async def test_one_buffer_does_until_a_worker_needs_it_for_longer(job, tiny):
             assert await fleet.publish() == 0
             for staging in stagings:
                 await asyncio.wait_for(staging.snapshot.until(lambda held: held is None), 20)
-        assert len(fleet.publisher.blocks) == 1
+        assert len(fleet.publisher.buffers) == 1
 
         # A worker of another host is sent to one that has given the buffer back.
         await fleet.add_worker()
@@ -159,7 +161,7 @@ async def test_one_buffer_does_until_a_worker_needs_it_for_longer(job, tiny):
         assert fleet.sent(fleet.trainer) == pytest.approx(fleet.size, rel=0.01)
         fleet.change(0.01)
         await fleet.publish()
-        assert len(fleet.publisher.blocks) == 2
+        assert len(fleet.publisher.buffers) == 2
         assert any(staging.is_relay and staging.snapshot.value for staging in stagings)
 
 
@@ -172,7 +174,7 @@ async def test_workers_whose_relay_is_dead_fall_back_on_the_trainer(fleet):
 
 @pytest.mark.parametrize("share", [0.01, 1])
 async def test_a_corrupt_message_reaches_no_engine(fleet, monkeypatch, share):
-    stream, spoiled = Sender.stream, []
+    stream, spoiled = SnapshotSender.stream, []
 
     async def spoil_the_first_streams(self, snapshot, request):
         async for message in stream(self, snapshot, request):
@@ -183,7 +185,7 @@ async def test_a_corrupt_message_reaches_no_engine(fleet, monkeypatch, share):
                 setattr(message, field, bytes(data))
             yield message
 
-    monkeypatch.setattr(Sender, "stream", spoil_the_first_streams)
+    monkeypatch.setattr(SnapshotSender, "stream", spoil_the_first_streams)
     fleet.change(share)
     await fleet.publish()
     assert spoiled[0] == ("chunk" if share == 1 else "delta")

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rollmesh.errors import InputError
-from rollmesh.runs.jsonl import Columns, Record, iter_lines, read_jsonl
-from rollmesh.runs.large_values import read_stored, stored
+from rollmesh.runs.jsonl import Columns, Record, iter_jsonl, read_jsonl
+from rollmesh.runs.large_values import offloaded_files, read_offloaded
 from rollmesh.runs.run_dir import RunDir
 from rollmesh.runs.samples import METRICS_COLUMNS, numbered_files
 from rollmesh_cli.commands.audit.findings import Finding, Kind
@@ -91,7 +91,7 @@ class Logs:
     def _check_large_files(self) -> Iterator[Finding]:
         for path in sorted(self._large_files):
             try:
-                read_stored(path)
+                read_offloaded(path)
             except InputError as error:
                 yield Finding(Kind.DAMAGED if path.exists() else Kind.LOST, str(error))
 
@@ -128,9 +128,9 @@ class Logs:
         """Only `columns` of each, since the file may not fit in memory."""
         lines = []
         try:
-            for line in iter_lines(path, columns):
+            for line in iter_jsonl(path, columns):
                 lines.append({key: line[key] for key in columns})
-                self._large_files.update(file for _, file in stored(line, path))
+                self._large_files.update(file for _, file in offloaded_files(line, path))
         except InputError as error:
             self._damage.append(Finding(Kind.DAMAGED, str(error)))
             return None

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rollmesh.errors import RunError
-from rollmesh.runs.checkpoint_metadata import verify, whole_checkpoints
+from rollmesh.runs.checkpoint_metadata import complete_checkpoints, verify_checkpoint
 from rollmesh.runs.run_dir import RunDir
 from rollmesh_cli.commands.audit.findings import Finding, Kind
 from rollmesh_cli.commands.audit.history import History
@@ -17,18 +17,18 @@ class Storage:
     def __init__(self, folder: RunDir, history: History) -> None:
         self._folder = folder
         self._damage: list[Finding] = []
-        checkpoints = whole_checkpoints(folder.checkpoints)
+        checkpoints = complete_checkpoints(folder.checkpoints)
         saved = max(checkpoints, default=0)
         try:
             if saved:
-                verify(checkpoints[saved], saved)
+                verify_checkpoint(checkpoints[saved], saved)
         except RunError as error:
             # Unless a live trainer has just replaced it.
             if checkpoints[saved].exists():
                 self._damage.append(Finding(Kind.DAMAGED, str(error)))
         needed = (token for token in history.tokens if _is_needed(token, saved))
         self._faults = {token.id: fault for token in needed if (fault := self._fault(token))}
-        self._saved = max(whole_checkpoints(folder.checkpoints), default=0)
+        self._saved = max(complete_checkpoints(folder.checkpoints), default=0)
 
     def check(self, later: History) -> Iterator[Finding]:
         """The findings. `later` is the ledger as it was after the files were read."""

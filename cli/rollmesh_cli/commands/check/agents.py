@@ -14,14 +14,19 @@ from rollmesh.errors import InputError, InvalidArgument
 from rollmesh.generation.model_input import ModelInput
 from rollmesh.generation.settings import Sampling
 from rollmesh.plugins.errors import CallFailed
-from rollmesh.rewards.allowlist import ListedRewards
-from rollmesh.rewards.dry_run import PATIENCE_S, Findings, trial_answers
+from rollmesh.rewards.allowlist import RewardAllowlist
+from rollmesh.rewards.dry_run import DRY_RUN_TIMEOUT_S, DryRunReport, dry_run_responses
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh.v1.staleness_pb2 import CapacityToken
-from rollmesh_driver.requests import Requests
+from rollmesh_driver.requests import RequestBuilder
 from rollmesh_rollout.engines.base import Chunk, Engine
 from rollmesh_rollout.openai_api import episodes
-from rollmesh_rollout.openai_api.episodes import Episode, Episodes, running_episodes, why_silent
+from rollmesh_rollout.openai_api.episodes import (
+    Episode,
+    Episodes,
+    describe_empty_episode,
+    running_episodes,
+)
 from rollmesh_rollout.openai_api.session import EpisodeContext
 from rollmesh_rollout.request import ParsedRequest, parse_request
 
@@ -60,12 +65,12 @@ class _ScriptedEngine:
         yield [Chunk(0, ids, [0.0] * len(ids), supports, pb.WeightsId(), pb.FINISH_REASON_STOP)]
 
 
-async def try_agents(config: RunConfig, data: RunData, findings: Findings) -> None:
+async def try_agents(config: RunConfig, data: RunData, findings: DryRunReport) -> None:
     """Dry-run each agent for an episode. Raises `InputError` for one that cannot work."""
     if not config.agents:
         return
     tokenizer = data.prompts.tokenizer
-    listed = ListedRewards(config.rewards.values())
+    listed = RewardAllowlist(config.rewards.values())
     # Each failure is told once, below.
     episodes.log.setLevel(logging.ERROR)
     async with running_episodes(config) as running:
@@ -77,22 +82,26 @@ async def try_agents(config: RunConfig, data: RunData, findings: Findings) -> No
                 raise InputError(f"{about}: {error}") from None
             episode = await _try_agent(running, tokenizer, parsed, about)
             findings.facts[f"{key} trial"] = _describe(episode)
-            problems = [*episode.score.complaints.values(), _problem(episode)]
+            problems = [*episode.score.component_warnings.values(), _problem(episode)]
             findings.warnings += [f"{about}: {problem}" for problem in problems if problem]
 
 
 def _requests(config: RunConfig, data: RunData) -> Iterator[tuple[str, str, pb.GenerateRequest]]:
     """For each agent, its place in the config, and an example's place and request."""
-    requests, tried = Requests(config, data, "trial"), set()
+    requests, tried = RequestBuilder(config, data, "trial"), set()
     if config.agent:
         tried.add(config.agent.function)
-        place = requests.training_row(0).place
+        place = requests.training_example(0).place
         yield "agent", place, requests.for_training(CapacityToken(id="trial", slot=0))
     for section in config.eval:
         if section.agent and section.agent.function not in tried:
             tried.add(section.agent.function)
             request = requests.for_evaluation(section, 0, pb.WeightsId())
-            yield f"eval.{section.name}.agent", requests.evaluation_rows(section)[0].place, request
+            yield (
+                f"eval.{section.name}.agent",
+                requests.evaluation_examples(section)[0].place,
+                request,
+            )
 
 
 async def _try_agent(
@@ -101,12 +110,12 @@ async def _try_agent(
     """The first episode that does not fail. One failure with every reply is the agent's own."""
     assert parsed.agent is not None
     bounds = {
-        "timeout_s": min(parsed.agent.timeout_s or PATIENCE_S, PATIENCE_S),
+        "timeout_s": min(parsed.agent.timeout_s or DRY_RUN_TIMEOUT_S, DRY_RUN_TIMEOUT_S),
         "max_turns": min(parsed.agent.max_turns, _MAX_TURNS),
         "on_error": "unscored",
     }
     agent, failures = parsed.agent.model_copy(update=bounds), []
-    for reply in trial_answers(parsed.label).values():
+    for reply in dry_run_responses(parsed.label).values():
         engine = cast(Engine, _ScriptedEngine(tokenizer, reply))
         episode = await running.run_one(
             EpisodeContext(engine, tokenizer, parsed, agent, False, lambda _: None), seed=0
@@ -132,7 +141,7 @@ def _problem(episode: Episode) -> str:
         return f"with scripted replies, {episode.failure}"
     if episode.limit == "agent.timeout_s":
         return "the trial gave up waiting for it"
-    return "" if episode.rows else why_silent(episode)
+    return "" if episode.samples else describe_empty_episode(episode)
 
 
 def _describe(episode: Episode) -> str:

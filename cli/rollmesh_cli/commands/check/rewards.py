@@ -8,16 +8,16 @@ from rollmesh.data.dataset import RunData
 from rollmesh.data.example import Example
 from rollmesh.generation.proto_convert import message_from_proto
 from rollmesh.generation.settings import Sampling
-from rollmesh.rewards.dry_run import Findings, TrialRow, try_reward
+from rollmesh.rewards.dry_run import DryRunExample, DryRunReport, dry_run_reward
 from rollmesh.rewards.pool import RewardPool
 from rollmesh.rewards.types import RewardSample, SampleContext
 from rollmesh_cli.commands.check.agents import try_agents
 from rollmesh_cli.commands.score import show_plugin_output
 
 
-async def try_job(config: RunConfig, data: RunData | None) -> Findings:
+async def try_job(config: RunConfig, data: RunData | None) -> DryRunReport:
     """Dry-run the job's rewards and agents. Raises `InputError` for one that cannot work."""
-    findings = Findings()
+    findings = DryRunReport()
     if data:
         with show_plugin_output():
             await _try_rewards(config, data, findings)
@@ -25,7 +25,7 @@ async def try_job(config: RunConfig, data: RunData | None) -> Findings:
     return findings
 
 
-async def _try_rewards(config: RunConfig, data: RunData, findings: Findings) -> None:
+async def _try_rewards(config: RunConfig, data: RunData, findings: DryRunReport) -> None:
     uses = {"reward": (data.training, config.sampling, bool(config.agent))} | {
         f"eval.{each.name}.reward": (data.evaluations[each.name], each.sampling, bool(each.agent))
         for each in config.eval
@@ -38,8 +38,10 @@ async def _try_rewards(config: RunConfig, data: RunData, findings: Findings) -> 
             for example in (dataset.examples[source.indices[0]] for source in dataset.sources):
                 make_group = partial(_group, config, data, sampling, example)
                 source, size = example.origin.source, sampling.group_size
-                case = TrialRow(example.place, source, example.label, size, make_group, has_agent)
-                await try_reward(pool, key, reward, case, findings)
+                case = DryRunExample(
+                    example.place, source, example.label, size, make_group, has_agent
+                )
+                await dry_run_reward(pool, key, reward, case, findings)
 
 
 def _group(

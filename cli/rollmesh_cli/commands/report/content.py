@@ -6,8 +6,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rollmesh.runs.jsonl import Record, iter_lines, read_jsonl
-from rollmesh.runs.large_values import LargeValues
+from rollmesh.runs.jsonl import Record, iter_jsonl, read_jsonl
+from rollmesh.runs.large_values import LargeValueReader
 from rollmesh.runs.run_dir import RunDir
 from rollmesh.runs.run_metadata import open_run
 from rollmesh.runs.samples import (
@@ -80,7 +80,7 @@ def _sample_set(folder: Path) -> dict[str, Any]:
     groups = []
     for path in chosen:
         room = _CHARACTERS_PER_SET // len(chosen)
-        for _, lines in groupby(iter_lines(path), lambda line: line.get("slot", line.get("row"))):
+        for _, lines in groupby(iter_jsonl(path), lambda line: line.get("slot", line.get("row"))):
             if room <= 0:
                 is_whole = False
                 break
@@ -91,7 +91,7 @@ def _sample_set(folder: Path) -> dict[str, Any]:
 
 
 def _group(lines: list[Record], path: Path, room: int) -> dict[str, Any]:
-    first, samples = LargeValues().whole(lines[0], path), []
+    first, samples = LargeValueReader().restore(lines[0], path), []
     for line in lines:
         if room <= 0:
             break

@@ -15,15 +15,15 @@ from rollmesh.data.dataset import Dataset
 from rollmesh.errors import RunError
 from rollmesh.limits import MAX_GROUP_BYTES, MIB
 from rollmesh.rpc.channels import Channel, staleness_stub, trainer_stub
-from rollmesh.rpc.retry import BULK_TIMEOUT_S, call, describe, with_retries
-from rollmesh.runs.jsonl import sample_lines
-from rollmesh.telemetry.logs import fields, follow_request
-from rollmesh.utils.aio import Observable, all_of, race
+from rollmesh.rpc.retry import BULK_TIMEOUT_S, call, describe_rpc_error, with_retries
+from rollmesh.runs.jsonl import sample_records
+from rollmesh.telemetry.logs import bind_request_id, fields
+from rollmesh.utils.aio import Observable, gather_or_cancel, race
 from rollmesh.v1 import generation_pb2, staleness_pb2, trainer_pb2
 from rollmesh_driver.evaluation.sample_buffer import SampleBuffer
 from rollmesh_driver.evaluation.summary import SampleScore, summarize
 from rollmesh_driver.metrics import DriverMetrics
-from rollmesh_driver.requests import Requests
+from rollmesh_driver.requests import RequestBuilder
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Evaluator:
         config: RunConfig,
         data: Mapping[str, Dataset],
         client: Client,
-        requests: Requests,
+        requests: RequestBuilder,
         staleness: Channel,
         trainer: Channel,
         run: Observable[staleness_pb2.RunState],
@@ -72,7 +72,7 @@ class Evaluator:
         except grpc.aio.AioRpcError as error:
             if error.code() != grpc.StatusCode.ABORTED:
                 raise
-            log.info("evaluation %s starts again: %s", name, describe(error))
+            log.info("evaluation %s starts again: %s", name, describe_rpc_error(error))
         except RunError as error:
             cause = f"the evaluation {name} failed at step {weights.version}: {error}"
             failure = staleness_pb2.FailRunRequest(run_id=self._run_id, cause=cause)
@@ -102,7 +102,7 @@ class Evaluator:
         self, section: EvalSection, weights: generation_pb2.WeightsId, buffer: SampleBuffer
     ) -> list[list[SampleScore]]:
         """Put each example's samples in `buffer`, and return their scores."""
-        examples = self._requests.evaluation_rows(section)
+        examples = self._requests.evaluation_examples(section)
         remaining = iter(range(len(examples)))
         scores: list[list[SampleScore]] = [[] for _ in range(len(examples))]
         bytes_in_flight, lock = Observable(0), asyncio.Lock()
@@ -114,7 +114,7 @@ class Evaluator:
                 size = request.ByteSize()
                 bytes_in_flight.set(bytes_in_flight.value + size)
             group = await self._generate(section, request, examples[index].place)
-            records = sample_lines(group, name=section.name, step=weights.version, row=index)
+            records = sample_records(group, name=section.name, step=weights.version, row=index)
             buffer.add(index, records)
             scores[index] = [SampleScore(r["reward"], bool(r["reward_error"])) for r in records]
             bytes_in_flight.set(bytes_in_flight.value - size)
@@ -124,13 +124,13 @@ class Evaluator:
                 await sample_example(index)
 
         in_flight = min(len(examples), max(_MIN_IN_FLIGHT, self._limits.max_concurrent_groups))
-        await all_of(*(sample_remaining() for _ in range(in_flight)))
+        await gather_or_cancel(*(sample_remaining() for _ in range(in_flight)))
         return scores
 
     async def _generate(
         self, section: EvalSection, request: generation_pb2.GenerateRequest, place: str
     ) -> generation_pb2.Group:
-        follow_request(request)
+        bind_request_id(request)
         log.info("requested", extra=fields(row=place))
         timeout_s = self._limits.group_timeout_s
         for _ in range(self._limits.max_attempts):

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Self
 
 from rollmesh.limits import CHUNK_BYTES
-from rollmesh.runs.jsonl import SAME_ROW, Record, encode_lines
-from rollmesh.runs.large_values import with_values
+from rollmesh.runs.jsonl import SAME_ROW, Record, encode_jsonl
+from rollmesh.runs.large_values import replace_values
 from rollmesh.utils.scratch_file import ScratchFile
 
 
@@ -29,7 +29,9 @@ class SampleBuffer:
     def add(self, index: int, records: list[Record]) -> None:
         """Add one example's records. Only the first keeps the label and metadata."""
         first, *others = records
-        data = encode_lines([first, *(with_values(record, {SAME_ROW: True}) for record in others)])
+        data = encode_jsonl(
+            [first, *(replace_values(record, {SAME_ROW: True}) for record in others)]
+        )
         self._spans[index] = range(self.size, self.size + len(data))
         self._file.append(data)
 

@@ -17,10 +17,10 @@ from rollmesh.config.resolve import RunConfig
 from rollmesh.config.sections.agent import DEFAULT_CONCURRENT
 from rollmesh.errors import Internal
 from rollmesh.plugins.errors import CallFailed
-from rollmesh.rewards.pool import Complaints
+from rollmesh.rewards.pool import ComponentWarningLog
 from rollmesh.rewards.types import Score
 from rollmesh.telemetry.logs import fields
-from rollmesh.utils.aio import all_of, race
+from rollmesh.utils.aio import gather_or_cancel, race
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh_rollout.openai_api.session import EpisodeContext, Session
 from rollmesh_rollout.scoring import write_score
@@ -38,7 +38,7 @@ class Episode:
     """The outcome of one run of an agent."""
 
     # The sample with its last turn comes last. None at all if the model sampled nothing.
-    rows: list[pb.Sample]
+    samples: list[pb.Sample]
     score: Score
     limit: str
     turns: int
@@ -58,7 +58,7 @@ class Episodes:
     ) -> None:
         self.pool = pool
         self._server = server
-        self._complaints = Complaints()
+        self._component_warnings = ComponentWarningLog()
         self._ended = Counter(
             "rollmesh_episodes", "Episodes, by how they ended", ["outcome"], registry=registry
         )
@@ -73,9 +73,9 @@ class Episodes:
 
         Also, by episode, the causes that `record_early_stops` takes.
         """
-        episodes = await all_of(*(self.run_one(context, seed) for seed in seeds))
-        if context.parsed.is_training and not any(episode.rows for episode in episodes):
-            raise Internal(episodes[0].score.error or why_silent(episodes[0]))
+        episodes = await gather_or_cancel(*(self.run_one(context, seed) for seed in seeds))
+        if context.parsed.is_training and not any(episode.samples for episode in episodes):
+            raise Internal(episodes[0].score.error or describe_empty_episode(episodes[0]))
         samples = await asyncio.to_thread(_group_samples, episodes, context.parsed.is_training)
         return samples, {index: episode.early_stop for index, episode in enumerate(episodes)}
 
@@ -124,7 +124,7 @@ class Episodes:
                 reward = 0.0 if agent.on_error == "zero" else None
                 score = Score(reward, error=cause, takes_lowest=takes_lowest)
         score = score or Score(None)
-        self._complaints.log(f"agent {agent.function}", [score])
+        self._component_warnings.log(f"agent {agent.function}", [score])
         return Episode(samples, score, session.limit, session.turns, failure, early_stop)
 
 
@@ -148,7 +148,7 @@ async def running_episodes(
         yield Episodes(pool, server, registry)
 
 
-def why_silent(episode: Episode) -> str:
+def describe_empty_episode(episode: Episode) -> str:
     """Why an episode sampled nothing."""
     if episode.limit:
         return f"the episode reached {episode.limit} before its first turn"
@@ -158,12 +158,12 @@ def why_silent(episode: Episode) -> str:
 def _group_samples(episodes: list[Episode], is_training: bool) -> list[pb.Sample]:
     all_samples = []
     for index, episode in enumerate(episodes):
-        samples, score = episode.rows, episode.score
+        samples, score = episode.samples, episode.score
         if not (samples or is_training):
             # It has nothing to train on, but an evaluation counts it.
             samples = [pb.Sample(finish_reason=pb.FINISH_REASON_STOP, messages_json="[]")]
             if score.reward is None and not score.error:
-                score = replace(score, error=why_silent(episode))
+                score = replace(score, error=describe_empty_episode(episode))
         for sample in samples:
             sample.episode = index
             write_score(sample, score)

@@ -13,11 +13,11 @@ import xxhash
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import Internal, InvalidArgument, StatusError, first_line
 from rollmesh.generation.agent import Agent
-from rollmesh.generation.groups import context_of
+from rollmesh.generation.groups import max_sequence_length
 from rollmesh.generation.model_input import ModelInput
 from rollmesh.generation.settings import Sampling
 from rollmesh.limits import MAX_GROUP_BYTES, MAX_GROUP_SIZE
-from rollmesh.utils.aio import Observable, all_of, race
+from rollmesh.utils.aio import Observable, gather_or_cancel, race
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh_rollout.engines.base import Chunk, Engine
 from rollmesh_rollout.openai_api.chat_template import SessionTemplate
@@ -73,7 +73,7 @@ class Session:
         self._failure = Observable[StatusError | None](None)
         self._is_closed = Observable(False)
 
-        length = context_of(context.tokenizer.context_length)
+        length = max_sequence_length(context.tokenizer.context_length)
         self._max_tokens = min(length, context.agent.max_total_tokens or length)
         self._bytes_left = MAX_GROUP_BYTES // context.parsed.sampling.group_size
         self._sequences_left = MAX_GROUP_SIZE // context.parsed.sampling.group_size
@@ -94,7 +94,9 @@ class Session:
         )
         self._calls.set(self._calls.value + 1)
         try:
-            choices = all_of(*(self._choice(request, index) for index in range(request.choices)))
+            choices = gather_or_cancel(
+                *(self._choice(request, index) for index in range(request.choices))
+            )
             result = await race(self._is_closed.until(bool), choices)
         finally:
             self._calls.set(self._calls.value - 1)

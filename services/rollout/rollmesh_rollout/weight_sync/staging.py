@@ -7,7 +7,7 @@ from contextlib import aclosing, suppress
 from prometheus_client import CollectorRegistry
 
 from rollmesh.config.resolve import ResolvedWeights
-from rollmesh.errors import FailedPrecondition, NotFound, require_run
+from rollmesh.errors import FailedPrecondition, NotFound, require_run_id
 from rollmesh.rpc.server import Context
 from rollmesh.utils.aio import Observable, race
 from rollmesh.v1 import generation_pb2, staleness_pb2
@@ -16,7 +16,7 @@ from rollmesh.v1.weights_pb2_grpc import WeightsServiceServicer
 from rollmesh.weights.buffer import WeightBuffer
 from rollmesh.weights.delta import Delta
 from rollmesh.weights.manifest import manifest_digest, total_bytes, verify
-from rollmesh.weights.stream import Sender, WeightSnapshot
+from rollmesh.weights.stream import SnapshotSender, WeightSnapshot
 from rollmesh_rollout.engines.base import Engine
 
 _WAIT_FOR_READERS_S = 30
@@ -96,12 +96,12 @@ class RelayServicer(WeightsServiceServicer):
     ) -> None:
         self._staging = staging
         self._run = run
-        self._sender = Sender(registry)
+        self._sender = SnapshotSender(registry)
 
     async def FetchWeights(
         self, request: pb.FetchWeightsRequest, context: Context
     ) -> AsyncIterator[pb.FetchWeightsResponse]:
-        require_run(request.run_id, self._run.value.run_id)
+        require_run_id(request.run_id, self._run.value.run_id)
         wanted, snapshot = request.weights, self._staging.snapshot
         self._staging.is_relay = True
 

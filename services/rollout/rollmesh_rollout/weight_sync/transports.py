@@ -13,7 +13,7 @@ import grpc
 from rollmesh.errors import Unavailable
 from rollmesh.limits import CHUNK_BYTES
 from rollmesh.rpc.channels import Channel, weights_stub
-from rollmesh.rpc.retry import BULK_TIMEOUT_S, describe
+from rollmesh.rpc.retry import BULK_TIMEOUT_S, describe_rpc_error
 from rollmesh.v1 import generation_pb2, weights_pb2_grpc
 from rollmesh.v1 import weights_pb2 as pb
 from rollmesh.weights.buffer import WeightBuffer
@@ -107,7 +107,9 @@ class GrpcTransport:
                 async with self._connect(source) as channel:
                     transfer = await self._fetch(weights_stub(channel), version)
             except (grpc.aio.AioRpcError, CorruptWeights) as error:
-                cause = describe(error) if isinstance(error, grpc.aio.AioRpcError) else error
+                cause = (
+                    describe_rpc_error(error) if isinstance(error, grpc.aio.AioRpcError) else error
+                )
                 if not self._is_newest(version.weights):
                     kind = CorruptWeights if isinstance(error, CorruptWeights) else Unavailable
                     raise kind(f"a later version has come: {cause}") from error

@@ -11,7 +11,7 @@ from typing import NoReturn
 import grpc
 
 from rollmesh.errors import InputError, Unavailable
-from rollmesh.rpc.retry import CALL_TIMEOUT_S, RETRY_PAUSE_S, describe, is_transient
+from rollmesh.rpc.retry import CALL_TIMEOUT_S, RETRY_PAUSE_S, describe_rpc_error, is_transient
 from rollmesh.telemetry.logs import fields
 from rollmesh.utils.aio import Observable, race
 from rollmesh.v1 import generation_pb2, staleness_pb2, weights_pb2, weights_pb2_grpc
@@ -53,7 +53,9 @@ class WeightUpdater:
         while True:
             run, serving = self._run.value, self._engine.serving.value
             if run.weights == serving:
-                await race(self._run.other_than(run), self._engine.serving.other_than(serving))
+                await race(
+                    self._run.wait_for_change(run), self._engine.serving.wait_for_change(serving)
+                )
                 continue
             try:
                 if run.weights.digest == self._engine.digest:
@@ -75,9 +77,9 @@ class WeightUpdater:
             except grpc.aio.AioRpcError as error:
                 if not (is_transient(error) or error.code() in _RETRYABLE):
                     raise
-                problem = describe(error)
+                problem = describe_rpc_error(error)
             # Most often a later version has replaced it, and is about to be published.
-            await race(asyncio.sleep(RETRY_PAUSE_S), self._run.other_than(run))
+            await race(asyncio.sleep(RETRY_PAUSE_S), self._run.wait_for_change(run))
             if problem != last_problem and self._run.value.weights == run.weights:
                 log.warning("version %d is not available yet: %s", run.weights.version, problem)
                 last_problem = problem

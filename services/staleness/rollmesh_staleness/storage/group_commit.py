@@ -59,7 +59,7 @@ class GroupCommitter:
                 return result
             try:
                 async with asyncio.timeout_at(deadline):
-                    await self._revision.other_than(revision)
+                    await self._revision.wait_for_change(revision)
             except TimeoutError:
                 return result
 

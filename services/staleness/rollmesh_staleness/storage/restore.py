@@ -5,7 +5,7 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
-from rollmesh.utils.atomic_io import sync, write_atomically
+from rollmesh.utils.atomic_io import fsync_path, write_atomically
 from rollmesh_staleness.ledger.types import Run
 from rollmesh_staleness.storage.snapshot import snapshot, wal_path
 from rollmesh_staleness.storage.sqlite import DamagedLedger, LedgerStore, read_copy
@@ -33,7 +33,7 @@ def restore_if_needed(path: Path, copy: Path) -> None:
         aside = Path(tempfile.mkdtemp(prefix="replaced-", dir=path.parent))
         for file in old:
             file.rename(aside / file.name)
-        sync(path.parent)
+        fsync_path(path.parent)
     write_atomically(path, copy.read_bytes())
     log.warning("%s, so it is restored from %s, as of step %d", problem, copy, saved.version)
 

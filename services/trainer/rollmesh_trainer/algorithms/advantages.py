@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollmesh.algorithms.types import AdvantageInput, Advantages
-from rollmesh.generation.groups import episode_rows
+from rollmesh.generation.groups import episode_indices
 from rollmesh.v1 import generation_pb2 as pb
 
 # One number for all of a sample's sampled tokens, or one for each.
@@ -28,7 +28,11 @@ def compute_advantages(
     scored = {
         g: episodes
         for g, group in enumerate(groups)
-        if (episodes := [e for e in episode_rows(group) if group.samples[e[0]].HasField("reward")])
+        if (
+            episodes := [
+                e for e in episode_indices(group) if group.samples[e[0]].HasField("reward")
+            ]
+        )
     }
     if not scored:
         return advantages

@@ -14,8 +14,8 @@ import numpy as np
 from rollmesh.config.sections.algorithm import TEACHER_KEY_VARIABLE
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError, Internal, RunError, Unavailable, first_line
-from rollmesh.rpc.retry import PATIENCE_S
-from rollmesh.utils.aio import all_of
+from rollmesh.rpc.retry import RETRY_DEADLINE_S
+from rollmesh.utils.aio import gather_or_cancel
 from rollmesh.v1 import generation_pb2 as pb
 from rollmesh_trainer.preflight.teacher import other_tokenizer
 
@@ -53,7 +53,7 @@ class RemoteTeacher:
     async def __aexit__(self, *_: object) -> None:
         await self._http.close()
 
-    async def meet(self, student: Tokenizer) -> None:
+    async def wait_until_ready(self, student: Tokenizer) -> None:
         """Waits for a server that is still starting, and checks its tokenizer."""
         while True:
             try:
@@ -97,11 +97,11 @@ class RemoteTeacher:
                 raise Internal(f"the teacher at {self._url} gave a token no finite score")
             sample.teacher_logprobs[:] = np.maximum(logprobs, -1e4).tolist()
 
-        await all_of(*map(fill_in, group.samples))
+        await gather_or_cancel(*map(fill_in, group.samples))
 
     async def _pause_or_give_up(self) -> None:
-        if self._outage and time.monotonic() - self._outage[0] > PATIENCE_S:
-            raise RunError(f"for {PATIENCE_S:g} s, {self._outage[1]}")
+        if self._outage and time.monotonic() - self._outage[0] > RETRY_DEADLINE_S:
+            raise RunError(f"for {RETRY_DEADLINE_S:g} s, {self._outage[1]}")
         await asyncio.sleep(_PAUSE_S)
 
     async def _request_logprobs(

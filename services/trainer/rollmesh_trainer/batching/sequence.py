@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollmesh.config.resolve import RunConfig
-from rollmesh.generation.groups import episode_rows
+from rollmesh.generation.groups import episode_indices
 from rollmesh.generation.routed_experts import Experts, experts_from_proto
 from rollmesh.generation.sampling_mask import Ids, Supports
 from rollmesh.models.prefix_tree import Ints
@@ -104,7 +104,7 @@ def build_sequences(
         scored = {i: advantage for i, advantage in enumerate(of_group) if advantage is not None}
         episodes = [
             [build(group, group.samples[i], scored[i]) for i in indices]
-            for indices in episode_rows(group)
+            for indices in episode_indices(group)
             if indices[0] in scored
         ]
         counted += episodes

@@ -7,8 +7,12 @@ from pathlib import Path
 
 from rollmesh.config.sections.trainer import TrainerSection
 from rollmesh.errors import RunError
-from rollmesh.runs.checkpoint_metadata import seal, verify, whole_checkpoints
-from rollmesh.utils.atomic_io import folder_written_atomically, remove_folder, sync
+from rollmesh.runs.checkpoint_metadata import (
+    complete_checkpoints,
+    verify_checkpoint,
+    write_checkpoint_metadata,
+)
+from rollmesh.utils.atomic_io import atomic_folder, fsync_path, remove_folder
 from rollmesh_trainer.distributed.worker_group import WorkerGroup
 
 log = logging.getLogger(__name__)
@@ -23,14 +27,14 @@ class Checkpoints:
         self._settings = settings
         self._saved_at = time.monotonic()
         # Version 0 is the model itself.
-        self.version = max(whole_checkpoints(folder), default=0)
+        self.version = max(complete_checkpoints(folder), default=0)
 
     @property
     def has_others(self) -> bool:
-        return any(version != self.version for version in whole_checkpoints(self._folder))
+        return any(version != self.version for version in complete_checkpoints(self._folder))
 
     def newest_up_to(self, version: int) -> int:
-        return max((v for v in whole_checkpoints(self._folder) if v <= version), default=0)
+        return max((v for v in complete_checkpoints(self._folder) if v <= version), default=0)
 
     def go_back_to(self, published: int) -> None:
         """Make the newest up to `published` current. A restored ledger may not know the last."""
@@ -46,8 +50,8 @@ class Checkpoints:
         """Load the current checkpoint into the ranks, if there is one."""
         if self.version:
             # Its writer may have died before this, and the journal is about to rely on it.
-            sync(self._folder)
-            verify(self.path(self.version), self.version)
+            fsync_path(self._folder)
+            verify_checkpoint(self.path(self.version), self.version)
             self._worker_group.load_checkpoint(self.path(self.version))
 
     def is_due(self, version: int, journal_bytes: int) -> bool:
@@ -58,9 +62,9 @@ class Checkpoints:
         )
 
     def save(self, version: int) -> None:
-        with folder_written_atomically(self.path(version)) as folder:
+        with atomic_folder(self.path(version)) as folder:
             self._worker_group.save_checkpoint(folder)
-            seal(folder, version)
+            write_checkpoint_metadata(folder, version)
         self.version, self._saved_at = version, time.monotonic()
 
     def make_room(self, sound: int | None) -> None:
@@ -77,7 +81,7 @@ class Checkpoints:
 
         Beside the newest, two can stay: the one to go back to, and the next to take its place.
         """
-        present = whole_checkpoints(self._folder)
+        present = complete_checkpoints(self._folder)
         # Any later one is of steps that a restored ledger has lost.
         known = [version for version in present if version <= self.version]
         kept = known[-(keep or self._settings.keep_checkpoints) :]

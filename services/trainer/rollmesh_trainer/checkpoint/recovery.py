@@ -14,15 +14,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rollmesh.errors import InputError, RunError
-from rollmesh.runs.jsonl import Columns, Record, encode_lines, read_jsonl
+from rollmesh.runs.jsonl import Columns, Record, encode_jsonl, read_jsonl
 from rollmesh.runs.run_dir import RunDir
 from rollmesh.runs.samples import METRICS_COLUMNS, numbered_files
 from rollmesh.utils.atomic_io import (
-    naming,
+    move_into_place,
     partial_file,
-    put_in_place,
+    path_in_errors,
     remove_folder,
-    remove_unfinished,
+    remove_partials,
     write_atomically,
 )
 from rollmesh.v1.staleness_pb2 import RunState
@@ -119,10 +119,10 @@ class Recovery:
             raise RunError(f"the ledger has gone back behind step {checkpoint}; resume the run")
         path = self.folder.ledger_copy
         with partial_file(path) as copy:
-            with naming(path):
+            with path_in_errors(path):
                 await self.ledger.copy_to(copy)
             await self.reporter.log_evaluations()
-            await asyncio.to_thread(put_in_place, copy, path)
+            await asyncio.to_thread(move_into_place, copy, path)
         sound = self.checks.sound_version(is_finished=is_finished)
         await asyncio.to_thread(self.checkpoints.remove_surplus, sound)
         for token_id in self.journal.token_ids:
@@ -132,9 +132,9 @@ class Recovery:
 
 def remove_leftovers(folder: RunDir) -> None:
     """Remove an earlier trainer's unfinished writes, which may be what has filled the disk."""
-    for path in (folder.record, *folder.outputs()):
+    for path in (folder.metadata, *folder.outputs()):
         if path != folder.ledger:
-            remove_unfinished(path)
+            remove_partials(path)
 
 
 def rewind(folder: RunDir, run: RunState, checkpoint: int) -> int:
@@ -158,7 +158,7 @@ def rewind(folder: RunDir, run: RunState, checkpoint: int) -> int:
     logged = max(itertools.takewhile(is_logged, replayed), default=checkpoint)
     _remove_later(folder, published)
     for path, lines in ((folder.timeline, timeline), (folder.metrics, metrics)):
-        write_atomically(path, encode_lines(lines[step] for step in lines if step <= logged))
+        write_atomically(path, encode_jsonl(lines[step] for step in lines if step <= logged))
     return logged
 
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
-from rollmesh.runs.best import Best, first_comparable_step, read_best, retire_best
+from rollmesh.runs.best import BestResult, first_comparable_step, read_best, retire_best
 from rollmesh.runs.run_dir import RunDir
-from rollmesh.utils.atomic_io import folder_written_atomically
+from rollmesh.utils.atomic_io import atomic_folder
 from rollmesh_trainer.distributed.worker_group import WorkerGroup
 from rollmesh_trainer.staleness_client import StalenessClient
 from rollmesh_trainer.watchdog import ComputeThread
@@ -37,9 +37,9 @@ class SavedModels:
         self._best = read_best(folder)
         self._is_first = True
 
-    def write(self, path: Path, best: Best | None = None) -> None:
+    def write(self, path: Path, best: BestResult | None = None) -> None:
         """Write one model atomically. It blocks, so it belongs on the compute thread."""
-        with folder_written_atomically(path) as folder:
+        with atomic_folder(path) as folder:
             self._worker_group.export(folder)
             self._tokenizer.save(folder)
             if best:
@@ -61,7 +61,7 @@ class SavedModels:
         for result in await self._ledger.evaluations():
             is_its = (result.name, result.weights.version) == (run.best, version)
             if is_its and result.HasField("reward"):
-                found = Best(step=version, eval=result.name, reward=result.reward)
+                found = BestResult(step=version, eval=result.name, reward=result.reward)
                 await self._compute(partial(self._consider, found))
 
     def _may_be_evaluated(self, version: int) -> bool:
@@ -75,7 +75,7 @@ class SavedModels:
             if e.name == run.best
         )
 
-    def _consider(self, found: Best) -> None:
+    def _consider(self, found: BestResult) -> None:
         if found.step < first_comparable_step(self._folder):
             return
         if self._best and self._best.eval != found.eval:

@@ -41,7 +41,7 @@ class Comparison:
         return cls(len(gaps), float(np.fmin(gaps, MAX_TOKEN_GAP).sum()))
 
 
-class Agreement:
+class AgreementCheck:
     """The agreement check: it judges comparisons, and picks groups to probe for more.
 
     A step compares nothing if its groups are flat or dropped, or its samples are a step old.

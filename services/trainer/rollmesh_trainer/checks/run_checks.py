@@ -10,7 +10,7 @@ from rollmesh.runs.run_dir import RunDir
 from rollmesh.v1.generation_pb2 import Group
 from rollmesh_trainer.checkpoint.manager import Checkpoints
 from rollmesh_trainer.checkpoint.saved_models import SavedModels
-from rollmesh_trainer.checks.agreement import Agreement, Comparison
+from rollmesh_trainer.checks.agreement import AgreementCheck, Comparison
 from rollmesh_trainer.checks.collapse import CollapseMonitor
 from rollmesh_trainer.distributed.worker_group import WorkerGroup
 from rollmesh_trainer.ingest.validation import version_range
@@ -27,7 +27,7 @@ class RunChecks:
         self,
         config: RunConfig,
         worker_group: WorkerGroup,
-        agreement: Agreement,
+        agreement: AgreementCheck,
         checkpoints: Checkpoints,
         models: SavedModels,
         folder: RunDir,

@@ -7,12 +7,12 @@ from contextlib import ExitStack, aclosing
 from pathlib import Path
 
 from rollmesh import limits
-from rollmesh.errors import InvalidArgument, require_run
+from rollmesh.errors import InvalidArgument, require_run_id
 from rollmesh.rpc.quotas import Quota
-from rollmesh.runs.jsonl import SAME_ROW, Record, encode_lines
-from rollmesh.runs.large_values import set_aside, with_values
+from rollmesh.runs.jsonl import SAME_ROW, Record, encode_jsonl
+from rollmesh.runs.large_values import offload_large_values, replace_values
 from rollmesh.runs.run_dir import RunDir
-from rollmesh.utils.atomic_io import naming, partial_file, put_in_place
+from rollmesh.utils.atomic_io import move_into_place, partial_file, path_in_errors
 from rollmesh.utils.json import parse_json
 from rollmesh.v1.staleness_pb2 import RunState
 from rollmesh.v1.trainer_pb2 import RecordEvaluationRequest
@@ -28,14 +28,14 @@ class EvaluationRecorder:
         self._folder = folder
         self._run_id = run_id
         self._current_state = current_state
-        self._bytes = Quota(limits.MAX_INTAKE_BYTES, "bytes of evaluations in the trainer's intake")
+        self._bytes = Quota(limits.MAX_INGEST_BYTES, "bytes of evaluations in the trainer's intake")
 
     async def record(self, requests: AsyncIterator[RecordEvaluationRequest]) -> None:
         """Keeps the samples if their evaluation holds the run. Raises OSError if the disk fails."""
         requests = aiter(requests)
         if (first := await anext(requests, None)) is None:
             raise InvalidArgument("the stream is empty")
-        require_run(first.run_id, self._run_id)
+        require_run_id(first.run_id, self._run_id)
         async with aclosing(self._whole_lines(first, requests)) as blocks:
             # Only a name from the ledger, and so from the config, ever becomes a path.
             if not await self._is_held(first):
@@ -48,7 +48,7 @@ class EvaluationRecorder:
                 async for data in blocks:
                     await asyncio.to_thread(writer.add, data)
                 if await self._is_held(first):
-                    await asyncio.to_thread(put_in_place, partial, path)
+                    await asyncio.to_thread(move_into_place, partial, path)
 
     async def _is_held(self, first: RecordEvaluationRequest) -> bool:
         run = await self._current_state()
@@ -90,14 +90,14 @@ class _Writer:
         lines = []
         for line in _parse_lines(data):
             if not line.pop(SAME_ROW, False):
-                self._values = set_aside(line, self._folder, self._path)
-            if not (line := with_values(line, self._values)):
+                self._values = offload_large_values(line, self._folder, self._path)
+            if not (line := replace_values(line, self._values)):
                 raise InvalidArgument("a line of the samples has no sample")
             lines.append(line)
-        with naming(self._path), self._partial.open("r+b") as file:
+        with path_in_errors(self._path), self._partial.open("r+b") as file:
             # Unlike "ab", this cannot bring back the file of a call that was cancelled.
             file.seek(0, os.SEEK_END)
-            file.writelines(encode_lines([line]) for line in lines)
+            file.writelines(encode_jsonl([line]) for line in lines)
 
 
 def _parse_lines(data: bytearray) -> list[Record]:

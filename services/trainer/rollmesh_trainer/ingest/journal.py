@@ -7,7 +7,7 @@ import xxhash
 
 from rollmesh.errors import RunError
 from rollmesh.runs import formats
-from rollmesh.utils.atomic_io import make_folder, remove_unfinished, write_atomically
+from rollmesh.utils.atomic_io import make_folder, remove_partials, write_atomically
 from rollmesh.v1 import generation_pb2 as pb
 
 _MAGIC = b"RMJOURNL"
@@ -22,7 +22,7 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         make_folder(folder)
-        remove_unfinished(folder)
+        remove_partials(folder)
         self._sizes = {path.stem: path.stat().st_size for path in folder.glob(f"*{_SUFFIX}")}
 
     def __contains__(self, token_id: str) -> bool:

@@ -5,19 +5,19 @@ from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 
 from rollmesh import limits
-from rollmesh.errors import InvalidArgument, require_run
+from rollmesh.errors import InvalidArgument, require_run_id
 from rollmesh.rpc.quotas import Quota
 from rollmesh.v1 import trainer_pb2 as pb
 
 UNIT_BYTES = limits.MIB // 4
 
 
-class Receiver:
+class ChunkReassembler:
     """Reassembles the streams of Submit calls, which share one quota of bytes."""
 
     def __init__(self, run_id: str, what: str) -> None:
         self._run_id = run_id
-        self._bytes = Quota(limits.MAX_INTAKE_BYTES, f"bytes of {what} in the trainer's intake")
+        self._bytes = Quota(limits.MAX_INGEST_BYTES, f"bytes of {what} in the trainer's intake")
 
     @asynccontextmanager
     async def receive(
@@ -29,7 +29,7 @@ class Receiver:
             async for request in requests:
                 if first is None:
                     first = request
-                    require_run(first.run_id, self._run_id)
+                    require_run_id(first.run_id, self._run_id)
                 size = data.write(request.chunk)
                 if size > limits.MAX_CHUNK_BYTES or data.tell() > limits.MAX_GROUP_BYTES:
                     raise InvalidArgument("a chunk has at most 2 MiB, and a stream at most 1 GiB")

@@ -14,7 +14,7 @@ from rollmesh.rewards.registry import is_url
 from rollmesh.rpc.message_limits import parse
 from rollmesh.rpc.server import Context
 from rollmesh.runs.run_dir import RunDir
-from rollmesh.telemetry.logs import fields, follow_group
+from rollmesh.telemetry.logs import bind_group_id, fields
 from rollmesh.utils.aio import shield
 from rollmesh.v1 import generation_pb2, staleness_pb2
 from rollmesh.v1 import trainer_pb2 as pb
@@ -23,7 +23,7 @@ from rollmesh_trainer.algorithms.filters import GroupFilter
 from rollmesh_trainer.ingest import validation
 from rollmesh_trainer.ingest.evaluation_samples import EvaluationRecorder
 from rollmesh_trainer.ingest.journal import Journal
-from rollmesh_trainer.ingest.reassembly import Receiver
+from rollmesh_trainer.ingest.reassembly import ChunkReassembler
 from rollmesh_trainer.monitoring.run_logger import RunLogger
 from rollmesh_trainer.preflight.teacher import check_local_teacher
 from rollmesh_trainer.staleness_client import StalenessClient
@@ -63,7 +63,7 @@ class TrainerServicer(TrainerServiceServicer):
         self._journal = journal
         self._filter = GroupFilter(config)
         self._run_logger = RunLogger(folder)
-        self._groups = Receiver(ledger.run_id, "groups")
+        self._groups = ChunkReassembler(ledger.run_id, "groups")
         self._evaluations = EvaluationRecorder(folder, ledger.run_id, ledger.current_state)
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         # The first error of the disk. The trainer stops on it.
@@ -75,7 +75,7 @@ class TrainerServicer(TrainerServiceServicer):
         async with self._groups.receive(request_iterator) as (first, data):
             if not first.capacity_token:
                 raise InvalidArgument("capacity_token is required")
-            follow_group(first.capacity_token)
+            bind_group_id(first.capacity_token)
             group = await asyncio.to_thread(self._read_group, data)
             # A caller that goes away must not leave a journal entry and its commit half done.
             outcome = await shield(self._ingest(first.capacity_token, group, data))

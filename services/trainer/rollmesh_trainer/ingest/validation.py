@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import InvalidArgument
-from rollmesh.generation.groups import context_of, require_repeatable
+from rollmesh.generation.groups import max_sequence_length, require_repeatable
 from rollmesh.generation.proto_convert import (
     mask_to_proto,
     reward_identity,
@@ -76,7 +76,7 @@ def check_content(group: pb.Group, vocabulary_size: int, context_length: int | N
     rewards: dict[int, float | None] = {}
     for index, sample in enumerate(group.samples):
         try:
-            _check_sample(group, sample, vocabulary_size, context_of(context_length))
+            _check_sample(group, sample, vocabulary_size, max_sequence_length(context_length))
             reward = sample.reward if sample.HasField("reward") else None
             if sample.HasField("episode") and rewards.setdefault(sample.episode, reward) != reward:
                 raise InvalidArgument("the samples of one episode must have one reward")

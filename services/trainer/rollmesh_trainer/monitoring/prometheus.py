@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 from rollmesh.runs.jsonl import Record
-from rollmesh.telemetry.metrics import Computed, PhaseClock
+from rollmesh.telemetry.metrics import CallbackCollector, PhaseTimer
 from rollmesh_trainer.monitoring.source_metrics import SourceGauges
 
 # For each of these keys of metrics.jsonl, the metric that shows its last value.
@@ -48,7 +48,7 @@ class TrainerMetrics:
     """The trainer's counters, and gauges of the last step's metrics."""
 
     def __init__(self, registry: CollectorRegistry) -> None:
-        self.clock = PhaseClock(registry, "rollmesh_trainer_seconds", "The trainer's time", Phase)
+        self.clock = PhaseTimer(registry, "rollmesh_trainer_seconds", "The trainer's time", Phase)
         self._ages = Histogram(
             "rollmesh_sample_age_steps",
             "The age of trained samples",
@@ -61,8 +61,8 @@ class TrainerMetrics:
         self._last_step: Record = {}
         self._components: list[str] = []
         self._sources = SourceGauges()
-        Computed(registry, self._collect)
-        Computed(registry, self._sources.collect)
+        CallbackCollector(registry, self._collect)
+        CallbackCollector(registry, self._sources.collect)
 
     def record_step(self, record: Record, ages: Iterable[int]) -> None:
         """Takes a step's record of metrics, and the staleness of each of its samples."""

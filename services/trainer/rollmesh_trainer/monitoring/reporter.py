@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from rollmesh.runs.jsonl import Record
 from rollmesh.runs.run_dir import RunDir
-from rollmesh.runs.training_warnings import Advisor
+from rollmesh.runs.training_warnings import TrainingWarnings
 from rollmesh.telemetry.logs import fields, group_id
 from rollmesh.v1 import staleness_pb2
 from rollmesh_trainer.monitoring.prometheus import Phase, TrainerMetrics
@@ -29,7 +29,7 @@ class Reporter:
         ledger: StalenessClient,
         metrics: TrainerMetrics,
         trackers: Trackers,
-        advisor: Advisor,
+        advisor: TrainingWarnings,
     ) -> None:
         self.run_logger = RunLogger(folder)
         self._ledger = ledger
@@ -75,7 +75,7 @@ class Reporter:
             await self.log_evaluations()
             if not run.holds:
                 run = await self._ledger.run.until(lambda state: state.holds)
-            await self._ledger.run.other_than(run)
+            await self._ledger.run.wait_for_change(run)
 
     async def log_evaluations(self) -> None:
         """Brings evals.jsonl and the trackers up to date with the ledger."""

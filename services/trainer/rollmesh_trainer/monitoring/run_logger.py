@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from rollmesh.algorithms.advantages.baseline import is_flat
-from rollmesh.generation.groups import episode_rows
-from rollmesh.runs.jsonl import Record, encode_lines, read_jsonl, sample_lines
-from rollmesh.runs.large_values import set_aside, with_values
+from rollmesh.generation.groups import episode_indices
+from rollmesh.runs.jsonl import Record, encode_jsonl, read_jsonl, sample_records
+from rollmesh.runs.large_values import offload_large_values, replace_values
 from rollmesh.runs.run_dir import RunDir
-from rollmesh.utils.atomic_io import append, sync, write_atomically
+from rollmesh.utils.atomic_io import append, fsync_path, write_atomically
 from rollmesh.v1 import generation_pb2, staleness_pb2
 from rollmesh_trainer.algorithms.advantages import Advantage, BatchAdvantages
 from rollmesh_trainer.monitoring.source_metrics import metrics_by_source
@@ -35,7 +35,7 @@ class RunLogger:
     def log_dropped(self, group: generation_pb2.Group, step: int, cause: str) -> None:
         """Writes the samples of a group that will not be trained on."""
         path = self._folder.dropped_samples(group.slot)
-        write_atomically(path, encode_lines(self._sample_records(group, path, step, dropped=cause)))
+        write_atomically(path, encode_jsonl(self._sample_records(group, path, step, dropped=cause)))
 
     def log_step(
         self,
@@ -56,22 +56,22 @@ class RunLogger:
         path, trained = self._folder.trained_samples(step), []
         for group, group_advantages in zip(groups, advantages, strict=True):
             records = self._sample_records(group, path, step)
-            for record, indices in zip(records, episode_rows(group), strict=True):
+            for record, indices in zip(records, episode_indices(group), strict=True):
                 record["advantage"] = _mean_advantage([group_advantages[i] for i in indices])
             trained.append(records)
             # A crash can fall between dropping a group and releasing its capacity token.
             if (stale := self._folder.dropped_samples(group.slot)).exists():
                 stale.unlink()
-                sync(stale.parent)
+                fsync_path(stale.parent)
         samples = [record for records in trained for record in records]
-        write_atomically(path, encode_lines(samples))
+        write_atomically(path, encode_jsonl(samples))
 
         dropped = [read_jsonl(self._folder.dropped_samples(slot)) for slot in dropped_slots]
         unfiltered = trained + [records for records in dropped if records]
         lengths = [
             sum(sum(group.samples[i].loss_mask) for i in indices)
             for group in groups
-            for indices in episode_rows(group)
+            for indices in episode_indices(group)
         ]
         ids = [len(s.supports.ids) // _ID_BYTES for group in groups for s in group.samples]
         ages = sample_ages(step, groups)
@@ -100,8 +100,8 @@ class RunLogger:
             "training": [[round(time, 3) for time in span] for span in training],
             "groups": [_timing(group) for group in groups if group.HasField("timing")],
         }
-        append(self._folder.timeline, encode_lines([timeline]))
-        append(self._folder.metrics, encode_lines([metrics]))
+        append(self._folder.timeline, encode_jsonl([timeline]))
+        append(self._folder.metrics, encode_jsonl([metrics]))
         return metrics
 
     def log_evaluations(self, evaluations: Iterable[staleness_pb2.Evaluation]) -> list[Record]:
@@ -124,15 +124,15 @@ class RunLogger:
             for evaluation in evaluations
         ]
         if records or self._folder.evals.exists():
-            write_atomically(self._folder.evals, encode_lines(records))
+            write_atomically(self._folder.evals, encode_jsonl(records))
         return records
 
     def _sample_records(
         self, group: generation_pb2.Group, path: Path, step: int, **more: Any
     ) -> list[Record]:
-        records = sample_lines(group, step=step, slot=group.slot, **more)
-        values = set_aside(records[0], self._folder, path)
-        return [with_values(record, values) for record in records]
+        records = sample_records(group, step=step, slot=group.slot, **more)
+        values = offload_large_values(records[0], self._folder, path)
+        return [replace_values(record, values) for record in records]
 
 
 def sample_ages(step: int, groups: Sequence[generation_pb2.Group]) -> list[int]:
@@ -140,7 +140,7 @@ def sample_ages(step: int, groups: Sequence[generation_pb2.Group]) -> list[int]:
     return [
         step - 1 - min(span.version for i in indices for span in group.samples[i].version_spans)
         for group in groups
-        for indices in episode_rows(group)
+        for indices in episode_indices(group)
     ]
 
 

@@ -12,7 +12,7 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple, Protocol, TextIO
 
 from rollmesh.errors import first_line
-from rollmesh.runs.jsonl import Record, read_jsonl, read_lines_from_step
+from rollmesh.runs.jsonl import Record, read_jsonl, read_jsonl_from_step
 from rollmesh.runs.run_dir import RunDir
 from rollmesh.telemetry.logs import JsonFormatter
 from rollmesh.utils.atomic_io import write_atomically
@@ -43,7 +43,7 @@ class History:
     def take(self, version: int, evaluation_count: int | None = None) -> list[Point]:
         """The points up to `version` that were not taken before."""
         points = []
-        for record in read_lines_from_step(self._folder.metrics, self._step + 1):
+        for record in read_jsonl_from_step(self._folder.metrics, self._step + 1):
             if record["step"] <= version:
                 self._step = record["step"]
                 points.append(Point(record["step"], _numbers(record), record["time"]))

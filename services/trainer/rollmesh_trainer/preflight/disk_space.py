@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import InputError
-from rollmesh.runs.checkpoint_metadata import whole_checkpoints
+from rollmesh.runs.checkpoint_metadata import complete_checkpoints
 from rollmesh.runs.run_dir import RunDir
 from rollmesh_trainer.backends.parameter_sets import ParameterSets
 
@@ -22,7 +22,7 @@ def require_disk_space(
     keep, interval = trainer.keep_checkpoints, trainer.checkpoint_every
     # At short intervals, some wait for the samples that will show them to be sound.
     held = min(keep + 2, max(keep, (config.staleness.max_staleness + 1) // interval + 1))
-    present = len(whole_checkpoints(folder.checkpoints))
+    present = len(complete_checkpoints(folder.checkpoints))
     # With the last, and one that the clock or a signal may bring. An old one goes after the new.
     due = (steps - 1) // interval - version // interval + 2
     checkpoints = min(steps - version, due, max(1, held + 1 - present))

@@ -51,35 +51,35 @@ class WeightPublisher:
         self.adapter = worker_group.backend.adapter
         self.layout = worker_group.manifest()
         count = 1 if settings.transport == "auto" else 2
-        self.blocks = [WeightBuffer(total_bytes(self.layout), settings) for _ in range(count)]
+        self.buffers = [WeightBuffer(total_bytes(self.layout), settings) for _ in range(count)]
         self.is_streamed = False
         self._snapshots: list[PublishedWeights] = []
 
-    async def export(
+    async def take_snapshot(
         self, version: int, compute: Callable[[Callable[[], pb.Manifest]], Awaitable[pb.Manifest]]
     ) -> WeightsId:
         """Replace the oldest snapshot with the ranks' present weights."""
-        if len(self.blocks) == 1 and (self.is_streamed or not self.blocks[0].try_to_lock()):
-            self.blocks.append(
-                await asyncio.to_thread(WeightBuffer, self.blocks[0].size, self._settings)
+        if len(self.buffers) == 1 and (self.is_streamed or not self.buffers[0].try_to_lock()):
+            self.buffers.append(
+                await asyncio.to_thread(WeightBuffer, self.buffers[0].size, self._settings)
             )
-        self.blocks.reverse()
-        if len(self._snapshots) == len(self.blocks):
+        self.buffers.reverse()
+        if len(self._snapshots) == len(self.buffers):
             self._snapshots.pop().is_revoked = True
         manifest = await compute(self._write)
         self._snapshots.insert(
-            0, PublishedWeights(self.blocks[0], manifest, manifest_digest(manifest))
+            0, PublishedWeights(self.buffers[0], manifest, manifest_digest(manifest))
         )
         return WeightsId(version=version, digest=self._snapshots[0].digest)
 
     def _write(self) -> pb.Manifest:
-        while not self.blocks[0].try_to_lock():
+        while not self.buffers[0].try_to_lock():
             # A worker that lags still reads it. The kernel frees it once that one has moved on.
-            self.blocks[0] = WeightBuffer(self.blocks[0].size, self._settings)
+            self.buffers[0] = WeightBuffer(self.buffers[0].size, self._settings)
         try:
-            return self._worker_group.write_weights(self.blocks[0])
+            return self._worker_group.write_weights(self.buffers[0])
         finally:
-            self.blocks[0].unlock()
+            self.buffers[0].unlock()
 
     def find(self, weights: WeightsId) -> PublishedWeights:
         if snapshot := self.with_digest(weights.digest):

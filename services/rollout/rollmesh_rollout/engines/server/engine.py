@@ -16,7 +16,7 @@ from rollmesh.models.rope import rope_limit
 from rollmesh.models.routing_replay import RoutingReplay, Unroutable
 from rollmesh.models.state_dict import StateDictAdapter
 from rollmesh.models.tensors import shapes_of
-from rollmesh.utils.aio import Observable, all_of, cancel, race
+from rollmesh.utils.aio import Observable, cancel, gather_or_cancel, race
 from rollmesh.v1.generation_pb2 import WeightsId
 from rollmesh.v1.weights_pb2 import Manifest
 from rollmesh.weights.buffer import WeightBuffer
@@ -145,7 +145,7 @@ class ServerEngine:
             async with self._batch_slots:
                 await instance.complete(sample, emit)
 
-        completing = all_of(*map(complete, samples))
+        completing = gather_or_cancel(*map(complete, samples))
         work = asyncio.ensure_future(race(completing, instance.failure.until(bool)))
         work.add_done_callback(lambda _: has_news.set())
         try:
@@ -181,7 +181,7 @@ class ServerEngine:
         except ServerFailed as failure:
             instance.fail(str(failure))
         if instance.failure.value:
-            await self._instance.other_than(instance)
+            await self._instance.wait_for_change(instance)
             raise Unavailable(f"{self._title} failed during the update: {instance.failure.value}")
         self.serving.set(weights)
         instance.start_epoch()

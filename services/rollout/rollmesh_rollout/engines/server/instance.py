@@ -77,7 +77,7 @@ class ServerInstance:
                 raise Internal(f"the engine ends the request without {lack}")
 
     async def _until_over(self, epoch: object, sample: SampleState) -> None:
-        await self._epoch.other_than(epoch)
+        await self._epoch.wait_for_change(epoch)
         if sample.routing:
             await asyncio.sleep(_LAST_EVENT_TIMEOUT_S)
 

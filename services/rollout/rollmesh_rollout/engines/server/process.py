@@ -21,7 +21,7 @@ from rollmesh.errors import InputError
 from rollmesh.models.hub import model_folder
 from rollmesh.models.loading import compute_dtype
 from rollmesh.rpc.credentials import BEARER_TOKEN_VARIABLE, ENGINE_KEY_VARIABLE
-from rollmesh.rpc.retry import PATIENCE_S
+from rollmesh.rpc.retry import RETRY_DEADLINE_S
 from rollmesh.utils.aio import cancel, race
 from rollmesh.utils.process import kill_trees
 from rollmesh_rollout.engines.server.base import LaunchOptions, ServerKind
@@ -71,7 +71,7 @@ class AttachedServer:
         key = os.environ[ENGINE_KEY_VARIABLE]
         async with HttpClient(self._spec, self._url, key, self._timeout_s) as http:
             log.info("waiting for %s", http)
-            await _until_ready(http, self._kind.ready_path, PATIENCE_S)
+            await _until_ready(http, self._kind.ready_path, RETRY_DEADLINE_S)
             yield RunningServer(http, asyncio.get_running_loop().create_future())
 
 

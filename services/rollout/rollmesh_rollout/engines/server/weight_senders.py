@@ -11,9 +11,9 @@ import torch
 
 from rollmesh.errors import Unavailable, first_line
 from rollmesh.models.state_dict import StateDictAdapter
-from rollmesh.rpc.addresses import own_host_towards
+from rollmesh.rpc.addresses import local_ip_towards
 from rollmesh.rpc.retry import BULK_TIMEOUT_S
-from rollmesh.utils.aio import on_own_thread
+from rollmesh.utils.aio import to_daemon_thread
 from rollmesh.v1 import generation_pb2, weights_pb2_grpc
 from rollmesh.v1 import weights_pb2 as pb
 from rollmesh.weights.broadcast import Broadcaster
@@ -58,13 +58,13 @@ class WorkerSender:
         self._group: Broadcaster
 
     async def invite(self, server_url: str, receivers: int) -> pb.BroadcastInvitation:
-        host = await asyncio.to_thread(own_host_towards, f"{urlsplit(server_url).hostname}:1")
+        host = await asyncio.to_thread(local_ip_towards, f"{urlsplit(server_url).hostname}:1")
         self._group = Broadcaster(host, receivers, torch.device("cpu"), self._adapter)
         return self._group.invitation
 
     async def connect(self) -> None:
         try:
-            await on_own_thread(self._group.connect)
+            await to_daemon_thread(self._group.connect)
         except RuntimeError as error:
             raise ServerFailed(f"it did not join the broadcast: {first_line(error)}") from error
         self.is_connected = True
@@ -75,7 +75,7 @@ class WorkerSender:
         group, buffer = self._group, self.buffer
         assert buffer is not None
         try:
-            await on_own_thread(lambda: group.send(manifest, buffer, indices))
+            await to_daemon_thread(lambda: group.send(manifest, buffer, indices))
         except RuntimeError as error:
             raise ServerFailed(f"the broadcast failed: {first_line(error)}") from error
         return True

@@ -8,7 +8,7 @@ from safetensors import safe_open
 
 from rollmesh.errors import InputError
 from rollmesh.models.state_dict import StateDictAdapter, weight_files
-from rollmesh.utils.aio import all_of
+from rollmesh.utils.aio import gather_or_cancel
 from rollmesh.v1 import generation_pb2, weights_pb2
 from rollmesh.weights.broadcast import GROUP_NAME, plan_rounds
 from rollmesh_rollout.engines.server.client import HttpClient
@@ -44,7 +44,7 @@ class SglangWeightsApi:
             group_name=GROUP_NAME,
             backend=invitation.backend,
         )
-        await all_of(joining, sender.connect())
+        await gather_or_cancel(joining, sender.connect())
         self._sender = sender
 
     async def update_weights(
@@ -62,7 +62,9 @@ class SglangWeightsApi:
                 weight_version=weights.digest,
                 flush_cache=indices is rounds[-1],
             )
-            _, is_current = await all_of(receiving, self._sender.send(weights, manifest, indices))
+            _, is_current = await gather_or_cancel(
+                receiving, self._sender.send(weights, manifest, indices)
+            )
             if not is_current:
                 await self.http.post("end_weight_update")
                 raise Superseded

@@ -13,7 +13,7 @@ import torch
 
 from rollmesh.config.resolve import RunConfig
 from rollmesh.data.tokenizer import Tokenizer
-from rollmesh.errors import InputError, Internal, InvalidArgument, Stuck, first_line
+from rollmesh.errors import InputError, Internal, InvalidArgument, StuckThread, first_line
 from rollmesh.generation.model_input import ModelInput
 from rollmesh.generation.routed_experts import RoutingShape
 from rollmesh.generation.settings import Sampling
@@ -94,7 +94,7 @@ class TorchEngine:
                     outputs = await self._on_thread(self._step)
             except TimeoutError:
                 limit = f"rollout.engine_timeout_s ({self._timeout_s:g} s)"
-                raise Stuck(f"the engine sampled nothing within {limit}") from None
+                raise StuckThread(f"the engine sampled nothing within {limit}") from None
             for request, output in outputs.items():
                 if request in self._outputs:
                     self._outputs[request].put_nowait(output)

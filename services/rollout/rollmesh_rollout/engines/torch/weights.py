@@ -42,9 +42,9 @@ class EngineWeights:
         self._prepacks = _can_prepack(causal_lm)
         causal_lm.use_fused_llama(model.dtype, self._fuse)
         layers: list[Any] = [m for m in model.modules() if type(m) is Linear]
-        if causal_lm.lean:
+        if causal_lm.fused_llama:
             layers = [model.get_output_embeddings()]
-        if self._prepacks and (causal_lm.lean or _are_only_called(layers, causal_lm)):
+        if self._prepacks and (causal_lm.fused_llama or _are_only_called(layers, causal_lm)):
             for layer in layers:
                 layer.forward = self._fuse([layer]).multiply
         # One parameter that still lay in the model's file would keep all of that in memory.

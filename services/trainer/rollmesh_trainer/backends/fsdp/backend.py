@@ -73,7 +73,7 @@ class FsdpBackend:
 
         self._gradient_is_zero &= not backward
         self._model.refresh_compute_weights()
-        if backward and causal_lm.lean:
+        if backward and causal_lm.fused_llama:
             self._run_overlapped(micro_batches, loss_of)
             return
         for micro_batch in micro_batches:

@@ -81,7 +81,7 @@ class FsdpModel:
 
     def recompute_layers(self) -> None:
         """Turn on activation checkpointing for each layer."""
-        if fused := self.causal_lm.lean:
+        if fused := self.causal_lm.fused_llama:
             fused.layers = [partial(checkpoint, each, use_reentrant=False) for each in fused.layers]
         for layer in self.layers:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
