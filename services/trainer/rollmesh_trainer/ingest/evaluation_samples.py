@@ -28,7 +28,9 @@ class EvaluationRecorder:
         self._folder = folder
         self._run_id = run_id
         self._current_state = current_state
-        self._bytes = Quota(limits.MAX_INGEST_BYTES, "bytes of evaluations in the trainer's intake")
+        self._bytes = Quota(
+            limits.MAX_INGEST_BYTES, "bytes of evaluations that the trainer is receiving"
+        )
 
     async def record(self, requests: AsyncIterator[RecordEvaluationRequest]) -> None:
         """Keeps the samples if their evaluation holds the run. Raises OSError if the disk fails."""

@@ -17,7 +17,9 @@ class ChunkReassembler:
 
     def __init__(self, run_id: str, what: str) -> None:
         self._run_id = run_id
-        self._bytes = Quota(limits.MAX_INGEST_BYTES, f"bytes of {what} in the trainer's intake")
+        self._bytes = Quota(
+            limits.MAX_INGEST_BYTES, f"bytes of {what} that the trainer is receiving"
+        )
 
     @asynccontextmanager
     async def receive(
