@@ -100,18 +100,18 @@ def with_response_template(tiny, tmp_path):
             for node in module.body
             if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == f"{name}_template"
         )
-        chat_template = {"llama3": "llama3_1"}.get(name, name)
+        chat_template = {"llama3": "llama3_1", "qwen3_5": "qwen3_6"}.get(name, name)
         return published(tiny, tmp_path, chat_template, end, ast.literal_eval(value))
 
     return make
 
 
-async def reply_to(tokenizer, *texts, max_new_tokens=400, **agent):
+async def reply_to(tokenizer, *texts, max_new_tokens=400, stop=(), **agent):
     """The message that an agent gets if the model writes these texts, and the model's prompts."""
     end = [*tokenizer.end_token_ids]
     engine = ScriptedEngine(tokenizer, [tokenizer.encode(text)[1:] + end for text in texts])
     context = episode_context(engine, tokenizer, draw={"max_new_tokens": max_new_tokens}, **agent)
-    body = json.dumps({"messages": QUESTION, "tools": TOOLS}).encode()
+    body = json.dumps({"messages": QUESTION, "tools": TOOLS, "stop": stop}).encode()
     _, (choice,) = await Session(context, 0).complete(body)
     return choice.message, [tokenizer.decode(prompt) for prompt, _ in engine.requests]
 
@@ -173,3 +173,13 @@ async def test_a_response_template_makes_no_call_of_one_that_was_cut_short(with_
     assert tokenizer.parse_response(text, TOOLS)["tool_calls"]
     message, _ = await reply_to(tokenizer, text, max_new_tokens=len(tokenizer.encode(text)) - 1)
     assert (message["content"], functions_of(message)) == (text, [])
+    message, _ = await reply_to(tokenizer, f"{text}<tool_call|>", stop=["<tool_call|>"])
+    assert (message["content"], functions_of(message)) == (text, [])
+
+
+async def test_a_response_template_neither_drops_an_argument_nor_strips_it(with_response_template):
+    tokenizer = with_response_template("qwen3_5", "<|im_end|>")
+    call = "</think><tool_call>\n<function=f>\n<parameter=key>\n    a\n{}</function>\n</tool_call>"
+    message, prompts = await reply_to(tokenizer, call.format(""), call.format("</parameter>\n"))
+    assert "lacks </parameter>" in prompts[1].partition("Error: ")[2]
+    assert functions_of(message) == [{"name": "f", "arguments": {"key": "    a"}}]

@@ -165,12 +165,13 @@ class Session:
                     sampled += len(ids)
                     text = tokenizer.decode_response(ids)
                     is_cut = chunks[-1].finish_reason == pb.FINISH_REASON_LENGTH
+                    shown = _before_stop(text, request.sampling.stop)
                     # Some response templates' patterns take quadratic time.
                     reply, new = await asyncio.to_thread(
                         read_reply,
-                        opening + _before_stop(text, request.sampling.stop),
+                        opening + shown,
                         request,
-                        partial(self._parse_calls, request, ids[-1], is_cut),
+                        partial(self._parse_calls, request, ids[-1], is_cut or shown != text),
                         is_thinking=turn_input.ends_in_open_reasoning,
                         is_cut=is_cut,
                     )
@@ -197,6 +198,8 @@ class Session:
     ) -> tuple[str, list[ToolCall]]:
         """By the tokenizer's response template if there is one, and otherwise by our formats."""
         tokenizer, text = self._context.tokenizer, text.removesuffix(self._format.result_start)
+        schemas = {t["function"]["name"]: t["function"].get("parameters") for t in request.tools}
+        content, calls = self._format.parse(text, schemas)
         # The library would take a call that was cut short for a whole one.
         if (
             self._context.agent.tool_parser == "auto"
@@ -204,10 +207,11 @@ class Session:
             and not is_cut
         ):
             end = tokenizer.decode([last_id]) if last_id in tokenizer.end_token_ids else ""
-            if found := parse_by_response_template(tokenizer, text, end, request.tools):
+            found = parse_by_response_template(tokenizer, text, end, request.tools)
+            # Some templates skip a broken argument, or strip its indentation.
+            if found and calls in ([], found[1]):
                 return found
-        schemas = {t["function"]["name"]: t["function"].get("parameters") for t in request.tools}
-        return self._format.parse(text, schemas)
+        return content, calls
 
     async def _sample(
         self, request: ChatRequest, index: int, turn_input: TurnInput, sequence: TokenSequence
