@@ -8,6 +8,7 @@ import asyncio
 import atexit
 import gc
 import json
+import logging
 import os
 import signal
 import socket
@@ -79,9 +80,13 @@ class ForkServer:
         request = json.dumps({"arguments": arguments, "variables": variables}).encode()
         self._ready = self._ready or asyncio.create_task(to_daemon_thread(self._receive))
         try:
-            await asyncio.shield(self._ready)
+            is_ready = False
+            while not is_ready:
+                is_ready = bool((await asyncio.wait([self._ready], timeout=1))[0])
+                # The supervisor does not watch the server, so nothing else would wake a frozen one.
+                self._process.send_signal(signal.SIGCONT)
+            self._ready.result()
             # The rest blocks for some milliseconds, so that no cancellation can lose a process.
-            self._process.send_signal(signal.SIGCONT)
             adopt_orphans()
             socket.send_fds(self._socket, [request], [link_fd, log_fd])
             pid = self._receive()
@@ -104,7 +109,7 @@ def _serve() -> None:
     """The server's main program. It ends in `rollmesh`'s own, in each fork."""
     die_with_parent()
     statuses: list[int] = []
-    # The first to be registered runs last, after those of the libraries.
+    # Hooks run in reverse order, so this one follows those of the libraries imported below.
     atexit.register(_skip_teardown, statuses)
     set_command_line(sys.orig_argv[:-1])
     with socket.socket(fileno=os.dup(0)) as launcher:
@@ -133,6 +138,7 @@ def _serve() -> None:
 def _skip_teardown(statuses: list[int]) -> None:
     """End a service that has an exit status. Freeing its modules would copy each shared page."""
     if statuses:
+        logging.shutdown()
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(statuses[0])

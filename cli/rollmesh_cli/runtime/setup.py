@@ -71,7 +71,8 @@ def log_as_json(service: str, level: str, secrets: set[str]) -> None:
     logging._srcfile = None
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter(service, secrets))
-    logging.basicConfig(handlers=[handler])
+    # In a forked service, a library may have set logging up as it was imported.
+    logging.basicConfig(handlers=[handler], force=True)
     for package in ("rollmesh", "rollmesh_cli", f"rollmesh_{service}"):
         logging.getLogger(package).setLevel(level.upper())
     logging.captureWarnings(True)
