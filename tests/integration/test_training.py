@@ -120,7 +120,9 @@ def test_sampling_and_evaluation_keys_reach_the_engine(job):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize(("workers", "engine", "ranks"), [(4, "torch", 2), (2, "sglang", 1)])
+@pytest.mark.parametrize(
+    ("workers", "engine", "ranks"), [(2, "torch", 2), (4, "torch", 1), (2, "sglang", 1)]
+)
 async def test_groups_in_flight_reach_the_whole_budget_with_any_workers_engines_and_ranks(
     job, workers, engine, ranks
 ):
