@@ -27,7 +27,7 @@ async def test_longrope_is_sampled_and_scored_as_transformers_would_go_on(tiny, 
         expected = model(ids[None]).logits[0].detach()
         drawn = expected[length - 1 : -1].log_softmax(-1).gather(1, ids[length:, None])[:, 0]
         assert list(sample.logprobs) == pytest.approx(drawn.tolist(), abs=1e-4)
-        scored = rig.policy.head(rig.policy.hidden_states(PrefixTree.of([ids.numpy()])))
+        scored = rig.causal_lm.head(rig.causal_lm.hidden_states(PrefixTree.of([ids.numpy()])))
         torch.testing.assert_close(scored, expected, atol=1e-4, rtol=0)
 
 

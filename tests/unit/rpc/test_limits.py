@@ -191,7 +191,7 @@ async def test_a_full_trainer_rejects_a_group_until_a_stalled_one_is_ended(stack
 
     group = v1.Group(samples=[v1.Sample(text="x" * limits.MIB)] * 7, slot=1)
     async with Client(trainer=server.address, run_id="run", patience_s=0) as hasty:
-        with refused("RESOURCE_EXHAUSTED", "bytes of groups in the trainer"):
+        with refused("RESOURCE_EXHAUSTED", "bytes of groups that the trainer"):
             await hasty.submit("id", group)
     monkeypatch.setattr(limits, "MAX_STALL_S", 1)
     # This starts the shorter wait. With bytes, it would race the other streams for the room left.
