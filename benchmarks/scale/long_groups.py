@@ -189,9 +189,13 @@ async def measure(
 
     def make_input() -> int:
         group = journal.read(token.id)
-        sequences = [TrainSequence.of(group, sample, replay_mask=True) for sample in group.samples]
+        sequences = [
+            TrainSequence.of(group, sample, use_sampling_mask=True) for sample in group.samples
+        ]
         (batches,) = balance_across_dp(sequences, config.trainer.micro_batch_tokens, 1)
-        tokens = sum(len(each.labels) for batch in batches for each in MicroBatch(batch).sequences)
+        tokens = sum(
+            len(each.sampled_ids) for batch in batches for each in MicroBatch(batch).sequences
+        )
         encode_jsonl(sample_records(group))
         return tokens
 

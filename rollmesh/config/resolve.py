@@ -197,8 +197,8 @@ def _resolve_teacher(config: Config, base_dir: Path) -> ResolvedTeacher | None:
 def _resolve_sampling(sampling: SamplingSection, *, needs_baseline: bool) -> ResolvedSampling:
     use_mask = bool(sampling.truncations)
     try:
-        sampling.require_replayable(records_supports=use_mask)
-        sampling.require_bounded(records_supports=use_mask)
+        sampling.require_replayable(record_supports=use_mask)
+        sampling.require_bounded(record_supports=use_mask)
     except InvalidArgument as error:
         raise InputError(str(error)) from None
     if needs_baseline and sampling.group_size < 2:
@@ -252,7 +252,7 @@ def _resolve_evaluations(config: Config) -> tuple[EvalSection, ...]:
         if section.reward.function == NO_REWARD and not section.agent:
             raise InputError(f"eval.{section.name}.reward.function must name a reward")
         try:
-            section.sampling.require_bounded(records_supports=False)
+            section.sampling.require_bounded(record_supports=False)
         except InvalidArgument as error:
             raise InputError(f"eval.{section.name}.sampling: {error}") from None
     return sections

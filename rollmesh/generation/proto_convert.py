@@ -65,8 +65,8 @@ def sampling_from_proto(message: pb.SamplingSettings, group_size: int | None) ->
     return validated(Sampling, values, "sampling")
 
 
-def mask_to_proto(records_supports: bool) -> pb.MaskSettings:
-    return pb.MaskSettings(mode=pb.MASK_MODE_RECORD if records_supports else pb.MASK_MODE_OFF)
+def mask_to_proto(record_supports: bool) -> pb.MaskSettings:
+    return pb.MaskSettings(mode=pb.MASK_MODE_RECORD if record_supports else pb.MASK_MODE_OFF)
 
 
 def mask_from_proto(message: pb.MaskSettings) -> bool:

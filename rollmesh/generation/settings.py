@@ -128,7 +128,7 @@ class Sampling(Frozen):
         }
         return [name for name, active in changes.items() if active]
 
-    def require_replayable(self, *, records_supports: bool) -> Self:
+    def require_replayable(self, *, record_supports: bool) -> Self:
         """Refuse what would make the trainer's probabilities differ from the sampler's."""
         if self.temperature == 0:
             raise InvalidArgument(
@@ -147,16 +147,16 @@ class Sampling(Frozen):
                     f"sampling.{name} needs sampling.top_k, which bounds the sampling mask; "
                     "try top_k = 64"
                 )
-            if not records_supports:
+            if not record_supports:
                 raise InvalidArgument(
                     f"sampling.{name} truncates, so training needs mask.mode = MASK_MODE_RECORD"
                 )
         return self
 
-    def require_bounded(self, *, records_supports: bool, expert_bytes: int = 0) -> Self:
+    def require_bounded(self, *, record_supports: bool, expert_bytes: int = 0) -> Self:
         """Refuse settings whose group could be too large to send. `expert_bytes`: of a sample."""
         support = 0
-        if records_supports and self.temperature > 0:
+        if record_supports and self.temperature > 0:
             if self.top_k is None or self.top_k > limits.MAX_SUPPORT:
                 raise InvalidArgument(
                     f"the sampling mask needs a sampling.top_k from 1 to {limits.MAX_SUPPORT}"

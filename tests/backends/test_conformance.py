@@ -255,7 +255,7 @@ async def test_the_trainer_scores_an_episode_with_tool_calls_as_it_was_sampled(r
     samples = await asyncio.gather(*(three_turns(context, seed) for seed in range(6)))
     assert len({tuple(sample.token_ids) for sample in samples}) == 6
 
-    sequences = [TrainSequence.of(Group(), sample, replay_mask=True) for sample in samples]
+    sequences = [TrainSequence.of(Group(), sample, use_sampling_mask=True) for sample in samples]
     scored = trainer(folder, job.load())[1].compute_logprobs(sequences)
     for sample, sequence in zip(samples, sequences, strict=True):
         assert sample.finish_reason == FinishReason.FINISH_REASON_STOP

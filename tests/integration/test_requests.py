@@ -219,15 +219,16 @@ async def test_the_trainer_matches_the_sampler_with_replay_and_not_without(clien
     group = (await client.generate(asked)).group
     _, worker_group = trainer(tiny.folder("llama"), mesh.load())
 
-    def largest_gap(replay_mask):
+    def largest_gap(use_sampling_mask):
         sequences = [
-            TrainSequence.of(group, sample, replay_mask=replay_mask) for sample in group.samples
+            TrainSequence.of(group, sample, use_sampling_mask=use_sampling_mask)
+            for sample in group.samples
         ]
         computed = worker_group.compute_logprobs(sequences).items()
         return max(abs(logprobs - s.behaviour_logprobs).max() for s, logprobs in computed)
 
-    assert largest_gap(replay_mask=True) < 1e-4
-    assert largest_gap(replay_mask=False) > 0.1
+    assert largest_gap(use_sampling_mask=True) < 1e-4
+    assert largest_gap(use_sampling_mask=False) > 0.1
 
 
 async def test_each_slot_and_sample_has_a_stream_of_its_own_on_any_worker(client):

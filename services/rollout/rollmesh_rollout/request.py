@@ -73,11 +73,11 @@ def parse_request(
         raise InvalidArgument("an agent needs a model with a chat template")
 
     if is_training:
-        sampling.require_replayable(records_supports=record_supports)
+        sampling.require_replayable(record_supports=record_supports)
         _check_training_fields(request, is_trainable=bool(reward or agent or allowlist.allows_none))
     elif request.capacity_token:
         raise InvalidArgument("capacity_token is for training, but the purpose is PURPOSE_EVAL")
-    sampling.require_bounded(records_supports=record_supports)
+    sampling.require_bounded(record_supports=record_supports)
     sampling.require_in_vocabulary(tokenizer.vocabulary_size)
     if reward:
         allowlist.require(reward)

@@ -154,7 +154,7 @@ class Worker:
             if request.record_experts:
                 tokens = len(parsed.prompt.token_ids) + parsed.sampling.max_new_tokens
                 parsed.sampling.require_bounded(
-                    records_supports=parsed.record_supports,
+                    record_supports=parsed.record_supports,
                     expert_bytes=self.engine.require_routing().size_in_bytes(tokens),
                 )
             if not parsed.is_training:

@@ -69,7 +69,7 @@ class Learner:
             step.abandon.set()
             raise
 
-    async def update(self, step: Step, batch: ClaimBatchResponse) -> StepMetrics:
+    async def finish_step(self, step: Step, batch: ClaimBatchResponse) -> StepMetrics:
         """Apply the step's optimizer updates, which gives the next version."""
         rate = self._scheduler.rate(self.version + 1, batch.planned_steps)
         metrics = await self._compute(lambda: step.finish(rate))

@@ -23,7 +23,7 @@ from rollmesh_trainer.step import Step
 class TrainingLoop:
     """The order of the trainer's work. It runs on rank 0."""
 
-    ledger: StalenessClient
+    staleness: StalenessClient
     learner: Learner
     recovery: Recovery
     models: SavedModels
@@ -40,7 +40,7 @@ class TrainingLoop:
         logged = await self.recovery.restore()
         has_final_model = await race(self._train(logged), self.reporter.keep_evaluations_logged())
         await self.recovery.save()
-        run = await self.ledger.current_state()
+        run = await self.staleness.current_state()
         await self.models.keep_if_best(self.learner.version)
         await self.recovery.prune(is_finished=run.phase == RUN_PHASE_FINISHED)
         if run.phase == RUN_PHASE_FAILED:
@@ -52,29 +52,31 @@ class TrainingLoop:
         learner, checks, reporter = self.learner, self.checks, self.reporter
         if not await self.recovery.replay(logged, self.stopping):
             return False
-        steps = self.ledger.run.value.steps
+        steps = self.staleness.run.value.steps
         if learner.version < steps:
             await learner.allocate()
 
         while learner.version < steps:
-            # Claim. The weights do not change yet, so a stop may cut this short.
+            # Claim, and compute the gradient. The weights stay, so a stop may cut this short.
             started = time.monotonic()
-            if not (claimed := await race(self._claim(), self._interruption())):
+            if not (
+                claimed := await race(self._claim_and_compute_gradient(), self._interruption())
+            ):
                 return False
             step, batch = claimed
             # Before the update, so that a crash cannot come between a score and its model.
             await self.models.keep_if_best(learner.version)
 
-            # Step.
+            # Finish the step: the optimizer changes the weights.
             reporter.enter(Phase.TRAINING)
-            metrics = await learner.update(step, batch)
+            metrics = await learner.finish_step(step, batch)
 
             # Publish. The step is logged first, so that a published one never lacks its record.
             reporter.enter(Phase.PUBLISHING)
             weights = await learner.snapshot()
             record = await learner.log(step, batch, metrics, started)
             await checks.require_no_collapse()
-            await self.ledger.publish(weights)
+            await self.staleness.publish(weights)
             await reporter.published(record, step, batch)
             await checks.require_finite(record)
 
@@ -89,13 +91,13 @@ class TrainingLoop:
         await self._interruption()
         return True
 
-    async def _claim(self) -> tuple[Step, ClaimBatchResponse]:
+    async def _claim_and_compute_gradient(self) -> tuple[Step, ClaimBatchResponse]:
         """Claim a batch, compute its gradient, and wait until no evaluation holds the version."""
         version = self.learner.version
         self.reporter.enter(Phase.IDLE)
         # If every group is dropped no batch comes, and only a probe can check the sampler.
         while not (
-            batch := await race(self.ledger.claim(version), self.agreement.until_probe(version))
+            batch := await race(self.staleness.claim(version), self.agreement.until_probe(version))
         ):
             await self.checks.probe(version)
         self.reporter.enter(Phase.TRAINING)
@@ -106,10 +108,10 @@ class TrainingLoop:
         # The last chance to compare with these weights.
         await self.checks.probe(version)
         self.reporter.enter(Phase.HELD)
-        await self.ledger.run.until(
+        await self.staleness.run.until(
             lambda run: run.weights.digest and run.weights.version == version and not run.holds
         )
         return step, batch
 
     async def _interruption(self) -> None:
-        await race(self.stopping.wait(), self.ledger.run.until(is_over))
+        await race(self.stopping.wait(), self.staleness.run.until(is_over))

@@ -86,14 +86,14 @@ async def serve(
             ):
                 if teacher:
                     await teacher.wait_until_ready(tokenizer)
-                ledger = await StalenessClient.take_over(
+                client = await StalenessClient.take_over(
                     channel, previous.run_id if previous else run_id, server.stopping
                 )
                 write_run_metadata(
-                    folder.metadata, RunMetadata(run_id=ledger.run_id, config=config)
+                    folder.metadata, RunMetadata(run_id=client.run_id, config=config)
                 )
                 is_finished = await _train(
-                    server, config, folder, tokenizer, worker_group, ledger, teacher, routing
+                    server, config, folder, tokenizer, worker_group, client, teacher, routing
                 )
         except ShutdownTimeout as gone:
             log.warning("%s; the checkpoint and the journal have every published step", gone)
@@ -135,36 +135,44 @@ async def _train(
     folder: RunDir,
     tokenizer: Tokenizer,
     worker_group: WorkerGroup,
-    ledger: StalenessClient,
+    staleness: StalenessClient,
     teacher: "RemoteTeacher | None",
     routing: RoutingShape | None,
 ) -> bool:
-    version = ledger.run.value.weights.version
-    with open_trackers(config, folder, ledger.run_id, version) as trackers:
+    version = staleness.run.value.weights.version
+    with open_trackers(config, folder, staleness.run_id, version) as trackers:
         journal = Journal(folder.journal)
         agreement = AgreementCheck(config, trains_in_float32=worker_group.dtype is torch.float32)
         trainer_servicer = TrainerServicer(
-            config, tokenizer, ledger, journal, folder, teacher, routing, agreement.offer
+            config, tokenizer, staleness, journal, folder, teacher, routing, agreement.offer
         )
         metrics = TrainerMetrics(server.registry)
-        reporter = Reporter(folder, ledger, metrics, trackers, TrainingWarnings(config))
+        reporter = Reporter(folder, staleness, metrics, trackers, TrainingWarnings(config))
         publisher = WeightPublisher(worker_group, config.weights)
         compute = ComputeThread(lambda: worker_group.progress, config.trainer.timeout_s)
         checkpoints = Checkpoints(folder.checkpoints, worker_group, config.trainer)
-        models = SavedModels(config, worker_group, tokenizer, folder, ledger, compute)
+        models = SavedModels(config, worker_group, tokenizer, folder, staleness, compute)
         checks = RunChecks(
-            config, worker_group, agreement, checkpoints, models, folder, ledger, reporter, compute
+            config,
+            worker_group,
+            agreement,
+            checkpoints,
+            models,
+            folder,
+            staleness,
+            reporter,
+            compute,
         )
         learner = Learner(config, worker_group, journal, publisher, checks, reporter, compute)
         recovery = Recovery(
-            folder, ledger, journal, checkpoints, learner, models, checks, reporter, compute
+            folder, staleness, journal, checkpoints, learner, models, checks, reporter, compute
         )
         loop = TrainingLoop(
-            ledger, learner, recovery, models, checks, agreement, reporter, server.stopping
+            staleness, learner, recovery, models, checks, agreement, reporter, server.stopping
         )
         weights = WeightsServicer(
             publisher,
-            ledger.run_id,
+            staleness.run_id,
             config.weights,
             server.registry,
             device=worker_group.ranks.device,
@@ -176,7 +184,7 @@ async def _train(
             require_disk_space(config, folder, worker_group.backend.parameter_sets, version)
             is_finished: bool = await race(
                 loop.run(),
-                ledger.follow(server.address),
+                staleness.follow(server.address),
                 _raise(trainer_servicer.disk_error),
                 _stop_when_a_rank_asks(worker_group.ranks, server),
                 *([teacher.stop_the_run_if_lost()] if teacher else []),

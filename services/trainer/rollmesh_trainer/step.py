@@ -2,12 +2,12 @@
 
 The way of a group through the trainer:
 
-1. `ingest/servicer.py` validates it and writes it to the journal, and `loop.py` claims it.
-2. `algorithms/advantages.py` gives each sample its advantage.
-3. `batching/sequence.py` makes each sample a `TrainSequence`.
-4. `distributed/worker_group.py` packs sequences into each rank's `MicroBatch`es, by
-   `batching/micro_batch.py`, and has the backend run them.
-5. `algorithms/objective.py` computes a micro-batch's loss, and the backend its gradient.
+- `ingest/servicer.py` validates it and writes it to the journal, and `loop.py` claims it.
+- `algorithms/advantages.py` gives each sample its advantage.
+- `batching/sequence.py` makes each sample a `TrainSequence`.
+- `distributed/worker_group.py` packs sequences into each rank's `MicroBatch`es, by
+  `batching/micro_batch.py`, and has the backend run them.
+- `algorithms/objective.py` computes a micro-batch's loss, and the backend its gradient.
 """
 
 import math
@@ -86,7 +86,7 @@ class Step:
         self._later_updates = [
             [replace(s, proximal_logprobs=proximal[s]) for s in update] for update in later
         ]
-        self._stats = self._worker_group.accumulate(first, self.abandon)
+        self._stats = self._worker_group.compute_gradient(first, self.abandon)
 
     @property
     def comparison(self) -> Comparison:
@@ -95,10 +95,10 @@ class Step:
 
     def finish(self, learning_rate: float) -> StepMetrics:
         """Applies the first update, and then computes and applies each later one."""
-        norms, stats = [self._worker_group.apply(learning_rate)], self._stats
+        norms, stats = [self._worker_group.update(learning_rate)], self._stats
         for sequences in self._later_updates:
-            stats += self._worker_group.accumulate(sequences)
-            norms.append(self._worker_group.apply(learning_rate))
+            stats += self._worker_group.compute_gradient(sequences)
+            norms.append(self._worker_group.update(learning_rate))
         return self._metrics(stats, norms)
 
     def _split_into_updates(self) -> list[list[TrainSequence]]:

@@ -105,12 +105,12 @@ async def test_a_disagreement_stops_the_run_before_step_1_though_every_group_is_
 
 
 async def test_a_wrecking_step_stops_the_run_and_leaves_the_way_back(small, monkeypatch):
-    apply, root = WorkerGroup.apply, small.run_dir
+    apply, root = WorkerGroup.update, small.run_dir
 
-    def apply_with_a_spike(worker_group, rate):
+    def update_with_a_spike(worker_group, rate):
         return apply(worker_group, 100.0 if worker_group._optimizer_steps == 4 else rate)
 
-    monkeypatch.setattr(WorkerGroup, "apply", apply_with_a_spike)
+    monkeypatch.setattr(WorkerGroup, "update", update_with_a_spike)
     settings = ("trainer.keep_checkpoints=1", "trainer.export_every=100")
     config = scripted_config(small, 8, 1, *settings)
     for _ in ("the run", "its resumption"):

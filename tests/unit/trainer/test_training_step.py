@@ -163,7 +163,9 @@ async def test_the_importance_ratio_is_one_on_the_samplers_own_weights(job, tiny
     groups = await sampled_groups(tiny.folder(kind), masked)
     _, worker_group = trainer(tiny.folder(kind), job.load())
     sequences = [
-        TrainSequence.of(g, sample, replay_mask=masked) for g in groups for sample in g.samples
+        TrainSequence.of(g, sample, use_sampling_mask=masked)
+        for g in groups
+        for sample in g.samples
     ]
 
     def largest_gap(sequences):

@@ -184,8 +184,8 @@ def _check_sampling(sampling: Sampling, parsed: ParsedRequest, vocabulary_size: 
         )
     try:
         if parsed.is_training:
-            sampling.require_replayable(records_supports=parsed.record_supports)
-        sampling.require_bounded(records_supports=parsed.record_supports)
+            sampling.require_replayable(record_supports=parsed.record_supports)
+        sampling.require_bounded(record_supports=parsed.record_supports)
         sampling.require_in_vocabulary(vocabulary_size)
     except InvalidArgument as error:
         message = str(error).replace("sampling.", "")

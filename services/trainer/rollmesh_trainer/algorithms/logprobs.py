@@ -49,13 +49,13 @@ def compute_logprobs(
     """Each sampled token's log-probability and entropy, and its KL to each frozen model."""
     sequences, device = micro_batch.sequences, policy.hidden_states.device
     nodes = torch.from_numpy(micro_batch.logit_positions).to(device)
-    labels = torch.from_numpy(np.concatenate([s.labels for s in sequences])).to(device)
+    sampled_ids = torch.from_numpy(np.concatenate([s.sampled_ids for s in sequences])).to(device)
     temperatures = per_token([s.temperature for s in sequences], sequences, device)[:, None]
     chunks = [slice(start, start + _CHUNK_TOKENS) for start in range(0, len(nodes), _CHUNK_TOKENS)]
 
     support_heads: Iterable[_SupportHead | None] = [None] * len(chunks)
     if sequences[0].support_ids is not None:
-        support_heads = _support_heads(policy.head, sequences, labels, chunks)
+        support_heads = _support_heads(policy.head, sequences, sampled_ids, chunks)
     parts = policy.hidden_states[nodes].split(_CHUNK_TOKENS)
     outputs = []
     for chunk, part, support_head in zip(chunks, parts, support_heads, strict=True):
@@ -64,7 +64,7 @@ def compute_logprobs(
             support_head,
             list(frozen_models.values()),
             nodes[chunk],
-            labels[chunk],
+            sampled_ids[chunk],
             temperatures[chunk],
             trains_entropy,
         )
@@ -78,7 +78,7 @@ def per_token(
     values: Sequence[float], sequences: Sequence[TrainSequence], device: torch.device
 ) -> Tensor:
     """Repeat each sequence's value for each of its sampled tokens."""
-    repeated = np.repeat(np.array(values, np.float32), [len(s.labels) for s in sequences])
+    repeated = np.repeat(np.array(values, np.float32), [len(s.sampled_ids) for s in sequences])
     return torch.from_numpy(repeated).to(device)
 
 
@@ -107,7 +107,7 @@ class _ChunkForward:
     support_head: _SupportHead | None
     frozen_models: list[HiddenStates]
     nodes: Tensor
-    labels: Tensor
+    sampled_ids: Tensor
     temperatures: Tensor
     trains_entropy: bool
 
@@ -115,7 +115,7 @@ class _ChunkForward:
         """The log-probabilities, the entropies, and the fields of each `FrozenOutput`."""
         if self.support_head is None:
             logprobs = full_logprobs = self._log_softmax(self.head(hidden_states))
-            columns = self.labels
+            columns = self.sampled_ids
         else:
             logprobs = self._log_softmax(self.support_head.logits(hidden_states))
             columns = self.support_head.label_columns
@@ -138,7 +138,7 @@ class _ChunkForward:
         if (width := theirs.shape[1]) < policy.shape[1]:
             policy = policy[:, :width].log_softmax(-1)
         kl = (policy.exp() * (policy - theirs)).sum(-1)
-        return FrozenOutput(kl, _at(theirs, self.labels.clamp(max=width - 1)))
+        return FrozenOutput(kl, _at(theirs, self.sampled_ids.clamp(max=width - 1)))
 
     def _log_softmax(self, logits: Tensor) -> Tensor:
         return (logits / self.temperatures).log_softmax(-1)
@@ -149,9 +149,9 @@ def _at(logprobs: Tensor, columns: Tensor) -> Tensor:
 
 
 def _support_heads(
-    head: LMHead, sequences: Sequence[TrainSequence], labels: Tensor, chunks: Sequence[slice]
+    head: LMHead, sequences: Sequence[TrainSequence], sampled_ids: Tensor, chunks: Sequence[slice]
 ) -> Iterator[_SupportHead]:
-    device = labels.device
+    device = sampled_ids.device
     all_ids = np.concatenate([s.support_ids for s in sequences if s.support_ids is not None])
     all_sizes = np.concatenate([s.support_sizes for s in sequences if s.support_sizes is not None])
     offsets = np.concatenate([[0], all_sizes.cumsum()])
@@ -166,6 +166,6 @@ def _support_heads(
         chunk_union, columns = ids.unique(return_inverse=True)
         in_support = torch.arange(int(sizes.max()), device=device) < sizes[:, None]
         padded = torch.zeros_like(in_support, dtype=torch.long).masked_scatter_(in_support, columns)
-        is_label = (chunk_union[padded] == labels[chunk, None]) & in_support
+        is_label = (chunk_union[padded] == sampled_ids[chunk, None]) & in_support
         head_rows = torch.searchsorted(union, chunk_union)
         yield _SupportHead(union_head, head_rows, padded, in_support, is_label.int().argmax(-1))

@@ -124,7 +124,7 @@ class Objective:
             behaviour_kl=float((log_ratios.expm1() - log_ratios).sum()),
             reference_kl=float(reference_kl.detach().sum()),
             teacher_kl=float(teacher_kl.detach().sum()),
-            fresh_tokens=sum(len(s.labels) for s in sequences if s.is_fresh),
+            fresh_tokens=sum(len(s.sampled_ids) for s in sequences if s.is_fresh),
             fresh_gap=float((capped_gaps * is_fresh).sum()),
             logprob_gap_max=float(log_ratios.abs().max()),
             metric_sums={

@@ -48,7 +48,7 @@ class TrainBackend(Protocol):
     def zero_gradient(self) -> None:
         """Give every trainable parameter a gradient of 0."""
 
-    def step(self, learning_rate: float) -> float:
+    def update(self, learning_rate: float) -> float:
         """Take an optimizer step, and return the gradient's norm before clipping.
 
         If that is not finite, neither the weights nor the optimizer's state change.

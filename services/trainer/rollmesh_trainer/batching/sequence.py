@@ -25,7 +25,7 @@ class TrainSequence:
     inputs: Ints
     # The position in `inputs` whose logits predict the token.
     logit_positions: Ints
-    labels: Ints
+    sampled_ids: Ints
     behaviour_logprobs: NDArray[np.float32]
     # The ids of all supports, end to end, and the size of each. None if the sampling mask is off.
     support_ids: Ids | None
@@ -45,20 +45,20 @@ class TrainSequence:
     proximal_logprobs: NDArray[np.float32] | None = None
 
     @classmethod
-    def of(cls, group: pb.Group, sample: pb.Sample, *, replay_mask: bool) -> Self:
+    def of(cls, group: pb.Group, sample: pb.Sample, *, use_sampling_mask: bool) -> Self:
         """The sequence of a sample, as yet without advantages."""
         prompt = sample.prompt_token_ids or group.prompt_token_ids
         tokens = np.array([*prompt, *sample.token_ids], np.int64)
         sampled = np.flatnonzero(np.array(sample.loss_mask))
         positions = len(prompt) + sampled
         end = positions[-1]
-        supports = Supports.from_proto(sample.supports) if replay_mask else None
+        supports = Supports.from_proto(sample.supports) if use_sampling_mask else None
         teacher = np.array(sample.teacher_logprobs, np.float32)
         is_routed = group.record_experts
         return cls(
             inputs=tokens[:end],
             logit_positions=positions - 1,
-            labels=tokens[positions],
+            sampled_ids=tokens[positions],
             behaviour_logprobs=np.array(sample.logprobs, np.float32)[sampled],
             support_ids=supports.ids if supports else None,
             support_sizes=supports.sizes[sampled] if supports else None,
@@ -90,11 +90,11 @@ def build_sequences(
 
     A flat group that is skipped gives none, but still counts in the loss's denominator.
     """
-    replay_mask = config.sampling.use_rollout_sampling_mask
+    use_sampling_mask = config.sampling.use_rollout_sampling_mask
 
     def build(group: pb.Group, sample: pb.Sample, advantage: Advantage) -> TrainSequence:
-        sequence = TrainSequence.of(group, sample, replay_mask=replay_mask)
-        per_token = np.full(len(sequence.labels), advantage, np.float32)
+        sequence = TrainSequence.of(group, sample, use_sampling_mask=use_sampling_mask)
+        per_token = np.full(len(sequence.sampled_ids), advantage, np.float32)
         return replace(sequence, advantages=per_token, is_fresh=is_fresh(sample, version))
 
     # An episode whose history forked has several sequences, and counts as one sample.
@@ -123,4 +123,4 @@ def build_sequences(
 
 
 def _count_tokens(sequences: Sequence[TrainSequence]) -> int:
-    return sum(len(sequence.labels) for sequence in sequences)
+    return sum(len(sequence.sampled_ids) for sequence in sequences)

@@ -45,7 +45,7 @@ class Recovery:
     """Rebuilds the published version at the start, and afterwards keeps that possible."""
 
     folder: RunDir
-    ledger: StalenessClient
+    staleness: StalenessClient
     journal: Journal
     checkpoints: Checkpoints
     learner: Learner
@@ -56,7 +56,7 @@ class Recovery:
 
     async def restore(self) -> int:
         """Load the newest checkpoint and rewind the logs. Returns the last step still logged."""
-        start = self.ledger.run.value
+        start = self.staleness.run.value
         self.checkpoints.go_back_to(start.weights.version)
         version = self.checkpoints.version
         await self.compute(self.checkpoints.load)
@@ -67,7 +67,7 @@ class Recovery:
 
     async def replay(self, logged: int, stopping: asyncio.Event) -> bool:
         """Retake the journal's steps, and publish that version again. False if it is stopped."""
-        learner, published = self.learner, self.ledger.run.value.weights
+        learner, published = self.learner, self.staleness.run.value.weights
         await self.models.export_if_due(learner.version)
         while learner.version < published.version:
             if stopping.is_set():
@@ -75,17 +75,17 @@ class Recovery:
             number = learner.version + 1
             log.info("replaying step %d of %d from the journal", number, published.version)
             started = time.monotonic()
-            batch = await self.ledger.claim(learner.version)
+            batch = await self.staleness.claim(learner.version)
             step = await learner.read(batch)
             await learner.compute_gradient(step)
-            metrics = await learner.update(step, batch)
+            metrics = await learner.finish_step(step, batch)
             if number > logged:
                 await learner.log(step, batch, metrics, started)
             await self.models.export_if_due(number)
         weights = await learner.snapshot()
         if published.digest not in ("", weights.digest):
             log.warning("version %d did not come out bit for bit as before", learner.version)
-        await self.ledger.publish(weights)
+        await self.staleness.publish(weights)
         if self.checkpoints.has_others:
             await self.prune()
         return True
@@ -115,18 +115,18 @@ class Recovery:
         The ledger is copied first, so that its copy always has a checkpoint and a journal to fit.
         """
         checkpoint = self.checkpoints.version
-        if (await self.ledger.current_state()).weights.version < checkpoint:
+        if (await self.staleness.current_state()).weights.version < checkpoint:
             raise RunError(f"the ledger has gone back behind step {checkpoint}; resume the run")
         path = self.folder.ledger_copy
         with partial_file(path) as copy:
             with path_in_errors(path):
-                await self.ledger.copy_to(copy)
+                await self.staleness.copy_to(copy)
             await self.reporter.log_evaluations()
             await asyncio.to_thread(move_into_place, copy, path)
         sound = self.checks.sound_version(is_finished=is_finished)
         await asyncio.to_thread(self.checkpoints.remove_surplus, sound)
         for token_id in self.journal.token_ids:
-            if is_spent(await self.ledger.step_of(token_id), checkpoint):
+            if is_spent(await self.staleness.step_of(token_id), checkpoint):
                 await asyncio.to_thread(self.journal.remove, token_id)
 
 

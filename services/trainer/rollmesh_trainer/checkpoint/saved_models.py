@@ -25,14 +25,14 @@ class SavedModels:
         worker_group: WorkerGroup,
         tokenizer: Tokenizer,
         folder: RunDir,
-        ledger: StalenessClient,
+        staleness: StalenessClient,
         compute: ComputeThread,
     ) -> None:
         self._config = config
         self._worker_group = worker_group
         self._tokenizer = tokenizer
         self._folder = folder
-        self._ledger = ledger
+        self._staleness = staleness
         self._compute = compute
         self._best = read_best(folder)
         self._is_first = True
@@ -58,7 +58,7 @@ class SavedModels:
         run = self._config.run
         if not (run.steps and self._may_be_evaluated(version)):
             return
-        for result in await self._ledger.evaluations():
+        for result in await self._staleness.evaluations():
             is_its = (result.name, result.weights.version) == (run.best, version)
             if is_its and result.HasField("reward"):
                 found = BestResult(step=version, eval=result.name, reward=result.reward)

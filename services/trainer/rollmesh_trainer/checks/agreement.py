@@ -123,11 +123,13 @@ def probe_sequences(
     max_tokens: int = _PROBE_TOKENS,
 ) -> list[TrainSequence]:
     """The sequences of the first samples, of that version or of any, up to a budget of tokens."""
-    replay_mask = config.sampling.use_rollout_sampling_mask
+    use_sampling_mask = config.sampling.use_rollout_sampling_mask
     sequences, tokens = [], 0
     for group in groups:
         for sample in group.samples:
             if tokens < max_tokens and (version is None or is_fresh(sample, version)):
-                sequences.append(TrainSequence.of(group, sample, replay_mask=replay_mask))
-                tokens += len(sequences[-1].labels)
+                sequences.append(
+                    TrainSequence.of(group, sample, use_sampling_mask=use_sampling_mask)
+                )
+                tokens += len(sequences[-1].sampled_ids)
     return sequences

@@ -31,7 +31,7 @@ class RunChecks:
         checkpoints: Checkpoints,
         models: SavedModels,
         folder: RunDir,
-        ledger: StalenessClient,
+        staleness: StalenessClient,
         reporter: Reporter,
         compute: Callable[[Callable[[], Any]], Awaitable[Any]],
     ) -> None:
@@ -42,7 +42,7 @@ class RunChecks:
         self._checkpoints = checkpoints
         self._models = models
         self._folder = folder
-        self._ledger = ledger
+        self._staleness = staleness
         self._reporter = reporter
         self._compute = compute
         is_shuffled = bool(config.data and config.data.shuffle)
@@ -126,6 +126,6 @@ class RunChecks:
         return f"{advice}: start a new run from its weights with --set model.name={path.absolute()}"
 
     async def _fail(self, cause: str) -> NoReturn:
-        await self._ledger.fail(cause)
+        await self._staleness.fail(cause)
         await self._reporter.log_evaluations()
         raise RunError(cause)

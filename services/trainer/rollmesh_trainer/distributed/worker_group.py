@@ -99,12 +99,12 @@ class WorkerGroup:
         for data_rank, report in zip(self._data_ranks, reports, strict=True):
             if report:
                 theirs = [sequence for some in by_data_rank[data_rank] for sequence in some]
-                ends = np.cumsum([len(sequence.labels) for sequence in theirs])
+                ends = np.cumsum([len(sequence.sampled_ids) for sequence in theirs])
                 parts = np.split(np.array(report, np.float32), ends[:-1])
                 by_sequence.update(zip(theirs, parts, strict=True))
         return by_sequence
 
-    def accumulate(
+    def compute_gradient(
         self, sequences: Sequence[TrainSequence], abandon: threading.Event | None = None
     ) -> LossStats:
         """Set the gradient to that of the sequences' loss. No sequences give 0."""
@@ -123,7 +123,7 @@ class WorkerGroup:
                 total += stats
             return loss
 
-        with self._on_all_ranks("accumulate"):
+        with self._on_all_ranks("compute_gradient"):
             _, micro_batches = self._scatter(sequences)
             self.backend.zero_gradient()
             if micro_batches:
@@ -134,13 +134,13 @@ class WorkerGroup:
             reports = self.ranks.gather_json(asdict(total))
         return sum((LossStats(**report) for report in reports), LossStats())
 
-    def apply(self, learning_rate: float) -> float:
+    def update(self, learning_rate: float) -> float:
         """Take an optimizer step, and return the gradient's norm before clipping.
 
         If that is not finite, neither the weights nor the optimizer's state change.
         """
-        with self._on_all_ranks("apply", learning_rate):
-            norm = self.backend.step(learning_rate)
+        with self._on_all_ranks("update", learning_rate):
+            norm = self.backend.update(learning_rate)
             self._optimizer_steps += math.isfinite(norm)
             return norm
 
@@ -184,8 +184,8 @@ class WorkerGroup:
         """The main loop of every rank but 0. Returns whether the run is finished."""
         operations: dict[str, Callable[[Any], object]] = {
             "compute_logprobs": lambda _: self.compute_logprobs(()),
-            "accumulate": lambda _: self.accumulate(()),
-            "apply": self.apply,
+            "compute_gradient": lambda _: self.compute_gradient(()),
+            "update": self.update,
             "allocate": lambda _: self.allocate(),
             "write_weights": self.write_weights,
             "save_checkpoint": lambda folder: self.save_checkpoint(Path(folder)),

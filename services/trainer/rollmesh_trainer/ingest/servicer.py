@@ -46,7 +46,7 @@ class TrainerServicer(TrainerServiceServicer):
         self,
         config: RunConfig,
         tokenizer: Tokenizer,
-        ledger: StalenessClient,
+        staleness: StalenessClient,
         journal: Journal,
         folder: RunDir,
         teacher: "RemoteTeacher | None" = None,
@@ -59,12 +59,12 @@ class TrainerServicer(TrainerServiceServicer):
         self._context_length = check_local_teacher(config, tokenizer)
         self._config = config
         self._tokenizer = tokenizer
-        self._ledger = ledger
+        self._staleness = staleness
         self._journal = journal
         self._filter = GroupFilter(config)
         self._run_logger = RunLogger(folder)
-        self._groups = ChunkReassembler(ledger.run_id, "groups")
-        self._evaluations = EvaluationRecorder(folder, ledger.run_id, ledger.current_state)
+        self._groups = ChunkReassembler(staleness.run_id, "groups")
+        self._evaluations = EvaluationRecorder(folder, staleness.run_id, staleness.current_state)
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         # The first error of the disk. The trainer stops on it.
         self.disk_error: asyncio.Future[OSError] = asyncio.get_running_loop().create_future()
@@ -99,7 +99,7 @@ class TrainerServicer(TrainerServiceServicer):
 
     async def _ingest(self, token_id: str, group: generation_pb2.Group, data: bytes) -> Outcome:
         async with self._locks.setdefault(token_id, asyncio.Lock()):
-            checked = await self._ledger.check(token_id)
+            checked = await self._staleness.check(token_id)
             if checked.token.state != staleness_pb2.TOKEN_STATE_LEASED:
                 return _outcome(checked.token, generation_pb2.SUBMIT_OUTCOME_DUPLICATE)
             validation.check_provenance(group, checked.token, checked.version)
@@ -110,7 +110,7 @@ class TrainerServicer(TrainerServiceServicer):
                     step = checked.version + 1
                     await asyncio.to_thread(self._run_logger.log_dropped, group, step, cause)
                     log.info("dropped", extra=fields(slot=group.slot, cause=cause))
-                    token = await self._ledger.filter(token_id, cause)
+                    token = await self._staleness.filter(token_id, cause)
                 else:
                     if self._teacher:
                         await self._teacher.score(group)
@@ -120,7 +120,7 @@ class TrainerServicer(TrainerServiceServicer):
                         data = await asyncio.to_thread(group.SerializeToString)
                     await asyncio.to_thread(self._journal.write, token_id, data)
                     log.info("journaled", extra=fields(slot=group.slot, bytes=len(data)))
-                    token = await self._ledger.commit(token_id)
+                    token = await self._staleness.commit(token_id)
             except OSError as error:
                 raise self._disk_failed(error) from error
             return _outcome(token, generation_pb2.SUBMIT_OUTCOME_COMMITTED)

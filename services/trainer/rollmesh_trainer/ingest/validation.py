@@ -56,7 +56,7 @@ def check_settings(group: pb.Group, config: RunConfig) -> None:
     if not 1 <= len(group.samples) <= MAX_GROUP_SIZE:
         raise InvalidArgument(f"a group has from 1 to {MAX_GROUP_SIZE} samples")
     sampling = sampling_from_proto(group.sampling, len(group.samples))
-    sampling.require_replayable(records_supports=use_mask)
+    sampling.require_replayable(record_supports=use_mask)
 
 
 def check_content(group: pb.Group, vocabulary_size: int, context_length: int | None) -> None:

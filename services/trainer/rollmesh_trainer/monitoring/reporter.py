@@ -26,13 +26,13 @@ class Reporter:
     def __init__(
         self,
         folder: RunDir,
-        ledger: StalenessClient,
+        staleness: StalenessClient,
         metrics: TrainerMetrics,
         trackers: Trackers,
         advisor: TrainingWarnings,
     ) -> None:
         self.run_logger = RunLogger(folder)
-        self._ledger = ledger
+        self._staleness = staleness
         self._metrics = metrics
         self._trackers = trackers
         self._advisor = advisor
@@ -71,16 +71,16 @@ class Reporter:
     async def keep_evaluations_logged(self) -> NoReturn:
         """Logs each evaluation as it finishes, for as long as the run lasts."""
         while True:
-            run = self._ledger.run.value
+            run = self._staleness.run.value
             await self.log_evaluations()
             if not run.holds:
-                run = await self._ledger.run.until(lambda state: state.holds)
-            await self._ledger.run.wait_for_change(run)
+                run = await self._staleness.run.until(lambda state: state.holds)
+            await self._staleness.run.wait_for_change(run)
 
     async def log_evaluations(self) -> None:
         """Brings evals.jsonl and the trackers up to date with the ledger."""
         async with self._listing:
-            evaluations = await self._ledger.evaluations()
+            evaluations = await self._staleness.evaluations()
 
             def write() -> None:
                 self._trackers.report_evaluations(self.run_logger.log_evaluations(evaluations))

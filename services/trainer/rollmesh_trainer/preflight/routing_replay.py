@@ -16,7 +16,7 @@ def replayed_shape(config: RunConfig) -> RoutingShape | None:
     shape, sampling = RoutingReplay(empty_model(config.model.source)).shape, config.sampling
     try:
         sampling.require_bounded(
-            records_supports=sampling.use_rollout_sampling_mask,
+            record_supports=sampling.use_rollout_sampling_mask,
             expert_bytes=shape.size_in_bytes(sampling.max_new_tokens),
         )
     except InvalidArgument as error:

@@ -112,7 +112,7 @@ class FsdpBackend:
             )
         self._gradient_is_zero = True
 
-    def step(self, learning_rate: float) -> float:
+    def update(self, learning_rate: float) -> float:
         norm = 0.0
         if not self._gradient_is_zero:
             gradients = _gradients(self._trainable.values())

@@ -131,7 +131,7 @@ class MegatronBackend:
         self._ddp.zero_grad_buffer()
         self._distributed.zero_grad()
 
-    def step(self, learning_rate: float) -> float:
+    def update(self, learning_rate: float) -> float:
         self._distributed.prepare_grads()
         gradients = [local(master.values.grad) for master in self._masters.values()]
         counted = [local(m.values.grad) for m in self._masters.values() if not m.is_replica]
