@@ -52,11 +52,12 @@ def unknown_key(path: Sequence[str], table: type[BaseModel]) -> str:
     for section, fields in _sections():
         if name in fields:
             return f"unknown key {key}; did you mean {section}.{name}?"
+    kwargs = ".".join([*parents, "kwargs"])
     nearest = difflib.get_close_matches(name.lower(), table.model_fields, n=1, cutoff=0)[0]
     return (
         f"unknown key {key}; the nearest is {'.'.join([*parents, nearest])}, "
         f"and the keys there are {', '.join(table.model_fields)}"
-    )
+    ) + (f"; a function's own settings go in {kwargs}" if "kwargs" in table.model_fields else "")
 
 
 def explain(error: ValidationError, raw: dict[str, Any]) -> str:

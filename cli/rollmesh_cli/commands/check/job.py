@@ -138,11 +138,13 @@ def print_summary(
     config: RunConfig, data: RunData | None, dry_runs: dict[str, str] | None = None
 ) -> None:
     """Print the job's main settings, its dry runs' results and its first prompt."""
-    sampling, staleness = config.sampling, config.staleness
+    sampling, staleness, algorithm = config.sampling, config.staleness, config.algorithm
     facts = {
         "model": config.model.source,
         "steps": f"{config.run.steps}, each of {config.run.groups_per_step} groups "
         f"of {sampling.group_size} samples",
+        "algorithm": f"advantage {algorithm.advantage}, loss {algorithm.loss}"
+        + "".join(f", {key} = {value!r}" for key, value in redact(algorithm.kwargs).items()),
         "sampling mask": "on" if sampling.use_rollout_sampling_mask else "off",
         "staleness": f"at most {staleness.max_staleness} steps, lookahead {staleness.lookahead}",
         "rollout": f"{config.rollout.workers} x {config.rollout.engine}",

@@ -127,7 +127,8 @@ class _Function:
         try:
             return self._function(argument, **self.kwargs)
         except (Exception, SystemExit) as error:
-            if self._is_built_in:
+            # With kwargs, a built-in can fail by the user's doing too.
+            if self._is_built_in and not self.kwargs:
                 raise
             # Without this frame, the first one is in the user's file.
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
