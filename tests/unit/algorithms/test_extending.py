@@ -186,6 +186,11 @@ def test_each_function_gets_the_kwargs_that_it_names_and_a_misspelt_one_is_refus
         Algorithm(job.load("algorithm.loss=own.py:scaled", "algorithm.kwargs.scael=3"))
 
 
+def test_a_built_in_that_fails_on_its_kwarg_is_named(job, new_built_ins):
+    with pytest.raises(InputError, match=r"algorithm\.loss.*shifted.* failed: TypeError"):
+        dry_run_algorithm(job.load("algorithm.loss=shifted", "algorithm.kwargs.shift=high"))
+
+
 def test_check_dry_runs_all_but_built_ins_without_kwargs(job):
     assert not job.load("algorithm.loss=gspo").algorithm.needs_dry_run
     for setting in ("loss=own.py:f", "advantage=own.py:f", "kwargs.tau=1"):

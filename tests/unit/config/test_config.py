@@ -56,6 +56,7 @@ def test_training_refuses_sampling_that_it_cannot_replay(job, setting, words):
         ("run.steps=0", "run.steps must be greater than or equal to 1"),
         ("optimizer.lr=nan", "optimizer.lr must be a finite number"),
         ("reward.kwargs.x=inf", "nan or inf"),
+        ("algorithm.tau_pos=2", "own settings go in algorithm.kwargs"),
         ("sampling.group_size=1", "at least 2"),
         ("sampling.group_size=1000000", "sampling.group_size must be less"),
         ("sampling.top_k=100000", "top_k from 1 to 4096"),
