@@ -95,13 +95,13 @@ def with_response_template(tiny, tmp_path):
 
     def make(name, end):
         module = ast.parse(TEMPLATES.with_name("chat_template_utils.py").read_text())
-        (value,) = (
-            node.value
-            for node in module.body
-            if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == f"{name}_template"
-        )
+        wanted = f"{name}_template", "_XML_INLINE_VALUE_PARSER"
+        values = {"_SUPPORTS_PARSE_RESPONSE_TOOLS": True}
+        for node in module.body:
+            if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) in wanted:
+                exec(ast.unparse(node), values)
         chat_template = {"llama3": "llama3_1", "qwen3_5": "qwen3_6"}.get(name, name)
-        return published(tiny, tmp_path, chat_template, end, ast.literal_eval(value))
+        return published(tiny, tmp_path, chat_template, end, values[wanted[0]])
 
     return make
 
