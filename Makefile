@@ -5,7 +5,9 @@ PROTO_SNAPSHOT := tools/protos.binpb
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check $(PIP_FLAGS)
 # Without bytecode on disk, each process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
-PYTEST := $(BIN)/pytest --numprocesses=2 --durations=15
+PYTEST := $(BIN)/pytest --durations=15
+# A mesh's test spends a quarter of its time waiting, so three workers keep two cores busy.
+SLOW_WORKERS := --numprocesses=3
 # These need no root and no other program, and only the first starts a mesh.
 QUICK_TESTS := tests/integration/test_end_to_end.py tests/unit \
   $(filter-out %/test_tutorial.py,$(wildcard tests/docs/test_*.py))
@@ -17,13 +19,13 @@ demo: .venv/.train
 	$(BIN)/rollmesh demo
 
 test: .venv/.dev
-	$(PYTEST) $(QUICK_TESTS)
+	$(PYTEST) --numprocesses=2 $(QUICK_TESTS)
 
 test-slow: .venv/.dev .venv-protos/.ready
-	$(PYTEST) $(addprefix --ignore=,$(QUICK_TESTS))
+	$(PYTEST) $(SLOW_WORKERS) $(addprefix --ignore=,$(QUICK_TESTS))
 
 test-all: .venv/.dev .venv-protos/.ready
-	$(PYTEST)
+	$(PYTEST) $(SLOW_WORKERS)
 
 test-gpu: .venv/.dev
 	$(BIN)/pytest --gpu --numprocesses=4
