@@ -3,6 +3,8 @@
 import ipaddress
 import re
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _HOST = re.compile(r"[\w.-]{1,253}|\[[0-9A-Fa-f:.]+(%[\w.-]+)?\]", re.ASCII)
 # gRPC would read these as the scheme of a URI.
@@ -44,6 +46,18 @@ def local_ip_towards(peer: str) -> str:
         probe.connect(target)
         own = probe.getsockname()[0]
     return f"[{own}]" if family == socket.AF_INET6 else str(own)
+
+
+@contextmanager
+def reserved_port() -> Iterator[int]:
+    """A loopback port for a server that binds it later, with SO_REUSEADDR as servers do.
+
+    Until the block ends, the system gives it to no program that asks for any free port.
+    """
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 def _ip(address: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:

@@ -15,7 +15,7 @@ import psutil
 
 from rollmesh import Client, Credentials
 from rollmesh.config.load import load_config
-from rollmesh.rpc.addresses import is_address
+from rollmesh.rpc.addresses import is_address, reserved_port
 from rollmesh.runs.jsonl import read_jsonl
 from rollmesh.runs.run_dir import RunDir
 from rollmesh_cli.commands.audit import audit
@@ -97,6 +97,7 @@ class Job:
         self.run_dir = folder / "run"
         self.env = os.environ | {_MARK: uuid.uuid4().hex}
         self._started = []
+        self._ports = ExitStack()
         self.config.write_text(CONFIG.format(model=json.dumps(str(model))))
         shutil.copy(Path(__file__).with_name("rewards.py"), folder)
         for name, count in (("train", 50), ("test", 3)):
@@ -112,6 +113,7 @@ class Job:
                 process.kill()
         for process in self._started:
             process.communicate()
+        self._ports.close()
 
     @property
     def token(self):
@@ -168,13 +170,8 @@ class Job:
         assert process.poll() is None, process.communicate()
         return process
 
-    @staticmethod
-    def free_addresses(count):
-        with ExitStack() as stack:
-            held = [
-                stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-            ]
-            return [f"127.0.0.1:{server.getsockname()[1]}" for server in held]
+    def free_addresses(self, count):
+        return [f"127.0.0.1:{self._ports.enter_context(reserved_port())}" for _ in range(count)]
 
     def client(self):
         return Client.from_run_dir(self.run_dir)

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import socket
 import subprocess
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -16,6 +15,7 @@ from benchmarks.common.harness import ROLLMESH, set_flags
 from benchmarks.reliability.chaos.network import Link, Relay
 from rollmesh.client import Client
 from rollmesh.config.load import load_config
+from rollmesh.rpc.addresses import reserved_port
 from rollmesh.runs.bearer_token import client_credentials
 from rollmesh.runs.run_dir import RunDir
 from rollmesh.v1 import staleness_pb2 as pb
@@ -180,21 +180,21 @@ class Mesh:
 class ProxiedMesh(Mesh):
     """A `rollmesh serve` for each service, as under Compose, with proxies on every connection."""
 
+    def __init__(self, config: Path, sets: Sequence[str]) -> None:
+        super().__init__(config, sets)
+        self._ports = ExitStack()
+
     async def start(self) -> None:
         self.folder.logs.mkdir(parents=True)
-        with ExitStack() as stack:
-            held = {
-                name: stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-                for name in self.services
-            }
-            self._listens = {name: f"127.0.0.1:{s.getsockname()[1]}" for name, s in held.items()}
-            self.relays = {name: Relay(address) for name, address in self._listens.items()}
-            # A worker has one address, by which the router and other workers call it.
-            pairs = [("router", name) for name in self.workers]
-            pairs += [(name, peer) for name in self.services for peer in PEERS[_kind(name)]]
-            self.links = {pair: Link(self.relays[pair[1]].address) for pair in pairs}
-            for proxy in (*self.relays.values(), *self.links.values()):
-                await proxy.start()
+        ports = {name: self._ports.enter_context(reserved_port()) for name in self.services}
+        self._listens = {name: f"127.0.0.1:{port}" for name, port in ports.items()}
+        self.relays = {name: Relay(address) for name, address in self._listens.items()}
+        # A worker has one address, by which the router and other workers call it.
+        pairs = [("router", name) for name in self.workers]
+        pairs += [(name, peer) for name in self.services for peer in PEERS[_kind(name)]]
+        self.links = {pair: Link(self.relays[pair[1]].address) for pair in pairs}
+        for proxy in (*self.relays.values(), *self.links.values()):
+            await proxy.start()
         for name in self.services:
             self.restart(name)
 
@@ -202,6 +202,7 @@ class ProxiedMesh(Mesh):
         await super().close()
         for proxy in (*self.links.values(), *self.relays.values()):
             await proxy.stop()
+        self._ports.close()
 
     async def is_whole(self) -> bool:
         """Replaces a doomed service once it has ended, as a container's runtime would."""

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import secrets
-import socket
+import shutil
 import tempfile
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
@@ -20,6 +20,7 @@ from rollmesh.config.resolve import RunConfig
 from rollmesh.errors import InputError
 from rollmesh.models.hub import model_folder
 from rollmesh.models.loading import compute_dtype
+from rollmesh.rpc.addresses import reserved_port
 from rollmesh.rpc.credentials import BEARER_TOKEN_VARIABLE, ENGINE_KEY_VARIABLE
 from rollmesh.rpc.retry import RETRY_DEADLINE_S
 from rollmesh.utils.aio import cancel, race
@@ -91,10 +92,12 @@ class ManagedServer:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[RunningServer]:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
         key, timeout_s = secrets.token_hex(24), self._config.rollout.engine_timeout_s
-        with tempfile.TemporaryDirectory(prefix=f"rollmesh-{self._spec.package}-") as scratch:
+        with (
+            # The server binds it only after minutes of loading.
+            reserved_port() as port,
+            tempfile.TemporaryDirectory(prefix=f"rollmesh-{self._spec.package}-") as scratch,
+        ):
             shared = self._environment() | {ENGINE_KEY_VARIABLE: key, "TMPDIR": scratch}
             arguments, environment = self._kind.command(
                 LaunchOptions(
@@ -131,6 +134,10 @@ class ManagedServer:
         # Our own PYTHONPATH would mix two environments.
         dropped = {BEARER_TOKEN_VARIABLE, "PYTHONPATH"}
         environment = {name: value for name, value in os.environ.items() if name not in dropped}
+        # A server compiles kernels with programs such as ninja, which pip puts beside its Python.
+        if python := shutil.which(engine_python(self._config)):
+            folders = os.path.dirname(os.path.abspath(python)), os.environ.get("PATH", os.defpath)
+            environment["PATH"] = os.pathsep.join(folders)
         if self._config.weights.transport != "broadcast":
             environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
         if not self._gpus:
