@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 # The keys of `[rollout]` that an engine takes only if its spec lists them.
-SERVER_KEYS = ("tensor_parallel", "engine_args", "engine_python", "engine_url")
+SERVER_KEYS = ("tensor_parallel", "engine_args", "engine_python", "engine_url", "seeded")
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from tests.support.engines import Rig, greedy_reference, running, running_sglang
 from tests.support.jobs import Job, refusing_proxy, wait_until
 from tests.support.models import END, VOCABULARY, reference_logits
 from tests.support.routing import assert_records_experts, own_routing, rows_of, same_experts
-from tests.support.tools import sglang_settings
+from tests.support.tools import ROOT, sglang_settings
 
 # The longest test waits for three starts of a server, which take minutes on a busy machine.
 pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.timeout(900)]
@@ -33,6 +33,7 @@ KIND = "qwen3_moe"
 INDUCTOR_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 PROMPT = [5, 17, 99, 3, 41]
 ENDLESS = sampling(group_size=4, max_new_tokens=500, logit_bias={END: -100.0})
+TWELVE_TOKENS = sampling(logit_bias={END: -100.0})
 
 
 def server_processes():
@@ -174,6 +175,13 @@ async def test_it_listens_on_loopback_refuses_bad_requests_and_ends_cancelled_on
         assert reply.status == 200
 
 
+async def test_it_finds_the_programs_that_pip_put_beside_its_python(rig, tiny):
+    await rig.load(tiny.reference(KIND), version=0)
+    launcher = next(p for p in server_processes() if "launch.py" in " ".join(p.cmdline()))
+    first_folder = launcher.environ()["PATH"].split(os.pathsep)[0]
+    assert first_folder == str(ROOT / ".venv-sglang/bin")
+
+
 async def test_it_can_be_a_teacher(rig, tiny, monkeypatch):
     await rig.load(model := tiny.reference(KIND), version=0)
     await assert_can_be_a_teacher(rig, model, monkeypatch)
@@ -237,7 +245,8 @@ async def test_each_expert_is_updated_also_from_a_second_worker_that_attaches(
     def attached(url, key):
         monkeypatch.setenv("ROLLMESH_ENGINE_KEY", key)
         model = f"model.name={tiny.folder(KIND)}"
-        config = job.load(model, "rollout.engine=sglang", f"rollout.engine_url={url}")
+        keys = "rollout.engine=sglang", f"rollout.engine_url={url}", "rollout.seeded=false"
+        config = job.load(model, *keys)
         tokenizer = Tokenizer(config.model.source)
         return Rig(load_engine(config, tokenizer, 0), tokenizer)
 
@@ -251,6 +260,9 @@ async def test_each_expert_is_updated_also_from_a_second_worker_that_attaches(
     await http.post("begin_weight_update")
     async with running(attached(http.url, key)) as second:
         await assert_matches(second, seed=2)
+        # This worker sends no seeds, so the same request has another response.
+        twice = [await second.generate(PROMPT, TWELVE_TOKENS) for _ in range(2)]
+        assert twice[0][0].token_ids != twice[1][0].token_ids
     given_up = set(server_processes())
     with pytest.raises(Unavailable, match="changed its weights"):
         await rig.generate(PROMPT, sampling())

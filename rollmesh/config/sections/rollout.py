@@ -74,6 +74,12 @@ class RolloutSection(Frozen):
         description="For a server engine: the URL of a server that runs already. The worker then "
         "attaches to it, with the key in `ROLLMESH_ENGINE_KEY`, and starts none.",
     )
+    seeded: bool = Field(
+        default=True,
+        description="For a server engine: whether each sample has a seed that follows from "
+        "`run.seed`. Without seeds SGLang can use its faster top-k and top-p kernels on a GPU, "
+        "and no sample can be repeated.",
+    )
     engine_timeout_s: Seconds = Field(
         default=300.0,
         description="How long an engine may have work and sample nothing, or a server may take "

@@ -30,9 +30,10 @@ class SglangApi(SglangWeightsApi):
         server_info: dict[str, Any],
         tokenizer: Tokenizer,
         adapter: StateDictAdapter,
-        bucket_bytes: int,
+        config: RunConfig,
     ) -> None:
-        super().__init__(http, server_info["tp_size"], adapter, bucket_bytes)
+        super().__init__(http, server_info["tp_size"], adapter, config.weights.bucket_bytes)
+        self._sends_seeds = config.rollout.seeded
         self.records_experts = bool(server_info.get("enable_return_routed_experts"))
         self._sends_only_new_tokens = server_info["incremental_streaming_output"]
         self._tokenizer = tokenizer
@@ -76,7 +77,7 @@ class SglangApi(SglangWeightsApi):
                 "logit_bias": bias or None,
                 "stop_token_ids": sorted({*tokenizer.end_token_ids, *sampling.stop_token_ids}),
                 # It is hashed with the position, so a continuation keeps to the same stream.
-                "sampling_seed": request.seed % 2**63,
+                "sampling_seed": request.seed % 2**63 if self._sends_seeds else None,
             },
         }
 
@@ -121,7 +122,7 @@ async def connect(
         raise InputError(f"{http} serves a {theirs} model, but model.name is a {ours}")
     if (server_info.get("dp_size") or 1) * (server_info.get("pp_size") or 1) > 1:
         raise InputError(f"{http} may use tensor parallelism, but no other kind")
-    api = SglangApi(http, server_info, tokenizer, adapter, config.weights.bucket_bytes)
+    api = SglangApi(http, server_info, tokenizer, adapter, config)
     if config.algorithm.routing_replay and not api.records_experts:
         raise InputError(f"algorithm.routing_replay needs {http} to run with {RECORDING_FLAG}")
     return api
