@@ -3,8 +3,8 @@
     python -m benchmarks.scale.peak_memory RANKS TOKENS SAMPLES [--recompute] [--layers N]
 
 One micro-batch of SAMPLES samples of TOKENS tokens goes through transformers' model with rollmesh's
-attention (its CUDA branch) and logits, sharded as rollmesh shards it. Tensors are fake, and so is
-the process group.
+attention for a GPU (without FlexAttention) and its logits, sharded as rollmesh shards it. Tensors
+are fake, and so is the process group.
 
 Limits: it counts tensors, not the allocator's waste, the CUDA context or NCCL's buffers, which add
 several GB. The fake tensors are the CPU's, so autocast follows the CPU's rules. Code that reads a
@@ -25,8 +25,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, Qwen3Config
 
-from benchmarks.scale.attention_bytes import PROMPT, SaysCuda
-from rollmesh.models.attention.tree import TreeAttention, register
+from benchmarks.scale.attention_bytes import PROMPT
+from rollmesh.models.attention.cuda import CudaTreeAttention
+from rollmesh.models.attention.tree import register
 from rollmesh.models.lm_head import LinearHead
 from rollmesh_trainer.algorithms.logprobs import compute_logprobs
 from rollmesh_trainer.backends.frozen_model import HiddenStates
@@ -62,9 +63,7 @@ def peak_bytes(args: argparse.Namespace) -> tuple[int, int]:
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=args.ranks)
     mesh = dist.init_device_mesh("cpu", (args.ranks,))
     batch = micro_batch(args.tokens, args.samples)
-    attend = TreeAttention(batch.tree, SaysCuda("cpu"))
-    # The plan depends on values, so it is made before tensors turn fake.
-    attend._plan(None)
+    attend = CudaTreeAttention(batch.tree, torch.device("cpu"))
     register()
     config = Qwen3Config(**QWEN3_8B, num_hidden_layers=args.layers)
     with torch.device("meta"):

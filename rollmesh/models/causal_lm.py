@@ -10,11 +10,12 @@ from torch import Tensor
 from torch.nn import Linear
 
 from rollmesh.errors import first_line
+from rollmesh.models.attention.flex import FlexKernel, HeadShape, if_correct
 from rollmesh.models.attention.tree import (
     IMPLEMENTATION,
     Attention,
-    TreeAttention,
     register,
+    tree_attention,
     widened,
 )
 from rollmesh.models.cpu.fused_llama import FusedLinear, FusedLlama, MakeFusedLinear, has_fused_form
@@ -46,6 +47,8 @@ class CausalLM:
         self.fused_llama: FusedLlama | None = None
         self._has_sparse_gradients = False
         self._windows: list[int | None] = []
+        self._head_shapes: set[HeadShape] = set()
+        self._flex: FlexKernel | None = None
         stride = max(1, len(model.get_input_embeddings().weight) // 32)
         self._probe = [ids * stride for ids in _PROBE]
         obstacle = _known_obstacle(model) or self._try_packing()
@@ -69,6 +72,11 @@ class CausalLM:
         """
         self._has_sparse_gradients = self.model.get_input_embeddings().sparse = True
 
+    def use_flex_attention(self, dtype: torch.dtype) -> None:
+        """On a GPU, take shared prefixes through FlexAttention, if a probe shows it equal."""
+        if self.supports_packing:
+            self._flex = if_correct(FlexKernel(), self._head_shapes, dtype, self.device)
+
     @torch.no_grad()
     def use_fused_llama(self, dtype: torch.dtype, make: MakeFusedLinear) -> None:
         """Switch to `FusedLlama`, if the model has that form and a probe shows it equal."""
@@ -89,7 +97,8 @@ class CausalLM:
     def hidden_states(self, tree: PrefixTree) -> Tensor:
         """For each node, what `head` turns into the logits of the token after it."""
         if self.supports_packing:
-            return self.forward(tree.tokens, tree.positions, TreeAttention(tree, self.device))
+            attend = tree_attention(tree, self.device, sparse=self._flex)
+            return self.forward(tree.tokens, tree.positions, attend)
         assert tree.is_chain
         run = self._plain_hidden_states if self._has_own_head else self._plain_logits
         tokens, switch = tree.tokens, self.rope_switch
@@ -174,15 +183,17 @@ class CausalLM:
 
     def _compare_packed_pass(self, expected: Tensor) -> str | None:
         tree = PrefixTree.of(self._probe)
-        tree_attention = TreeAttention(tree, self.device)
+        attend = tree_attention(tree, self.device)
         windows = self._windows
 
         def observed(
             query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
         ) -> Tensor:
             windows.append(window)
+            shape = HeadShape(query.shape[1], key.shape[1], key.shape[-1], value.shape[-1])
+            self._head_shapes.add(shape)
             self.cache_bytes_per_token += (widened(key).nbytes + widened(value).nbytes) // len(tree)
-            return tree_attention(query, key, value, scale, window)
+            return attend(query, key, value, scale, window)
 
         hidden_states = self.forward(tree.tokens, tree.positions, observed)
         logits = self._linear_head()(hidden_states[np.concatenate(tree.paths)])

@@ -25,6 +25,8 @@ def pick_device(gpus: tuple[int, ...] | None, index: int = 0) -> torch.device:
         raise InputError(f"the config has gpus = {list(gpus)}, but torch finds {available} GPUs")
     device = torch.device("cuda", gpus[index % len(gpus)])
     use_device(device)
+    # cuDNN's attention builds a plan for each new length, and nearly every batch has one.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return device
 
 

@@ -58,6 +58,11 @@ class PrefixTree:
         return replace(self, tokens=self.tokens.clip(max=vocabulary - 1))
 
     @property
+    def leaves(self) -> Ints:
+        """The nodes that have no descendant, in order."""
+        return np.flatnonzero(self.ends == np.arange(1, len(self) + 1))
+
+    @property
     def is_chain(self) -> bool:
         """Whether the tree is a single sequence."""
         return bool(self.positions[-1] == len(self) - 1)

@@ -52,12 +52,18 @@ def test_a_rank_never_holds_much_of_a_model_beyond_its_share(benchmark_here, job
 
 
 def test_attention_bytes_are_the_same_for_fake_tensors_as_for_real_ones():
-    length, samples = attention_bytes.PROMPT + 56, 2
-    ours, plain = attention_bytes.measure(length, samples, is_real=False)
-    assert (ours, plain) == attention_bytes.measure(length, samples, is_real=True)
+    length, samples, prompt = 256, 2, 200
+    causal, *ours = sizes = attention_bytes.measure(length, samples, prompt)
+    assert sizes == attention_bytes.measure(length, samples, prompt, is_real=True)
     # Queries, output, keys and values in bfloat16, and a log-sum in float32 for each query head.
-    assert plain == samples * length * ((32 + 32 + 8 + 8) * 128 * 2 + 32 * 4)
-    assert ours > plain / samples
+    assert causal == samples * length * ((32 + 32 + 8 + 8) * 128 * 2 + 32 * 4)
+    assert min(ours) > causal / 4
+
+
+@pytest.mark.parametrize("prompt", [200, 16384])
+def test_attention_keeps_little_more_than_causal_attention_at_32k(prompt):
+    causal, *ours = attention_bytes.measure(32768, 2, prompt)
+    assert max(ours) <= 1.2 * causal
 
 
 def test_peak_memory_counts_a_ranks_share_of_the_state_and_more_at_the_peak(benchmark):

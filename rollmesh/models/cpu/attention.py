@@ -1,25 +1,72 @@
-"""Blocks of attention on a CPU, computed in float32 but kept in the compute dtype."""
+"""Attention over a prefix tree on a CPU, computed in float32 but kept in the compute dtype."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from rollmesh.models.attention.blocks import block_mask, query_blocks
+from rollmesh.models.prefix_tree import Ints, PrefixTree
 
 # The kernel behind `scaled_dot_product_attention`, which would keep each block's copy of its keys.
 _FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+_ROWS = 64
 
 # A block's queries, the keys that it may see, and which of those each query does.
 Block = tuple[slice, Tensor, Tensor]
 
 
-def attend_in_blocks(
-    query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[Block], scale: float
-) -> Tensor:
-    """Attention, one block of queries at a time. All tensors are [1, heads, tokens, size]."""
-    output: Tensor = _InBlocks.apply(query, key, value, blocks, scale)  # type: ignore[no-untyped-call]
-    return output
+class CpuTreeAttention:
+    """An `Attention` that takes the queries in small blocks."""
+
+    def __init__(self, tree: PrefixTree, query_nodes: Ints | None = None) -> None:
+        self._tree = tree
+        self._query_nodes = np.arange(len(tree)) if query_nodes is None else query_nodes
+        self._blocks: dict[int | None, list[Block]] = {}
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        with torch.autocast("cpu", enabled=False):
+            # The kernel takes no values of another size than the keys.
+            if self._is_causal(window) or value.shape[-1] != key.shape[-1]:
+                output = self._attend(query.float(), key.float(), value.float(), scale, window)
+            else:
+                output = _InBlocks.apply(query, key, value, self._plan(window), scale)  # type: ignore[no-untyped-call]
+        return output.to(value.dtype)
+
+    def _is_causal(self, window: int | None) -> bool:
+        is_square = self._tree.is_chain and len(self._query_nodes) == len(self._tree)
+        return is_square and (window is None or len(self._tree) <= window)
+
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        options: dict[str, Any] = {"scale": scale, "enable_gqa": query.shape[1] != key.shape[1]}
+        if self._is_causal(window):
+            return scaled_dot_product_attention(query, key, value, is_causal=True, **options)
+        outputs = [
+            scaled_dot_product_attention(
+                query[:, :, rows], _taken(key, seen), _taken(value, seen), mask, **options
+            )
+            for rows, seen, mask in self._plan(window)
+        ]
+        return torch.cat(outputs, dim=2)
+
+    def _plan(self, window: int | None) -> list[Block]:
+        if window not in self._blocks:
+            tree, blocks = self._tree, []
+            ends, positions = torch.from_numpy(tree.ends), torch.from_numpy(tree.positions)
+            for index, nodes in enumerate(query_blocks(tree, self._query_nodes, _ROWS, window)):
+                queries, keys = map(torch.from_numpy, nodes)
+                rows = slice(index * _ROWS, (index + 1) * _ROWS)
+                blocks.append((rows, keys, block_mask(ends, positions, queries, keys, window)))
+            self._blocks[window] = blocks
+        return self._blocks[window]
 
 
 class _InBlocks(torch.autograd.Function):

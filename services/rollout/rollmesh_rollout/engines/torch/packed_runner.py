@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rollmesh.generation.model_input import ModelInput
-from rollmesh.models.attention.tree import TreeAttention, widened
+from rollmesh.models.attention.tree import tree_attention, widened
 from rollmesh.models.causal_lm import CausalLM
 from rollmesh.models.prefix_tree import Ints, PrefixTree
 from rollmesh_rollout.engines.torch.decode_attention import DecodeAttention
@@ -211,7 +211,7 @@ class _PrefillPass:
         self.computed = np.unique(np.concatenate(tails))
         self.places = [np.searchsorted(self.computed, tail) for tail in tails]
         self._reuses = len(self.computed) < len(tree)
-        self._attention = TreeAttention(tree, device, self.computed if self._reuses else None)
+        self._attention = tree_attention(tree, device, self.computed if self._reuses else None)
         self._slots = torch.from_numpy(slot_of).to(device)
         self._computed = torch.from_numpy(self.computed).to(device)
         to_prompts, to_responses = [], []

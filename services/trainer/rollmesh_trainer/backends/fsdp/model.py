@@ -67,8 +67,10 @@ class FsdpModel:
         self.reshard_parameters()
         self.overlap = OverlapThreads(ranks.device)
         self._fused_linears: list[TrainedFusedLinear] = []
+        if ranks.device.type == "cuda":
+            self.causal_lm.use_flex_attention(dtype)
         # The fused layers write their gradients themselves, for all parameters or for none.
-        if not is_sharded and (sets.trains_all or role != "policy"):
+        elif not is_sharded and (sets.trains_all or role != "policy"):
             self.causal_lm.use_fused_llama(dtype, self._make_fused_linear)
         if role == "reference" and not is_sharded:
             # Only what autocast would cast, so that it computes exactly as the policy does.

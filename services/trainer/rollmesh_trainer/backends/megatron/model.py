@@ -15,7 +15,8 @@ from torch import Tensor
 
 from rollmesh.config.resolve import ResolvedTrainer
 from rollmesh.generation.routed_experts import Experts
-from rollmesh.models.attention.tree import TreeAttention
+from rollmesh.models.attention.flex import FlexKernel, HeadShape, if_correct
+from rollmesh.models.attention.tree import tree_attention
 from rollmesh.models.lm_head import LinearHead, LMHead
 from rollmesh.models.prefix_tree import PrefixTree
 from rollmesh_trainer.backends.megatron.architecture import Architecture
@@ -35,8 +36,8 @@ class TreeModel(GPTModel):  # type: ignore[misc]
         device: torch.device,
     ) -> None:
         config = _transformer_config(architecture, settings, dtype, device)
-        # Recomputation keeps only tensors, so a pass is named by its place in this list.
-        passes: list[ForwardPass] = []
+        # Recomputation keeps only tensors, so a pass is named by its key in here.
+        passes: dict[int, ForwardPass] = {}
         split = settings.tensor_parallel
         super().__init__(
             config,
@@ -54,6 +55,11 @@ class TreeModel(GPTModel):  # type: ignore[misc]
         self._vocabulary = architecture.vocabulary
         self._padding = architecture.padding
         self._frequencies = frequencies.to(device, torch.float32)
+        self._flex: FlexKernel | None = None
+        if device.type == "cuda":
+            heads, size = (architecture.heads, architecture.key_value_heads), architecture.head_size
+            shape = HeadShape(heads[0] // split, heads[1] // split, size, size)
+            self._flex = if_correct(FlexKernel(), [shape], dtype, device)
 
     def head(self) -> LMHead:
         own = self.output_layer.weight
@@ -69,12 +75,14 @@ class TreeModel(GPTModel):  # type: ignore[misc]
             experts = None if experts is None else own_slice(experts, len(tree))
         tokens, positions = (torch.from_numpy(x).to(device) for x in (tree.tokens, tree.positions))
         angles = torch.outer(positions.float(), self._frequencies).repeat(1, 2)[:, None, None]
-        self.passes.append(ForwardPass(TreeAttention(tree, device), experts))
+        index = max(self.passes, default=-1) + 1
+        self.passes[index] = ForwardPass(tree_attention(tree, device, sparse=self._flex), experts)
+        # The schedule has no more passes in flight than the pipeline has stages.
+        self.passes.pop(index - self.config.pipeline_model_parallel_size, None)
         hidden = None
         if self.pre_process:
             hidden = _as_one_matrix(self._embedded(tokens, positions))
-        pass_index = torch.tensor(len(self.passes) - 1)
-        output: Tensor = self.decoder(hidden, pass_index, rotary_pos_emb=angles)
+        output: Tensor = self.decoder(hidden, torch.tensor(index), rotary_pos_emb=angles)
         if self.post_process and self.config.sequence_parallel:
             gather = tensor_parallel.gather_from_sequence_parallel_region
             output = gather(output, tensor_parallel_output_grad=False)
@@ -98,7 +106,7 @@ def _as_one_matrix(hidden: Tensor) -> Tensor:
     return hidden.flatten(1)[:, None]
 
 
-def _attention_class(passes: list[ForwardPass], windows: tuple[int | None, ...]) -> type:
+def _attention_class(passes: dict[int, ForwardPass], windows: tuple[int | None, ...]) -> type:
     class CoreAttention(torch.nn.Module):
         def __init__(self, layer_number: int, **_: object) -> None:
             super().__init__()
@@ -155,6 +163,8 @@ def _transformer_config(
         "moe_router_topk": model.experts_per_token,
         "moe_router_pre_softmax": not model.normalises_top_k,
         "moe_router_load_balancing_type": "none",
+        # In bfloat16, experts with close scores tie, and rounding picks among them.
+        "moe_router_dtype": "fp32",
         "expert_model_parallel_size": settings.expert_parallel,
         # Experts are spread whole, by expert parallelism alone.
         "expert_tensor_parallel_size": 1,

@@ -4,7 +4,7 @@ Its own `RouterReplay` is a process-wide queue, which a frozen model would join,
 told when a pass is a recomputation. Here each layer looks up the micro-batch that it is running.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,14 +14,14 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from rollmesh.generation.routed_experts import Experts
-from rollmesh.models.attention.tree import TreeAttention
+from rollmesh.models.attention.tree import Attention
 
 
 @dataclass(frozen=True)
 class ForwardPass:
     """What the layers need of a micro-batch, also when they are recomputed."""
 
-    attention: TreeAttention
+    attention: Attention
     # For the tokens that this rank routes. None routes freely.
     experts: Experts | None
 
@@ -34,14 +34,14 @@ def own_slice(experts: Experts, padded_size: int) -> Experts:
     return own
 
 
-def replay_in(layer: Any, passes: Sequence[ForwardPass]) -> None:
+def replay_in(layer: Any, passes: Mapping[int, ForwardPass]) -> None:
     """Make a layer's router take the experts of whichever pass it is in."""
     replay = layer.mlp.router.router_replay = _LayerReplay(passes, layer.layer_number - 1)
     layer.self_attention.core_attention.register_forward_pre_hook(replay.note_pass)
 
 
 class _LayerReplay:
-    def __init__(self, passes: Sequence[ForwardPass], index: int) -> None:
+    def __init__(self, passes: Mapping[int, ForwardPass], index: int) -> None:
         self._passes = passes
         self._index = index
         self._pass_index = 0

@@ -1,0 +1,177 @@
+"""The GPU's attention kernels, against plain causal attention on each sequence alone."""
+
+import random
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.attention.flex_attention import create_mask
+from torch.nn.functional import scaled_dot_product_attention
+
+from rollmesh.models.attention.cuda import BlockedKernel, CausalKernel, CudaTreeAttention
+from rollmesh.models.attention.flex import FlexKernel, HeadShape, if_correct, tile_mask
+from rollmesh.models.loading import pick_device
+from rollmesh.models.prefix_tree import PrefixTree
+
+CPU = torch.device("cpu")
+SHAPE = HeadShape(query_heads=4, key_heads=2, key_size=16, value_size=16)
+SCALE = 0.3
+
+
+def groups(*lengths):
+    """A tree of groups, each given as the length of its prompt and those of its responses."""
+    sequences = [
+        np.concatenate([np.full(prompt, 100 + group), np.full(length, token)])
+        for group, (prompt, *responses) in enumerate(lengths)
+        for token, length in enumerate(responses)
+    ]
+    return PrefixTree.of(sequences)
+
+
+def random_tree(seed, longest=400):
+    """Each sequence goes on from some place in an earlier one, or from nothing."""
+    rng, sequences = random.Random(seed), [np.full(longest, 0)]
+    for token in range(1, rng.randint(2, 7)):
+        earlier = rng.choice(sequences)
+        shared = rng.choice([0, len(earlier), rng.randrange(len(earlier))])
+        added = np.full(rng.randint(not shared, longest), token)
+        sequences.append(np.concatenate([earlier[:shared], added]))
+    return PrefixTree.of(sequences)
+
+
+def visible_pairs(tree, window):
+    visible = torch.zeros(len(tree), len(tree), dtype=torch.bool)
+    for path in map(torch.from_numpy, tree.paths):
+        band = torch.ones(len(path), len(path), dtype=torch.bool).tril()
+        visible[path[:, None], path] = band.triu(1 - window) if window else band
+    return visible
+
+
+def assert_equals_plain_attention(kernel, tree, window, device, query_nodes=slice(None)):
+    torch.manual_seed(0)
+    query, key, value = inputs = [
+        torch.randn(1, heads, len(tree), 16, requires_grad=True) for heads in (4, 2, 2)
+    ]
+    mask = visible_pairs(tree, window)
+    expected = scaled_dot_product_attention(*inputs, mask, scale=SCALE, enable_gqa=True)
+    expected = expected[:, :, query_nodes]
+    actual = kernel(*(x.to(device) for x in (query[:, :, query_nodes], key, value)), SCALE).cpu()
+    upstream = torch.randn_like(expected)
+    torch.testing.assert_close(
+        *([x, *torch.autograd.grad(x, inputs, upstream)] for x in (actual, expected)),
+        atol=1e-4,
+        rtol=1e-4,
+    )
+
+
+@pytest.fixture(scope="module")
+def flex():
+    """A CPU has no kernel for the backward pass, so there torch runs the traced graph as it is."""
+    if pick_device(None) != CPU:
+        yield FlexKernel()
+        return
+    with mock.patch("torch.nn.attention.flex_attention._validate_device", lambda *_: None):
+        yield FlexKernel(backend="eager")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(4))
+def test_the_causal_kernel_computes_each_sequence_as_if_alone(seed):
+    tree, device = random_tree(seed).padded(4), pick_device(None)
+    kernel = CausalKernel(tree, device)
+    tree.paths.extend(np.array([root]) for root in tree.leaves if not tree.positions[root])
+    assert_equals_plain_attention(kernel, tree, None, device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("seed", "window", "step"), [(0, None, 1), (1, 150, 1), (5, 40, 2)])
+def test_the_blocked_kernel_takes_windows_and_only_some_queries(seed, window, step):
+    tree, device = random_tree(seed, longest=900), pick_device(None)
+    query_nodes = np.arange(0, len(tree), step)
+    assert len(query_nodes) > 1024
+    kernel = BlockedKernel(tree, query_nodes, window, device)
+    assert_equals_plain_attention(kernel, tree, window, device, query_nodes)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("seed", "window"), [(0, None), (1, 150)])
+def test_flex_attention_equals_plain_attention(flex, seed, window):
+    tree, device = random_tree(seed), pick_device(None)
+    assert_equals_plain_attention(flex.plan(tree, window, device), tree, window, device)
+
+
+@pytest.mark.parametrize("window", [None, 1, 129, 300])
+@pytest.mark.parametrize("seed", range(8))
+def test_a_kernel_that_follows_the_tiles_sees_exactly_the_ancestors(seed, window):
+    """The GPU skips unlisted tiles and does not mask full ones. A CPU's graph ignores the lists."""
+    tree = random_tree(seed)
+    mask, size = tile_mask(tree, window, CPU), len(tree)
+
+    def pairs_in(counts, indices):
+        tiles = torch.zeros(indices.shape[2:], dtype=torch.bool)
+        for row, count in enumerate(counts[0, 0]):
+            tiles[row, indices[0, 0, row, :count]] = True
+        return tiles.repeat_interleave(128, 0).repeat_interleave(128, 1)[:size, :size]
+
+    partial = pairs_in(mask.kv_num_blocks, mask.kv_indices)
+    full = pairs_in(mask.full_kv_num_blocks, mask.full_kv_indices)
+    by_function = create_mask(mask.mask_mod, 1, 1, size, size, "cpu")[0, 0]
+
+    assert not (partial & full).any()
+    assert torch.equal(full | (partial & by_function), visible_pairs(tree, window))
+
+
+def test_only_the_diagonal_tiles_of_whole_tiled_responses_are_masked():
+    mask = tile_mask(groups((256, 384, 384)), None, CPU)
+    assert mask.kv_num_blocks.flatten().tolist() == [1] * 8
+    assert mask.full_kv_num_blocks.flatten().tolist() == [0, 1, 2, 3, 4, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("tree", "window", "expected"),
+    [
+        (groups((10, 20)), None, CausalKernel),
+        (groups((200, 8000, 8000)), None, CausalKernel),
+        (groups((200, 8000, 8000)), 8200, CausalKernel),
+        (groups((200, 8000, 8000)), 4096, str),
+        (groups((4000, 500, 500, 500)), None, str),
+        (groups(*[(10, 20)] * 50), None, str),
+        (groups((50, 10, 10)), None, BlockedKernel),
+    ],
+)
+def test_the_kernel_suits_the_batch(tree, window, expected):
+    sparse = mock.Mock(**{"plan.return_value": "flex"})
+    assert type(CudaTreeAttention(tree, CPU, sparse=sparse).kernel(window)) is expected
+    without_flex = BlockedKernel if expected is str else expected
+    assert type(CudaTreeAttention(tree, CPU).kernel(window)) is without_flex
+
+
+@pytest.mark.gpu
+def test_the_probe_accepts_flex_attention(flex, caplog):
+    assert if_correct(flex, [SHAPE], torch.float32, pick_device(None)) is flex
+    assert "FlexAttention" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda output: output * 1.01, "differs from plain attention by 1.0%"),
+        (lambda output: output.detach() + (output - output.detach()) / 2, "by 50.0%"),
+        (lambda output: output * torch.nan, "by nan%"),
+        (lambda output: output[0, 0, 10**6], "out of bounds"),
+    ],
+)
+def test_a_kernel_that_differs_or_fails_gives_way_with_a_warning(spoil, cause, caplog):
+    def plan(tree, window, device):
+        plain = BlockedKernel(tree, np.arange(len(tree)), window, device)
+        return lambda *inputs: spoil(plain(*inputs))
+
+    assert if_correct(mock.Mock(plan=plan), [SHAPE], torch.float32, CPU) is None
+    assert cause in caplog.text
+
+
+def test_flex_attention_is_not_run_uncompiled(caplog):
+    with torch.compiler.set_stance("force_eager"):
+        assert if_correct(FlexKernel(), [SHAPE], torch.float32, CPU) is None
+    assert "torch.compile is turned off" in caplog.text
