@@ -1,6 +1,6 @@
 # docker compose -f docker-compose.yml -f docker-compose.gpu.yml up
 #
-# Each of the two takes the first GPU that it is given. All rollout replicas share theirs.
+# The trainer gets the host's GPU 0 and the workers its GPU 1. All rollout replicas share theirs.
 # The workers' image has SGLang and the trainer's has Megatron-Core, for a config that asks for them.
 
 services:
@@ -27,5 +27,5 @@ services:
         reservations:
           devices:
             - driver: nvidia
-              device_ids: ["${ROLLMESH_ROLLOUT_GPUS:-0}"]
+              device_ids: ["${ROLLMESH_ROLLOUT_GPUS:-1}"]
               capabilities: [gpu]

@@ -51,8 +51,8 @@ def test_ports_are_on_loopback_and_only_a_failure_restarts_a_service():
         assert os.listdir(volume["source"])
 
 
-def test_the_gpu_file_gives_devices_to_the_trainer_and_the_workers():
-    services = resolve("docker-compose.yml", "docker-compose.gpu.yml", ROLLMESH_ROLLOUT_GPUS="1")
+def test_the_gpu_file_gives_the_trainer_and_the_workers_a_device_each():
+    services = resolve("docker-compose.yml", "docker-compose.gpu.yml")
     devices = {
         name: spec["deploy"]["resources"]["reservations"]["devices"][0]["device_ids"]
         for name, spec in services.items()

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 
 import psutil
 
+from rollmesh_cli.runtime.setup import has_gpus
+
 if TYPE_CHECKING:
     from rollmesh.config.resolve import RunConfig
 
@@ -66,6 +68,11 @@ def torch_variables(
     elif "OMP_WAIT_POLICY" not in os.environ:
         # Another service may take the same cores. Two that spin as they wait get four times slower.
         defaults["GOMP_SPINCOUNT"] = "100"
+    # A server engine would inherit it, and cannot share such memory between its processes.
+    is_ours = service == "trainer" or config.rollout.engine_spec.server is None
+    if is_ours and has_gpus() and "PYTORCH_ALLOC_CONF" not in os.environ:
+        # Every batch has other sizes, which would leave the GPU's memory in fragments.
+        defaults["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     # torchrun sets that variable for each rank already.
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         threads = max(1, threads // local_ranks)

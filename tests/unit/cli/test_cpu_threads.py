@@ -31,3 +31,25 @@ def test_threads_hardly_spin_on_cores_that_another_service_may_take(
     variables = torch_variables("rollout", config, 1, shares_cores=shares_cores)
 
     assert variables.get("GOMP_SPINCOUNT") == spins
+
+
+@pytest.mark.parametrize(
+    ("service", "engine", "own_settings", "expected"),
+    [
+        ("trainer", "sglang", {}, "expandable_segments:True"),
+        ("rollout", "torch", {}, "expandable_segments:True"),
+        ("rollout", "sglang", {}, None),
+        ("trainer", "torch", {"PYTORCH_CUDA_ALLOC_CONF": "backend:native"}, "backend:native"),
+        ("trainer", "torch", {"PYTORCH_ALLOC_CONF": "backend:native"}, None),
+    ],
+)
+def test_a_gpus_segments_expand_except_in_a_server_or_against_the_users_choice(
+    job, monkeypatch, service, engine, own_settings, expected
+):
+    config = job.load(f"rollout.engine={engine}")
+    monkeypatch.setattr(os, "environ", dict(own_settings))
+    monkeypatch.setattr("rollmesh_cli.runtime.cpu_threads.has_gpus", lambda: True)
+
+    variables = torch_variables(service, config, 1, shares_cores=True)
+
+    assert variables.get("PYTORCH_CUDA_ALLOC_CONF") == expected
