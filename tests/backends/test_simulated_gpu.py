@@ -1,0 +1,40 @@
+"""Whole runs on a simulated CUDA device, which takes the GPU's branches with the CPU's kernels."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.support.cuda import device
+from tests.support.jobs import settings
+from tests.support.tools import ROOT, program
+
+
+@pytest.fixture(scope="module")
+def hooks(tmp_path_factory):
+    program("g++")
+    device.build_hooks(library := tmp_path_factory.mktemp("cuda") / "hooks.so")
+    return library
+
+
+def give_a_gpu(job, hooks):
+    job.add_to_python_path(ROOT)
+    job.add_to_python_path(Path(device.__file__).with_name("site"))
+    job.env |= {"CUDA_VISIBLE_DEVICES": "0", device.HOOKS_VARIABLE: str(hooks)}
+    # There is no Triton, and this spares the attempt.
+    job.env["TORCH_COMPILE_DISABLE"] = "1"
+
+
+def test_a_run_with_a_mask_and_a_kl_term_resumes_on_megatron(job, hooks):
+    give_a_gpu(job, hooks)
+    keys = settings("algorithm.kl_loss_coef=0.1", "staleness.max_staleness=0")
+    job.train(*keys, *settings("run.steps=2"))
+    job.env["ROLLMESH_TEST_MEGATRON"] = "1"
+    job.train(*keys, *settings("trainer.backend=megatron"), "--resume")
+
+    job.assert_each_once(steps=4, every=2)
+    # Only a GPU tries it: here the policy and the reference do, on each backend.
+    assert (job.run_dir / "logs/trainer.log").read_text().count("FlexAttention is not used") == 4
+    steps = job.metrics()
+    assert all(step["logprob_gap"] < 1e-4 and step["grad_norm"] > 0 for step in steps)
+    assert steps[0]["kl"] == pytest.approx(0, abs=1e-6)
+    assert min(step["kl"] for step in steps[1:]) > 1e-4
