@@ -19,6 +19,7 @@ from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError, Internal, InvalidArgument, Unavailable
 from rollmesh.v1 import Group
 from rollmesh_rollout.engines import load_engine
+from rollmesh_rollout.engines.server.client import HttpClient
 from rollmesh_trainer.algorithms.remote_teacher import RemoteTeacher
 from tests.support.engines import Rig, greedy_reference, running, running_sglang, sampling
 from tests.support.jobs import Job, refusing_proxy, wait_until
@@ -255,6 +256,19 @@ async def test_each_expert_is_updated_also_from_a_second_worker_that_attaches(
     with pytest.raises(InputError, match="ROLLMESH_ENGINE_KEY"):
         await attached(http.url, "wrong").engine.run()
     key = key_of(http)
+    with monkeypatch.context() as patch:
+        get = HttpClient.get
+
+        async def as_if_deterministic(self, path):
+            reply = await get(self, path)
+            if path == "server_info":
+                assert reply["enable_deterministic_inference"] is False
+                reply["enable_deterministic_inference"] = True
+            return reply
+
+        patch.setattr(HttpClient, "get", as_if_deterministic)
+        with pytest.raises(InputError, match="all samples of a group would be the same"):
+            await attached(http.url, key).engine.run()
     # As a worker leaves it that dies in the middle of an update.
     await http.post("pause_generation", mode="abort")
     await http.post("begin_weight_update")

@@ -94,7 +94,7 @@ class ManagedServer:
     async def running(self) -> AsyncIterator[RunningServer]:
         key, timeout_s = secrets.token_hex(24), self._config.rollout.engine_timeout_s
         with (
-            # The server binds it only after minutes of loading.
+            # The server binds it only after its imports, which can take a minute.
             reserved_port() as port,
             tempfile.TemporaryDirectory(prefix=f"rollmesh-{self._spec.package}-") as scratch,
         ):

@@ -122,6 +122,11 @@ async def connect(
         raise InputError(f"{http} serves a {theirs} model, but model.name is a {ours}")
     if (server_info.get("dp_size") or 1) * (server_info.get("pp_size") or 1) > 1:
         raise InputError(f"{http} may use tensor parallelism, but no other kind")
+    if server_info.get("enable_deterministic_inference") and not config.rollout.seeded:
+        raise InputError(
+            f"{http} runs in deterministic mode, where with rollout.seeded = false all samples "
+            "of a group would be the same"
+        )
     api = SglangApi(http, server_info, tokenizer, adapter, config)
     if config.algorithm.routing_replay and not api.records_experts:
         raise InputError(f"algorithm.routing_replay needs {http} to run with {RECORDING_FLAG}")
