@@ -1,6 +1,7 @@
 """Bytes that one layer of the GPU's attention keeps for its backward pass, simulated on a CPU.
 
-The shapes are Qwen3-8B's, in bfloat16. The tensors are fake, so nothing is computed.
+The output counts too, which the next linear layer keeps. The shapes are Qwen3-8B's, in bfloat16.
+The tensors are fake, so nothing is computed.
 
 Limits: causal attention is the CPU's fused kernel, and FlexAttention is torch's traced operator.
 CUDA's kernels keep the same tensors (queries, keys, values, output and log-sums). Memory that a
@@ -24,7 +25,7 @@ from rollmesh.models.prefix_tree import PrefixTree
 HEADS, KEY_HEADS, SIZE, PROMPT = 32, 8, 128, 200
 
 
-def saved_bytes(work: Callable[[], object]) -> int:
+def saved_bytes(attend: Callable[[], torch.Tensor]) -> int:
     """Each storage counts once, however many views of it are saved."""
     storages = {}
 
@@ -34,7 +35,8 @@ def saved_bytes(work: Callable[[], object]) -> int:
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        work()
+        # As the output projection does, this keeps the output with each token's heads together.
+        attend().transpose(1, 2).contiguous().square()
     return sum(storage.nbytes() for storage in storages.values())
 
 

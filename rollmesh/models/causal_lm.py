@@ -190,7 +190,7 @@ class CausalLM:
             query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
         ) -> Tensor:
             windows.append(window)
-            shape = HeadShape(query.shape[1], key.shape[1], key.shape[-1], value.shape[-1])
+            shape = HeadShape(query.shape[1], key.shape[1], key.shape[-1], value.shape[-1], scale)
             self._head_shapes.add(shape)
             self.cache_bytes_per_token += (widened(key).nbytes + widened(value).nbytes) // len(tree)
             return attend(query, key, value, scale, window)

@@ -1,11 +1,13 @@
 """Attention over a prefix tree on a GPU, in memory that is linear in the tree's size."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
@@ -17,7 +19,6 @@ _BLOCK_SIZE = 1024
 _MOST_REPEATED = 0.1
 # Below this many tokens, launching a kernel costs more than running it.
 _SHORT = 256
-_LARGEST_FLASH_HEAD = 256
 
 
 class PlannedKernel(Protocol):
@@ -67,17 +68,23 @@ class CudaTreeAttention:
         tree, device = self._tree, self._device
         if len(self._query_nodes) == len(tree):
             lengths = tree.positions[tree.leaves] + 1
-            shares_little = lengths.sum() <= (1 + _MOST_REPEATED) * len(tree)
-            suits_causal = tree.is_chain or (shares_little and lengths.mean() >= _SHORT)
-            if suits_causal and (window is None or lengths.max() <= window):
+            fits_window = window is None or lengths.max() <= window
+            if tree.is_chain and fits_window:
                 return CausalKernel(tree, device)
             if self._sparse and len(tree) >= _SHORT:
                 return self._sparse.plan(tree, window, device)
+            shares_little = lengths.sum() <= (1 + _MOST_REPEATED) * len(tree)
+            if fits_window and shares_little and lengths.mean() >= _SHORT:
+                return CausalKernel(tree, device)
         return BlockedKernel(tree, self._query_nodes, window, device)
 
 
 class CausalKernel:
-    """One call of the causal kernel for each sequence of the tree."""
+    """One call of the causal kernel for each sequence of the tree.
+
+    Several are recomputed in the backward pass, or their outputs would be kept both apart and
+    joined.
+    """
 
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         self._device = device
@@ -88,6 +95,9 @@ class CausalKernel:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         if len(self._paths) == 1:
             return _attend(query, key, value, None, scale)
+        return _recomputed(self._attend_paths, query, key, value, scale)
+
+    def _attend_paths(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         lengths = [len(path) for path in self._paths]
         inputs = (x.index_select(2, self._nodes).split(lengths, 2) for x in (query, key, value))
         outputs = [
@@ -123,12 +133,7 @@ class BlockedKernel:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         outputs = [
-            checkpoint(
-                self._attend_block,
-                *(queries, key, value, scale, *nodes),
-                use_reentrant=False,
-                preserve_rng_state=False,
-            )
+            _recomputed(self._attend_block, queries, key, value, scale, *nodes)
             for queries, nodes in zip(query.split(_BLOCK_SIZE, dim=2), self._blocks, strict=True)
         ]
         return torch.cat(outputs, dim=2)
@@ -140,14 +145,16 @@ class BlockedKernel:
         return _attend(query, key.index_select(2, keys), value.index_select(2, keys), mask, scale)
 
 
+def _recomputed(work: Callable[..., Tensor], *inputs: object) -> Tensor:
+    output: Tensor = checkpoint(work, *inputs, use_reentrant=False, preserve_rng_state=False)
+    return output
+
+
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     """Causal attention, if there is no mask."""
-    suits_flash = (
-        mask is None
-        and query.dtype != torch.float32
-        and value.shape[-1] == key.shape[-1] <= _LARGEST_FLASH_HEAD
-    )
-    if not suits_flash:
+    # No dropout, causal, and with grouped heads.
+    for_flash = SDPAParams(query, key, value, None, 0.0, True, True)
+    if mask is not None or (query.is_cuda and not can_use_flash_attention(for_flash)):
         # The memory-efficient kernel has no grouped heads, and torch would store all the scores.
         repeats = query.shape[1] // key.shape[1]
         key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)

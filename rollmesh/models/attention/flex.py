@@ -27,12 +27,13 @@ _MOST_VARIANTS = 64
 
 
 class HeadShape(NamedTuple):
-    """The sizes of a layer's attention."""
+    """What a layer's attention is compiled for."""
 
     query_heads: int
     key_heads: int
     key_size: int
     value_size: int
+    scale: float
 
 
 class FlexKernel:
@@ -47,7 +48,7 @@ class FlexKernel:
     def _attend(
         self, mask: BlockMask, query: Tensor, key: Tensor, value: Tensor, scale: float
     ) -> Tensor:
-        # One layout and no autocast, so that every caller gets the kernel that was probed.
+        # One layout and no autocast, since each variant would be compiled anew.
         query, key, value = map(_by_token, (query, key, value))
         with (
             torch.autocast(query.device.type, enabled=False),
@@ -141,16 +142,16 @@ def _gap(
     def random(heads: int, size: int) -> Tensor:
         return torch.randn(1, heads, len(tree), size, generator=generator).to(device, dtype)
 
-    query_heads, key_heads, key_size, value_size = shape
+    query_heads, key_heads, key_size, value_size, scale = shape
     sizes = (query_heads, key_size), (key_heads, key_size), (key_heads, value_size)
     query, key, value = inputs = [random(*size).requires_grad_() for size in sizes]
     upstream = random(query_heads, value_size)
 
     def results(attend: PlannedKernel) -> list[Tensor]:
         with torch.no_grad():
-            alone = attend(query, key, value, key_size**-0.5)
+            alone = attend(query, key, value, scale)
         with torch.enable_grad():
-            output = attend(query, key, value, key_size**-0.5)
+            output = attend(query, key, value, scale)
         return [alone, output.detach(), *torch.autograd.grad(output, inputs, upstream)]
 
     actual = results(kernel.plan(tree, window, device))

@@ -15,8 +15,8 @@ from rollmesh.models.loading import pick_device
 from rollmesh.models.prefix_tree import PrefixTree
 
 CPU = torch.device("cpu")
-SHAPE = HeadShape(query_heads=4, key_heads=2, key_size=16, value_size=16)
 SCALE = 0.3
+SHAPE = HeadShape(query_heads=4, key_heads=2, key_size=16, value_size=16, scale=SCALE)
 
 
 def groups(*lengths):
@@ -129,22 +129,21 @@ def test_only_the_diagonal_tiles_of_whole_tiled_responses_are_masked():
 
 
 @pytest.mark.parametrize(
-    ("tree", "window", "expected"),
+    ("tree", "window", "with_flex", "without"),
     [
-        (groups((10, 20)), None, CausalKernel),
-        (groups((200, 8000, 8000)), None, CausalKernel),
-        (groups((200, 8000, 8000)), 8200, CausalKernel),
-        (groups((200, 8000, 8000)), 4096, str),
-        (groups((4000, 500, 500, 500)), None, str),
-        (groups(*[(10, 20)] * 50), None, str),
-        (groups((50, 10, 10)), None, BlockedKernel),
+        (groups((10, 20)), None, CausalKernel, CausalKernel),
+        (groups((200, 8000)), 8200, CausalKernel, CausalKernel),
+        (groups((200, 8000)), 8199, mock.Mock, BlockedKernel),
+        (groups((200, 8000, 8000)), None, mock.Mock, CausalKernel),
+        (groups((200, 8000, 8000)), 4096, mock.Mock, BlockedKernel),
+        (groups((4000, 500, 500, 500)), None, mock.Mock, BlockedKernel),
+        (groups(*[(10, 20)] * 50), None, mock.Mock, BlockedKernel),
+        (groups((50, 10, 10)), None, BlockedKernel, BlockedKernel),
     ],
 )
-def test_the_kernel_suits_the_batch(tree, window, expected):
-    sparse = mock.Mock(**{"plan.return_value": "flex"})
-    assert type(CudaTreeAttention(tree, CPU, sparse=sparse).kernel(window)) is expected
-    without_flex = BlockedKernel if expected is str else expected
-    assert type(CudaTreeAttention(tree, CPU).kernel(window)) is without_flex
+def test_the_kernel_suits_the_batch(tree, window, with_flex, without):
+    assert isinstance(CudaTreeAttention(tree, CPU, sparse=mock.Mock()).kernel(window), with_flex)
+    assert isinstance(CudaTreeAttention(tree, CPU).kernel(window), without)
 
 
 @pytest.mark.gpu

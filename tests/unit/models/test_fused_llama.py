@@ -52,7 +52,7 @@ async def test_the_gradient_is_naive(job, tiny, kind, recompute):
 
     model = tiny.reference(kind)
     naive_loss(naive_terms(model, groups)).backward()
-    assert backend._model.causal_lm.fused_llama
+    assert bool(backend._model.causal_lm.fused_llama) != torch.cuda.is_available()
     assert_same_gradient(backend, model)
 
 

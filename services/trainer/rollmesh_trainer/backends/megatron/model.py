@@ -58,7 +58,7 @@ class TreeModel(GPTModel):  # type: ignore[misc]
         self._flex: FlexKernel | None = None
         if device.type == "cuda":
             heads, size = (architecture.heads, architecture.key_value_heads), architecture.head_size
-            shape = HeadShape(heads[0] // split, heads[1] // split, size, size)
+            shape = HeadShape(heads[0] // split, heads[1] // split, size, size, size**-0.5)
             self._flex = if_correct(FlexKernel(), [shape], dtype, device)
 
     def head(self) -> LMHead:
