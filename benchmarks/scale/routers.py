@@ -10,13 +10,12 @@ import argparse
 import asyncio
 import logging
 import random
-import socket
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -27,6 +26,7 @@ from aiohttp.http_exceptions import BadHttpMessage
 
 from benchmarks.common import simulated_workers as simulated
 from rollmesh import Credentials, v1
+from rollmesh.rpc.addresses import reserved_port
 from rollmesh.rpc.channels import Channel, rollout_stub, router_stub
 from rollmesh.utils.aio import cancel, gather_or_cancel
 from tests.support.models import make_tokenizer
@@ -123,7 +123,7 @@ async def start_theirs(
         await web.TCPSite(runner, "127.0.0.1", 0).start()
         urls.append(f"http://127.0.0.1:{runner.addresses[0][1]}")
 
-    port, metrics_port = _free_ports(2)
+    port, metrics_port = (str(stack.enter_context(reserved_port())) for _ in range(2))
     command = [sys.executable, "-m", "sglang_router.launch_router", "--policy", "cache_aware"]
     command += ["--host", "127.0.0.1", "--port", port, "--tokenizer-path", model, *flags]
     command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", metrics_port]
@@ -151,12 +151,6 @@ async def start_theirs(
 
 def _is_not_http(record: logging.LogRecord) -> bool:
     return bool(record.exc_info) and isinstance(record.exc_info[1], BadHttpMessage)
-
-
-def _free_ports(count: int) -> list[str]:
-    with ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [str(server.getsockname()[1]) for server in held]
 
 
 def workloads(seed: int, count: int, median_ms: float) -> dict[str, list[Conversation]]:
