@@ -31,7 +31,7 @@ def serve_command(
     service: Annotated[ServiceName, typer.Argument(metavar="SERVICE", help="Which to run.")],
     config: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="A TOML config, or a run.json. The router needs none."),
+        typer.Option(metavar="FILE", help="A TOML config, or a run.json. Optional for the router."),
     ] = None,
     listen: Annotated[
         str, typer.Option(metavar="HOST:PORT", help="Port 0 takes a free one.")
