@@ -1,4 +1,4 @@
-"""The engine's Triton kernel, as far as it goes without a GPU."""
+"""The engine's Triton kernels, as far as they go without a GPU."""
 
 import os
 import sys
@@ -9,7 +9,7 @@ from tests.support.tools import ROOT, require, run
 
 
 @pytest.mark.parametrize(("interprets", "word"), [("1", "equal:"), ("", "compiled:")])
-def test_it_equals_torchs_attention_and_compiles_for_an_h100(tmp_path, interprets, word):
+def test_they_equal_torch_and_transformers_and_compile_for_an_h100(tmp_path, interprets, word):
     # torch's build for a CPU comes without Triton.
     found = list(ROOT.glob(".venv-sglang/lib/*/site-packages/triton"))
     require(found, "SGLang's Triton; run `make sglang`")
@@ -24,4 +24,4 @@ def test_it_equals_torchs_attention_and_compiles_for_an_h100(tmp_path, interpret
         sys.executable, "-m", "tests.support.cuda.triton_kernel", cwd=ROOT, env=os.environ | env
     )
 
-    assert output.count(word) == (3 if interprets else 6)
+    assert output.count(word) == (6 if interprets else 30)

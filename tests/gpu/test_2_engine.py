@@ -53,4 +53,4 @@ async def test_it_decodes_with_no_fallback_before_and_after_new_weights(new_mode
 
     if on_gpu:
         assert "is not used" not in caplog.text
-        assert "decoding with Triton attention and CUDA graphs" in caplog.messages
+        assert "decoding with Triton attention, fused layers, CUDA graphs" in caplog.messages

@@ -48,6 +48,7 @@ class FusedLlama:
     ) -> None:
         self._base = model.base_model
         self._dtype = dtype
+        self.windows = windows
         self.layers: list[Callable[..., Tensor]] = [
             _Layer(layer, model.config, window, make)
             for layer, window in zip(self._base.layers, windows, strict=True)

@@ -2,7 +2,7 @@
 
 A graph records the operations of its capture, on the memory that they had then, and replays them
 without any Python. So a stale address, or a number that the host worked out once, shows here as it
-would on a GPU. Streams, memory pools and the kernel's own code are not exercised.
+would on a GPU. Streams, memory pools and the kernels' own code are not exercised.
 """
 
 from contextlib import contextmanager
@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from torch.utils._pytree import tree_leaves, tree_map_only  # noqa: E402
 
 from rollmesh_rollout.engines.torch.cuda import probes  # noqa: E402
+from rollmesh_rollout.engines.torch.kv_cache import KVCache  # noqa: E402
 
 
 class Graph(TorchDispatchMode):
@@ -66,6 +67,7 @@ def attend(layout, query, keys, values, scale, window, sinks):
 
 
 probes.load_kernel = lambda: attend
+probes.load_layers = lambda _: KVCache.forward
 vars(torch.cuda).update(
     CUDAGraph=Graph,
     graph=capture,

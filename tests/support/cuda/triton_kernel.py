@@ -1,23 +1,27 @@
-"""Checks the engine's Triton kernel without a GPU. A process can do only one of the two.
+"""Checks the engine's Triton kernels without a GPU. A process can do only one of the two.
 
-With TRITON_INTERPRET=1 it compares the kernel's values with torch's attention. The interpreter
+With TRITON_INTERPRET=1 it compares their values with torch's and transformers'. The interpreter
 runs one program after another, and its bfloat16 is wrong. Otherwise it compiles each launch for an
 H100, and runs none.
 """
 
 import os
 from array import array
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 import triton
 from torch.nn.functional import pad, scaled_dot_product_attention
+from transformers import AutoConfig, AutoModelForCausalLM
 from triton.backends.compiler import GPUTarget
 
-from rollmesh_rollout.engines.torch.cuda import kernel
-from rollmesh_rollout.engines.torch.cuda.passes import Layout, tiles_of
-from rollmesh_rollout.engines.torch.kv_cache import Batch, PackedRow
+from rollmesh.models.causal_lm import CausalLM
+from rollmesh_rollout.engines.torch.cuda import kernel, llama
+from rollmesh_rollout.engines.torch.cuda.passes import KernelPasses, Layout, tiles_of
+from rollmesh_rollout.engines.torch.kv_cache import Batch, KVCache, PackedRow
+from rollmesh_rollout.engines.torch.weights import EngineWeights
 
 # Each row's length, and how many of its tokens are new.
 ROWS = [(530, 1), (1, 1), (200, 131), (0, 0), (3, 3)]
@@ -61,7 +65,32 @@ def launch(dtype, heads, key_heads, key_size, value_size, window, has_sinks=Fals
     return output.float(), torch.cat(expected)
 
 
+def run_layers(kind, dtype, **sizes):
+    """The fused layers' hidden states for a prefill and a decode step, and transformers'."""
+    config = AutoConfig.for_model(kind, num_hidden_layers=2, vocab_size=64, **sizes)
+    model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    for name, parameter in model.named_parameters():
+        parameter.normal_(float("norm" in name), 0.2)
+    ids = torch.tensor([5, 9, 3, 60, 7])
+    expected = model.model(ids[None]).last_hidden_state[0]
+    causal_lm = CausalLM(model)
+    forward = partial(llama.forward, EngineWeights(causal_lm).products)
+    passes, cache = KernelPasses(causal_lm, kernel.attend, forward), KVCache(9)
+    row, found = PackedRow(array("q", [8, 2, 5, 1, 3]), 0), []
+    for places in (np.arange(4), np.arange(4, 5)):
+        inputs = np.stack([ids.numpy()[places], places, np.array(row.slots)[places], places])
+        found.append(passes.run(cache, Batch([row], [len(places)], inputs), None)[0])
+    return torch.cat(found), expected
+
+
 def interpret():
+    # No size is a power of two.
+    sizes = {"hidden_size": 36, "intermediate_size": 1100, "head_dim": 24}
+    sizes |= {"num_attention_heads": 6, "num_key_value_heads": 2}
+    for kind, extra in [("qwen3", {}), ("qwen2", {}), ("mistral", {"sliding_window": 3})]:
+        found = run_layers(kind, torch.float32, **sizes, **extra)
+        torch.testing.assert_close(*found, rtol=0, atol=1e-4)
+        print("equal:", kind)
     kernel._SPLITS_IN_ALL = 0
     for tolerance, *case in [
         (1e-5, torch.float32, 6, 2, 24, 8, None, True),
@@ -87,6 +116,8 @@ def compile_for_an_h100():
         print("compiled:", compiled.name, len(compiled.asm["cubin"]), compiled.metadata.shared)
 
     triton.JITFunction.run = only_compile
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_key_value_heads": 8}
+    run_layers("qwen3", torch.bfloat16, **sizes)
     # The heads of Qwen3-8B.
     launch(torch.bfloat16, 32, 8, 128, 128, None)
     # Those of GPT-OSS.
@@ -95,4 +126,5 @@ def compile_for_an_h100():
 
 if __name__ == "__main__":
     torch.manual_seed(0)
+    torch.set_grad_enabled(False)
     interpret() if os.environ.get("TRITON_INTERPRET") else compile_for_an_h100()

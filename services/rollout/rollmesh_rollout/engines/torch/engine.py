@@ -40,12 +40,13 @@ from rollmesh.weights.buffer import WeightBuffer
 from rollmesh.weights.manifest import parts, require_shapes
 from rollmesh_rollout.engines.base import Chunk, Guide
 from rollmesh_rollout.engines.stop_conditions import Vocabulary
-from rollmesh_rollout.engines.torch.cpu.llama import Products, llama_passes
+from rollmesh_rollout.engines.torch.branches import Request
+from rollmesh_rollout.engines.torch.cpu.llama import llama_passes
 from rollmesh_rollout.engines.torch.cuda.probes import proven_passes
 from rollmesh_rollout.engines.torch.model_runner import ModelRunner, PlainRunner, Prefill
 from rollmesh_rollout.engines.torch.packed_runner import PackedRunner
-from rollmesh_rollout.engines.torch.scheduler import Request, Results, Scheduler
-from rollmesh_rollout.engines.torch.weights import EngineWeights
+from rollmesh_rollout.engines.torch.scheduler import Results, Scheduler
+from rollmesh_rollout.engines.torch.weights import EngineWeights, Products
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +61,8 @@ _PREFILL_TOKENS = {"cpu": 2048, "cuda": 8192}
 _CPU_BATCH_SAMPLES = 32
 # So many rows double the time of an empty step. The GPU's figure is an estimate.
 _STEP_ROWS = {"cpu": 10, "cuda": 32}
+# In a row, with no wait for the device in between. A new request waits for all of them.
+_MOST_STEPS = {"cpu": 1, "cuda": 16}
 
 
 class TorchEngine:
@@ -100,10 +103,14 @@ class TorchEngine:
         self._engine_weights = EngineWeights(causal_lm, float32_head=float32_head)
         products = self._engine_weights.products
         runner = _make_runner(causal_lm, self._routing, max_samples, cache_tokens, products)
-        prefill_tokens = _PREFILL_TOKENS[self._device.type]
-        step_rows = _STEP_ROWS[self._device.type] * speculates
         self._scheduler = Scheduler(
-            runner, self._routing, vocabulary, max_samples, prefill_tokens, step_rows
+            runner,
+            self._routing,
+            vocabulary,
+            max_samples,
+            prefill_tokens=_PREFILL_TOKENS[self._device.type],
+            step_rows=_STEP_ROWS[self._device.type] * speculates,
+            most_steps=_MOST_STEPS[self._device.type],
         )
         self._weights = generation_pb2.WeightsId(version=0, digest=digest)
         self.serving = Observable(generation_pb2.WeightsId())
@@ -303,7 +310,7 @@ def _make_runner(
 ) -> ModelRunner[Any]:
     if causal_lm.supports_packing:
         if causal_lm.device.type == "cuda":
-            passes = proven_passes(causal_lm, routing, max_samples)
+            passes = proven_passes(causal_lm, routing, max_samples, products)
             return PackedRunner(causal_lm, cache_tokens, passes)
         return PackedRunner(causal_lm, cache_tokens, llama_passes(causal_lm, products))
     runner = PlainRunner(causal_lm, 8)

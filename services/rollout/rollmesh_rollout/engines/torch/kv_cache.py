@@ -15,6 +15,7 @@ from rollmesh.generation.model_input import Run
 from rollmesh.models.causal_lm import CausalLM
 from rollmesh.models.prefix_tree import Ints
 from rollmesh.models.recurrent import Mix, State
+from rollmesh_rollout.engines.torch.transfers import to_device
 
 
 @dataclass(eq=False, slots=True)
@@ -49,6 +50,15 @@ class Batch(NamedTuple):
     inputs: Ints
     # Only if a token lies in or before an image: each row's tokens, which then decide that last.
     runs: Sequence[Run] = ()
+    # The ids, in place of those in `inputs`, if they are still on the device.
+    drawn: Tensor | None = None
+
+    def placed(self, device: torch.device, inputs: Ints | None = None) -> Tensor:
+        """Its `inputs` on the device, or an array that begins with them."""
+        tensor = to_device(self.inputs if inputs is None else inputs, device)
+        if self.drawn is not None:
+            tensor[0, : len(self.drawn)] = self.drawn
+        return tensor
 
     @property
     def decoding(self) -> int:

@@ -66,11 +66,15 @@ class ModelRunner(Protocol[R]):
         """Give back a row's cache."""
 
     def advance(
-        self, feeds: Sequence[tuple[R, Sequence[int]]], routing: RoutingReplay | None
+        self,
+        feeds: Sequence[tuple[R, Sequence[int]]],
+        routing: RoutingReplay | None,
+        drawn: Tensor | None = None,
     ) -> Outputs:
         """Feed every row its next tokens, and return the float32 logits after each feed's last.
 
-        With `can_rewind`, a row that decodes may have several feeds, of one token each.
+        With `can_rewind`, a row that decodes may have several feeds, of one token each. And if
+        all feeds have one token, `drawn` may give those in their place.
         """
 
     def rewind(self, row: R, count: int) -> None:
@@ -132,8 +136,12 @@ class PlainRunner:
         self.free_tokens += row.room
 
     def advance(
-        self, feeds: Sequence[tuple[_PlainRow, Sequence[int]]], routing: RoutingReplay | None
+        self,
+        feeds: Sequence[tuple[_PlainRow, Sequence[int]]],
+        routing: RoutingReplay | None,
+        drawn: Tensor | None = None,
     ) -> Outputs:
+        assert drawn is None
         return recorded(routing, lambda: self._logits(feeds))
 
     def _logits(self, feeds: Sequence[tuple[_PlainRow, Sequence[int]]]) -> Tensor:

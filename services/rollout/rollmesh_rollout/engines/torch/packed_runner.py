@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
+from torch import Tensor
 
 from rollmesh.generation.model_input import ModelInput, Run
 from rollmesh.models.causal_lm import CausalLM
@@ -95,10 +96,16 @@ class PackedRunner:
         self._free_if_idle()
 
     def advance(
-        self, feeds: Sequence[tuple[PackedRow, Sequence[int]]], routing: RoutingReplay | None
+        self,
+        feeds: Sequence[tuple[PackedRow, Sequence[int]]],
+        routing: RoutingReplay | None,
+        drawn: Tensor | None = None,
     ) -> Outputs:
         (batch, last_slots), device = self._batch(feeds), self._causal_lm.device
         self._place_of = {slot: place for place, slot in enumerate(batch.inputs[2].tolist())}
+        last = to_device(np.array([self._place_of[slot] for slot in last_slots.tolist()]), device)
+        if drawn is not None:
+            batch = batch._replace(drawn=drawn.index_copy(0, last, drawn))
         mix = None
         if self._causal_lm.is_hybrid:
             mix = StepMix([row.state for row in batch.rows], batch.counts, device)
@@ -108,12 +115,11 @@ class PackedRunner:
             if self._passes:
                 hidden, experts = self._passes.run(self._cache, batch, routing, mix)
             else:
-                inputs, attention = to_device(batch.inputs, device), PlainAttention(batch, device)
+                inputs, attention = batch.placed(device), PlainAttention(batch, device)
                 hidden, experts = recorded(
                     routing, lambda: self._cache.forward(self._causal_lm, inputs, attention, mix)
                 )
-        last = np.array([self._place_of[slot] for slot in last_slots.tolist()])
-        return self._causal_lm.logits(hidden.index_select(0, to_device(last, device))), experts
+        return self._causal_lm.logits(hidden.index_select(0, last)), experts
 
     def rewind(self, row: PackedRow, count: int) -> None:
         row.fed = row.computed = row.fed - count

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import pad
 
 from rollmesh.generation.grammar_masks import Bits
 from rollmesh.generation.routed_experts import Experts
@@ -18,6 +19,8 @@ from rollmesh.models.lm_head import within_masks
 from rollmesh_rollout.engines.torch.transfers import padded, to_device, to_host
 
 _SET_IDS = 16
+_BLOCK_IDS = 128
+_BELOW_ONE = 1 - 1e-15
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +37,13 @@ class RowToSample:
     # A grammar's mask.
     allowed: Bits | None = None
     top_logprobs: int = 0
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """Rows of one kind are sampled together."""
+        sampling = self.sampling
+        shaping = sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p
+        return *shaping, self.record_support, self.top_logprobs
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,11 +66,9 @@ def sample(
     """
     alike: dict[tuple[object, ...], list[int]] = defaultdict(list)
     for index, row in enumerate(rows):
-        sampling = row.sampling
-        if sampling.logit_changes:
+        if row.sampling.logit_changes:
             _change_logits(logits[index], row)
-        key = sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p
-        alike[*key, row.record_support, row.top_logprobs].append(index)
+        alike[row.kind].append(index)
     if masks := {index: row.allowed for index, row in enumerate(rows) if row.allowed is not None}:
         places = to_device(np.array(list(masks)), logits.device)
         bits = to_device(np.stack(list(masks.values())), logits.device)
@@ -71,40 +79,39 @@ def sample(
         selected = logits
         if len(alike) > 1:
             selected = logits.index_select(0, to_device(np.array(indices), logits.device))
-        tensors += _sample_alike(selected, [rows[index] for index in indices])
+        uniforms = padded([rows[index].uniforms for index in indices], 0.0, width=1)
+        tensors += sample_alike(selected, rows[indices[0]], to_device(uniforms, logits.device))
     arrays = iter(to_host(tensors if experts is None else [*tensors, experts]))
 
     draws: dict[int, Draws] = {}
     for indices in alike.values():
-        draws.update(zip(indices, _read([rows[index] for index in indices], arrays), strict=True))
+        draws.update(zip(indices, read_draws([rows[i] for i in indices], arrays), strict=True))
     return [draws[index] for index in range(len(rows))], next(arrays, None)
 
 
-def _sample_alike(logits: Tensor, rows: Sequence[RowToSample]) -> list[Tensor]:
+def sample_alike(logits: Tensor, like: RowToSample, uniforms: Tensor) -> list[Tensor]:
     """Tokens and log-probabilities. If wanted, the likeliest too, and supports with their sizes."""
-    logprobs, ids = _distribution(logits, rows[0].sampling)
-    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
-    uniforms = padded([row.uniforms for row in rows], 0.0, width=1).clip(max=1 - 1e-15)
-    # The first place where the sum passes the threshold, so never a token of probability 0.
-    thresholds = to_device(uniforms, logits.device) * cumulative[:, -1:]
-    places = torch.searchsorted(cumulative, thresholds, right=True)
-    # Among NaNs it finds none, and an index out of range would be the end of a CUDA context.
-    places.clamp_(max=logprobs.shape[1] - 1)
+    logprobs, ids = _distribution(logits, like.sampling)
+    places = _inverse_cdf(logprobs.exp(), uniforms)
     drawn = [(places if ids is None else ids.gather(1, places)).int(), logprobs.gather(1, places)]
-    if count := min(rows[0].top_logprobs, logprobs.shape[1]):
+    if count := min(like.top_logprobs, logprobs.shape[1]):
         best, columns = logprobs.topk(count)
         drawn += [(columns if ids is None else ids.gather(1, columns)).int(), best]
-    if not rows[0].record_support:
+    if not like.record_support:
         return drawn
     assert ids is not None
     return [*drawn, ids.int(), logprobs.isfinite().sum(-1).int()]
 
 
-def _read(rows: Sequence[RowToSample], arrays: Iterator[NDArray[Any]]) -> list[Draws]:
-    """The draws, from the next arrays, which are those of `_sample_alike`."""
-    tokens, logprobs = next(arrays), next(arrays)
+def require_finite(logprobs: NDArray[Any]) -> None:
     if not np.isfinite(logprobs).all():
         raise FloatingPointError("the model's logits are not finite")
+
+
+def read_draws(rows: Sequence[RowToSample], arrays: Iterator[NDArray[Any]]) -> list[Draws]:
+    """The draws, from the next arrays, which are those of `sample_alike`."""
+    tokens, logprobs = next(arrays), next(arrays)
+    require_finite(logprobs)
     tops: list[tuple[dict[int, float], ...]] = [()] * len(rows)
     if rows[0].top_logprobs:
         tops = [
@@ -119,6 +126,31 @@ def _read(rows: Sequence[RowToSample], arrays: Iterator[NDArray[Any]]) -> list[D
         Draws(ids[: len(row.uniforms)], chosen[: len(row.uniforms)], support, top)
         for row, ids, chosen, support, top in by_row
     ]
+
+
+def _inverse_cdf(probabilities: Tensor, uniforms: Tensor) -> Tensor:
+    """The column that each number draws. A long sum is slow, so a block is drawn first."""
+    width = probabilities.shape[1]
+    if width <= _BLOCK_IDS:
+        return _search(probabilities.cumsum(-1, dtype=torch.float64), uniforms)
+    if width % _BLOCK_IDS:
+        probabilities = pad(probabilities, (0, -width % _BLOCK_IDS))
+    blocks = probabilities.unflatten(1, (-1, _BLOCK_IDS))
+    ends = blocks.sum(-1).cumsum(-1, dtype=torch.float64)
+    block = _search(ends, uniforms)
+    start = pad(ends, (1, 0)).gather(1, block)
+    within = (uniforms * ends[:, -1:] - start) / (ends.gather(1, block) - start)
+    drawn = blocks.gather(1, block[..., None].expand(-1, -1, _BLOCK_IDS))
+    places = _search(drawn.cumsum(-1, dtype=torch.float64), within[..., None])[..., 0]
+    return (block * _BLOCK_IDS + places).clamp_(max=width - 1)
+
+
+def _search(cumulative: Tensor, shares: Tensor) -> Tensor:
+    """The first place where the sum passes each share of the whole, so never one that adds 0."""
+    thresholds = shares.clamp(0, _BELOW_ONE) * cumulative[..., -1:]
+    # Among NaNs it finds none, and an index out of range would be the end of a CUDA context.
+    places = torch.searchsorted(cumulative, thresholds, right=True)
+    return places.clamp_(max=cumulative.shape[-1] - 1)
 
 
 def _distribution(logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor | None]:

@@ -1,27 +1,30 @@
 """Continuous batching: which sequences take the next step, which are evicted, and when they end."""
 
 import logging
-from array import array
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from rollmesh.errors import InvalidArgument, StatusError
-from rollmesh.generation.grammar_masks import Bits, compressed
-from rollmesh.generation.model_input import ModelInput
-from rollmesh.generation.routed_experts import Experts
-from rollmesh.generation.settings import Sampling
+from rollmesh.generation.grammar_masks import Bits
 from rollmesh.models.routing_replay import RoutingReplay
 from rollmesh.v1 import generation_pb2 as pb
-from rollmesh_rollout.engines.base import Chunk, Guide
+from rollmesh_rollout.engines.base import Chunk
 from rollmesh_rollout.engines.stop_conditions import Vocabulary, finish_reason
+from rollmesh_rollout.engines.torch.branches import (
+    Branch,
+    Request,
+    fork,
+    recorded_mask,
+    rows_to_sample,
+)
 from rollmesh_rollout.engines.torch.drafts import Drafter
 from rollmesh_rollout.engines.torch.model_runner import ModelRunner, Prefill
+from rollmesh_rollout.engines.torch.multi_step import MultiStep
 from rollmesh_rollout.engines.torch.sampler import Draws, RowToSample, sample
 
 log = logging.getLogger(__name__)
@@ -32,65 +35,9 @@ _HEADROOM_TOKENS = 256
 _HEADROOM_SHARE = 1 / 8
 
 
-@dataclass(eq=False)
-class Request:
-    """One call of `generate`: a prompt, and a random stream for each of its samples."""
-
-    prompt: ModelInput
-    rngs: list[np.random.Generator]
-    sampling: Sampling
-    record_supports: bool
-    # The first token of the prompt whose experts are recorded. None records none.
-    experts_from: int | None
-    # Whether it uses the prefix cache.
-    shares_prefix: bool
-    # One with a grammar has a single sample.
-    guide: Guide = field(default_factory=Guide)
-    # Its grammar's masks, compressed, by their hash. Most tokens repeat one.
-    masks: dict[int, bytes] = field(default_factory=dict)
-    # Set when it has failed, or from another thread when the caller has gone.
-    is_abandoned: bool = False
-    # Only while the engine speculates for it.
-    drafter: Drafter | None = None
-    _uniforms: dict[int, "array[float]"] = field(default_factory=dict, init=False)
-
-    def uniform(self, sample: int, place: int) -> float:
-        """The random number that draws that token of the sample, however often it is asked for."""
-        drawn = self._uniforms.setdefault(sample, array("d"))
-        while len(drawn) <= place:
-            drawn.extend(self.rngs[sample].random(64))
-        return drawn[place]
-
-
 Results = dict[Request, list[Chunk] | StatusError]
 _Drawn = tuple[RowToSample, Draws]
-
-
-@dataclass(eq=False, slots=True)
-class _Branch:
-    """The samples of a request that have drawn the same tokens so far. They share one row."""
-
-    request: Request
-    samples: list[int]
-    response: list[int] = field(default_factory=list)
-    # The runner's, while it runs.
-    row: Any = None
-    # Its prompt and response, while those are being prefilled.
-    prefill: Sequence[int] = ()
-    # Recorded in the steps of that prefill, and sent with the next token.
-    experts: list[Experts] = field(default_factory=list)
-    # The tokens that this step guesses to follow the response.
-    draft: Sequence[int] = ()
-
-    @property
-    def length(self) -> int:
-        return len(self.request.prompt) + len(self.response)
-
-    @property
-    def first_wanted(self) -> int:
-        """The first token that must be computed. The last gives the logits, and others experts."""
-        first = self.request.experts_from
-        return self.length - 1 if first is None or self.response else first
+_Feeds = list[tuple[Any, Sequence[int]]]
 
 
 class Scheduler:
@@ -101,6 +48,8 @@ class Scheduler:
     A step with few rows also feeds each a draft. A token of that is kept only if the sampler draws
     it, with the random number of its place, so speculation changes no sample. `step_rows` is the
     number of rows that double the time of an empty step, and 0 turns speculation off.
+
+    While all rows only decode, and alike, it takes up to `most_steps` as a `MultiStep`.
     """
 
     def __init__(
@@ -110,7 +59,8 @@ class Scheduler:
         vocabulary: Vocabulary,
         max_samples: int,
         prefill_tokens: int,
-        step_rows: int = 0,
+        step_rows: int,
+        most_steps: int,
     ) -> None:
         self._runner = runner
         self._routing = routing
@@ -118,11 +68,12 @@ class Scheduler:
         self._max_samples = max_samples
         self._prefill_tokens = prefill_tokens
         self._step_rows = step_rows if step_rows and runner.can_rewind else 0
+        self._most_steps = most_steps if runner.can_rewind and not step_rows else 1
         self._capacity = runner.free_tokens
-        self._waiting: deque[_Branch] = deque()
-        self._running: list[_Branch] = []
+        self._waiting: deque[Branch] = deque()
+        self._running: list[Branch] = []
         # The branch that found no room. It need not look again until a row has ended.
-        self._refused: _Branch | None = None
+        self._refused: Branch | None = None
         self.evictions = 0
 
     @property
@@ -130,7 +81,7 @@ class Scheduler:
         return not (self._running or self._waiting)
 
     def add(self, request: Request) -> None:
-        self._waiting.append(_Branch(request, list(range(len(request.rngs)))))
+        self._waiting.append(Branch(request, list(range(len(request.rngs)))))
 
     def drop_running(self) -> set[Request]:
         """Give up the requests that were in a step that raised, and return them."""
@@ -155,12 +106,14 @@ class Scheduler:
         self._runner.reset_prefix_cache()
 
     def step(self, weights: pb.WeightsId) -> Results:
-        """Give every running sample one more token, or a further chunk of its prefill."""
+        """Give every running sample more tokens, or a further chunk of its prefill."""
         results: Results = {}
         self._make_room()
         feeds = self._feeds(results)
         if not feeds:
             return results
+        if (steps := self._steps_ahead()) > 1:
+            return {**self._multi_step(feeds, steps, weights), **results}
         if self._draft():
             feeds = [
                 (branch.row, [token])
@@ -169,7 +122,7 @@ class Scheduler:
             ]
         records = any(branch.request.experts_from is not None for branch in self._running)
         logits, chosen = self._runner.advance(feeds, self._routing if records else None)
-        rows = [row for branch in self._running for row in _rows_to_sample(branch)]
+        rows = [row for branch in self._running for row in rows_to_sample(branch)]
         all_draws, experts = sample(logits, rows, chosen)
         drawn = zip(rows, all_draws, strict=True)
         chunks: dict[Request, list[Chunk]] = {}
@@ -187,6 +140,60 @@ class Scheduler:
         self._running = unfinished
         return {**chunks, **results}
 
+    def _steps_ahead(self) -> int:
+        """How many steps can be taken without the host's seeing their tokens."""
+        running = self._running
+        if self._most_steps == 1 or any(branch.prefill for branch in running):
+            return 1
+        requests = {branch.request for branch in running}
+        if any(each.needs_host for each in requests) or len({each.kind for each in requests}) > 1:
+            return 1
+        return min(
+            self._most_steps,
+            self._runner.free_tokens // len(running),
+            # Where all responses are short, most of the steps would be taken back.
+            max(len(branch.response) for branch in running),
+            *(branch.request.sampling.max_new_tokens - len(branch.response) for branch in running),
+        )
+
+    def _multi_step(self, feeds: _Feeds, steps: int, weights: pb.WeightsId) -> Results:
+        running, advance = self._running, partial(self._runner.advance, feeds, None)
+        logits, _ = advance(None)
+        uniforms = np.empty((steps, len(running), max(len(each.samples) for each in running)))
+        for index, branch in enumerate(running):
+            for place, number in enumerate(branch.samples):
+                own = branch.request.uniforms(number, len(branch.response), steps)
+                uniforms[:, index, place : place + 1 if place else None] = np.array(own)[:, None]
+        rows = [row for branch in running for row in rows_to_sample(branch)]
+        taken = MultiStep(logits, rows, uniforms, lambda drawn: advance(drawn)[0])
+        kept = list(map(self._before_the_end, running, taken.fed()))
+        last_draws = taken.draws(list(map(len, kept)))
+        chunks: dict[Request, list[Chunk]] = {}
+        unfinished = []
+        for index, (branch, tokens) in enumerate(zip(running, kept, strict=True)):
+            its_chunks = chunks.setdefault(branch.request, [])
+            if tokens:
+                branch.response += tokens
+                records = *taken.records(index, len(tokens)), weights, pb.FINISH_REASON_UNSPECIFIED
+                its_chunks += (Chunk(number, tokens, *records) for number in branch.samples)
+            if surplus := steps - 1 - len(tokens):
+                self._runner.rewind(branch.row, surplus)
+            unfinished += self._extend(branch, last_draws[index], None, weights, its_chunks)
+        self._running = unfinished
+        return {**chunks}
+
+    def _before_the_end(self, branch: Branch, tokens: Iterable[int]) -> list[int]:
+        """Those of these next tokens that would be fed. Nothing is drawn after a last token."""
+        response, length = branch.response, len(branch.response)
+        for token in tokens:
+            response.append(token)
+            if finish_reason(response, branch.request.sampling, self._vocabulary):
+                response.pop()
+                break
+        kept = response[length:]
+        del response[length:]
+        return kept
+
     def _draft(self) -> bool:
         """Give the rows the drafts that are worth their time, and say whether there are any."""
         if not self._step_rows or any(branch.prefill for branch in self._running):
@@ -198,19 +205,12 @@ class Scheduler:
         for branch in self._running:
             if not (left and (drafter := branch.request.drafter)):
                 continue
-            response, length = branch.response, len(branch.response)
-            for token in islice(drafter.draft(response, least_chance), left):
-                response.append(token)
-                # Nothing is drawn after a last token, so that is never fed.
-                if finish_reason(response, branch.request.sampling, self._vocabulary):
-                    response.pop()
-                    break
-            branch.draft = response[length:]
-            del response[length:]
+            guesses = islice(drafter.draft(branch.response, least_chance), left)
+            branch.draft = self._before_the_end(branch, guesses)
             left -= len(branch.draft)
         return left < room
 
-    def _verified(self, branch: _Branch, drawn: list[_Drawn]) -> list[_Drawn]:
+    def _verified(self, branch: Branch, drawn: list[_Drawn]) -> list[_Drawn]:
         """The draws up to the first in which a sample left the draft. The rest is taken back."""
         draft, branch.draft, right = branch.draft, (), 0
         while right < len(draft) and set(drawn[right][1].tokens) == {draft[right]}:
@@ -240,13 +240,13 @@ class Scheduler:
         self._waiting.appendleft(branch)
         self._running.pop()
 
-    def _end(self, branch: _Branch) -> None:
+    def _end(self, branch: Branch) -> None:
         self._runner.end(branch.row)
         branch.row = self._refused = None
 
-    def _feeds(self, results: Results) -> list[tuple[Any, Sequence[int]]]:
+    def _feeds(self, results: Results) -> _Feeds:
         """Each running row with its next tokens. Others are admitted while the step has room."""
-        feeds: list[tuple[Any, Sequence[int]]] = []
+        feeds: _Feeds = []
         left = self._prefill_tokens
         while len(feeds) < len(self._running) or (left > 0 and self._admit(results)):
             branch = self._running[len(feeds)]
@@ -269,7 +269,7 @@ class Scheduler:
             self._waiting.popleft()
         return False
 
-    def _start(self, branch: _Branch) -> bool:
+    def _start(self, branch: Branch) -> bool:
         request, spare = branch.request, 0
         if self._running:
             samples = sum(len(each.samples) for each in (*self._running, branch))
@@ -290,7 +290,7 @@ class Scheduler:
         self._running.append(self._waiting.popleft())
         return True
 
-    def _too_long(self, branch: _Branch) -> InvalidArgument:
+    def _too_long(self, branch: Branch) -> InvalidArgument:
         return InvalidArgument(
             f"a prompt of {len(branch.request.prompt)} tokens with a response of "
             f"{len(branch.response) + 1} does not fit the engine's KV cache of "
@@ -300,22 +300,22 @@ class Scheduler:
 
     def _extend(
         self,
-        branch: _Branch,
+        branch: Branch,
         draws: Draws,
         allowed: Bits | None,
         weights: pb.WeightsId,
         chunks: list[Chunk],
-    ) -> list[_Branch]:
+    ) -> list[Branch]:
         """Add the drawn tokens to `chunks`, and return the branches that go on."""
         request, was_prefilled = branch.request, bool(branch.prefill)
         supports = () if draws.support is None else (draws.support,)
         experts = np.concatenate(branch.experts) if branch.experts else None
         branch.prefill, branch.experts = (), []
-        records = experts, _recorded(request, allowed), draws.top_logprobs
+        records = experts, recorded_mask(request, allowed), draws.top_logprobs
         if request.guide.grammar:
             request.guide.grammar.advance(draws.tokens[0])
-        unfinished: list[_Branch] = []
-        for child, logprob in _fork(branch, draws.tokens, draws.logprobs):
+        unfinished: list[Branch] = []
+        for child, logprob in fork(branch, draws.tokens, draws.logprobs):
             reason = finish_reason(child.response, request.sampling, self._vocabulary)
             chunks += (
                 Chunk(index, child.response[-1:], (logprob,), supports, weights, reason, *records)
@@ -331,46 +331,3 @@ class Scheduler:
         if not unfinished:
             self._end(branch)
         return unfinished
-
-
-def _rows_to_sample(branch: _Branch) -> list[RowToSample]:
-    """The row after its response, and one after each token of its draft."""
-    request, response, draft = branch.request, branch.response, branch.draft
-    # Amid its prefill it draws nothing.
-    samples = branch.samples if branch.row.fed >= branch.length else []
-    grammar = request.guide.grammar
-    return [
-        RowToSample(
-            request.sampling,
-            request.record_supports,
-            request.prompt.token_ids,
-            [*response, *draft[:depth]] if depth and request.sampling.logit_changes else response,
-            [request.uniform(index, len(response) + depth) for index in samples],
-            grammar.allowed() if grammar and samples else None,
-            request.guide.top_logprobs,
-        )
-        for depth in range(1 + len(draft))
-    ]
-
-
-def _recorded(request: Request, allowed: Bits | None) -> tuple[bytes, ...]:
-    """The mask that a token was drawn under, if that is to be recorded."""
-    if allowed is None or not request.guide.records_masks:
-        return ()
-    if (key := xxhash.xxh3_128_intdigest(allowed.data)) not in request.masks:
-        request.masks[key] = compressed(allowed)
-    return (request.masks[key],)
-
-
-def _fork(branch: _Branch, tokens: list[int], logprobs: list[float]) -> list[tuple[_Branch, float]]:
-    """A branch for each distinct token that was drawn, with that token's log-probability."""
-    if len(set(tokens)) == 1:
-        # The usual case, in which the response need not be copied.
-        branch.response.append(tokens[0])
-        return [(branch, logprobs[0])]
-    children: dict[int, tuple[_Branch, float]] = {}
-    for index, token, logprob in zip(branch.samples, tokens, logprobs, strict=True):
-        if token not in children:
-            children[token] = _Branch(branch.request, [], [*branch.response, token]), logprob
-        children[token][0].samples.append(index)
-    return list(children.values())

@@ -1,7 +1,7 @@
 """The engine's weights, in the layout that its device multiplies fastest."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -21,6 +21,9 @@ from rollmesh_rollout.engines.torch.cpu.prepack import prepacked
 
 _PROBE = PrefixTree.of([np.array([3, 5, 7])])
 
+# Each fused linear with its adapter, under the first of its layers.
+Products = Mapping[Linear, Callable[[Tensor], Tensor]]
+
 
 class EngineWeights:
     """Owns the model's parameters, and loads new values into them.
@@ -39,7 +42,6 @@ class EngineWeights:
         self._names = {id(parameter): name for name, parameter in self._unfused.items()}
         self._uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
         self._prepacks = _can_prepack(causal_lm)
-        # Each fused linear with its adapter, under the first of its layers.
         self.products: dict[Linear, Callable[[Tensor], Tensor]] = {}
         causal_lm.use_fused_llama(model.dtype, self._fuse)
         layers: list[Any] = [m for m in model.modules() if type(m) is Linear]

@@ -1,13 +1,11 @@
 """`FusedLlama`'s pass on a CPU, with the kernels of `llama.c` between its linear layers."""
 
 from array import array
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import Linear
 
 from rollmesh.models.causal_lm import CausalLM
 from rollmesh.models.recurrent import Mix
@@ -15,9 +13,7 @@ from rollmesh.models.routing_replay import RoutingReplay
 from rollmesh_rollout.engines.torch.cpu.compiler import Kernels, compiled
 from rollmesh_rollout.engines.torch.kv_cache import Batch, KVCache
 from rollmesh_rollout.engines.torch.model_runner import Outputs
-
-# Each fused linear, under the first of its layers.
-Products = Mapping[Linear, Callable[[Tensor], Tensor]]
+from rollmesh_rollout.engines.torch.weights import Products
 
 
 class LlamaPasses:
@@ -27,7 +23,8 @@ class LlamaPasses:
         self._config, self._base = causal_lm.model.config, causal_lm.model.base_model
         self._dtype = causal_lm.model.dtype
         self._products, self._call = products, kernels.call
-        self._layers = list(zip(self._base.layers, _settings(causal_lm), strict=True))
+        assert causal_lm.fused_llama
+        self._layers = list(zip(self._base.layers, causal_lm.fused_llama.windows, strict=True))
 
     def clear(self) -> None:
         """It keeps nothing between passes."""
@@ -36,7 +33,7 @@ class LlamaPasses:
         self, cache: KVCache, batch: Batch, routing: RoutingReplay | None, mix: Mix | None = None
     ) -> Outputs:
         config, products, call = self._config, self._products, self._call
-        ids, _, _, positions = torch.from_numpy(batch.inputs)
+        ids, _, _, positions = batch.placed(torch.device("cpu"))
         stream = self._base.embed_tokens(ids).float()
         cos, sin = (each.contiguous() for each in self._base.rotary_emb(stream, positions[None]))
         count, size, epsilon = len(ids), cos.shape[-1], float(config.rms_norm_eps)
@@ -56,13 +53,13 @@ class LlamaPasses:
             return normed
 
         change = None
-        for index, (layer, settings) in enumerate(self._layers):
+        for index, (layer, window) in enumerate(self._layers):
             heads, mlp = layer.self_attn, layer.mlp
             norms: tuple[Tensor | None, ...] = None, None
             if config.model_type == "qwen3":
                 norms = heads.q_norm.weight, heads.k_norm.weight
             qkv = products[heads.q_proj](add_and_norm(change, layer.input_layernorm))
-            stored = cache.layer(index, slots)
+            stored, settings = cache.layer(index, slots), (float(heads.scaling), window or 0)
             call("attend", count, *layout, qkv, *norms, epsilon, *settings, *stored, attended)
             add_and_norm(products[heads.o_proj](attended), layer.post_attention_layernorm)
             call("swiglu", *gated.shape, products[mlp.gate_proj](normed), gated)
@@ -93,16 +90,3 @@ def _slot_table(batch: Batch) -> list[Tensor]:
         table += row.slots
     firsts = np.repeat(np.array(starts, np.int64), batch.counts)
     return list(map(torch.from_numpy, (np.asarray(table), firsts, firsts + batch.inputs[1])))
-
-
-@torch.no_grad()
-def _settings(causal_lm: CausalLM) -> list[tuple[float, int]]:
-    """The scale and the window that each layer gives its attention."""
-    found = []
-
-    def observe(query: Tensor, *given: Any, **_: Any) -> Tensor:
-        found.append((float(given[2]), given[3] or 0))
-        return query
-
-    causal_lm.forward(np.zeros(1, np.int64), np.zeros(1, np.int64), observe)
-    return found

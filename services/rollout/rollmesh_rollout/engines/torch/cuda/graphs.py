@@ -3,13 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from rollmesh.models.prefix_tree import Ints
 from rollmesh_rollout.engines.torch.model_runner import Outputs
-from rollmesh_rollout.engines.torch.transfers import to_device
 
 Step = Callable[[Tensor], Outputs]
 
@@ -27,7 +25,6 @@ class DecodeGraphs:
         self.sizes = [_FEWEST_ROWS]
         while self.sizes[-1] < max_rows:
             self.sizes.append(2 * self.sizes[-1])
-        self._device = device
         self._stream = torch.cuda.Stream(device)
         self.clear()
 
@@ -36,13 +33,13 @@ class DecodeGraphs:
         self._graphs: dict[tuple[int, bool], tuple[torch.cuda.CUDAGraph, Tensor, Outputs]] = {}
         self._pool: Any = None
 
-    def run(self, step: Step, inputs: Ints, *, records: bool) -> Outputs:
+    def run(self, step: Step, inputs: Tensor, *, records: bool) -> Outputs:
         """`step` on the columns of `inputs`, padded with zeros. The next call spoils the result."""
         rows = inputs.shape[1]
         size = next(size for size in self.sizes if size >= rows)
-        given = to_device(np.pad(inputs, ((0, 0), (0, size - rows))), self._device)
+        given = pad(inputs, (0, size - rows))
         if (size, records) not in self._graphs:
-            self._graphs[size, records] = self._capture(step, given.clone())
+            self._graphs[size, records] = self._capture(step, given)
         graph, captured, (hidden, experts) = self._graphs[size, records]
         captured.copy_(given)
         graph.replay()

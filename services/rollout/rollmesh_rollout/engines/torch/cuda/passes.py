@@ -13,7 +13,7 @@ from rollmesh.models.causal_lm import CausalLM
 from rollmesh.models.recurrent import Mix
 from rollmesh.models.routing_replay import RoutingReplay
 from rollmesh_rollout.engines.torch.cuda.graphs import DecodeGraphs
-from rollmesh_rollout.engines.torch.kv_cache import Batch, KVCache, PackedRow
+from rollmesh_rollout.engines.torch.kv_cache import Batch, CacheAttention, KVCache, PackedRow
 from rollmesh_rollout.engines.torch.model_runner import Outputs, recorded
 from rollmesh_rollout.engines.torch.transfers import to_device
 
@@ -37,6 +37,8 @@ class Layout(NamedTuple):
 
 
 Kernel = Callable[[Layout, Tensor, Tensor, Tensor, float, int | None, Tensor | None], Tensor]
+# `KVCache.forward`, or a faster form of it.
+Forward = Callable[[KVCache, CausalLM, Tensor, CacheAttention, Mix | None], Tensor]
 
 
 def tiles_of(batch: Batch, device: torch.device) -> Tensor | None:
@@ -53,11 +55,14 @@ def tiles_of(batch: Batch, device: torch.device) -> Tensor | None:
 class KernelPasses:
     """Runs batches with a `Kernel`, and those that only decode as graphs, if it has `graphs`."""
 
-    def __init__(self, causal_lm: CausalLM, kernel: Kernel, graphs: DecodeGraphs | None) -> None:
+    def __init__(
+        self, causal_lm: CausalLM, kernel: Kernel, forward: Forward = KVCache.forward
+    ) -> None:
         self._causal_lm = causal_lm
         self._device = causal_lm.device
         self._kernel = kernel
-        self.graphs = graphs
+        self.forward = forward
+        self.graphs: DecodeGraphs | None = None
         self.clear()
 
     def clear(self) -> None:
@@ -72,7 +77,7 @@ class KernelPasses:
     ) -> Outputs:
         """The hidden states of the batch's tokens. A row that it lacks is taken to have ended."""
         lines = np.repeat(self._lines_of(batch.rows, cache.size), batch.counts)
-        inputs = np.concatenate([batch.inputs, lines[None]])
+        inputs = batch.placed(self._device, np.concatenate([batch.inputs, lines[None]]))
         tiles = tiles_of(batch, self._device)
 
         def step(inputs: Tensor) -> Outputs:
@@ -84,12 +89,13 @@ class KernelPasses:
             attention = partial(
                 self._kernel, Layout(self._table, lines, positions, decoding, tiles)
             )
-            return recorded(routing, lambda: cache.forward(self._causal_lm, inputs, attention, mix))
+            forward = partial(self.forward, cache, self._causal_lm, inputs, attention, mix)
+            return recorded(routing, forward)
 
         only_decodes = tiles is None and not batch.runs
         if self.graphs and only_decodes and batch.decoding <= self.graphs.sizes[-1]:
             return self.graphs.run(step, inputs, records=routing is not None)
-        return step(to_device(inputs, self._device))
+        return step(inputs)
 
     def _lines_of(self, rows: Sequence[PackedRow], cache_size: int) -> list[int]:
         """Each row's line of the table. Line 0 is for the padding of a graph."""

@@ -1,8 +1,9 @@
-"""Start-up probes: the kernel and the graphs are used only if they equal the plain path."""
+"""Start-up probes: the kernels and the graphs are used only if they equal the plain path."""
 
 import logging
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,14 +14,23 @@ from rollmesh.models.causal_lm import CausalLM
 from rollmesh.models.prefix_tree import Ints
 from rollmesh.models.routing_replay import RoutingReplay
 from rollmesh_rollout.engines.torch.cuda.graphs import DecodeGraphs
-from rollmesh_rollout.engines.torch.cuda.passes import Kernel, KernelPasses, Layout, tiles_of
+from rollmesh_rollout.engines.torch.cuda.passes import (
+    Forward,
+    Kernel,
+    KernelPasses,
+    Layout,
+    tiles_of,
+)
 from rollmesh_rollout.engines.torch.kv_cache import Batch, KVCache, PackedRow
 from rollmesh_rollout.engines.torch.plain_attention import PlainAttention
 from rollmesh_rollout.engines.torch.transfers import padded, to_device
+from rollmesh_rollout.engines.torch.weights import Products
 
 log = logging.getLogger(__name__)
 
 _TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 0.03}
+# Through all layers, two orders of rounding drift further apart.
+_LAYERS_TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 0.1}
 # Each row's length and its new tokens: several splits and one, several tiles, and a cached prefix.
 _ROWS = [(600, 1), (3, 1), (290, 150), (5, 5)]
 
@@ -29,23 +39,30 @@ Pairs = Iterator[tuple[Tensor, Tensor]]
 
 
 def proven_passes(
-    causal_lm: CausalLM, routing: RoutingReplay | None, max_rows: int
+    causal_lm: CausalLM, routing: RoutingReplay | None, max_rows: int, products: Products
 ) -> KernelPasses | None:
     """Passes with each fast path that works here, or None if the kernel does not."""
     tolerance = _TOLERANCE[causal_lm.model.dtype]
     if obstacle := _obstacle(lambda: _kernel_pairs(causal_lm, load_kernel()), tolerance):
         log.warning("Triton attention is not used, so sampling is much slower: %s", obstacle)
         return None
-    if causal_lm.is_hybrid:
-        # Its recurrent states move with every step, which a graph cannot follow.
-        log.info("decoding with Triton attention")
-        return KernelPasses(causal_lm, load_kernel(), None)
-    passes = KernelPasses(causal_lm, load_kernel(), DecodeGraphs(max_rows, causal_lm.device))
-    if obstacle := _obstacle(lambda: _graph_pairs(causal_lm, passes, routing), tolerance):
-        log.warning("CUDA graph replay is not used, so decoding is slower: %s", obstacle)
-        passes.graphs = None
-    else:
-        log.info("decoding with Triton attention and CUDA graphs")
+    passes, used = KernelPasses(causal_lm, load_kernel()), ["Triton attention"]
+    if causal_lm.fused_llama:
+        pairs = partial(_layer_pairs, causal_lm, products)
+        if obstacle := _obstacle(pairs, _LAYERS_TOLERANCE[causal_lm.model.dtype]):
+            log.warning("the fused layer is not used, so decoding is slower: %s", obstacle)
+        else:
+            passes.forward = load_layers(products)
+            used.append("fused layers")
+    # A recurrent state moves with every step, which a graph cannot follow.
+    if not causal_lm.is_hybrid:
+        passes.graphs = DecodeGraphs(max_rows, causal_lm.device)
+        if obstacle := _obstacle(lambda: _graph_pairs(causal_lm, passes, routing), tolerance):
+            log.warning("CUDA graph replay is not used, so decoding is slower: %s", obstacle)
+            passes.graphs = None
+        else:
+            used.append("CUDA graphs")
+    log.info("decoding with %s", ", ".join(used))
     passes.clear()
     return passes
 
@@ -55,6 +72,13 @@ def load_kernel() -> Kernel:
     from rollmesh_rollout.engines.torch.cuda.kernel import attend
 
     return attend
+
+
+def load_layers(products: Products) -> Forward:
+    """The forward pass of Llama and its kin, in Triton."""
+    from rollmesh_rollout.engines.torch.cuda.llama import forward
+
+    return partial(forward, products)
 
 
 def _obstacle(pairs: Callable[[], Pairs], tolerance: float) -> str | None:
@@ -102,10 +126,23 @@ def _kernel_pairs(causal_lm: CausalLM, kernel: Kernel) -> Pairs:
         yield from zip(fast.split(counts), expected.split(counts), strict=True)
 
 
+def _layer_pairs(causal_lm: CausalLM, products: Products) -> Pairs:
+    """A prefill's hidden states, and its first layer's keys and values."""
+    count, vocabulary = 12, len(causal_lm.model.get_input_embeddings().weight)
+    row = PackedRow(array("q", range(1, 1 + count)), count)
+    batch = _batch([row], [count], vocabulary // 32 * np.arange(3, 3 + count))
+    results = []
+    for forward in (load_layers(products), KVCache.forward):
+        cache = KVCache(1 + count)
+        hidden, _ = KernelPasses(causal_lm, load_kernel(), forward).run(cache, batch, None)
+        results.append([hidden, *(stored[1:] for stored in cache.layer(0, []))])
+    yield from zip(*results, strict=True)
+
+
 def _graph_pairs(causal_lm: CausalLM, passes: KernelPasses, routing: RoutingReplay | None) -> Pairs:
     """Two steps of each size: the one that is captured, and another that is only replayed."""
     assert passes.graphs
-    plain = KernelPasses(causal_lm, load_kernel(), None)
+    plain = KernelPasses(causal_lm, load_kernel(), passes.forward)
     caches = [KVCache(1 + 2 * passes.graphs.sizes[-1]) for _ in range(2)]
     vocabulary = len(causal_lm.model.get_input_embeddings().weight)
     for size in passes.graphs.sizes:
