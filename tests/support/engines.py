@@ -21,6 +21,7 @@ from rollmesh.utils.aio import cancel
 from rollmesh.v1 import WeightsId
 from rollmesh.weights.manifest import manifest_digest, tensor_digest
 from rollmesh_rollout.engines import load_engine
+from rollmesh_rollout.engines.torch.cuda.passes import KernelPasses
 from rollmesh_rollout.engines.torch.engine import TorchEngine
 from rollmesh_rollout.sample_builder import SampleBuilder
 from rollmesh_trainer.checkpoint.shards import TensorShard, as_matrix
@@ -103,6 +104,24 @@ class Rig:
 
     def watch_passes(self, on_pass):
         """Calls `on_pass` with the number of tokens in each forward pass."""
+        passes = vars(self.engine._scheduler._runner).get("_passes")
+        if not isinstance(passes, KernelPasses):
+            self.watch_python(on_pass)
+            return
+        run = passes.run
+
+        def watched(cache, batch, *rest):
+            on_pass(sum(batch.counts))
+            return run(cache, batch, *rest)
+
+        passes.run = watched
+
+    def take_single_steps(self):
+        """For a test that counts passes, among which a GPU's would be some that it takes back."""
+        self.engine._scheduler._most_steps = 1
+
+    def watch_python(self, on_pass):
+        """`watch_passes` for the passes that run the model's code, as a graph's replay does not."""
         embedding = self.causal_lm.model.get_input_embeddings()
         embedding.register_forward_pre_hook(lambda _, inputs: on_pass(inputs[0].numel()))
 

@@ -8,6 +8,7 @@ H100, and runs none.
 import os
 from array import array
 from functools import partial
+from itertools import chain
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,7 +19,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from triton.backends.compiler import GPUTarget
 
 from rollmesh.models.causal_lm import CausalLM
-from rollmesh_rollout.engines.torch.cuda import kernel, llama
+from rollmesh_rollout.engines.torch.cuda import kernel, llama, probes
 from rollmesh_rollout.engines.torch.cuda.passes import KernelPasses, Layout, tiles_of
 from rollmesh_rollout.engines.torch.kv_cache import Batch, KVCache, PackedRow
 from rollmesh_rollout.engines.torch.weights import EngineWeights
@@ -75,6 +76,9 @@ def run_layers(kind, dtype, **sizes):
     expected = model.model(ids[None]).last_hidden_state[0]
     causal_lm = CausalLM(model)
     forward = partial(llama.forward, EngineWeights(causal_lm).products)
+    if os.environ.get("TRITON_INTERPRET"):
+        probed = (probes._layer_pairs(causal_lm, *forward.args, last=x) for x in (False, True))
+        assert probes._obstacle(lambda: chain(*probed), 1e-4) is None
     passes, cache = KernelPasses(causal_lm, kernel.attend, forward), KVCache(9)
     row, found = PackedRow(array("q", [8, 2, 5, 1, 3]), 0), []
     for places in (np.arange(4), np.arange(4, 5)):

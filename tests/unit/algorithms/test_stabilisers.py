@@ -201,7 +201,7 @@ async def test_one_key_gives_sampler_and_trainer_the_float32_head(job, tiny, kin
         "rollmesh_rollout.engines.torch.engine._make_runner",
         lambda causal_lm, *_: made.append(causal_lm),
     )
-    monkeypatch.setattr("rollmesh_rollout.engines.torch.engine.Scheduler", lambda *_: None)
+    monkeypatch.setattr("rollmesh_rollout.engines.torch.engine.Scheduler", lambda *_, **__: None)
     engine = make_engine(config, Tokenizer.of(config.model), 0)
     (causal_lm,), other = made, tiny.reference(kind, seed=1).bfloat16()
     for name, parameter in other.named_parameters():

@@ -55,7 +55,7 @@ async def test_graphs_stay_right_through_an_update_and_a_sleep(tiny, caplog, mon
         await rig.generate([1], sampling(max_new_tokens=2, logit_bias=NEVER_ENDS))
         await assert_samples_as(tiny.reference("sliding"), rig)
         await rig.load(new, version=1)
-        rig.watch_passes(sizes.append)
+        rig.watch_python(sizes.append)
         await assert_samples_as(new, rig)
         # Only the prefill ran any Python.
         assert len(sizes) == 1
@@ -70,7 +70,7 @@ async def test_drafts_are_verified_by_the_graphs(tiny, monkeypatch):
     sizes, tokens, logprobs, steps = [], [[], []], [[], []], 0
     async with running_engine(tiny.folder("sliding"), max_samples=8) as rig:
         await rig.generate([1], sampling(max_new_tokens=2, logit_bias=NEVER_ENDS))
-        rig.watch_passes(sizes.append)
+        rig.watch_python(sizes.append)
         async for chunks in rig.stream(PROMPT, [0, 1], settings, False):
             steps += 1
             for chunk in chunks:
@@ -100,7 +100,7 @@ async def test_graphs_apply_each_new_adapter(job, tiny, tmp_path, kind, caplog):
     async with engines.running(engines.Rig(load_engine(config, tokenizer, 0), tokenizer)) as rig:
         assert "is not used" not in caplog.text
         rig.causal_lm = rig.engine._scheduler._runner._causal_lm
-        rig.watch_passes(sizes.append)
+        rig.watch_python(sizes.append)
         for version in range(2):
             sizes.clear()
             folder = lora.save_adapter(base, tmp_path / str(version), version, target_modules=text)
@@ -113,6 +113,37 @@ async def test_graphs_apply_each_new_adapter(job, tiny, tmp_path, kind, caplog):
 async def test_experts_are_recorded_whether_or_not_the_model_can_be_a_graph(tiny):
     async with running_engine(tiny.folder("moe"), max_samples=16) as rig:
         await assert_samples_as(tiny.reference("moe"), rig, experts_from=0)
+
+
+def count_waits(rig):
+    """A list that gets the number of times that the host waits, in each of the engine's steps."""
+    scheduler, waits = rig.engine._scheduler, []
+    step = scheduler.step
+
+    def counted_step(weights):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                return step(weights)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+                waits.append(sum("called a synchronizing" in str(w.message) for w in caught))
+
+    scheduler.step = counted_step
+    return waits
+
+
+@pytest.mark.parametrize("top_k", [None, 8])
+async def test_the_host_waits_once_for_up_to_sixteen_plain_steps(tiny, top_k):
+    settings = sampling(max_new_tokens=48, top_k=top_k)
+    async with running_engine(tiny.folder("llama"), 8) as rig:
+        rig.tokenizer.end_token_ids = frozenset()
+        waits = count_waits(rig)
+        (sample,) = await rig.generate(PROMPT, settings, 0, bool(top_k))
+
+    # After the prefill and the capture come 2, 4, 8, 16 and 16 tokens.
+    assert len(sample.token_ids) == 48 and waits[2:] == [1] * 5
 
 
 @pytest.mark.parametrize("has_kernel", [True, False])
@@ -129,20 +160,7 @@ async def test_the_host_waits_once_in_a_decode_step(tiny, has_kernel, monkeypatc
     ]
     # That kernel takes only bfloat16.
     async with running_engine(tiny.folder("moe"), 8, torch.bfloat16) as rig:
-        scheduler, waits = rig.engine._scheduler, []
-        step = scheduler.step
-
-        def counted_step(weights):
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
-                torch.cuda.set_sync_debug_mode("warn")
-                try:
-                    return step(weights)
-                finally:
-                    torch.cuda.set_sync_debug_mode("default")
-                    waits.append(sum("called a synchronizing" in str(w.message) for w in caught))
-
-        scheduler.step = counted_step
+        waits = count_waits(rig)
         await asyncio.gather(
             *(rig.generate(PROMPT, each, 0, each.top_k is not None, 0) for each in settings)
         )

@@ -36,6 +36,7 @@ async def test_turns_reuse_their_prefix_until_the_weights_change(tiny):
     for layer in new.model.layers:
         layer.self_attn.v_proj.weight.data *= 1.1
     async with running_engine(folder) as rig:
+        rig.take_single_steps()
         rig.watch_passes(passes.append)
         context = episode_context(rig.engine, rig.tokenizer)
         first = await three_turns(context, 0)

@@ -116,6 +116,7 @@ async def test_a_group_is_prefilled_once_and_finished_samples_leave_the_batch(ti
     passes = []
     settings = sampling(group_size=16, max_new_tokens=20, stop_token_ids=tuple(range(60)))
     async with running_engine(tiny.folder("llama")) as rig:
+        rig.take_single_steps()
         rig.watch_passes(passes.append)
         group = await rig.generate(PROMPT, settings)
 

@@ -42,7 +42,6 @@ class MultiStep:
         for each in later:
             steps.append(sample_alike(advance(steps[-1][0][:, 0]), rows[0], each))
         self._arrays = to_host([torch.stack(tensors) for tensors in zip(*steps, strict=True)])
-        require_finite(self._arrays[1])
 
     def fed(self) -> Iterator[list[int]]:
         """For each row, the tokens that were fed and that all of its samples drew."""
@@ -53,6 +52,7 @@ class MultiStep:
     def records(self, row: int, count: int) -> tuple[list[float], list[Ids]]:
         """The log-probabilities and the supports of a row's first tokens."""
         _, logprobs, *recorded = (array[:count, row] for array in self._arrays)
+        require_finite(logprobs)
         pairs = zip(recorded[0].copy(), recorded[1].tolist(), strict=True) if recorded else ()
         return logprobs[:, 0].tolist(), [ids[:size] for ids, size in pairs]
 

@@ -48,8 +48,9 @@ def proven_passes(
         return None
     passes, used = KernelPasses(causal_lm, load_kernel()), ["Triton attention"]
     if causal_lm.fused_llama:
-        pairs = partial(_layer_pairs, causal_lm, products)
-        if obstacle := _obstacle(pairs, _LAYERS_TOLERANCE[causal_lm.model.dtype]):
+        first, last = (partial(_layer_pairs, causal_lm, products, last=x) for x in (False, True))
+        drift = _LAYERS_TOLERANCE[causal_lm.model.dtype]
+        if obstacle := _obstacle(first, tolerance) or _obstacle(last, drift):
             log.warning("the fused layer is not used, so decoding is slower: %s", obstacle)
         else:
             passes.forward = load_layers(products)
@@ -126,16 +127,18 @@ def _kernel_pairs(causal_lm: CausalLM, kernel: Kernel) -> Pairs:
         yield from zip(fast.split(counts), expected.split(counts), strict=True)
 
 
-def _layer_pairs(causal_lm: CausalLM, products: Products) -> Pairs:
-    """A prefill's hidden states, and its first layer's keys and values."""
+def _layer_pairs(causal_lm: CausalLM, products: Products, *, last: bool) -> Pairs:
+    """A prefill's last hidden states, or else its first layer's keys and values."""
     count, vocabulary = 12, len(causal_lm.model.get_input_embeddings().weight)
     row = PackedRow(array("q", range(1, 1 + count)), count)
     batch = _batch([row], [count], vocabulary // 32 * np.arange(3, 3 + count))
+    # Far apart, so that the slow rotations count too.
+    batch.inputs[3] *= causal_lm.model.config.max_position_embeddings // count
     results = []
     for forward in (load_layers(products), KVCache.forward):
         cache = KVCache(1 + count)
         hidden, _ = KernelPasses(causal_lm, load_kernel(), forward).run(cache, batch, None)
-        results.append([hidden, *(stored[1:] for stored in cache.layer(0, []))])
+        results.append([hidden] if last else [stored[1:] for stored in cache.layer(0, [])])
     yield from zip(*results, strict=True)
 
 
