@@ -58,8 +58,8 @@ def requirements_of(wheel: Path) -> list[str]:
 
 
 def download(requirements: list[str], python: str, machine: str, folder: Path) -> None:
-    # pip matches these tags exactly. glibc 2.28 is what torch's own wheels need.
-    tags = [f"manylinux_2_{minor}_{machine}" for minor in range(39, 16, -1)]
+    # pip matches these tags exactly. llguidance needs glibc 2.31, the newest that any wheel does.
+    tags = [f"manylinux_2_{minor}_{machine}" for minor in range(31, 16, -1)]
     command = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", f"--dest={folder}"]
     command += ["--only-binary=:all:", f"--python-version={python}"]
     command += [f"--platform={tag}" for tag in (*tags, f"manylinux2014_{machine}")]
