@@ -161,9 +161,10 @@ class Scheduler:
         logits, _ = advance(None)
         uniforms = np.empty((steps, len(running), max(len(each.samples) for each in running)))
         for index, branch in enumerate(running):
-            for place, number in enumerate(branch.samples):
-                own = branch.request.uniforms(number, len(branch.response), steps)
-                uniforms[:, index, place : place + 1 if place else None] = np.array(own)[:, None]
+            own = [branch.request.uniforms(n, len(branch.response), steps) for n in branch.samples]
+            by_step = np.array(own).T
+            uniforms[:, index] = by_step[:, :1]
+            uniforms[:, index, : len(own)] = by_step
         rows = [row for branch in running for row in rows_to_sample(branch)]
         taken = MultiStep(logits, rows, uniforms, lambda drawn: advance(drawn)[0])
         kept = list(map(self._before_the_end, running, taken.fed()))

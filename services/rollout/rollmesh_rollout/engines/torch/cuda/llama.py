@@ -1,4 +1,4 @@
-"""`FusedLlama`'s pass with Triton kernels between its linear layers, in a third of the launches."""
+"""`FusedLlama`'s pass with Triton kernels between its linear layers."""
 
 # Triton reads a kernel's annotations, and comes only with torch's builds for GPUs.
 # mypy: disable-error-code="import-not-found, import-untyped, no-untyped-def, untyped-decorator"
