@@ -143,9 +143,10 @@ def cancel_the_others(failed):
         task.cancel()
 
 
-def running_engine(folder, max_samples=256, dtype=torch.float32):
+def running_engine(folder, max_samples=256, dtype=torch.float32, **options):
     causal_lm, tokenizer = load_causal_lm(folder, dtype), Tokenizer(str(folder))
-    return running(Rig(TorchEngine(causal_lm, tokenizer, max_samples), tokenizer, causal_lm))
+    engine = TorchEngine(causal_lm, tokenizer, max_samples, **options)
+    return running(Rig(engine, tokenizer, causal_lm))
 
 
 def running_server(engine, job, *assignments):

@@ -16,7 +16,7 @@ from tests.support.engines import (
     Rig,
     load_causal_lm,
     random_prompts,
-    running,
+    running_engine,
     sampling,
     supports_of,
 )
@@ -26,12 +26,6 @@ pytestmark = pytest.mark.gpu
 
 PROMPT = [5, 17, 99, 3, 41]
 NEVER_ENDS = {END: -100.0}
-
-
-def with_cache(folder, cache_tokens):
-    causal_lm, tokenizer = load_causal_lm(folder), Tokenizer(str(folder))
-    made = engine.TorchEngine(causal_lm, tokenizer, 256, cache_tokens=cache_tokens)
-    return running(Rig(made, tokenizer, causal_lm))
 
 
 def prefill_in_chunks(monkeypatch, tokens):
@@ -61,7 +55,7 @@ async def test_evicted_samples_resume_as_if_nothing_had_happened(tiny, kind, mon
     ]
 
     async def sample_all(cache_tokens):
-        async with with_cache(tiny.folder(kind), cache_tokens) as rig:
+        async with running_engine(tiny.folder(kind), cache_tokens=cache_tokens) as rig:
             groups = await asyncio.gather(
                 *(
                     rig.generate(prompt, settings[seed], seed, True, experts_from)
@@ -105,7 +99,7 @@ async def test_short_samples_run_together_and_the_oldest_finish_first(tiny):
         await rig.generate([index], settings, index)
         finished.append(index)
 
-    async with with_cache(tiny.folder("llama"), 200) as rig:
+    async with running_engine(tiny.folder("llama"), cache_tokens=200) as rig:
         rig.watch_passes(passes.append)
         await asyncio.gather(*map(finish, range(30)))
         assert cache_bytes(rig) == 200 * rig.causal_lm.cache_bytes_per_token
@@ -118,7 +112,7 @@ async def test_short_samples_run_together_and_the_oldest_finish_first(tiny):
 async def test_a_long_prompt_is_prefilled_in_chunks(tiny, monkeypatch):
     prefill_in_chunks(monkeypatch, 64)
     passes, prompt = [], random.Random(0).choices(range(256), k=200)
-    async with with_cache(tiny.folder("llama"), 300) as rig:
+    async with running_engine(tiny.folder("llama"), cache_tokens=300) as rig:
         rig.watch_passes(passes.append)
         (sample,) = await rig.generate(prompt, sampling(max_new_tokens=1, logit_bias=NEVER_ENDS))
 
@@ -129,7 +123,7 @@ async def test_a_long_prompt_is_prefilled_in_chunks(tiny, monkeypatch):
 
 @pytest.mark.parametrize("kind", ["llama", "bloom"])
 async def test_a_sample_that_cannot_fit_alone_is_refused_and_the_others_go_on(tiny, kind):
-    async with with_cache(tiny.folder(kind), 20) as rig:
+    async with running_engine(tiny.folder(kind), cache_tokens=20) as rig:
         long_prompt, long_response, fitting = await asyncio.gather(
             rig.generate(list(range(20)), sampling()),
             rig.generate(PROMPT, sampling(max_new_tokens=16, logit_bias=NEVER_ENDS)),
@@ -158,7 +152,7 @@ async def test_the_prefix_cache_gives_way_to_running_samples_and_stays_right(tin
             assert [chunk.logprobs[0] for chunk in chunks] == pytest.approx(expected, abs=1e-4)
             ids += [*tokens, 9]
 
-    async with with_cache(tiny.folder("llama"), 90) as rig:
+    async with running_engine(tiny.folder("llama"), cache_tokens=90) as rig:
         await asyncio.gather(*map(converse, range(12)))
         runner = rig.engine._scheduler._runner
         assert rig.engine._scheduler.evictions
@@ -168,7 +162,7 @@ async def test_the_prefix_cache_gives_way_to_running_samples_and_stays_right(tin
 async def test_asleep_it_holds_no_cache_and_requests_go_on_with_the_new_weights(tiny):
     settings = sampling(max_new_tokens=300, logit_bias=NEVER_ENDS)
     old, new, passes = tiny.reference("llama"), tiny.reference("llama", seed=1), []
-    async with with_cache(tiny.folder("llama"), 1000) as rig:
+    async with running_engine(tiny.folder("llama"), cache_tokens=1000) as rig:
         builder = SampleBuilder(rig.tokenizer)
         stream = rig.stream(PROMPT, [0], settings, False, shares_prefix=True)
         builder.extend(*await anext(stream))
@@ -203,7 +197,7 @@ async def test_a_prefill_that_an_update_interrupts_starts_again(tiny, monkeypatc
     def tell(_):
         loop.call_soon_threadsafe(has_begun.set)
 
-    async with with_cache(tiny.folder("llama"), 300) as rig:
+    async with running_engine(tiny.folder("llama"), cache_tokens=300) as rig:
         rig.watch_passes(tell)
         request = asyncio.create_task(rig.generate(prompt, sampling(logit_bias=NEVER_ENDS)))
         await has_begun.wait()

@@ -5,13 +5,10 @@ import asyncio
 import pytest
 import torch
 
-from rollmesh.data.tokenizer import Tokenizer
 from rollmesh_rollout.engines.torch import engine, sampler
 from tests.support.engines import (
-    Rig,
-    load_causal_lm,
     random_prompts,
-    running,
+    running_engine,
     sampling,
     supports_of,
 )
@@ -22,10 +19,9 @@ pytestmark = pytest.mark.gpu
 STOPS = tuple(range(0, 256, 40))
 
 
-def rig_of(folder, monkeypatch, steps, cache_tokens=2000):
+def running_with_steps(folder, monkeypatch, steps, cache_tokens=2000):
     monkeypatch.setattr(engine, "_MOST_STEPS", {"cpu": steps, "cuda": steps})
-    causal_lm, tokenizer = load_causal_lm(folder), Tokenizer(str(folder))
-    return Rig(engine.TorchEngine(causal_lm, tokenizer, 32, cache_tokens=cache_tokens), tokenizer)
+    return running_engine(folder, 32, cache_tokens=cache_tokens)
 
 
 @pytest.mark.parametrize(
@@ -41,7 +37,7 @@ async def test_samples_that_part_and_stop_between_two_waits_stay_the_same(
         group_size=3, max_new_tokens=37, top_k=top_k, temperature=0.3, stop_token_ids=STOPS
     )
     for steps in (1, 8):
-        async with running(rig_of(tiny.folder(kind), monkeypatch, steps, cache_tokens)) as rig:
+        async with running_with_steps(tiny.folder(kind), monkeypatch, steps, cache_tokens) as rig:
             scheduler, calls = rig.engine._scheduler, []
             scheduler.step = lambda w, step=scheduler.step, calls=calls: calls.append(1) or step(w)
             groups = (rig.generate(ids, settings, n, bool(top_k)) for n, ids in enumerate(prompts))
@@ -65,7 +61,7 @@ async def test_samples_that_part_and_stop_between_two_waits_stay_the_same(
 
 async def test_a_next_turn_finds_no_token_from_after_a_stop_in_the_prefix_cache(tiny, monkeypatch):
     ids, settings, longest = [5, 17, 99], sampling(max_new_tokens=30, stop_token_ids=STOPS), 0
-    async with running(rig_of(tiny.folder("llama"), monkeypatch, 8)) as rig:
+    async with running_with_steps(tiny.folder("llama"), monkeypatch, 8) as rig:
         for seed in range(4):
             stream = rig.stream(ids[:], [seed], settings, False, shares_prefix=True)
             chunks = [chunk async for step in stream for chunk in step]

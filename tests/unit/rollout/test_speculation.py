@@ -15,9 +15,9 @@ from tests.support import routing
 from tests.support.engines import (
     Rig,
     greedy_reference,
-    load_causal_lm,
     random_prompts,
     running,
+    running_engine,
     sampling,
     supports_of,
 )
@@ -30,12 +30,8 @@ FEW = {40: 30.0, 41: 29.0, 42: 28.5, END: 25.0}
 SETTINGS = sampling(group_size=3, max_new_tokens=40, top_k=4, logit_bias=FEW, frequency_penalty=0.1)
 
 
-def rig_of(folder, *, speculates=True, cache_tokens=2000):
-    causal_lm, tokenizer = load_causal_lm(folder), Tokenizer(str(folder))
-    made = engine.TorchEngine(
-        causal_lm, tokenizer, 32, cache_tokens=cache_tokens, speculates=speculates
-    )
-    return Rig(made, tokenizer, causal_lm)
+def speculating(folder):
+    return running_engine(folder, 32, cache_tokens=2000, speculates=True)
 
 
 def count_calls(monkeypatch, name):
@@ -60,8 +56,9 @@ async def test_tokens_logprobs_supports_and_experts_stay_the_same(
     results, step_counts = [], []
     for speculates in (False, True):
         steps.clear()
-        rig = rig_of(tiny.folder(kind), speculates=speculates, cache_tokens=cache_tokens)
-        async with running(rig):
+        async with running_engine(
+            tiny.folder(kind), 32, speculates=speculates, cache_tokens=cache_tokens
+        ) as rig:
             groups = await asyncio.gather(
                 *(
                     rig.generate(prompt, SETTINGS, seed, True, experts_from)
@@ -95,7 +92,7 @@ async def test_tokens_logprobs_supports_and_experts_stay_the_same(
 async def test_a_next_turn_finds_only_the_kept_tokens_in_the_prefix_cache(tiny, monkeypatch):
     rewinds, ids = count_calls(monkeypatch, "rewind"), [5, 17, 99]
     settings = sampling(max_new_tokens=25, logit_bias={40: 30.0, 41: 30.0})
-    async with running(rig_of(tiny.folder("llama"))) as rig:
+    async with speculating(tiny.folder("llama")) as rig:
         for seed in range(3):
             stream = rig.stream(ids[:], [seed], settings, False, shares_prefix=True)
             chunks = [chunk async for step in stream for chunk in step]
@@ -111,7 +108,7 @@ async def test_a_next_turn_finds_only_the_kept_tokens_in_the_prefix_cache(tiny, 
 
 async def test_a_draft_ends_before_a_stop_string(tiny):
     settings = sampling(temperature=0, max_new_tokens=30, logit_bias={40: 100.0})
-    async with running(rig_of(tiny.folder("llama"))) as rig:
+    async with speculating(tiny.folder("llama")) as rig:
         stop = (rig.tokenizer.decode([40] * 7),)
         (sample,) = await rig.generate([40] * 9, settings.model_copy(update={"stop": stop}))
 
@@ -121,7 +118,7 @@ async def test_a_draft_ends_before_a_stop_string(tiny):
 @pytest.mark.parametrize("kind", ["qwen3_5", "mamba"])
 async def test_a_model_whose_state_cannot_be_taken_back_gets_no_draft(tiny, kind):
     prompt, settings = [40, 41] * 4, sampling(temperature=0, logit_bias={40: 100.0})
-    async with running(rig_of(tiny.folder(kind))) as rig:
+    async with speculating(tiny.folder(kind)) as rig:
         steps = [step async for step in rig.stream(prompt, [0], settings, False)]
 
     assert [len(step) for step in steps] == [1] * 12
