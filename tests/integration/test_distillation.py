@@ -92,4 +92,5 @@ async def test_a_remote_teacher_with_another_tokenizer_or_none_at_all_stops_the_
         with pytest.raises(RunError, match="answered 503"):
             await remote.wait_until_ready(student)
         with pytest.raises(RunError, match="answered 503"):
-            await asyncio.wait_for(remote.stop_the_run_if_lost(), 10)
+            async with asyncio.timeout(10):
+                await remote.stop_the_run_if_lost()

@@ -124,7 +124,9 @@ class Mesh:
     async def status(self) -> pb.GetStatusResponse | None:
         """None while the staleness service is away."""
         with suppress(grpc.aio.AioRpcError, FileNotFoundError, TimeoutError):
-            status = await asyncio.wait_for((await self._connect()).status(), 1)
+            client = await self._connect()
+            async with asyncio.timeout(1):
+                status = await client.status()
             if status.run.weights.version < self._version:
                 raise Failure(f"the version went back from {self._version}")
             self._version = status.run.weights.version
@@ -134,7 +136,9 @@ class Mesh:
     async def fleet(self) -> dict[str, int] | None:
         """The version of each healthy worker, or None while the router is away."""
         with suppress(grpc.aio.AioRpcError, FileNotFoundError, TimeoutError):
-            workers = await asyncio.wait_for((await self._connect()).workers(), 1)
+            client = await self._connect()
+            async with asyncio.timeout(1):
+                workers = await client.workers()
             return {worker.address: worker.version for worker in workers}
         return None
 

@@ -122,7 +122,8 @@ class Child:
                     descendants = psutil.Process(self.pid).children(recursive=True)
                 self.send(signal.SIGTERM)
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._process.wait(), timeout_s)
+                    async with asyncio.timeout(timeout_s):
+                        await self._process.wait()
         finally:
             self._kill_group()
         await self.wait()

@@ -150,7 +150,8 @@ class RemoteChild(Child):
         for number, patience_s in ((signal.SIGTERM, timeout_s), (signal.SIGKILL, _KILL_S)):
             self.send(number)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self.wait(), patience_s)
+                async with asyncio.timeout(patience_s):
+                    await self.wait()
 
     def last_message(self) -> str:
         return str(self._news.value.get("last", ""))

@@ -162,7 +162,8 @@ async def _drain(server: Server, servicer: RolloutServicer, timeout_s: float) ->
     log.info("draining", extra=fields(groups=servicer.in_flight.value))
     await server.report_unhealthy()
     try:
-        await asyncio.wait_for(servicer.drain(), timeout_s)
+        async with asyncio.timeout(timeout_s):
+            await servicer.drain()
     except TimeoutError:
         log.warning("rollout.drain_s is over, and %d groups move on", servicer.in_flight.value)
 

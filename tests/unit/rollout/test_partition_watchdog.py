@@ -48,10 +48,12 @@ async def watch(unreachable, down):
 @pytest.mark.parametrize("peer", ["staleness", "trainer"])
 async def test_a_worker_that_is_cut_off_ends_and_names_the_peer(peer):
     with pytest.raises(RunError, match=f"the {peer}.* is up, but this worker has not reached it"):
-        await asyncio.wait_for(watch(unreachable=peer, down=None), 30)
+        async with asyncio.timeout(30):
+            await watch(unreachable=peer, down=None)
 
 
 @pytest.mark.parametrize("peer", ["staleness", "trainer", "router", None])
 async def test_a_peer_that_is_down_for_all_is_waited_for(peer):
     with pytest.raises(TimeoutError):
-        await asyncio.wait_for(watch(unreachable=peer, down=peer), 0.6)
+        async with asyncio.timeout(0.6):
+            await watch(unreachable=peer, down=peer)

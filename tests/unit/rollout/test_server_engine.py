@@ -190,15 +190,45 @@ def test_a_capped_vllm_has_room_for_its_tokens_and_for_a_batchs_recurrent_states
     assert cache_bytes(1000, 64) >= (1024 + 128) * per_token + 64 * state
 
 
-async def test_a_server_that_runs_out_of_gpu_memory_ends_the_run_with_advice(job, monkeypatch):
-    server = ServerSpec("Greedy", "json", "--key", "--memory")
-    monkeypatch.setitem(ENGINES, "greedy", EngineSpec("", SERVER_KEYS, server=server))
+def managed_engine(job, monkeypatch, kind):
+    server = ServerSpec("Toy", "json", "--key", "--memory")
+    monkeypatch.setitem(ENGINES, "toy", EngineSpec("", SERVER_KEYS, server=server))
     monkeypatch.setenv("ROLLMESH_ENGINE_PYTHON", sys.executable)
+    config = job.load("rollout.engine=toy")
+    source = config.model.source
+    return ServerEngine(kind, config, Tokenizer(source), empty_model(source), 0)
+
+
+async def test_a_stop_just_as_a_failed_server_is_gone_starts_no_other(job, monkeypatch):
+    starts, communicate = [], asyncio.subprocess.Process.communicate
+
+    def command(options):
+        starts.append(options.port)
+        assert len(starts) == 1, "another server is started"
+        flags = "--bind=127.0.0.1", f"--directory={job.folder}"
+        return ["-m", "http.server", str(options.port), *flags], {}
+
+    async def connect(http):
+        return CountingApi(http)
+
+    async def stop_once_gone(process):
+        await communicate(process)
+        asyncio.get_running_loop().call_soon(task.cancel)
+        await asyncio.sleep(0)
+
+    (job.folder / "ok").write_text("{}")
+    engine = managed_engine(job, monkeypatch, ServerKind(command, "ok", connect))
+    monkeypatch.setattr(asyncio.subprocess.Process, "communicate", stop_once_gone)
+    task = asyncio.create_task(engine.run())
+    (await engine._current_instance()).fail("it died")
+    with pytest.raises(asyncio.CancelledError):
+        await task
+
+
+async def test_a_server_that_runs_out_of_gpu_memory_ends_the_run_with_advice(job, monkeypatch):
     program = "raise RuntimeError('CUDA out of memory. Tried to allocate 2.00 GiB.')"
     kind = ServerKind(lambda options: (["-c", program], {}), "ok", None)
-    config = job.load("rollout.engine=greedy")
-    source = config.model.source
-    engine = ServerEngine(kind, config, Tokenizer(source), empty_model(source), 0)
+    engine = managed_engine(job, monkeypatch, kind)
     monkeypatch.setattr(engine._process, "_gpus", (0,))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     with pytest.raises(RunError, match=r"allocate 2\.00 GiB.*set rollout\.cache_tokens"):

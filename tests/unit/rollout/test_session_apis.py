@@ -222,7 +222,8 @@ async def test_text_arrives_as_it_is_sampled_and_is_not_trained_if_the_client_le
                 if text == "So":
                     gate.set()
         if leaves:
-            await asyncio.wait_for(session._calls.until(lambda count: not count), 10)
+            async with asyncio.timeout(10):
+                await session._calls.until(lambda count: not count)
             assert (await agent.step())[1] == "Ok"
     (sample,) = samples_of(session)
     ending = "Ok" if leaves else f"{replies[1]}<end>So on"

@@ -156,7 +156,8 @@ class Mesh:
         tensors = (tensor.detach() for _, tensor in sorted(self.backend.parameters.items()))
         expected = b"".join(tensor.numpy().tobytes() for tensor in tensors)
         for engine in receivers or self.receivers:
-            await asyncio.wait_for(engine.serving.until(self.run.value.weights.__eq__), 20)
+            async with asyncio.timeout(20):
+                await engine.serving.until(self.run.value.weights.__eq__)
             assert engine.bytes == expected
 
     def copies_sent(self):
@@ -218,7 +219,8 @@ async def test_a_worker_that_no_longer_asks_is_left_out(mesh, monkeypatch):
     await mesh.step()
     await mesh.caught_up(other)
     monkeypatch.setattr(broadcaster_module, "_ASKING_S", 1000)
-    await asyncio.wait_for(mesh.step(), 20)
+    async with asyncio.timeout(20):
+        await mesh.step()
     await mesh.caught_up(other)
 
 

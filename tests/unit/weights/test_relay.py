@@ -87,7 +87,8 @@ class Fleet:
 
     async def caught_up(self):
         for rig in self.workers:
-            await asyncio.wait_for(rig.engine.serving.until(self.run.value.weights.__eq__), 20)
+            async with asyncio.timeout(20):
+                await rig.engine.serving.until(self.run.value.weights.__eq__)
             for name, parameter in self.backend.parameters.items():
                 assert torch.equal(rig.parameter(name), parameter)
 
@@ -149,7 +150,8 @@ async def test_one_buffer_does_until_a_worker_needs_it_for_longer(job, tiny):
             fleet.change(1)
             assert await fleet.publish() == 0
             for staging in stagings:
-                await asyncio.wait_for(staging.snapshot.until(lambda held: held is None), 20)
+                async with asyncio.timeout(20):
+                    await staging.snapshot.until(lambda held: held is None)
         assert len(fleet.publisher.buffers) == 1
 
         # A worker of another host is sent to one that has given the buffer back.

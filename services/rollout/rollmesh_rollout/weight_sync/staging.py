@@ -66,7 +66,8 @@ class StagingBuffer:
     async def _retire(self) -> None:
         if old := self.snapshot.value:
             with suppress(TimeoutError):
-                await asyncio.wait_for(old.readers.until(lambda n: not n), _WAIT_FOR_READERS_S)
+                async with asyncio.timeout(_WAIT_FOR_READERS_S):
+                    await old.readers.until(lambda n: not n)
             old.is_revoked = True
             self.snapshot.set(None)
         if self._buffer is not None and self._buffer.is_borrowed:

@@ -177,8 +177,8 @@ class WeightBroadcaster:
         assert live is not None
         if live.digest != self._sent_digest and self._publisher.is_current(live):
             with suppress(TimeoutError):
-                all_ask = self._waiting.until(lambda them: self._regulars <= _workers(them))
-                await asyncio.wait_for(all_ask, _ASKING_S)
+                async with asyncio.timeout(_ASKING_S):
+                    await self._waiting.until(lambda them: self._regulars <= _workers(them))
             self._regulars &= _workers(self._waiting.value)
         if not (receivers := self._admit(live)):
             return
@@ -289,7 +289,8 @@ class WeightBroadcaster:
         if group:
             # A communicator that never finished connecting has no kernel to end.
             with suppress(TimeoutError):
-                await asyncio.wait_for(to_daemon_thread(group.close), TIMEOUT_S)
+                async with asyncio.timeout(TIMEOUT_S):
+                    await to_daemon_thread(group.close)
 
 
 def _workers(receivers: list[_Receiver]) -> set[str]:

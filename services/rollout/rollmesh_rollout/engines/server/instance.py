@@ -105,7 +105,8 @@ class ServerInstance:
         while self._streams.value:
             await self.api.abort(None)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._streams.until(lambda n: not n), _ABORT_AGAIN_S)
+                async with asyncio.timeout(_ABORT_AGAIN_S):
+                    await self._streams.until(lambda n: not n)
         await self.api.pause()
 
     async def _resume(self) -> None:

@@ -174,7 +174,8 @@ class ManagedServer:
                 kill_trees(tree)
                 await cancel(exited)
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(process.communicate(), _EXIT_TIMEOUT_S)
+                    async with asyncio.timeout(_EXIT_TIMEOUT_S):
+                        await process.communicate()
 
     def _environment(self) -> dict[str, str]:
         # Our own PYTHONPATH would mix two environments.
