@@ -49,7 +49,10 @@ async def gather_or_cancel(*awaitables: Awaitable[T]) -> list[T]:
     """Like `asyncio.gather`, but the first error also cancels the rest."""
     tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
     try:
-        return await asyncio.gather(*tasks)
+        # `gather` would raise a task's error in place of a cancellation that came with it.
+        for next_done in asyncio.as_completed(tasks):
+            await next_done
+        return [task.result() for task in tasks]
     finally:
         await cancel(*tasks)
 
