@@ -11,8 +11,26 @@ import signal
 import subprocess
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from types import ModuleType
+
+
+# Quoted, since the host's python3 runs this file, and may be older than 3.10.
+def interruptibly(work: "Callable[[str], bytes | None]", text: str) -> "bytes | None":
+    """The work's result, or None if the call's one SIGINT ends it. Elsewhere that does nothing."""
+    with suppress(KeyboardInterrupt):
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        result = work(text)
+        ignore_interrupts()
+        return result
+    ignore_interrupts()
+    return None
+
+
+def ignore_interrupts() -> None:
+    # Not SIG_IGN, which the shell and its commands would inherit.
+    signal.signal(signal.SIGINT, lambda *_: None)
 
 
 class Python:
@@ -46,13 +64,7 @@ class Shell:
 
     def run(self, command: str) -> bool:
         """Returns whether the shell lives on."""
-        fd, status = self._status_fd, b""
-        line = f"eval {shlex.quote(command)} </dev/null {fd}>&-; echo $? >&{fd}\n"
-        assert self._bash.stdin
-        with suppress(KeyboardInterrupt, BrokenPipeError):
-            self._bash.stdin.write(line.encode(errors="replace"))
-            self._bash.stdin.flush()
-            status = os.read(self._statuses, 16).strip()
+        status = interruptibly(self._status_of, command)
         if not status:
             with suppress(ProcessLookupError):
                 os.killpg(self._bash.pid, signal.SIGKILL)
@@ -62,6 +74,16 @@ class Shell:
             print(f"[exit status {status.decode()}]")
         return bool(status)
 
+    def _status_of(self, command: str) -> bytes:
+        fd = self._status_fd
+        line = f"eval {shlex.quote(command)} </dev/null {fd}>&-; echo $? >&{fd}\n"
+        assert self._bash.stdin
+        with suppress(BrokenPipeError):
+            self._bash.stdin.write(line.encode(errors="replace"))
+            self._bash.stdin.flush()
+            return os.read(self._statuses, 16).strip()
+        return b""
+
 
 def main() -> None:
     requests, done, own_pid = os.fdopen(os.dup(0)), os.dup(2), os.getpid()
@@ -70,14 +92,13 @@ def main() -> None:
     stdout = sys.stdout = sys.stderr = os.fdopen(1, "w", 1, errors="replace", closefd=False)
     sys.path[0] = ""
     python, shell = Python(), None
+    ignore_interrupts()
     for line in requests:
         kind, text = json.loads(line)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         if kind == "python":
-            python.run(text)
+            interruptibly(python.run, text)
         elif not (shell := shell or Shell()).run(text):
             shell = None
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
         stdout.flush()
         if os.getpid() != own_pid:
             os._exit(0)

@@ -88,10 +88,7 @@ class Sandbox:
             program.read(0)
             output = program.stdout.decode(errors="replace")
             if limit:
-                # An interrupt keeps the variables and the files.
-                tree.signal_all(program.pids[:1], signal.SIGINT)
-                program.stdout.clear()
-                program.watch(lambda: program.stderr, _INTERRUPT_S)
+                _interrupt(program)
             notes = [f"Error: the call reached its {limit} limit"] if limit else []
             if program.is_running and program.stderr and limit != "memory":
                 # Nothing enforces the limits between calls, so nothing may run then.
@@ -120,3 +117,15 @@ class Sandbox:
             return text
         half = self._max_characters // 2
         return f"{text[:half]}\n[{extra} characters are left out]\n{text[half + extra :]}"
+
+
+def _interrupt(program: Confined) -> None:
+    """End the running call, which keeps the variables and the files."""
+
+    def is_over() -> bool:
+        # On a busy host, a flood can reach the output limit again before the signal is handled.
+        program.stdout.clear()
+        return bool(program.stderr)
+
+    tree.signal_all(program.pids[:1], signal.SIGINT)
+    program.watch(is_over, _INTERRUPT_S)

@@ -141,6 +141,21 @@ def test_the_tools_keep_their_state_through_errors_and_timeouts(sleeper):
     assert not find()
 
 
+@pytest.mark.parametrize(
+    "flood",
+    [
+        # It prints on after the interrupt, as any flood does while the host is busy.
+        "try:\n  while True: print('y' * 999)\nfinally: print('z' * 3 * 2**20)",
+        # The interrupt comes when the code has ended, while its error is printed.
+        "raise ValueError('y' * 3 * 2**20)",
+    ],
+)
+def test_the_state_outlasts_the_output_limit_whenever_the_interrupt_comes(flood):
+    with Sandbox() as box:
+        assert "output limit" in box.python(f"x = 6\n{flood}")
+        assert box.python("x") == "6"
+
+
 def test_the_tools_have_the_docstrings_that_trl_needs():
     box = Sandbox()
     assert all(get_json_schema(tool)["function"]["description"] for tool in (box.python, box.shell))
